@@ -1,9 +1,9 @@
 //! The agent: the faultload process that ssh starts on another machine, to run some of an experiment's nodes there.
 
-use crate::bridge::{NatsBridge, NatsRoute};
+use crate::bridge::{NatsBridgeEndpoint, NatsControlBridgeProcess};
 use crate::nats::NatsClient;
-use crate::placement::MachineCapacity;
-use crate::protocol::{self, AgentBootstrapConfig, AgentHello};
+use crate::placement::AgentMachineCapacity;
+use crate::protocol::{self, RemoteAgentBootstrapConfig, RemoteAgentHello};
 use crate::tunnel::UdpTunnel;
 use anyhow::{Context, Result};
 use linux::process;
@@ -28,9 +28,9 @@ const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 pub fn serve() -> Result<()> {
     println!("{GREETING}");
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let AgentBootstrapConfig { machine, key, nats_options, is_relayed, port } = protocol::receive(&stdin)?;
+    let RemoteAgentBootstrapConfig { machine, key, nats_options, is_relayed, port } = protocol::receive(&stdin)?;
     let (control, bridge_end) = UnixStream::pair()?;
-    let route = NatsRoute::to_controller(key, machine, bridge_end);
+    let route = NatsBridgeEndpoint::to_controller(key, machine, bridge_end);
     let ends = if is_relayed {
         (stdin.try_clone()?, io::stdout().as_fd().try_clone_to_owned()?.into())
     } else {
@@ -38,7 +38,7 @@ pub fn serve() -> Result<()> {
     };
     let nats = NatsClient::connect(ends, &nats_options, [route.inbound()].into_iter())?;
     let tunnel = Arc::new(UdpTunnel::open(machine, key, port.unwrap_or(0))?);
-    let bridge = NatsBridge::start(nats, key, vec![route], move || {
+    let bridge = NatsControlBridgeProcess::start(nats, key, vec![route], move || {
         if !is_relayed {
             // When the controller is killed, ssh closes stdin sooner than the silence on NATS would be noticed.
             thread::spawn(move || stdin.read(&mut [0]).map(|_| std::process::exit(0)));
@@ -47,7 +47,7 @@ pub fn serve() -> Result<()> {
     })?;
     // The variable reads "CLIENT_ADDRESS CLIENT_PORT SERVER_ADDRESS SERVER_PORT".
     let address = std::env::var("SSH_CONNECTION").ok().and_then(|value| value.split(' ').nth(2)?.parse().ok());
-    let hello = AgentHello { capacity: measure_capacity()?, address, port: tunnel.port()? };
+    let hello = RemoteAgentHello { capacity: measure_capacity()?, address, port: tunnel.port()? };
     control.set_read_timeout(Some(CONTROLLER_TIMEOUT))?;
     let assignment = tunnel.with_ping_responder(|| {
         channel::send(&control, &hello)?;
@@ -66,23 +66,23 @@ pub fn serve() -> Result<()> {
 }
 
 /// The processor time of the whole machine since boot, in clock ticks.
-struct CpuTicks {
+struct HostCpuTicks {
     total: f64,
     idle: f64,
 }
 
-fn read_cpu_ticks() -> Result<CpuTicks> {
+fn read_cpu_ticks() -> Result<HostCpuTicks> {
     let text = fs::read_to_string("/proc/stat")?;
     let ticks: Vec<f64> = text.split_whitespace().skip(1).take(8).filter_map(|word| word.parse().ok()).collect();
-    Ok(CpuTicks { total: ticks.iter().sum(), idle: *ticks.get(3).context("/proc/stat has no idle time")? })
+    Ok(HostCpuTicks { total: ticks.iter().sum(), idle: *ticks.get(3).context("/proc/stat has no idle time")? })
 }
 
-fn measure_capacity() -> Result<MachineCapacity> {
+fn measure_capacity() -> Result<AgentMachineCapacity> {
     let cores = thread::available_parallelism()?.get() as f64;
     let before = read_cpu_ticks()?;
     thread::sleep(Duration::from_millis(200));
     let after = read_cpu_ticks()?;
-    Ok(MachineCapacity {
+    Ok(AgentMachineCapacity {
         cores,
         idle_cores: cores * (after.idle - before.idle) / (after.total - before.total).max(1.0),
         memory: ProcStatus::read("/proc/meminfo")?.size_in_bytes("MemAvailable")?,

@@ -4,7 +4,7 @@
 //! commands, and others may use the same server, so each message is signed together with its subject and its sequence
 //! number.
 
-use crate::key::{SIGNATURE_LEN, SigningKey};
+use crate::key::{AgentMessageAuthKey, SIGNATURE_LEN};
 use crate::nats::NatsClient;
 use anyhow::Result;
 use linux::process::{self, Pid};
@@ -18,19 +18,19 @@ use std::time::Duration;
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 /// One end of a control connection, with the NATS subjects that carry its two directions.
-pub struct NatsRoute {
+pub struct NatsBridgeEndpoint {
     socket: UnixStream,
     inbound: String,
     outbound: String,
 }
 
-impl NatsRoute {
-    pub fn to_agent(key: SigningKey, machine: usize, socket: UnixStream) -> Self {
+impl NatsBridgeEndpoint {
+    pub fn to_agent(key: AgentMessageAuthKey, machine: usize, socket: UnixStream) -> Self {
         let subject = |way| format!("faultload.{}.{machine}.{way}", &key.derive_token("subjects")[..8]);
         Self { socket, inbound: subject("up"), outbound: subject("down") }
     }
 
-    pub fn to_controller(key: SigningKey, machine: usize, socket: UnixStream) -> Self {
+    pub fn to_controller(key: AgentMessageAuthKey, machine: usize, socket: UnixStream) -> Self {
         let Self { socket, inbound, outbound } = Self::to_agent(key, machine, socket);
         Self { socket, inbound: outbound, outbound: inbound }
     }
@@ -41,15 +41,15 @@ impl NatsRoute {
 }
 
 /// The process that forwards bytes between control connections and NATS. Dropping it kills the process.
-pub struct NatsBridge(Pid);
+pub struct NatsControlBridgeProcess(Pid);
 
-impl NatsBridge {
+impl NatsControlBridgeProcess {
     /// Forks the bridge, which first calls `start_helpers`; that may start threads. When the bridge ends, all of its
     /// control connections close.
     pub fn start(
         nats: NatsClient,
-        key: SigningKey,
-        routes: Vec<NatsRoute>,
+        key: AgentMessageAuthKey,
+        routes: Vec<NatsBridgeEndpoint>,
         start_helpers: impl FnOnce() -> Result<()>,
     ) -> Result<Self> {
         let parent = Pid::this();
@@ -80,7 +80,7 @@ impl NatsBridge {
     }
 }
 
-impl Drop for NatsBridge {
+impl Drop for NatsControlBridgeProcess {
     fn drop(&mut self) {
         // The bridge may have ended already.
         let _ = process::send_signal(self.0, libc::SIGKILL).and_then(|()| process::wait(self.0));
@@ -92,8 +92,8 @@ fn signing_context(subject: &str, number: u64) -> Vec<u8> {
 }
 
 /// Forwards bytes in both directions until the NATS connection fails. An empty message marks the end of a stream.
-fn forward_messages(mut nats: NatsClient, key: SigningKey, routes: Vec<NatsRoute>) -> Result<()> {
-    for NatsRoute { socket, outbound, .. } in &routes {
+fn forward_messages(mut nats: NatsClient, key: AgentMessageAuthKey, routes: Vec<NatsBridgeEndpoint>) -> Result<()> {
+    for NatsBridgeEndpoint { socket, outbound, .. } in &routes {
         let mut socket = socket.try_clone()?;
         let subject = outbound.clone();
         let publisher = nats.publisher.clone();
@@ -113,7 +113,7 @@ fn forward_messages(mut nats: NatsClient, key: SigningKey, routes: Vec<NatsRoute
     let mut counts = vec![0; routes.len()];
     loop {
         let (index, message) = nats.receive()?;
-        let Some(NatsRoute { socket, inbound, .. }) = routes.get(index) else { continue };
+        let Some(NatsBridgeEndpoint { socket, inbound, .. }) = routes.get(index) else { continue };
         // After a lost message no later one verifies, and the receiver notices that the connection has gone silent.
         let Some(bytes) = key.verify(&signing_context(inbound, counts[index]), &message) else { continue };
         counts[index] += 1;
@@ -137,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_message_opens_only_with_its_own_key_subject_and_number() {
-        let (key, other) = (SigningKey::new().unwrap(), SigningKey::new().unwrap());
+        let (key, other) = (AgentMessageAuthKey::new().unwrap(), AgentMessageAuthKey::new().unwrap());
         let message = [&key.sign(&[&signing_context("up", 7), b"text"])[..], b"text"].concat();
         assert_eq!(key.verify(&signing_context("up", 7), &message), Some(&b"text"[..]));
         for (key, subject, number, length) in

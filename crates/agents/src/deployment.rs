@@ -1,17 +1,17 @@
 //! The controller's work before a run: it starts the agents, measures their machines, and places the nodes.
 
-use crate::bridge::{self, NatsBridge, NatsRoute};
-use crate::key::SigningKey;
+use crate::bridge::{self, NatsBridgeEndpoint, NatsControlBridgeProcess};
+use crate::key::AgentMessageAuthKey;
 use crate::nats::{NatsClient, NatsConnectOptions};
-use crate::placement::{DelayMatrix, PlacementProblem};
+use crate::placement::{DelayMatrix, NodePlacementInputs};
 use crate::poll::is_readable;
-use crate::protocol::{self, AgentBootstrapConfig, AgentHello, REPLY_TIMEOUT};
-use crate::server::{self, NatsServer};
-use crate::ssh::{self, SshSession, StartedAgents};
+use crate::protocol::{self, REPLY_TIMEOUT, RemoteAgentBootstrapConfig, RemoteAgentHello};
+use crate::server::{self, NatsServerProcess};
+use crate::ssh::{self, RemoteAgentStartResults, SshSession};
 use crate::tunnel::UdpTunnel;
 use anyhow::{Context, Result, bail, ensure};
 use experiment::ExperimentVariant;
-use experiment::remote::{AgentConnection, CONTROLLER, DeployedAgents, RemoteHostsConfig};
+use experiment::remote::{CONTROLLER, DeployedAgents, RemoteAgentConnection, RemoteHostsConfig};
 use std::collections::BTreeMap;
 use std::net::{Shutdown, SocketAddr};
 use std::os::unix::net::UnixStream;
@@ -26,8 +26,8 @@ pub struct AgentDeployment {
     /// The control connection to each agent, by machine.
     sockets: BTreeMap<usize, UnixStream>,
     sessions: BTreeMap<usize, SshSession>,
-    _bridge: NatsBridge,
-    _server: Option<NatsServer>,
+    _bridge: NatsControlBridgeProcess,
+    _server: Option<NatsServerProcess>,
 }
 
 /// Fails if this machine lacks what the variant's `[hosts]` need of it.
@@ -46,11 +46,11 @@ pub fn deploy(variant: &ExperimentVariant, seed: u64) -> Result<Option<(AgentDep
     let Some(hosts) = variant.hosts() else { return Ok(None) };
     let names = hosts.names();
     let requirements = variant.placement_requirements(seed);
-    let key = SigningKey::new()?;
+    let key = AgentMessageAuthKey::new()?;
     let count = hosts.count.unwrap_or(names.len()).min(requirements.nodes.len());
     // Each machine takes about ten file descriptors.
     linux::privileges::set_soft_limit(linux::process::Pid::this(), libc::RLIMIT_NOFILE, 1 << 16)?;
-    let StartedAgents { sessions, failures } = ssh::start_all(hosts)?;
+    let RemoteAgentStartResults { sessions, failures } = ssh::start_all(hosts)?;
     let is_pinned = |machine| requirements.nodes.iter().any(|node| node.pinned_machine == Some(machine));
     if let Some((_, why)) = failures.iter().find(|(machine, _)| sessions.len() < count || is_pinned(**machine)) {
         bail!("{why}");
@@ -59,13 +59,14 @@ pub fn deploy(variant: &ExperimentVariant, seed: u64) -> Result<Option<(AgentDep
     let tunnel = UdpTunnel::open(CONTROLLER, key, 0)?;
     let (hellos, delays) = deployment.probe_hosts(hosts, &tunnel)?;
     let capacities = hellos.iter().map(|(&machine, hello)| (machine, hello.capacity)).collect();
-    let problem = PlacementProblem { requirements: &requirements, capacities, delays: &delays, machine_count: count };
+    let problem =
+        NodePlacementInputs { requirements: &requirements, capacities, delays: &delays, machine_count: count };
     let placement = problem.solve().map_err(|error| anyhow::anyhow!(error.explain(&names)))?;
     let mut agents = Vec::new();
     for (&machine, socket) in &deployment.sockets {
         if placement.contains(&machine) {
             let capacity = hellos[&machine].capacity;
-            agents.push(AgentConnection {
+            agents.push(RemoteAgentConnection {
                 machine,
                 name: names[machine - 1].to_owned(),
                 socket: socket.try_clone()?,
@@ -85,10 +86,14 @@ pub fn deploy(variant: &ExperimentVariant, seed: u64) -> Result<Option<(AgentDep
 
 impl AgentDeployment {
     /// Gives each agent a control connection over NATS, after starting a NATS server unless `[hosts]` names one.
-    fn connect(hosts: &RemoteHostsConfig, sessions: BTreeMap<usize, SshSession>, key: SigningKey) -> Result<Self> {
+    fn connect(
+        hosts: &RemoteHostsConfig,
+        sessions: BTreeMap<usize, SshSession>,
+        key: AgentMessageAuthKey,
+    ) -> Result<Self> {
         let (server, nats_options) = match &hosts.nats {
             Some(url) => (None, NatsConnectOptions::from_url(url)?),
-            None => NatsServer::start().map(|(server, nats_options)| (Some(server), nats_options))?,
+            None => NatsServerProcess::start().map(|(server, nats_options)| (Some(server), nats_options))?,
         };
         let mut sockets = BTreeMap::new();
         let mut routes = Vec::new();
@@ -96,15 +101,16 @@ impl AgentDeployment {
         for (&machine, session) in &sessions {
             let (ours, theirs) = UnixStream::pair()?;
             sockets.insert(machine, ours);
-            routes.push(NatsRoute::to_agent(key, machine, theirs));
+            routes.push(NatsBridgeEndpoint::to_agent(key, machine, theirs));
             if server.is_some() {
                 relays.push(session.socket.try_clone()?);
             }
         }
         // NATS keeps nothing for a subscriber that comes late, so the agents connect only after this has subscribed.
-        let nats = NatsClient::connect(nats_options.dial()?, &nats_options, routes.iter().map(NatsRoute::inbound))?;
+        let nats =
+            NatsClient::connect(nats_options.dial()?, &nats_options, routes.iter().map(NatsBridgeEndpoint::inbound))?;
         for (&machine, session) in &sessions {
-            let bootstrap = AgentBootstrapConfig {
+            let bootstrap = RemoteAgentBootstrapConfig {
                 machine,
                 key,
                 nats_options: nats_options.clone(),
@@ -113,7 +119,7 @@ impl AgentDeployment {
             };
             channel::send(&session.socket, &bootstrap).with_context(|| session.failure_message())?;
         }
-        let bridge = NatsBridge::start(nats, key, routes, move || {
+        let bridge = NatsControlBridgeProcess::start(nats, key, routes, move || {
             relays.into_iter().try_for_each(|ssh| bridge::relay(ssh, nats_options.dial()?))
         })?;
         Ok(Self { sockets, sessions, _bridge: bridge, _server: server })
@@ -135,11 +141,11 @@ impl AgentDeployment {
         &self,
         hosts: &RemoteHostsConfig,
         tunnel: &UdpTunnel,
-    ) -> Result<(BTreeMap<usize, AgentHello>, DelayMatrix)> {
+    ) -> Result<(BTreeMap<usize, RemoteAgentHello>, DelayMatrix)> {
         let names = hosts.names();
-        let hellos = self.sockets.keys().map(|&machine| Ok((machine, self.receive::<AgentHello>(machine)?)));
+        let hellos = self.sockets.keys().map(|&machine| Ok((machine, self.receive::<RemoteAgentHello>(machine)?)));
         let hellos = hellos.collect::<Result<BTreeMap<_, _>>>()?;
-        let address = |(&machine, hello): (&usize, &AgentHello)| {
+        let address = |(&machine, hello): (&usize, &RemoteAgentHello)| {
             let name = names[machine - 1];
             let address = hosts.addresses.get(name).copied().or(hello.address);
             let address = address.with_context(|| format!("give {name} its address in [hosts.addresses]"))?;

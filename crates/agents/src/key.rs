@@ -10,9 +10,9 @@ pub const SIGNATURE_LEN: usize = 16;
 
 /// The random key that authenticates one run's messages between machines, with keyed BLAKE3.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct SigningKey([u8; 32]);
+pub struct AgentMessageAuthKey([u8; 32]);
 
-impl SigningKey {
+impl AgentMessageAuthKey {
     pub fn new() -> Result<Self> {
         let mut bytes = [0; 32];
         File::open("/dev/urandom")?.read_exact(&mut bytes)?;

@@ -59,16 +59,16 @@ impl NatsConnectOptions {
 /// A connection to a NATS server, with its subscriptions.
 pub struct NatsClient {
     input: BufReader<File>,
-    pub publisher: NatsPublisher,
+    pub publisher: AgentNatsPublisher,
     /// The size in bytes of the largest message that the server accepts.
     pub max_payload: usize,
 }
 
 /// The writing half of a connection to a NATS server, which threads can share.
 #[derive(Clone)]
-pub struct NatsPublisher(Arc<Mutex<File>>);
+pub struct AgentNatsPublisher(Arc<Mutex<File>>);
 
-impl NatsPublisher {
+impl AgentNatsPublisher {
     fn write(&self, bytes: &[u8]) -> Result<()> {
         Ok(self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(bytes)?)
     }
@@ -85,8 +85,11 @@ impl NatsClient {
         nats_options: &NatsConnectOptions,
         subjects: impl Iterator<Item = &'a str>,
     ) -> Result<Self> {
-        let mut nats =
-            Self { input: BufReader::new(input), publisher: NatsPublisher(Arc::new(output.into())), max_payload: 0 };
+        let mut nats = Self {
+            input: BufReader::new(input),
+            publisher: AgentNatsPublisher(Arc::new(output.into())),
+            max_payload: 0,
+        };
         let greet = || {
             ensure!(is_readable(nats.input.get_ref(), CONNECT_TIMEOUT), "it does not answer");
             let info: Value =

@@ -16,7 +16,7 @@ pub type DelayMatrix = Vec<Vec<Option<Duration>>>;
 
 /// The processors and memory that a machine can offer to nodes.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct MachineCapacity {
+pub struct AgentMachineCapacity {
     pub cores: f64,
     /// How many of the cores were idle when the agent started.
     pub idle_cores: f64,
@@ -25,9 +25,9 @@ pub struct MachineCapacity {
 }
 
 /// The inputs to the choice of a machine for each node.
-pub struct PlacementProblem<'a> {
+pub struct NodePlacementInputs<'a> {
     pub requirements: &'a PlacementRequirements,
-    pub capacities: BTreeMap<usize, MachineCapacity>,
+    pub capacities: BTreeMap<usize, AgentMachineCapacity>,
     pub delays: &'a DelayMatrix,
     /// How many machines to use.
     pub machine_count: usize,
@@ -35,7 +35,7 @@ pub struct PlacementProblem<'a> {
 
 /// What the nodes that are placed on one machine need of it, in total.
 #[derive(Default)]
-struct MachineLoad {
+struct PlacedNodesResourceDemand {
     nodes: usize,
     cores: f64,
     memory: f64,
@@ -57,12 +57,12 @@ struct PlacementCost {
 
 /// Why even the best placement of nodes that was found cannot be used.
 #[derive(Debug)]
-pub enum PlacementError {
+pub enum NodePlacementError {
     InsufficientCapacity {
         machine: usize,
         cores: f64,
         memory: f64,
-        capacity: MachineCapacity,
+        capacity: AgentMachineCapacity,
     },
     /// Two machines, given by number, cannot exchange datagrams.
     Unreachable(usize, usize),
@@ -70,7 +70,7 @@ pub enum PlacementError {
     TooManyMachines(usize),
 }
 
-impl PlacementError {
+impl NodePlacementError {
     /// Describes the error with its fix, given the names of the machines in `[hosts]`.
     pub fn explain(&self, names: &[&str]) -> String {
         let name = |machine: usize| machine.checked_sub(1).map_or("this machine", |index| names[index]);
@@ -94,10 +94,10 @@ impl PlacementError {
     }
 }
 
-impl PlacementProblem<'_> {
+impl NodePlacementInputs<'_> {
     /// Adds up the nodes that a placement puts on each machine.
-    fn loads(&self, placement: &[usize]) -> BTreeMap<usize, MachineLoad> {
-        let mut loads = BTreeMap::<_, MachineLoad>::new();
+    fn loads(&self, placement: &[usize]) -> BTreeMap<usize, PlacedNodesResourceDemand> {
+        let mut loads = BTreeMap::<_, PlacedNodesResourceDemand>::new();
         for (node, &machine) in self.requirements.nodes.iter().zip(placement) {
             let load = loads.entry(machine).or_default();
             load.nodes += 1;
@@ -117,7 +117,7 @@ impl PlacementProblem<'_> {
             imbalance: self.machine_count.saturating_sub(loads.len()) as i64,
             ..PlacementCost::default()
         };
-        for (machine, MachineLoad { nodes, cores, memory }) in loads {
+        for (machine, PlacedNodesResourceDemand { nodes, cores, memory }) in loads {
             let capacity = self.capacities[&machine];
             cost.violations += shortfall_percent(capacity, cores, memory);
             cost.imbalance += nodes.saturating_sub(share) as i64;
@@ -168,7 +168,7 @@ impl PlacementProblem<'_> {
 
     /// Returns the machine of each host in the layout. If all else is equal, nodes are dealt out to the first machines
     /// in turn.
-    pub fn solve(&self) -> Result<Vec<usize>, PlacementError> {
+    pub fn solve(&self) -> Result<Vec<usize>, NodePlacementError> {
         let nodes = &self.requirements.nodes;
         let machines = Vec::from_iter(self.capacities.keys().copied());
         let all = Vec::from_iter(0..nodes.len());
@@ -211,24 +211,24 @@ impl PlacementProblem<'_> {
         self.find_violation(&placement).map_or(Ok(placement), Err)
     }
 
-    fn find_violation(&self, placement: &[usize]) -> Option<PlacementError> {
+    fn find_violation(&self, placement: &[usize]) -> Option<NodePlacementError> {
         let mut pairs = placement.iter().flat_map(|&one| placement.iter().map(move |&other| (one, other)));
         if let Some((one, other)) = pairs.find(|&(one, other)| self.delays[one][other].is_none()) {
-            return Some(PlacementError::Unreachable(one, other));
+            return Some(NodePlacementError::Unreachable(one, other));
         }
         let loads = self.loads(placement);
-        for (&machine, &MachineLoad { cores, memory, .. }) in &loads {
+        for (&machine, &PlacedNodesResourceDemand { cores, memory, .. }) in &loads {
             let capacity = self.capacities[&machine];
             if shortfall_percent(capacity, cores, memory) > 0 {
-                return Some(PlacementError::InsufficientCapacity { machine, cores, memory, capacity });
+                return Some(NodePlacementError::InsufficientCapacity { machine, cores, memory, capacity });
             }
         }
-        (loads.len() > self.machine_count).then_some(PlacementError::TooManyMachines(self.machine_count))
+        (loads.len() > self.machine_count).then_some(NodePlacementError::TooManyMachines(self.machine_count))
     }
 }
 
 /// Returns by how many percent a machine is too small. Rounding errors are forgiven, so ten nodes of 0.1 fit one core.
-fn shortfall_percent(capacity: MachineCapacity, cores: f64, memory: f64) -> i64 {
+fn shortfall_percent(capacity: AgentMachineCapacity, cores: f64, memory: f64) -> i64 {
     [cores / capacity.cores, memory / capacity.memory as f64]
         .iter()
         .map(|share| (100.0 * (share - 1.0 - 1e-9)).ceil().max(0.0) as i64)
@@ -238,7 +238,7 @@ fn shortfall_percent(capacity: MachineCapacity, cores: f64, memory: f64) -> i64 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use experiment::remote::NodeRequirements;
+    use experiment::remote::NodePlacementRequirements;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -246,8 +246,8 @@ mod tests {
 
     /// Makes machines that stand along a line, with the controller at its start. Each is given as its number of cores
     /// and its distance in milliseconds.
-    fn setting(machines: &[(u32, u32)]) -> (BTreeMap<usize, MachineCapacity>, DelayMatrix) {
-        let capacity = |&(cores, _): &(u32, u32)| MachineCapacity {
+    fn setting(machines: &[(u32, u32)]) -> (BTreeMap<usize, AgentMachineCapacity>, DelayMatrix) {
+        let capacity = |&(cores, _): &(u32, u32)| AgentMachineCapacity {
             cores: cores.into(),
             idle_cores: cores.into(),
             memory: 1 << 30,
@@ -258,7 +258,7 @@ mod tests {
     }
 
     fn demands(cores: &[u32], delay: u32) -> PlacementRequirements {
-        let node = |&cores: &u32| NodeRequirements { cores: cores.into(), memory: 0.0, pinned_machine: None };
+        let node = |&cores: &u32| NodePlacementRequirements { cores: cores.into(), memory: 0.0, pinned_machine: None };
         PlacementRequirements {
             nodes: cores.iter().map(node).collect(),
             delays: vec![vec![delay * MS; cores.len() + 1]; cores.len() + 1],
@@ -269,7 +269,7 @@ mod tests {
     fn equal_machines_get_the_nodes_in_turn() {
         let (capacities, delays) = setting(&[(1, 0); 4]);
         let solved =
-            PlacementProblem { requirements: &demands(&[0; 5], 0), capacities, delays: &delays, machine_count: 3 }
+            NodePlacementInputs { requirements: &demands(&[0; 5], 0), capacities, delays: &delays, machine_count: 3 }
                 .solve();
         assert_eq!(solved.unwrap(), [1, 2, 3, 1, 2, CONTROLLER]);
     }
@@ -279,7 +279,7 @@ mod tests {
         let (capacities, mut delays) = setting(&[(1, 1), (4, 50), (4, 1), (4, 2), (4, 3)]);
         (delays[0][3], delays[3][0]) = (None, None);
         let solve = |cores: &[u32]| {
-            PlacementProblem {
+            NodePlacementInputs {
                 requirements: &demands(cores, 5),
                 capacities: capacities.clone(),
                 delays: &delays,
@@ -288,16 +288,16 @@ mod tests {
             .solve()
         };
         assert!(matches!(solve(&[2, 2]).unwrap()[..2], [4, 5] | [5, 4]));
-        assert!(matches!(solve(&[5, 2]), Err(PlacementError::InsufficientCapacity { cores: 5.0, .. })));
+        assert!(matches!(solve(&[5, 2]), Err(NodePlacementError::InsufficientCapacity { cores: 5.0, .. })));
     }
 
     #[test]
     fn an_error_names_its_machines_and_the_fix() {
-        let capacity = MachineCapacity { cores: 4.0, idle_cores: 4.0, memory: 0 };
-        let too_small = PlacementError::InsufficientCapacity { machine: 1, cores: 5.0, memory: 0.0, capacity };
+        let capacity = AgentMachineCapacity { cores: 4.0, idle_cores: 4.0, memory: 0 };
+        let too_small = NodePlacementError::InsufficientCapacity { machine: 1, cores: 5.0, memory: 0.0, capacity };
         let message = too_small.explain(&["alpha"]);
         assert!(message.contains("alpha would need 5 cores and 0 B, and it has 4 and 0 B; use more"), "{message}");
-        let message = PlacementError::Unreachable(1, CONTROLLER).explain(&["alpha"]);
+        let message = NodePlacementError::Unreachable(1, CONTROLLER).explain(&["alpha"]);
         assert!(message.starts_with("this machine cannot reach alpha by UDP"), "{message}");
         assert!(message.contains("open a port and give it as port in [hosts]"), "{message}");
     }
@@ -314,7 +314,7 @@ mod tests {
             let (capacities, delays) = setting(&machines);
             let requirements = &demands(&cores, delay);
             let all = Vec::from_iter(0..cores.len());
-            let problem = PlacementProblem { requirements, capacities, delays: &delays, machine_count: 3 };
+            let problem = NodePlacementInputs { requirements, capacities, delays: &delays, machine_count: 3 };
             let (base, nodes) = (machines.len(), cores.len() as u32);
             // Each placement is a number whose digits in this base are the nodes' machines.
             let each = |code: usize| {

@@ -1,11 +1,11 @@
 //! What the controller and an agent say to each other before the run, as JSON lines.
 //!
-//! First an [`AgentBootstrapConfig`] arrives through ssh. Then, on the control connection, the agent sends an
-//! [`AgentHello`], gets the addresses of some other agents, and answers with its round-trip times to them.
+//! First an [`RemoteAgentBootstrapConfig`] arrives through ssh. Then, on the control connection, the agent sends an
+//! [`RemoteAgentHello`], gets the addresses of some other agents, and answers with its round-trip times to them.
 
-use crate::key::SigningKey;
+use crate::key::AgentMessageAuthKey;
 use crate::nats::NatsConnectOptions;
-use crate::placement::MachineCapacity;
+use crate::placement::AgentMachineCapacity;
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,10 +18,10 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The controller's first message to an agent, which says how to reach the controller.
 #[derive(Serialize, Deserialize)]
-pub struct AgentBootstrapConfig {
+pub struct RemoteAgentBootstrapConfig {
     /// The number of the agent's machine.
     pub machine: usize,
-    pub key: SigningKey,
+    pub key: AgentMessageAuthKey,
     pub nats_options: NatsConnectOptions,
     /// Whether the NATS server is reached through ssh, at the other end of the agent's stdin and stdout.
     pub is_relayed: bool,
@@ -31,8 +31,8 @@ pub struct AgentBootstrapConfig {
 
 /// An agent's first message to the controller, which describes the agent's machine.
 #[derive(Serialize, Deserialize)]
-pub struct AgentHello {
-    pub capacity: MachineCapacity,
+pub struct RemoteAgentHello {
+    pub capacity: AgentMachineCapacity,
     /// The address at which ssh reached the machine.
     pub address: Option<IpAddr>,
     /// The UDP port of the agent's tunnel.

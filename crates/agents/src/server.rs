@@ -1,6 +1,6 @@
 //! A private NATS server for one run. It listens on loopback only, and requires a token that is made for it.
 
-use crate::key::SigningKey;
+use crate::key::AgentMessageAuthKey;
 use crate::nats::NatsConnectOptions;
 use crate::protocol::REPLY_TIMEOUT;
 use anyhow::{Context, Result, bail};
@@ -12,7 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// A `nats-server` process that the controller has started. Dropping it kills the process.
-pub struct NatsServer(Child);
+pub struct NatsServerProcess(Child);
 
 pub fn find_executable() -> Result<PathBuf> {
     which::which("nats-server").or_else(|_| which::which("/usr/sbin/nats-server")).ok().context(
@@ -20,14 +20,14 @@ pub fn find_executable() -> Result<PathBuf> {
     )
 }
 
-impl NatsServer {
+impl NatsServerProcess {
     /// Starts a server on a free port, and returns it with the options to connect to it.
     pub fn start() -> Result<(Self, NatsConnectOptions)> {
         let directory = tempfile::Builder::new()
             .prefix("faultload-nats")
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()?;
-        let token = SigningKey::new()?.derive_token("token");
+        let token = AgentMessageAuthKey::new()?.derive_token("token");
         let path = |name: &str| directory.path().join(name);
         let settings = json!({
             "host": "127.0.0.1",
@@ -62,7 +62,7 @@ impl NatsServer {
     }
 }
 
-impl Drop for NatsServer {
+impl Drop for NatsServerProcess {
     fn drop(&mut self) {
         // The server may have ended already.
         let _ = self.0.kill().and_then(|()| self.0.wait());

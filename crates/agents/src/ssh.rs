@@ -50,7 +50,7 @@ fn install_command() -> Result<String> {
 }
 
 /// The outcome of starting an agent on each machine, by the machine's number.
-pub struct StartedAgents {
+pub struct RemoteAgentStartResults {
     /// The sessions whose agents are waiting for their bootstrap message.
     pub sessions: BTreeMap<usize, SshSession>,
     /// For each machine whose agent did not start, the reason why.
@@ -58,7 +58,7 @@ pub struct StartedAgents {
 }
 
 /// Starts an agent on every machine of `[hosts]`, all at once.
-pub fn start_all(hosts: &RemoteHostsConfig) -> Result<StartedAgents> {
+pub fn start_all(hosts: &RemoteHostsConfig) -> Result<RemoteAgentStartResults> {
     let command = match &hosts.program {
         Some(program) => format!("{} {COMMAND}", shlex::try_quote(program)?),
         None => install_command()?,
@@ -78,7 +78,7 @@ pub fn start_all(hosts: &RemoteHostsConfig) -> Result<StartedAgents> {
         Some((machine, format!("cannot start an agent on {}: {reason}", session.host_name)))
     };
     let failures = failures.into_iter().filter_map(explain).collect();
-    Ok(StartedAgents { sessions, failures })
+    Ok(RemoteAgentStartResults { sessions, failures })
 }
 
 /// Reads one line of text, and nothing past its end.

@@ -1,10 +1,10 @@
 //! Carries Ethernet frames between machines, one in each signed UDP datagram. Before the run, the same socket measures
 //! round-trip times.
 
-use crate::key::{SIGNATURE_LEN, SigningKey};
+use crate::key::{AgentMessageAuthKey, SIGNATURE_LEN};
 use crate::poll::is_readable;
 use anyhow::{Context, Result};
-use experiment::remote::{FrameLossReport, SentFrameCount};
+use experiment::remote::{RealNetworkLossReport, TunnelSentFrameCount};
 use nix::sys::socket::{setsockopt, sockopt};
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -31,7 +31,7 @@ const SPAN_LENGTH: Duration = Duration::from_millis(100);
 /// One machine's end of the tunnel that carries frames between the machines of a run.
 pub struct UdpTunnel {
     local_machine: usize,
-    key: SigningKey,
+    key: AgentMessageAuthKey,
     socket: UdpSocket,
     start: Instant,
     peers: Mutex<BTreeMap<usize, TunnelPeer>>,
@@ -44,11 +44,11 @@ struct TunnelPeer {
     address: Option<SocketAddr>,
     round_trips: Vec<Duration>,
     /// The frames sent to the peer so far. Each frame carries this count, with itself included.
-    sent: SentFrameCount,
+    sent: TunnelSentFrameCount,
     span_end: Duration,
     received: u64,
     /// The highest count that any frame from the peer has carried.
-    highest_count: SentFrameCount,
+    highest_count: TunnelSentFrameCount,
     /// When the frame with the highest count arrived.
     highest_count_at: Duration,
     /// When the first outage of frames from the peer began.
@@ -56,7 +56,7 @@ struct TunnelPeer {
 }
 
 impl TunnelPeer {
-    fn count_sent(&mut self, now: Duration) -> SentFrameCount {
+    fn count_sent(&mut self, now: Duration) -> TunnelSentFrameCount {
         self.sent.frames += 1;
         if now >= self.span_end {
             self.sent.active_spans += 1;
@@ -65,7 +65,7 @@ impl TunnelPeer {
         self.sent
     }
 
-    fn count_received(&mut self, count: SentFrameCount, now: Duration) {
+    fn count_received(&mut self, count: TunnelSentFrameCount, now: Duration) {
         self.received += 1;
         if count.frames > self.highest_count.frames {
             self.first_outage = self.outage_start(count.active_spans - 1);
@@ -95,7 +95,7 @@ struct TunnelHeader {
 
 impl UdpTunnel {
     /// Opens the tunnel of `local_machine` on a UDP port. Port 0 picks any that is free.
-    pub fn open(local_machine: usize, key: SigningKey, port: u16) -> Result<Self> {
+    pub fn open(local_machine: usize, key: AgentMessageAuthKey, port: u16) -> Result<Self> {
         let socket =
             UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)));
         let socket = socket.with_context(|| format!("cannot use UDP port {port}"))?;
@@ -222,13 +222,13 @@ impl UdpTunnel {
     }
 }
 
-impl experiment::remote::FrameTunnel for UdpTunnel {
+impl experiment::remote::EthernetFrameTunnel for UdpTunnel {
     fn send(&self, machine: usize, host: usize, frame: &[u8]) {
         let next = self
             .peers()
             .get_mut(&machine)
             .and_then(|peer| Some((peer.address?, peer.count_sent(self.start.elapsed()))));
-        if let Some((address, SentFrameCount { frames, active_spans: spans })) = next {
+        if let Some((address, TunnelSentFrameCount { frames, active_spans: spans })) = next {
             let header = TunnelHeader { kind: FRAME, from: self.local_machine, host, number: frames, spans };
             self.send_datagram(machine, address, header, frame);
         }
@@ -243,20 +243,20 @@ impl experiment::remote::FrameTunnel for UdpTunnel {
                 self.peers()
                     .entry(from)
                     .or_default()
-                    .count_received(SentFrameCount { frames: number, active_spans: spans }, self.start.elapsed());
+                    .count_received(TunnelSentFrameCount { frames: number, active_spans: spans }, self.start.elapsed());
                 deliver(host, frame);
             }
         }
     }
 
-    fn sent_frames(&self) -> BTreeMap<usize, SentFrameCount> {
+    fn sent_frames(&self) -> BTreeMap<usize, TunnelSentFrameCount> {
         self.peers().iter().map(|(&machine, peer)| (machine, peer.sent)).filter(|(_, sent)| sent.frames > 0).collect()
     }
 
-    fn lost_frames(&self, sent: &BTreeMap<usize, SentFrameCount>) -> FrameLossReport {
-        let mut missed = FrameLossReport { frames: 0, outages: Vec::new() };
+    fn lost_frames(&self, sent: &BTreeMap<usize, TunnelSentFrameCount>) -> RealNetworkLossReport {
+        let mut missed = RealNetworkLossReport { frames: 0, outages: Vec::new() };
         for (&machine, peer) in &*self.peers() {
-            let SentFrameCount { frames, active_spans: spans } = sent.get(&machine).copied().unwrap_or_default();
+            let TunnelSentFrameCount { frames, active_spans: spans } = sent.get(&machine).copied().unwrap_or_default();
             missed.frames += frames.max(peer.highest_count.frames).saturating_sub(peer.received);
             missed.outages.extend(peer.outage_start(spans).map(|began| (machine, self.start.elapsed() - began)));
         }

@@ -9,14 +9,14 @@ use std::thread;
 const MAX_QUOTED_CHARS: usize = 1000;
 
 /// What a scheduler's command-line client printed in a successful call.
-pub struct ClientOutput {
+pub struct SchedulerCommandOutput {
     pub stdout: String,
     /// The last line of the client's stderr, which is empty if it printed no warning.
     pub warning: String,
 }
 
 /// Runs a client with `input` on its stdin. If the client fails, the error quotes the last line of its stderr.
-pub fn run_client(command: &mut Command, input: &[u8]) -> Result<ClientOutput> {
+pub fn run_client(command: &mut Command, input: &[u8]) -> Result<SchedulerCommandOutput> {
     let name = command.get_program().to_string_lossy().into_owned();
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child =
@@ -32,5 +32,5 @@ pub fn run_client(command: &mut Command, input: &[u8]) -> Result<ClientOutput> {
     if !output.status.success() {
         bail!("{name} failed: {}", if stderr.is_empty() { output.status.to_string() } else { last_line });
     }
-    Ok(ClientOutput { stdout: String::from_utf8_lossy(&output.stdout).into_owned(), warning: last_line })
+    Ok(SchedulerCommandOutput { stdout: String::from_utf8_lossy(&output.stdout).into_owned(), warning: last_line })
 }

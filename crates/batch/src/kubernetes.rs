@@ -1,9 +1,9 @@
 //! Runs a campaign's shards as an Indexed Job on Kubernetes. The container image has faultload, the program and its
 //! files, so no volume is needed.
 
-use crate::client::{ClientOutput, run_client};
+use crate::client::{SchedulerCommandOutput, run_client};
 use crate::scheduler::{
-    AssignmentBuilder, BatchScheduler, BatchTaskStatus, LogLineHandler, TASK_COMMAND, format_shards, job_name,
+    AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, TASK_COMMAND, format_shards, job_name,
 };
 use anyhow::{Context, Result};
 use campaign::{BatchBackend, ShardCollector, format_ranges};
@@ -156,7 +156,7 @@ impl KubernetesScheduler {
     }
 
     /// Records the state of one pod, in `tasks` and for reading its log.
-    fn update_pod(&mut self, pod: &Value, tasks: &mut BatchTaskStatus) {
+    fn update_pod(&mut self, pod: &Value, tasks: &mut BatchJobStatus) {
         let Some(shard) = shard_of(pod) else { return };
         let status = &pod["status"];
         let container = items(&status["containerStatuses"]).find(|container| container["name"] == "faultload");
@@ -179,21 +179,21 @@ impl KubernetesScheduler {
     }
 }
 
-impl BatchScheduler for KubernetesScheduler {
+impl ClusterScheduler for KubernetesScheduler {
     fn submit(&mut self, shards: &[u64], assignment: AssignmentBuilder) -> Result<String> {
         let mut job = self.job_manifest(&assignment(shards)?, shards).to_string();
         if let Some(patch) = &self.patch {
             let mut kubectl = self.kubectl(&["patch", "--local", "--filename=-", "--output=json"]);
             job = run_client(kubectl.arg("--patch-file").arg(patch), job.as_bytes()).context("--job-patch")?.stdout;
         }
-        let ClientOutput { stdout: name, warning } =
+        let SchedulerCommandOutput { stdout: name, warning } =
             run_client(&mut self.kubectl(&["create", "--filename=-", "--output=name"]), job.as_bytes())?;
         Ok(format!("submitted {} as {} {warning}", format_shards(shards), name.trim()).trim_end().into())
     }
 
-    fn poll(&mut self) -> Result<BatchTaskStatus> {
+    fn poll(&mut self) -> Result<BatchJobStatus> {
         let objects = self.get(&["jobs,pods", &self.selector()])?;
-        let mut tasks = BatchTaskStatus::default();
+        let mut tasks = BatchJobStatus::default();
         let of_kind = |kind| items(&objects["items"]).filter(move |object| object["kind"] == kind);
         let pods: BTreeSet<_> = of_kind("Pod").map(name_of).collect();
         self.pods.retain(|name, _| pods.contains(name.as_str()));
@@ -228,7 +228,7 @@ impl BatchScheduler for KubernetesScheduler {
             // shard lacks rows and is submitted again.
             let mut read = || run_client(&mut kubectl, b"");
             match read().or_else(|error| if pod.has_ended { read() } else { Err(error) }) {
-                Ok(ClientOutput { stdout: log, .. }) => {
+                Ok(SchedulerCommandOutput { stdout: log, .. }) => {
                     for (time, line) in log.lines().filter_map(|line| line.split_once(' ')) {
                         if time.ends_with('Z') {
                             pod.last_timestamp = Some(time.into());

@@ -13,5 +13,5 @@ mod slurm;
 
 pub use kubernetes::KubernetesScheduler;
 pub use monitor::{BatchProgress, run};
-pub use scheduler::{BatchScheduler, TASK_COMMAND};
+pub use scheduler::{ClusterScheduler, TASK_COMMAND};
 pub use slurm::SlurmScheduler;

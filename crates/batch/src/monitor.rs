@@ -3,9 +3,9 @@
 //! Each round reads the tasks' logs, and submits a task for every shard that still lacks rows and has none. A shard is
 //! retried for as long as its tasks make progress.
 
-use crate::scheduler::{BatchScheduler, BatchTaskStatus, format_shards};
+use crate::scheduler::{BatchJobStatus, ClusterScheduler, format_shards};
 use anyhow::{Context, Result, bail};
-use campaign::{BatchBackend, FaultsDoneAndPlanned, ShardCollector, TaskLogLineKind};
+use campaign::{BatchBackend, BatchTaskLogLineKind, FaultsDoneAndPlanned, ShardCollector};
 use results::ResultsFile;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -53,7 +53,7 @@ struct ShardRetryState {
 /// tasks. Returns the results file, or `None` if the user interrupted before any task had made the golden run.
 pub fn run(
     mut campaign: ShardCollector<impl BatchBackend>,
-    scheduler: &mut dyn BatchScheduler,
+    scheduler: &mut dyn ClusterScheduler,
     on_progress: &mut dyn FnMut(BatchProgress),
 ) -> Result<Option<ResultsFile>> {
     let interrupted = linux::process::catch_interrupts()?;
@@ -72,8 +72,8 @@ pub fn run(
 
 fn monitor_shards(
     campaign: &mut ShardCollector<impl BatchBackend>,
-    scheduler: &mut dyn BatchScheduler,
-    mut tasks: BatchTaskStatus,
+    scheduler: &mut dyn ClusterScheduler,
+    mut tasks: BatchJobStatus,
     interrupted: &AtomicBool,
     on_progress: &mut dyn FnMut(BatchProgress),
 ) -> Result<()> {
@@ -85,7 +85,7 @@ fn monitor_shards(
     }
     loop {
         scheduler.read_logs(&mut |shard, line| {
-            if campaign.handle_log_line(line)? == TaskLogLineKind::Text && !line.trim().is_empty() {
+            if campaign.handle_log_line(line)? == BatchTaskLogLineKind::Text && !line.trim().is_empty() {
                 retry_states.entry(shard).or_default().last_log_line =
                     Some(line.chars().take(MAX_QUOTED_CHARS).collect());
             }
@@ -146,10 +146,10 @@ impl ShardRetryState {
 
 /// Waits for `pause` and polls the scheduler, and repeats that for a while if the scheduler is unreachable.
 fn poll_with_retry(
-    scheduler: &mut dyn BatchScheduler,
+    scheduler: &mut dyn ClusterScheduler,
     pause: Duration,
     interrupted: &AtomicBool,
-) -> Result<BatchTaskStatus> {
+) -> Result<BatchJobStatus> {
     let start = Instant::now();
     loop {
         let pause_end = Instant::now() + pause;

@@ -14,12 +14,12 @@ pub type AssignmentBuilder<'a> = &'a dyn Fn(&[u64]) -> Result<String>;
 pub type LogLineHandler<'a> = &'a mut dyn FnMut(u64, &str) -> Result<()>;
 
 /// A cluster scheduler, such as Slurm or Kubernetes, that runs the shards of one campaign as tasks.
-pub trait BatchScheduler {
+pub trait ClusterScheduler {
     /// Submits a task for each of the numbered shards, and returns a line that tells the user so.
     fn submit(&mut self, shards: &[u64], assignment: AssignmentBuilder) -> Result<String>;
 
     /// Asks the scheduler for the state of the campaign's tasks.
-    fn poll(&mut self) -> Result<BatchTaskStatus>;
+    fn poll(&mut self) -> Result<BatchJobStatus>;
 
     /// Passes on the lines that are new in the tasks' logs. A task that had ended at the last poll is read to its end.
     fn read_logs(&mut self, on_line: LogLineHandler) -> Result<()>;
@@ -30,7 +30,7 @@ pub trait BatchScheduler {
 
 /// The state of a campaign's tasks, as a cluster scheduler reports it.
 #[derive(Default)]
-pub struct BatchTaskStatus {
+pub struct BatchJobStatus {
     /// The numbers of the shards that have a task waiting or running.
     pub(crate) active_shards: BTreeSet<u64>,
     /// The number of tasks that are running.

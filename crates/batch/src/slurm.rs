@@ -3,7 +3,7 @@
 
 use crate::client::run_client;
 use crate::scheduler::{
-    AssignmentBuilder, BatchScheduler, BatchTaskStatus, LogLineHandler, TASK_COMMAND, format_shards, job_name,
+    AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, TASK_COMMAND, format_shards, job_name,
 };
 use anyhow::{Context, Result, ensure};
 use campaign::{BatchBackend, ShardCollector, format_ranges};
@@ -69,7 +69,7 @@ impl SlurmScheduler {
     }
 }
 
-impl BatchScheduler for SlurmScheduler {
+impl ClusterScheduler for SlurmScheduler {
     fn submit(&mut self, shards: &[u64], assignment: AssignmentBuilder) -> Result<String> {
         let now = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
         let assignment_path = self.directory.join(format!("{now}.json"));
@@ -97,10 +97,10 @@ impl BatchScheduler for SlurmScheduler {
         Ok(format!("submitted {} as Slurm job {}", format_shards(shards), job.trim()))
     }
 
-    fn poll(&mut self) -> Result<BatchTaskStatus> {
+    fn poll(&mut self) -> Result<BatchJobStatus> {
         let mut squeue = self.job_command("squeue");
         let lines = run_client(squeue.args(["--all", "--array", "--noheader", "--format=%K %T"]), b"")?.stdout;
-        let mut tasks = BatchTaskStatus::default();
+        let mut tasks = BatchJobStatus::default();
         for (shard, state) in lines.lines().filter_map(|line| line.split_once(' ')) {
             tasks.active_shards.insert(shard.parse().with_context(|| format!("squeue lists a task {shard:?}"))?);
             tasks.running += usize::from(state == "RUNNING");

@@ -26,7 +26,7 @@ pub trait CampaignBackend: Sized {
     type Resources;
     /// A completed golden run, with whatever the back end keeps alive to inject faults afterwards.
     type GoldenRun;
-    type Injector: FaultInjector;
+    type Injector: CampaignFaultInjector;
 
     /// The words after a results file's name in the error that says that the file was made with other settings.
     const OTHER_SETTINGS_MESSAGE: &str;
@@ -63,7 +63,7 @@ pub trait CampaignBackend: Sized {
 }
 
 /// The workers that inject a campaign's faults in parallel.
-pub struct WorkerPool<Worker, Guard> {
+pub struct CampaignWorkerPool<Worker, Guard> {
     /// The state of each worker, which moves to a thread of its own.
     pub workers: Vec<Worker>,
     /// A value that the framework drops before it joins the threads, and whose drop unblocks any that are waiting.
@@ -71,18 +71,18 @@ pub struct WorkerPool<Worker, Guard> {
 }
 
 /// Injects the planned faults of a campaign whose golden run is known. All worker threads share one injector.
-pub trait FaultInjector: Sync {
+pub trait CampaignFaultInjector: Sync {
     /// The description of one fault that a worker is given.
     type Request: Send;
     /// The result of one injection as a worker returns it, before it is turned into a row.
     type Report: Send;
     /// The state that each worker thread has to itself.
     type Worker: Send;
-    /// The type of [`WorkerPool::guard`].
+    /// The type of [`CampaignWorkerPool::guard`].
     type PoolGuard;
 
     /// Starts the workers for injecting `fault_count` faults.
-    fn start_workers(&mut self, fault_count: u64) -> Result<WorkerPool<Self::Worker, Self::PoolGuard>>;
+    fn start_workers(&mut self, fault_count: u64) -> Result<CampaignWorkerPool<Self::Worker, Self::PoolGuard>>;
 
     /// Makes a worker ready for its first fault. It is called on the worker's thread, so workers prepare in parallel.
     fn prepare_worker(&self, _worker: &mut Self::Worker) -> Result<()> {

@@ -1,12 +1,14 @@
 //! Keeps the results file of a campaign whose faults are injected elsewhere, by the tasks of a batch job.
 
 use crate::backend::BatchBackend;
-use crate::destination::{CampaignDestination, ResumeCandidate};
-use crate::job::CampaignJob;
+use crate::destination::{CampaignDestination, ResumableResultsFile};
+use crate::job::CampaignRunConfig;
 use crate::manifest::{self, CampaignManifest};
 use crate::prepared::PreparedCampaign;
 use crate::shard::CampaignShard;
-use crate::task_protocol::{CampaignSource, JobAssignment, TaskAssignment, TaskLogLine, TaskLogMessage, VERSION};
+use crate::task_protocol::{
+    BatchJobAssignment, BatchTaskAssignment, BatchTaskCampaignSpec, BatchTaskLogMessage, TaskLogLine, VERSION,
+};
 use anyhow::{Result, ensure};
 use results::{InjectionRecord, ResultsFile};
 use std::ops::Range;
@@ -20,11 +22,11 @@ const CAMPAIGN_ID_HEX_DIGITS: usize = 10;
 
 /// Writes the rows from the logs of a batch job's tasks to the results file, and tracks which faults are missing.
 pub struct ShardCollector<Backend: BatchBackend> {
-    job: CampaignJob<Backend>,
+    job: CampaignRunConfig<Backend>,
     shard_count: u64,
     destination: CampaignDestination<Backend>,
     /// The results so far, or `None` until the first golden run is known.
-    results: Option<CollectedResults<Backend::Manifest>>,
+    results: Option<BatchJobResultsFile<Backend::Manifest>>,
 }
 
 /// The number of a campaign's faults that have a row, and the number that are planned.
@@ -36,13 +38,13 @@ pub struct FaultsDoneAndPlanned {
 
 /// Whether a line in a batch task's log was written for the collector or for people.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum TaskLogLineKind {
+pub enum BatchTaskLogLineKind {
     Message,
     Text,
 }
 
 /// The results file of a batch job, with an index of the faults that have no row yet.
-struct CollectedResults<Manifest> {
+struct BatchJobResultsFile<Manifest> {
     file: ResultsFile,
     manifest: Manifest,
     fingerprint: String,
@@ -58,7 +60,7 @@ fn shard_index(id: u64, shard_count: usize) -> usize {
     CampaignShard::for_id(id, shard_count as u64).number as usize - 1
 }
 
-impl<Manifest: CampaignManifest> CollectedResults<Manifest> {
+impl<Manifest: CampaignManifest> BatchJobResultsFile<Manifest> {
     fn new(file: ResultsFile, manifest: Manifest, shard_count: u64) -> Result<Self> {
         let total = manifest.fault_count();
         let mut is_missing = vec![false; total as usize + 1];
@@ -106,28 +108,28 @@ impl<Manifest: CampaignManifest> CollectedResults<Manifest> {
 impl<Backend: BatchBackend> ShardCollector<Backend> {
     /// Creates a collector for tasks that see this machine's files. The golden run is made here, so that mistakes show
     /// before anything waits in a queue.
-    pub fn with_shared_files(job: CampaignJob<Backend>, shard_count: u64) -> Result<Self> {
+    pub fn with_shared_files(job: CampaignRunConfig<Backend>, shard_count: u64) -> Result<Self> {
         let mut collector = Self::without_results(job, shard_count)?;
         let file = PreparedCampaign::new(&collector.job, || {})?.into_file();
         let manifest = Backend::Manifest::load(&file)?;
-        collector.results = Some(CollectedResults::new(file, manifest, shard_count)?);
+        collector.results = Some(BatchJobResultsFile::new(file, manifest, shard_count)?);
         Ok(collector)
     }
 
     /// Creates a collector for tasks that have their own file system. Unless the campaign is resumed, it adopts the
     /// golden run of the first task that reports one.
-    pub fn without_shared_files(job: CampaignJob<Backend>, shard_count: u64) -> Result<Self> {
+    pub fn without_shared_files(job: CampaignRunConfig<Backend>, shard_count: u64) -> Result<Self> {
         let mut collector = Self::without_results(job, shard_count)?;
         let backend = &collector.job.backend;
         let candidates = collector.destination.find_resumable(|manifest| backend.has_same_remote_settings(manifest))?;
-        if let Some(ResumeCandidate { mut file, manifest }) = candidates.into_iter().next() {
+        if let Some(ResumableResultsFile { mut file, manifest }) = candidates.into_iter().next() {
             file.lock_for_writing()?;
-            collector.results = Some(CollectedResults::new(file, manifest, shard_count)?);
+            collector.results = Some(BatchJobResultsFile::new(file, manifest, shard_count)?);
         }
         Ok(collector)
     }
 
-    fn without_results(job: CampaignJob<Backend>, shard_count: u64) -> Result<Self> {
+    fn without_results(job: CampaignRunConfig<Backend>, shard_count: u64) -> Result<Self> {
         job.backend.validate(true)?;
         job.backend.requested_workers()?;
         Ok(Self { destination: CampaignDestination::new(&job)?, job, shard_count, results: None })
@@ -160,12 +162,12 @@ impl<Backend: BatchBackend> ShardCollector<Backend> {
     /// Serialises the assignment for [`serve_task`](crate::serve_task), with one task for each of `shard_numbers`.
     pub fn assignment(&self, shard_numbers: &[u64]) -> Result<String> {
         let source = match &self.results {
-            Some(results) => CampaignSource::Planned {
+            Some(results) => BatchTaskCampaignSpec::Planned {
                 manifest: &results.manifest,
                 fingerprint: results.fingerprint.clone(),
                 workers: self.job.backend.requested_workers()?,
             },
-            None => CampaignSource::Settings(&self.job.backend),
+            None => BatchTaskCampaignSpec::Settings(&self.job.backend),
         };
         let task = |&number: &u64| {
             let shard = CampaignShard { number, count: self.shard_count };
@@ -173,35 +175,35 @@ impl<Backend: BatchBackend> ShardCollector<Backend> {
                 Some(results) => results.missing_ranges(shard),
                 None => vec![Range { start: 1, end: u64::MAX }],
             };
-            TaskAssignment { shard, ids }
+            BatchTaskAssignment { shard, ids }
         };
         let tasks = shard_numbers.iter().map(task).collect();
-        Ok(serde_json::to_string(&JobAssignment { version: VERSION.into(), source, tasks })?)
+        Ok(serde_json::to_string(&BatchJobAssignment { version: VERSION.into(), source, tasks })?)
     }
 
     /// Processes one line of a task's log. Lines may come in any order and any number of times.
     ///
     /// Rows that are damaged or that come from a different golden run are dropped. Their faults then still count as
     /// missing, so they are assigned again.
-    pub fn handle_log_line(&mut self, line: &str) -> Result<TaskLogLineKind> {
+    pub fn handle_log_line(&mut self, line: &str) -> Result<BatchTaskLogLineKind> {
         let message = match TaskLogLine::<Backend::Manifest>::decode(line) {
             TaskLogLine::Message(message) => message,
-            TaskLogLine::DamagedMessage => return Ok(TaskLogLineKind::Message),
-            TaskLogLine::Text => return Ok(TaskLogLineKind::Text),
+            TaskLogLine::DamagedMessage => return Ok(BatchTaskLogLineKind::Message),
+            TaskLogLine::Text => return Ok(BatchTaskLogLineKind::Text),
         };
         match (message, &mut self.results) {
-            (TaskLogMessage::Profiled(manifest), None) => {
+            (BatchTaskLogMessage::Profiled(manifest), None) => {
                 let file = self.destination.create(&manifest)?;
-                self.results = Some(CollectedResults::new(file, manifest, self.shard_count)?);
+                self.results = Some(BatchJobResultsFile::new(file, manifest, self.shard_count)?);
             }
-            (TaskLogMessage::Rows { fingerprint, rows }, Some(results)) if fingerprint == results.fingerprint => {
+            (BatchTaskLogMessage::Rows { fingerprint, rows }, Some(results)) if fingerprint == results.fingerprint => {
                 for row in rows {
                     results.add_row(row)?;
                 }
             }
-            (TaskLogMessage::Profiled(_) | TaskLogMessage::Rows { .. }, _) => {}
+            (BatchTaskLogMessage::Profiled(_) | BatchTaskLogMessage::Rows { .. }, _) => {}
         }
-        Ok(TaskLogLineKind::Message)
+        Ok(BatchTaskLogLineKind::Message)
     }
 
     /// Writes the rows that have arrived since the last commit to the results file.

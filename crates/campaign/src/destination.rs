@@ -4,12 +4,12 @@
 //! latest unfinished file of the same campaign in the default directory is resumed, and other files are left alone.
 
 use crate::backend::CampaignBackend;
-use crate::job::CampaignJob;
+use crate::job::CampaignRunConfig;
 use crate::manifest::{self, CampaignManifest};
 use crate::shard::CampaignShard;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::{AccessFlags, access};
-use results::{DEFAULT_DIRECTORY, ResultsDestination, ResultsFile, ResultsFileSeries};
+use results::{DEFAULT_DIRECTORY, NumberedResultsFiles, ResultsDestination, ResultsFile};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub struct CampaignDestination<Backend> {
 }
 
 /// An existing results file that holds a campaign with the wanted settings.
-pub struct ResumeCandidate<Manifest> {
+pub struct ResumableResultsFile<Manifest> {
     pub file: ResultsFile,
     pub manifest: Manifest,
 }
@@ -59,7 +59,7 @@ fn ensure_creatable(path: &Path) -> Result<()> {
 }
 
 impl<Backend: CampaignBackend> CampaignDestination<Backend> {
-    pub fn new(job: &CampaignJob<Backend>) -> Result<Self> {
+    pub fn new(job: &CampaignRunConfig<Backend>) -> Result<Self> {
         let default_directory = std::path::absolute(DEFAULT_DIRECTORY)?;
         let canonical_out = job.out.as_deref().map(canonical_path).transpose()?;
         ensure_creatable(&canonical_out.clone().unwrap_or(default_directory.join("results")))?;
@@ -76,7 +76,7 @@ impl<Backend: CampaignBackend> CampaignDestination<Backend> {
             explicit_path: job.out.clone(),
             overwrite: job.overwrite,
             appends_variant: job.appends_variant,
-            series: ResultsFileSeries::new(&series_name),
+            series: NumberedResultsFiles::new(&series_name),
         };
         let variant = job.variant.clone();
         Ok(Self { out, canonical_out, default_directory, variant, shard: job.shard, backend: PhantomData })
@@ -105,19 +105,19 @@ impl<Backend: CampaignBackend> CampaignDestination<Backend> {
         &self,
         path: &Path,
         has_same_settings: impl Fn(&Backend::Manifest) -> bool,
-    ) -> Result<Option<ResumeCandidate<Backend::Manifest>>> {
+    ) -> Result<Option<ResumableResultsFile<Backend::Manifest>>> {
         let mut file = ResultsFile::open(path)?;
         file.select_variant(&self.variant)?;
         let manifest = Backend::Manifest::load(&file)?;
         let is_same = manifest::stored_shard(&file)? == self.shard && has_same_settings(&manifest);
-        Ok(is_same.then_some(ResumeCandidate { file, manifest }))
+        Ok(is_same.then_some(ResumableResultsFile { file, manifest }))
     }
 
     /// Lists the files in which a campaign with the same settings could be resumed, the latest first.
     pub fn find_resumable(
         &self,
         has_same_settings: impl Fn(&Backend::Manifest) -> bool,
-    ) -> Result<Vec<ResumeCandidate<Backend::Manifest>>> {
+    ) -> Result<Vec<ResumableResultsFile<Backend::Manifest>>> {
         let paths = self.out.resume_candidates(&self.variant)?;
         if let Some(path) = paths.first().filter(|_| self.is_explicit()) {
             return match self.open_candidate(path, has_same_settings) {
@@ -127,7 +127,7 @@ impl<Backend: CampaignBackend> CampaignDestination<Backend> {
             };
         }
         let shard = self.shard.unwrap_or(CampaignShard::WHOLE);
-        let is_unfinished = |ResumeCandidate { file, manifest }: &ResumeCandidate<Backend::Manifest>| {
+        let is_unfinished = |ResumableResultsFile { file, manifest }: &ResumableResultsFile<Backend::Manifest>| {
             file.missing_ids(manifest.fault_count()).is_ok_and(|ids| shard.count_in(&ids) > 0)
         };
         // A file in the default directory that cannot be read is not this campaign's, so the campaign gets a new one.

@@ -3,7 +3,7 @@
 //! Each worker has a thread that takes the next request from a shared queue. The calling thread turns the reports into
 //! rows and commits them in batches. On Ctrl-C or on a worker's error it commits the rows that it has, and stops.
 
-use crate::backend::{FaultInjector, WorkerPool};
+use crate::backend::{CampaignFaultInjector, CampaignWorkerPool};
 use crate::shard::CampaignShard;
 use anyhow::Result;
 use results::InjectionRecord;
@@ -29,7 +29,7 @@ pub struct DispatchProgress {
 }
 
 /// A set of faults to inject, and the injector that does it.
-pub struct FaultDispatcher<Injector> {
+pub struct CampaignDispatchJob<Injector> {
     pub injector: Injector,
     pub shard: CampaignShard,
     /// Ranges of fault ids, of which only those that belong to `shard` are injected.
@@ -39,7 +39,7 @@ pub struct FaultDispatcher<Injector> {
 }
 
 /// Injects faults from the queue until it is empty, or until nobody receives the reports any more.
-fn run_worker<Injector: FaultInjector>(
+fn run_worker<Injector: CampaignFaultInjector>(
     injector: &Injector,
     mut worker: Injector::Worker,
     next_request: impl Fn() -> Option<Injector::Request>,
@@ -54,7 +54,7 @@ fn run_worker<Injector: FaultInjector>(
     Ok(())
 }
 
-impl<Injector: FaultInjector> FaultDispatcher<Injector> {
+impl<Injector: CampaignFaultInjector> CampaignDispatchJob<Injector> {
     /// Returns the number of faults that [`run`](Self::run) injects if it is not interrupted.
     pub fn fault_count(&self) -> u64 {
         self.shard.count_in(&self.ids)
@@ -69,7 +69,7 @@ impl<Injector: FaultInjector> FaultDispatcher<Injector> {
     ) -> Result<()> {
         let fault_count = self.fault_count();
         let interrupted = linux::process::catch_interrupts()?;
-        let WorkerPool { workers, guard } = self.injector.start_workers(fault_count)?;
+        let CampaignWorkerPool { workers, guard } = self.injector.start_workers(fault_count)?;
         let injector = &self.injector;
         let queue = Mutex::new(injector.requests(self.shard.ids_in(&self.ids)));
         let next_request = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();

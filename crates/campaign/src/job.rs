@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 /// A campaign to run, and where its results go.
 #[derive(Clone)]
-pub struct CampaignJob<Backend> {
+pub struct CampaignRunConfig<Backend> {
     /// The target and the faults to inject into it.
     pub backend: Backend,
     /// The shard to run, or `None` to run the whole campaign.

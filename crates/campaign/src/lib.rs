@@ -21,10 +21,10 @@ mod task_protocol;
 #[cfg(test)]
 mod tests;
 
-pub use backend::{BatchBackend, CampaignBackend, FaultInjector, GoldenRunContext, WorkerPool};
-pub use collector::{FaultsDoneAndPlanned, ShardCollector, TaskLogLineKind};
+pub use backend::{BatchBackend, CampaignBackend, CampaignFaultInjector, CampaignWorkerPool, GoldenRunContext};
+pub use collector::{BatchTaskLogLineKind, FaultsDoneAndPlanned, ShardCollector};
 pub use dispatch::DispatchProgress;
-pub use job::CampaignJob;
+pub use job::CampaignRunConfig;
 pub use manifest::{CampaignIdentityField, CampaignManifest, hash_file};
 pub use merge::merge;
 pub use prepared::PreparedCampaign;

@@ -81,10 +81,10 @@ fn parse_stored<T: DeserializeOwned>(file: &ResultsFile) -> Result<T> {
 /// Returns the shard that a results file holds, or `None` if it holds a whole campaign.
 pub(crate) fn stored_shard(file: &ResultsFile) -> Result<Option<CampaignShard>> {
     #[derive(Deserialize)]
-    struct ShardKey {
+    struct ManifestShardField {
         shard: Option<CampaignShard>,
     }
-    Ok(parse_stored::<ShardKey>(file)?.shard)
+    Ok(parse_stored::<ManifestShardField>(file)?.shard)
 }
 
 /// Describes a campaign, or one shard of it, for a new results file.

@@ -10,14 +10,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// The campaign that is being merged, as the first shard's file describes it.
-struct MergedCampaign<'a, Manifest> {
+struct ShardMergeReference<'a, Manifest> {
     first_path: &'a Path,
     variant: String,
     shard_count: u64,
     manifest: Manifest,
 }
 
-impl<Manifest: CampaignManifest> MergedCampaign<'_, Manifest> {
+impl<Manifest: CampaignManifest> ShardMergeReference<'_, Manifest> {
     /// Checks that a further shard belongs to this campaign, and takes over what its manifest adds.
     fn add_shard(&mut self, file: &ResultsFile, shard: CampaignShard) -> Result<()> {
         let (name, first_name) = (file.path().display(), self.first_path.display());
@@ -42,7 +42,7 @@ impl<Manifest: CampaignManifest> MergedCampaign<'_, Manifest> {
 /// all belong to one campaign.
 pub fn merge<Manifest: CampaignManifest>(paths: &[PathBuf], out: &Path, overwrite: bool) -> Result<ResultsFile> {
     validate_destination(paths, out, overwrite)?;
-    let mut merged: Option<MergedCampaign<Manifest>> = None;
+    let mut merged: Option<ShardMergeReference<Manifest>> = None;
     let mut path_by_shard = BTreeMap::<u64, &Path>::new();
     let mut unfinished = Vec::new();
     // The files are opened one at a time, as there can be more shards than a process may have files open.
@@ -54,7 +54,7 @@ pub fn merge<Manifest: CampaignManifest>(paths: &[PathBuf], out: &Path, overwrit
                 campaign.add_shard(&file, shard)?;
                 campaign
             }
-            None => merged.insert(MergedCampaign {
+            None => merged.insert(ShardMergeReference {
                 first_path: path,
                 variant: file.variant().into(),
                 shard_count: shard.count,
@@ -71,7 +71,7 @@ pub fn merge<Manifest: CampaignManifest>(paths: &[PathBuf], out: &Path, overwrit
             unfinished.push(format!("{name} (shard {shard}) lacks {missing_count} of its faults"));
         }
     }
-    let MergedCampaign { variant, shard_count, manifest, .. } = merged.context("no shard was given")?;
+    let ShardMergeReference { variant, shard_count, manifest, .. } = merged.context("no shard was given")?;
     let absent: Vec<_> = (1..=shard_count).filter(|number| !path_by_shard.contains_key(number)).collect();
     ensure_complete(shard_count, &absent, &unfinished)?;
     let metadata = manifest::results_metadata(&manifest, None, &variant)?;

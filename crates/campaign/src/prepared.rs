@@ -1,9 +1,9 @@
 //! Takes a campaign from its job to a results file that is ready for rows, and then runs it.
 
 use crate::backend::{CampaignBackend, GoldenRunContext};
-use crate::destination::{CampaignDestination, ResumeCandidate};
-use crate::dispatch::{DispatchProgress, FaultDispatcher};
-use crate::job::CampaignJob;
+use crate::destination::{CampaignDestination, ResumableResultsFile};
+use crate::dispatch::{CampaignDispatchJob, DispatchProgress};
+use crate::job::CampaignRunConfig;
 use crate::manifest::CampaignManifest;
 use crate::shard::CampaignShard;
 use anyhow::Result;
@@ -14,14 +14,14 @@ use std::time::Instant;
 pub struct PreparedCampaign<Backend: CampaignBackend> {
     file: ResultsFile,
     planned: u64,
-    dispatcher: FaultDispatcher<Backend::Injector>,
+    dispatcher: CampaignDispatchJob<Backend::Injector>,
 }
 
 impl<Backend: CampaignBackend> PreparedCampaign<Backend> {
     /// Makes the golden run, and only then creates or reopens the results file.
     ///
     /// The process must have only one thread until `on_start` is called, which happens before the golden run.
-    pub fn new(job: &CampaignJob<Backend>, on_start: impl FnOnce()) -> Result<Self> {
+    pub fn new(job: &CampaignRunConfig<Backend>, on_start: impl FnOnce()) -> Result<Self> {
         let preparation_start = Instant::now();
         let backend = &job.backend;
         backend.validate(job.shard.is_some())?;
@@ -35,7 +35,7 @@ impl<Backend: CampaignBackend> PreparedCampaign<Backend> {
         let context = GoldenRunContext { hidden_paths: destination.hidden_paths(), is_shard: job.shard.is_some() };
         let mut golden_run = backend.make_golden_run(resources, context)?;
         let (file, manifest) = match resume(backend, &destination, &mut golden_run)? {
-            Some(ResumeCandidate { file, manifest }) => (file, manifest),
+            Some(ResumableResultsFile { file, manifest }) => (file, manifest),
             None => {
                 let manifest = backend.plan(&golden_run)?;
                 (destination.create(&manifest)?, manifest)
@@ -43,7 +43,7 @@ impl<Backend: CampaignBackend> PreparedCampaign<Backend> {
         };
         let shard = job.shard.unwrap_or(CampaignShard::WHOLE);
         let total = manifest.fault_count();
-        let dispatcher = FaultDispatcher {
+        let dispatcher = CampaignDispatchJob {
             shard,
             ids: file.missing_ids(total)?,
             injector: Backend::injector(golden_run, manifest),
@@ -84,7 +84,7 @@ fn resume<Backend: CampaignBackend>(
     backend: &Backend,
     destination: &CampaignDestination<Backend>,
     golden_run: &mut Backend::GoldenRun,
-) -> Result<Option<ResumeCandidate<Backend::Manifest>>> {
+) -> Result<Option<ResumableResultsFile<Backend::Manifest>>> {
     for mut candidate in destination.find_resumable(|manifest| backend.has_same_settings(manifest))? {
         let locked = match backend.resume_conflict(golden_run, &candidate.manifest) {
             Some(conflict) => Err(destination.conflict_error(&conflict)),

@@ -2,9 +2,11 @@
 //! keeps as the task's log, and a [`ShardCollector`](crate::ShardCollector) reads them there.
 
 use crate::backend::{BatchBackend, GoldenRunContext};
-use crate::dispatch::FaultDispatcher;
+use crate::dispatch::CampaignDispatchJob;
 use crate::manifest::{self, CampaignManifest};
-use crate::task_protocol::{CampaignSource, JobAssignment, TaskAssignment, TaskLogMessage, VERSION};
+use crate::task_protocol::{
+    BatchJobAssignment, BatchTaskAssignment, BatchTaskCampaignSpec, BatchTaskLogMessage, VERSION,
+};
 use anyhow::{Context, Result, ensure};
 use std::io::{self, Write};
 use std::time::Instant;
@@ -16,7 +18,7 @@ pub enum TaskCompletion {
     Interrupted,
 }
 
-fn write_to_log(message: &TaskLogMessage<impl CampaignManifest>) -> Result<()> {
+fn write_to_log(message: &BatchTaskLogMessage<impl CampaignManifest>) -> Result<()> {
     io::stdout().write_all(message.to_line()?.as_bytes()).context("cannot write to the task's log")
 }
 
@@ -25,34 +27,36 @@ pub fn serve_task<Backend: BatchBackend>(assignment: &str, index: usize) -> Resu
     let started = Instant::now();
     let other_version =
         || format!("the task's faultload, {VERSION}, is not the one that submitted it; install that one");
-    let JobAssignment::<Backend, Backend::Manifest> { version, source, tasks } =
+    let BatchJobAssignment::<Backend, Backend::Manifest> { version, source, tasks } =
         serde_json::from_str(assignment).with_context(other_version)?;
     ensure!(version == VERSION, other_version());
-    let TaskAssignment { shard, ids } = tasks.get(index).with_context(|| format!("the job has no task {index}"))?;
+    let BatchTaskAssignment { shard, ids } =
+        tasks.get(index).with_context(|| format!("the job has no task {index}"))?;
     let (golden_run, manifest, fingerprint) = match source {
-        CampaignSource::Settings(backend) => {
+        BatchTaskCampaignSpec::Settings(backend) => {
             let backend = backend.resolve_paths_in_task()?;
             let context = GoldenRunContext { hidden_paths: Vec::new(), is_shard: true };
             let golden_run = backend.make_golden_run(backend.acquire_resources()?, context)?;
             let manifest = backend.plan(&golden_run)?;
-            write_to_log(&TaskLogMessage::Profiled(manifest.clone()))?;
+            write_to_log(&BatchTaskLogMessage::Profiled(manifest.clone()))?;
             let fingerprint = manifest::fingerprint(&manifest);
             (golden_run, manifest, fingerprint)
         }
-        CampaignSource::Planned { manifest, fingerprint, workers } => {
+        BatchTaskCampaignSpec::Planned { manifest, fingerprint, workers } => {
             (Backend::repeat_golden_run(&manifest, workers)?, manifest, fingerprint)
         }
     };
     // An assignment that was made before the campaign was planned has a range without an upper limit.
     let end = manifest.fault_count() + 1;
     let ids = ids.iter().map(|range| range.start.min(end)..range.end.min(end)).collect();
-    let dispatcher = FaultDispatcher { injector: Backend::injector(golden_run, manifest), shard: *shard, ids, started };
+    let dispatcher =
+        CampaignDispatchJob { injector: Backend::injector(golden_run, manifest), shard: *shard, ids, started };
     let mut remaining = dispatcher.fault_count();
     dispatcher.run(
         |_| {},
         |rows, _| {
             remaining -= rows.len() as u64;
-            write_to_log(&TaskLogMessage::<Backend::Manifest>::Rows { fingerprint: fingerprint.clone(), rows })
+            write_to_log(&BatchTaskLogMessage::<Backend::Manifest>::Rows { fingerprint: fingerprint.clone(), rows })
         },
     )?;
     Ok(if remaining == 0 { TaskCompletion::Finished } else { TaskCompletion::Interrupted })

@@ -16,16 +16,16 @@ const MESSAGE_MARKER: &str = "@faultload ";
 
 /// The instructions that all tasks of one batch job are given.
 #[derive(Serialize, Deserialize)]
-pub struct JobAssignment<Backend, Manifest> {
+pub struct BatchJobAssignment<Backend, Manifest> {
     pub version: String,
-    pub source: CampaignSource<Backend, Manifest>,
+    pub source: BatchTaskCampaignSpec<Backend, Manifest>,
     /// The work of each task, by the task's index in the job.
-    pub tasks: Vec<TaskAssignment>,
+    pub tasks: Vec<BatchTaskAssignment>,
 }
 
 /// The faults that one task of a batch job is to inject.
 #[derive(Serialize, Deserialize)]
-pub struct TaskAssignment {
+pub struct BatchTaskAssignment {
     pub shard: CampaignShard,
     /// Ranges of fault ids, of which the task injects those that belong to its shard.
     pub ids: Vec<Range<u64>>,
@@ -33,7 +33,7 @@ pub struct TaskAssignment {
 
 /// The form in which a batch task is told which campaign to run.
 #[derive(Serialize, Deserialize)]
-pub enum CampaignSource<Backend, Manifest> {
+pub enum BatchTaskCampaignSpec<Backend, Manifest> {
     /// No golden run has been made yet, so the task gets the settings and plans the campaign itself.
     Settings(Backend),
     /// The campaign is planned, so the task must reproduce its golden run.
@@ -43,7 +43,7 @@ pub enum CampaignSource<Backend, Manifest> {
 /// A message in a batch task's log. Each stands on its own, as a cluster may drop the start of a long log.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum TaskLogMessage<Manifest> {
+pub enum BatchTaskLogMessage<Manifest> {
     /// The task has made the golden run and planned the campaign.
     Profiled(Manifest),
     /// The task has injected faults. The fingerprint identifies the manifest that the rows belong to.
@@ -52,14 +52,14 @@ pub enum TaskLogMessage<Manifest> {
 
 /// One decoded line of a batch task's log.
 pub enum TaskLogLine<Manifest> {
-    Message(TaskLogMessage<Manifest>),
+    Message(BatchTaskLogMessage<Manifest>),
     /// A message that cannot be decoded, usually because the task was killed while it wrote the line.
     DamagedMessage,
     /// Text that is meant for people.
     Text,
 }
 
-impl<Manifest: Serialize> TaskLogMessage<Manifest> {
+impl<Manifest: Serialize> BatchTaskLogMessage<Manifest> {
     /// Encodes the message as one line of the log, with its line break.
     pub fn to_line(&self) -> Result<String> {
         Ok(format!("{MESSAGE_MARKER}{}\n", serde_json::to_string(self)?))
@@ -82,9 +82,9 @@ mod tests {
 
     #[test]
     fn a_message_that_was_cut_short_is_neither_a_message_nor_text() {
-        let line = TaskLogMessage::Profiled(vec![1, 2]).to_line().unwrap();
+        let line = BatchTaskLogMessage::Profiled(vec![1, 2]).to_line().unwrap();
         let decode = TaskLogLine::<Vec<u8>>::decode;
-        assert!(matches!(decode(&line), TaskLogLine::Message(TaskLogMessage::Profiled(list)) if list == [1, 2]));
+        assert!(matches!(decode(&line), TaskLogLine::Message(BatchTaskLogMessage::Profiled(list)) if list == [1, 2]));
         assert!(matches!(decode(&line[..line.len() - 3]), TaskLogLine::DamagedMessage));
         assert!(matches!(decode(r#"{"level": "error"}"#), TaskLogLine::Text));
     }

@@ -10,19 +10,19 @@ use std::path::{Path, PathBuf};
 const FAULT_COUNT: u64 = 10;
 
 #[derive(Clone, Copy, Default)]
-struct FakeBackend {
+struct FakeCampaignBackend {
     seed: u64,
     golden_output: u64,
     failing_fault: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct FakeManifest {
+struct FakeCampaignManifest {
     seed: u64,
     golden_output: u64,
 }
 
-impl CampaignManifest for FakeManifest {
+impl CampaignManifest for FakeCampaignManifest {
     fn fault_count(&self) -> u64 {
         FAULT_COUNT
     }
@@ -48,8 +48,8 @@ impl CampaignManifest for FakeManifest {
     }
 }
 
-impl CampaignBackend for FakeBackend {
-    type Manifest = FakeManifest;
+impl CampaignBackend for FakeCampaignBackend {
+    type Manifest = FakeCampaignManifest;
     type Resources = ();
     type GoldenRun = Self;
     type Injector = Self;
@@ -69,7 +69,7 @@ impl CampaignBackend for FakeBackend {
         Ok(())
     }
 
-    fn has_same_settings(&self, manifest: &FakeManifest) -> bool {
+    fn has_same_settings(&self, manifest: &FakeCampaignManifest) -> bool {
         manifest.seed == self.seed
     }
 
@@ -81,27 +81,27 @@ impl CampaignBackend for FakeBackend {
         Ok(*self)
     }
 
-    fn resume_conflict(&self, golden_run: &mut Self, manifest: &FakeManifest) -> Option<String> {
+    fn resume_conflict(&self, golden_run: &mut Self, manifest: &FakeCampaignManifest) -> Option<String> {
         (golden_run.golden_output != manifest.golden_output).then(|| "has another output".into())
     }
 
-    fn plan(&self, golden_run: &Self) -> Result<FakeManifest> {
-        Ok(FakeManifest { seed: self.seed, golden_output: golden_run.golden_output })
+    fn plan(&self, golden_run: &Self) -> Result<FakeCampaignManifest> {
+        Ok(FakeCampaignManifest { seed: self.seed, golden_output: golden_run.golden_output })
     }
 
-    fn injector(golden_run: Self, _manifest: FakeManifest) -> Self {
+    fn injector(golden_run: Self, _manifest: FakeCampaignManifest) -> Self {
         golden_run
     }
 }
 
-impl FaultInjector for FakeBackend {
+impl CampaignFaultInjector for FakeCampaignBackend {
     type Request = u64;
     type Report = u64;
     type Worker = ();
     type PoolGuard = ();
 
-    fn start_workers(&mut self, _fault_count: u64) -> Result<WorkerPool<(), ()>> {
-        Ok(WorkerPool { workers: vec![()], guard: () })
+    fn start_workers(&mut self, _fault_count: u64) -> Result<CampaignWorkerPool<(), ()>> {
+        Ok(CampaignWorkerPool { workers: vec![()], guard: () })
     }
 
     fn requests(&self, ids: impl Iterator<Item = u64> + Send) -> impl Iterator<Item = u64> + Send {
@@ -118,8 +118,12 @@ impl FaultInjector for FakeBackend {
     }
 }
 
-fn prepare(backend: FakeBackend, out: &Path, shard: Option<&str>) -> Result<PreparedCampaign<FakeBackend>> {
-    let job = CampaignJob {
+fn prepare(
+    backend: FakeCampaignBackend,
+    out: &Path,
+    shard: Option<&str>,
+) -> Result<PreparedCampaign<FakeCampaignBackend>> {
+    let job = CampaignRunConfig {
         backend,
         shard: shard.map(|text| text.parse().unwrap()),
         out: Some(out.into()),
@@ -130,7 +134,7 @@ fn prepare(backend: FakeBackend, out: &Path, shard: Option<&str>) -> Result<Prep
     PreparedCampaign::new(&job, || {})
 }
 
-fn run(backend: FakeBackend, out: &Path, shard: Option<&str>) -> Result<ResultsFile> {
+fn run(backend: FakeCampaignBackend, out: &Path, shard: Option<&str>) -> Result<ResultsFile> {
     prepare(backend, out, shard)?.run(|_| {})
 }
 
@@ -144,11 +148,14 @@ fn assert_fails_with<T>(result: Result<T>, piece: &str) {
 fn a_failed_injection_keeps_the_earlier_rows_and_only_the_same_campaign_resumes() {
     let directory = tempfile::tempdir().unwrap();
     let out = directory.path().join("results.db");
-    let backend = FakeBackend::default();
-    assert_fails_with(run(FakeBackend { failing_fault: Some(4), ..backend }, &out, None), "fault 4 failed");
+    let backend = FakeCampaignBackend::default();
+    assert_fails_with(run(FakeCampaignBackend { failing_fault: Some(4), ..backend }, &out, None), "fault 4 failed");
 
-    assert_fails_with(prepare(FakeBackend { seed: 2, ..backend }, &out, None), "has another seed; choose another");
-    assert_fails_with(prepare(FakeBackend { golden_output: 2, ..backend }, &out, None), "has another output");
+    assert_fails_with(
+        prepare(FakeCampaignBackend { seed: 2, ..backend }, &out, None),
+        "has another seed; choose another",
+    );
+    assert_fails_with(prepare(FakeCampaignBackend { golden_output: 2, ..backend }, &out, None), "has another output");
     assert_fails_with(prepare(backend, &out, Some("1/2")), "--overwrite");
 
     let resumed = prepare(backend, &out, None).unwrap();
@@ -160,13 +167,13 @@ fn a_failed_injection_keeps_the_earlier_rows_and_only_the_same_campaign_resumes(
 fn only_finished_shards_of_one_campaign_are_merged() {
     let directory = tempfile::tempdir().unwrap();
     let [first, second, other, out] = ["1.db", "2.db", "other.db", "out.db"].map(|name| directory.path().join(name));
-    let merge = |paths: [&PathBuf; 2]| merge::<FakeManifest>(&paths.map(PathBuf::clone), &out, false);
-    let backend = FakeBackend::default();
+    let merge = |paths: [&PathBuf; 2]| merge::<FakeCampaignManifest>(&paths.map(PathBuf::clone), &out, false);
+    let backend = FakeCampaignBackend::default();
     run(backend, &first, Some("1/2")).unwrap();
-    run(FakeBackend { golden_output: 2, ..backend }, &other, Some("2/2")).unwrap();
+    run(FakeCampaignBackend { golden_output: 2, ..backend }, &other, Some("2/2")).unwrap();
     assert_fails_with(merge([&first, &other]), "their outputs differ: stdout");
 
-    assert_fails_with(run(FakeBackend { failing_fault: Some(8), ..backend }, &second, Some("2/2")), "fault 8");
+    assert_fails_with(run(FakeCampaignBackend { failing_fault: Some(8), ..backend }, &second, Some("2/2")), "fault 8");
     assert_fails_with(merge([&first, &second]), "(shard 2/2) lacks 2 of its faults");
     assert!(!out.exists());
 

@@ -1,6 +1,6 @@
 //! The interface that the two linearizability algorithms share.
 
-use crate::limits::BudgetExhausted;
+use crate::limits::ExceededCheckerLimit;
 
 /// An algorithm that decides linearizability, and that can be used to shrink a counterexample.
 ///
@@ -8,10 +8,10 @@ use crate::limits::BudgetExhausted;
 /// within its interval or not at all, so a violation in that weaker history is a violation in the real one too.
 pub trait LinearizabilityChecker {
     /// Finds operations that cannot all be required, in order of completion. `None` means a linearizable history.
-    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, BudgetExhausted>;
+    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, ExceededCheckerLimit>;
 
     /// Decides whether some order of the history includes all of the `required` operations.
-    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, BudgetExhausted>;
+    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, ExceededCheckerLimit>;
 }
 
 /// Whether a set of required operations can be put in a legal sequential order.

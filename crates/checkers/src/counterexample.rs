@@ -1,8 +1,8 @@
 //! Shrinks many operations that contradict each other to a few that a person can check.
 
 use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
-use crate::limits::BudgetExhausted;
-use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
+use crate::limits::ExceededCheckerLimit;
+use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedRegisterOperation, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ const MAX_CORE_CANDIDATES: usize = 32;
 
 /// A small set of operations that proves a history not to be linearizable, given as indices into the history.
 #[derive(Debug)]
-pub struct Counterexample {
+pub struct LinearizabilityCounterexample {
     /// The operations to show: the core, and the writers of the values that it expects, in order of invocation.
     pub operations: Vec<usize>,
     /// Completed operations that no order explains, whichever of the history's other operations took effect.
@@ -20,7 +20,7 @@ pub struct Counterexample {
     pub minimal: bool,
 }
 
-impl Counterexample {
+impl LinearizabilityCounterexample {
     /// Reduces `suspects`, which the checker has shown to conflict, for as long as its budget allows.
     pub(crate) fn shrink(
         history: &NormalizedHistory,
@@ -46,7 +46,7 @@ struct CounterexampleShrinker<'a, C> {
 
 impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
     /// Shrinks the core, and returns whether it is known to be minimal.
-    fn shrink(&mut self) -> Result<bool, BudgetExhausted> {
+    fn shrink(&mut self) -> Result<bool, ExceededCheckerLimit> {
         let mut kept = 0;
         while kept < self.core.len() {
             self.drop_range_after(kept)?;
@@ -66,7 +66,7 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
 
     /// Drops as many as it can of the operations that follow the first `kept`. It searches exponentially for the
     /// shortest tail that must stay, since the operations that matter are usually near the end.
-    fn drop_range_after(&mut self, kept: usize) -> Result<(), BudgetExhausted> {
+    fn drop_range_after(&mut self, kept: usize) -> Result<(), ExceededCheckerLimit> {
         let mut too_few = None;
         loop {
             let enough = self.core.len() - kept;
@@ -83,7 +83,7 @@ impl<C: LinearizabilityChecker> CounterexampleShrinker<'_, C> {
     }
 
     /// Tries to drop each operation of the core, and returns whether all that remain were shown to be needed.
-    fn drop_one_by_one(&mut self) -> Result<bool, BudgetExhausted> {
+    fn drop_one_by_one(&mut self) -> Result<bool, ExceededCheckerLimit> {
         let mut kept = 0;
         let mut minimal = true;
         while kept < self.core.len() {
@@ -138,8 +138,12 @@ fn with_writers(history: &NormalizedHistory, core: &[usize]) -> Vec<usize> {
 }
 
 /// The time before which no write can be the one that `observer` saw, as far as the core shows.
-fn earliest_visible_write_time(core: &[NormalizedOperation], observer: &NormalizedOperation, value: ValueId) -> u64 {
-    let hides = |operation: &&NormalizedOperation| {
+fn earliest_visible_write_time(
+    core: &[NormalizedRegisterOperation],
+    observer: &NormalizedRegisterOperation,
+    value: ValueId,
+) -> u64 {
+    let hides = |operation: &&NormalizedRegisterOperation| {
         operation.deadline < observer.invoked && (operation.writes.is_some() || operation.expects != Some(value))
     };
     let start = core.iter().map(|operation| operation.invoked).min();
@@ -150,7 +154,7 @@ fn earliest_visible_write_time(core: &[NormalizedOperation], observer: &Normaliz
 fn nearest_writer(
     history: &NormalizedHistory,
     writers: &[usize],
-    observer: &NormalizedOperation,
+    observer: &NormalizedRegisterOperation,
     value: ValueId,
 ) -> Option<usize> {
     let (before, after): (Vec<usize>, Vec<usize>) =

@@ -5,7 +5,7 @@ pub type RegisterValue = Option<i64>;
 
 /// What one operation did to a register.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RegisterAction {
+pub enum HistoryRegisterAction {
     /// A read that returned this value.
     Read(RegisterValue),
     Write(RegisterValue),
@@ -25,5 +25,5 @@ pub struct RegisterOperation {
     pub invoked: u64,
     /// When the operation completed. If this is `None`, it may take effect at any time after its invocation, or never.
     pub completed: Option<u64>,
-    pub action: RegisterAction,
+    pub action: HistoryRegisterAction,
 }

@@ -17,8 +17,8 @@ mod set;
 mod tests;
 mod zones;
 
-pub use counterexample::Counterexample;
-pub use history::{RegisterAction, RegisterOperation, RegisterValue};
-pub use limits::BudgetExhausted;
-pub use linearizability::{RegisterFindings, TimeBudget, check_registers, find_violation};
-pub use set::{SetInsertion, find_lost_writes};
+pub use counterexample::LinearizabilityCounterexample;
+pub use history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
+pub use limits::ExceededCheckerLimit;
+pub use linearizability::{LinearizabilityTimeLimit, MultiRegisterCheckResult, check_registers, find_violation};
+pub use set::{SetInsertOperation, find_lost_writes};

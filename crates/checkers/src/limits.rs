@@ -9,7 +9,7 @@ pub const MAX_CHECKPOINT_BYTES: usize = 128 << 20;
 
 /// The limit that a linearizability check hit before it reached a verdict.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum BudgetExhausted {
+pub enum ExceededCheckerLimit {
     Time,
     Memory,
 }
@@ -30,12 +30,12 @@ impl CheckerBudget {
         self.budget.saturating_sub(self.start.elapsed())
     }
 
-    pub fn check_time(&self) -> Result<(), BudgetExhausted> {
-        if self.start.elapsed() < self.budget { Ok(()) } else { Err(BudgetExhausted::Time) }
+    pub fn check_time(&self) -> Result<(), ExceededCheckerLimit> {
+        if self.start.elapsed() < self.budget { Ok(()) } else { Err(ExceededCheckerLimit::Time) }
     }
 
     /// Fails if the time is up, or if the search's states take too much memory.
-    pub fn check(&self, state_bytes: usize) -> Result<(), BudgetExhausted> {
-        if state_bytes <= MAX_STATE_BYTES { self.check_time() } else { Err(BudgetExhausted::Memory) }
+    pub fn check(&self, state_bytes: usize) -> Result<(), ExceededCheckerLimit> {
+        if state_bytes <= MAX_STATE_BYTES { self.check_time() } else { Err(ExceededCheckerLimit::Memory) }
     }
 }

@@ -1,9 +1,9 @@
 //! Checks registers for linearizability, choosing the algorithm for each and sharing the time between them.
 
 use crate::algorithm::LinearizabilityChecker;
-use crate::counterexample::Counterexample;
+use crate::counterexample::LinearizabilityCounterexample;
 use crate::history::{RegisterOperation, RegisterValue};
-use crate::limits::{BudgetExhausted, CheckerBudget};
+use crate::limits::{CheckerBudget, ExceededCheckerLimit};
 use crate::normalized::NormalizedHistory;
 use crate::search::LinearizationSearch;
 use crate::zones::GibbonsKorachChecker;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 /// How long a linearizability check of several registers may take.
 #[derive(Clone, Copy)]
-pub enum TimeBudget {
+pub enum LinearizabilityTimeLimit {
     /// Each register may take this long.
     PerRegister(Duration),
     /// All registers together may take this long. Each gets an equal share before a hard one gets what is left.
@@ -20,14 +20,14 @@ pub enum TimeBudget {
 
 /// The result of checking several registers for linearizability, each of which is identified by a key of type `K`.
 #[derive(Debug)]
-pub struct RegisterFindings<K> {
+pub struct MultiRegisterCheckResult<K> {
     /// The first register that was found not to be linearizable, at which the check stopped.
-    pub violation: Option<(K, Counterexample)>,
+    pub violation: Option<(K, LinearizabilityCounterexample)>,
     /// The registers on which the check ran out of time or memory, in the order in which it gave up.
-    pub undecided: Vec<(K, BudgetExhausted)>,
+    pub undecided: Vec<(K, ExceededCheckerLimit)>,
 }
 
-impl<K> RegisterFindings<K> {
+impl<K> MultiRegisterCheckResult<K> {
     /// Whether all registers are linearizable. It is `None` if no violation was found but some register is undecided.
     pub fn is_linearizable(&self) -> Option<bool> {
         match (&self.violation, self.undecided.is_empty()) {
@@ -42,8 +42,8 @@ impl<K> RegisterFindings<K> {
 pub fn check_registers<'a, K>(
     registers: impl IntoIterator<Item = (K, &'a [RegisterOperation])>,
     initial: RegisterValue,
-    budget: TimeBudget,
-) -> RegisterFindings<K> {
+    budget: LinearizabilityTimeLimit,
+) -> MultiRegisterCheckResult<K> {
     let start = Instant::now();
     let mut waiting = Vec::from_iter(registers);
     let mut undecided = Vec::new();
@@ -52,22 +52,22 @@ pub fn check_registers<'a, K>(
     for share_count in [register_count, 1] {
         for (key, operations) in std::mem::take(&mut waiting) {
             let (time, may_retry) = match budget {
-                TimeBudget::PerRegister(time) => (time, false),
-                TimeBudget::Total(time) => {
+                LinearizabilityTimeLimit::PerRegister(time) => (time, false),
+                LinearizabilityTimeLimit::Total(time) => {
                     (time.saturating_sub(start.elapsed()).min(time / share_count), share_count > 1)
                 }
             };
             match find_violation(operations, initial, time) {
                 Ok(None) => {}
                 Ok(Some(counterexample)) => {
-                    return RegisterFindings { violation: Some((key, counterexample)), undecided };
+                    return MultiRegisterCheckResult { violation: Some((key, counterexample)), undecided };
                 }
-                Err(BudgetExhausted::Time) if may_retry => waiting.push((key, operations)),
+                Err(ExceededCheckerLimit::Time) if may_retry => waiting.push((key, operations)),
                 Err(exhausted) => undecided.push((key, exhausted)),
             }
         }
     }
-    RegisterFindings { violation: None, undecided }
+    MultiRegisterCheckResult { violation: None, undecided }
 }
 
 /// Checks the history of one register. Returns a counterexample, or `None` if the history is linearizable.
@@ -75,7 +75,7 @@ pub fn find_violation(
     operations: &[RegisterOperation],
     initial: RegisterValue,
     time: Duration,
-) -> Result<Option<Counterexample>, BudgetExhausted> {
+) -> Result<Option<LinearizabilityCounterexample>, ExceededCheckerLimit> {
     let budget = CheckerBudget::new(time);
     let history = NormalizedHistory::new(operations, initial);
     budget.check_time()?;
@@ -88,6 +88,6 @@ pub fn find_violation(
 pub(crate) fn find_counterexample(
     history: &NormalizedHistory,
     mut checker: impl LinearizabilityChecker,
-) -> Result<Option<Counterexample>, BudgetExhausted> {
-    Ok(checker.find_conflict()?.map(|suspects| Counterexample::shrink(history, suspects, &checker)))
+) -> Result<Option<LinearizabilityCounterexample>, ExceededCheckerLimit> {
+    Ok(checker.find_conflict()?.map(|suspects| LinearizabilityCounterexample::shrink(history, suspects, &checker)))
 }

@@ -1,6 +1,6 @@
 //! A register's history in the form that both algorithms use: densely numbered values, and one shape for every action.
 
-use crate::history::{RegisterAction, RegisterOperation, RegisterValue};
+use crate::history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
 use rustc_hash::FxHashMap;
 
 /// A small number that stands for one of the distinct values in a history.
@@ -10,7 +10,7 @@ pub const INITIAL_VALUE: ValueId = 0;
 /// A register operation as an expected value and a written value. A read has only the first, a write only the second,
 /// and a compare-and-set both.
 #[derive(Clone, Copy)]
-pub struct NormalizedOperation {
+pub struct NormalizedRegisterOperation {
     pub invoked: u64,
     /// The last moment at which the operation can take effect.
     pub deadline: u64,
@@ -22,7 +22,7 @@ pub struct NormalizedOperation {
 /// A register's history, prepared for the linearizability algorithms.
 pub struct NormalizedHistory {
     /// All operations, in the order of the input.
-    pub operations: Vec<NormalizedOperation>,
+    pub operations: Vec<NormalizedRegisterOperation>,
     /// The indices of the completed operations, in order of completion.
     pub completed: Vec<usize>,
     /// The number of distinct values, counting the initial one.
@@ -38,13 +38,13 @@ impl NormalizedHistory {
         };
         let normalize = |operation: &RegisterOperation| {
             let (expects, writes) = match operation.action {
-                RegisterAction::Read(value) => (id(value), None),
-                RegisterAction::Write(value) => (None, id(value)),
-                RegisterAction::Cas { from, to } if from == to => (id(from), None),
-                RegisterAction::Cas { from, to } => (id(from), id(to)),
+                HistoryRegisterAction::Read(value) => (id(value), None),
+                HistoryRegisterAction::Write(value) => (None, id(value)),
+                HistoryRegisterAction::Cas { from, to } if from == to => (id(from), None),
+                HistoryRegisterAction::Cas { from, to } => (id(from), id(to)),
             };
             let deadline = operation.completed.unwrap_or(u64::MAX).max(operation.invoked);
-            NormalizedOperation {
+            NormalizedRegisterOperation {
                 invoked: operation.invoked,
                 deadline,
                 completed: operation.completed.is_some(),

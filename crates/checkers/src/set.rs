@@ -4,16 +4,16 @@ use rustc_hash::FxHashSet;
 
 /// One attempt by a client to add a member to a set.
 #[derive(Clone, Copy, Debug)]
-pub struct SetInsertion {
+pub struct SetInsertOperation {
     pub member: i64,
     /// Whether the service said that it had stored the member, even if it said so after the client's timeout.
     pub acknowledged: bool,
 }
 
 /// Finds the lost writes: the index of each acknowledged insertion whose member the final read lacks.
-pub fn find_lost_writes(insertions: &[SetInsertion], final_members: &[i64]) -> Vec<usize> {
+pub fn find_lost_writes(insertions: &[SetInsertOperation], final_members: &[i64]) -> Vec<usize> {
     let present: FxHashSet<_> = final_members.iter().copied().collect();
-    let is_lost = |insertion: &SetInsertion| insertion.acknowledged && !present.contains(&insertion.member);
+    let is_lost = |insertion: &SetInsertOperation| insertion.acknowledged && !present.contains(&insertion.member);
     (0..insertions.len()).filter(|&index| is_lost(&insertions[index])).collect()
 }
 
@@ -21,9 +21,9 @@ pub fn find_lost_writes(insertions: &[SetInsertion], final_members: &[i64]) -> V
 mod tests {
     use super::*;
 
-    fn insertions() -> [SetInsertion; 4] {
+    fn insertions() -> [SetInsertOperation; 4] {
         [(10, true), (11, false), (12, true), (13, false)]
-            .map(|(member, acknowledged)| SetInsertion { member, acknowledged })
+            .map(|(member, acknowledged)| SetInsertOperation { member, acknowledged })
     }
 
     #[test]

@@ -25,9 +25,9 @@ fn has_order(operations: &[RegisterOperation], required: &[usize], initial: Regi
         let now = (0..operations.len()).filter(|&index| is_placed(index)).map(|index| operations[index].invoked).max();
         for (index, operation) in operations.iter().enumerate() {
             let after = match operation.action {
-                RegisterAction::Read(seen) => (seen == value).then_some(value),
-                RegisterAction::Write(written) => Some(written),
-                RegisterAction::Cas { from, to } => (from == value).then_some(to),
+                HistoryRegisterAction::Read(seen) => (seen == value).then_some(value),
+                HistoryRegisterAction::Write(written) => Some(written),
+                HistoryRegisterAction::Cas { from, to } => (from == value).then_some(to),
             };
             let is_late = operation.completed.is_some_and(|completed| Some(completed) < now);
             let next = after.filter(|_| !is_placed(index) && !is_late).map(|after| (placed | 1 << index, after));
@@ -46,17 +46,23 @@ fn is_linearizable(operations: &[RegisterOperation], initial: RegisterValue) -> 
 fn with_earlier_cas_as_writes(operations: &[RegisterOperation], core: &[usize]) -> Vec<RegisterOperation> {
     let start = core.iter().map(|&index| operations[index].invoked).min();
     let plain = |operation: &RegisterOperation| match operation.action {
-        RegisterAction::Cas { from, to } if from != to && operation.completed.is_some_and(|end| Some(end) < start) => {
-            RegisterOperation { action: RegisterAction::Write(to), ..*operation }
+        HistoryRegisterAction::Cas { from, to }
+            if from != to && operation.completed.is_some_and(|end| Some(end) < start) =>
+        {
+            RegisterOperation { action: HistoryRegisterAction::Write(to), ..*operation }
         }
         _ => *operation,
     };
     operations.iter().map(plain).collect()
 }
 
-fn assert_matches_brute_force(operations: &[RegisterOperation], initial: RegisterValue, found: Option<Counterexample>) {
+fn assert_matches_brute_force(
+    operations: &[RegisterOperation],
+    initial: RegisterValue,
+    found: Option<LinearizabilityCounterexample>,
+) {
     assert_eq!(found.is_none(), is_linearizable(operations, initial));
-    let Some(Counterexample { operations: shown, core, minimal }) = found else { return };
+    let Some(LinearizabilityCounterexample { operations: shown, core, minimal }) = found else { return };
     let core = Vec::from_iter(core);
     assert!(minimal && core.iter().all(|index| shown.contains(index) && operations[*index].completed.is_some()));
     assert!(shown.is_sorted_by_key(|&index| operations[index].invoked));
@@ -70,12 +76,14 @@ fn assert_matches_brute_force(operations: &[RegisterOperation], initial: Registe
         );
     }
     let written = |index: usize| match operations[index].action {
-        RegisterAction::Write(value) => Some(value),
-        RegisterAction::Cas { from, to } if from != to => Some(to),
+        HistoryRegisterAction::Write(value) => Some(value),
+        HistoryRegisterAction::Cas { from, to } if from != to => Some(to),
         _ => None,
     };
     for &index in &core {
-        if let RegisterAction::Read(value) | RegisterAction::Cas { from: value, .. } = operations[index].action {
+        if let HistoryRegisterAction::Read(value) | HistoryRegisterAction::Cas { from: value, .. } =
+            operations[index].action
+        {
             let has_writer = (0..operations.len()).any(|index| written(index) == Some(value));
             assert!(value == initial || !has_writer || shown.iter().any(|&index| written(index) == Some(value)));
         }
@@ -92,9 +100,11 @@ fn histories(unique: bool, longest: usize, lies: f64) -> impl Strategy<Value = V
         for (index, (kind, value, before, after, luck, lie)) in draws.into_iter().enumerate() {
             let named = |value: i64| Some(if unique { value } else { value % 4 }).filter(|&value| value != 0);
             let (seen, to) = (lie.map_or(register, named), named(if unique { index as i64 + 1 } else { value }));
-            let action =
-                [RegisterAction::Read(seen), RegisterAction::Write(to), RegisterAction::Cas { from: seen, to }]
-                    [usize::from(kind)];
+            let action = [
+                HistoryRegisterAction::Read(seen),
+                HistoryRegisterAction::Write(to),
+                HistoryRegisterAction::Cas { from: seen, to },
+            ][usize::from(kind)];
             if kind != 0 && luck != 0 {
                 register = to;
             }
@@ -111,7 +121,7 @@ fn shown_operations(operations: &[RegisterOperation], initial: RegisterValue) ->
     find_violation(operations, initial, AMPLE_BUDGET).unwrap().map(|counterexample| counterexample.operations)
 }
 
-fn check_by_search(operations: &[RegisterOperation], initial: RegisterValue) -> Option<Counterexample> {
+fn check_by_search(operations: &[RegisterOperation], initial: RegisterValue) -> Option<LinearizabilityCounterexample> {
     let history = NormalizedHistory::new(operations, initial);
     find_counterexample(&history, LinearizationSearch::new(&history, CheckerBudget::new(AMPLE_BUDGET))).unwrap()
 }
@@ -155,8 +165,8 @@ proptest! {
     }
 }
 
-fn sequential_history(actions: impl IntoIterator<Item = RegisterAction>) -> Vec<RegisterOperation> {
-    let operation = |(action, turn): (RegisterAction, u64)| RegisterOperation {
+fn sequential_history(actions: impl IntoIterator<Item = HistoryRegisterAction>) -> Vec<RegisterOperation> {
+    let operation = |(action, turn): (HistoryRegisterAction, u64)| RegisterOperation {
         invoked: 2 * turn,
         completed: Some(2 * turn + 1),
         action,
@@ -167,45 +177,51 @@ fn sequential_history(actions: impl IntoIterator<Item = RegisterAction>) -> Vec<
 #[test]
 fn a_stale_read_is_shown_with_its_write_and_the_one_that_replaced_it() {
     for values in [3, i64::MAX] {
-        let rounds = (0..500)
-            .flat_map(|round| [RegisterAction::Write, RegisterAction::Read].map(|action| action(Some(round % values))));
-        let operations = sequential_history(rounds.chain([RegisterAction::Read(Some(498 % values))]));
+        let rounds = (0..500).flat_map(|round| {
+            [HistoryRegisterAction::Write, HistoryRegisterAction::Read].map(|action| action(Some(round % values)))
+        });
+        let operations = sequential_history(rounds.chain([HistoryRegisterAction::Read(Some(498 % values))]));
         assert_eq!(shown_operations(&operations, None), Some(vec![996, 998, 1000]));
     }
 }
 
 #[test]
 fn a_long_chain_of_cas_stays_out_of_the_counterexample() {
-    let chain = (0..1000).map(|value| RegisterAction::Cas { from: Some(value), to: Some(value + 1) });
-    let operations = sequential_history(chain.chain([RegisterAction::Read(Some(999))]));
+    let chain = (0..1000).map(|value| HistoryRegisterAction::Cas { from: Some(value), to: Some(value + 1) });
+    let operations = sequential_history(chain.chain([HistoryRegisterAction::Read(Some(999))]));
     assert_eq!(shown_operations(&operations, Some(0)), Some(vec![998, 999, 1000]));
 }
 
 #[test]
 fn each_unknown_write_takes_effect_at_most_once() {
     let flips = |count| {
-        sequential_history((0..count).flat_map(|_| [RegisterAction::Write(Some(0)), RegisterAction::Read(Some(1))]))
+        sequential_history(
+            (0..count).flat_map(|_| [HistoryRegisterAction::Write(Some(0)), HistoryRegisterAction::Read(Some(1))]),
+        )
     };
-    let unknown = vec![RegisterOperation { invoked: 0, completed: None, action: RegisterAction::Write(Some(1)) }; 70];
+    let unknown =
+        vec![RegisterOperation { invoked: 0, completed: None, action: HistoryRegisterAction::Write(Some(1)) }; 70];
     assert_eq!(shown_operations(&[flips(70), unknown.clone()].concat(), None), None);
     assert!(shown_operations(&[flips(71), unknown].concat(), None).is_some());
 }
 
 #[test]
 fn no_time_gives_no_verdict() {
-    let history = sequential_history([RegisterAction::Read(None)]);
-    for budget in [TimeBudget::PerRegister(Duration::ZERO), TimeBudget::Total(Duration::ZERO)] {
+    let history = sequential_history([HistoryRegisterAction::Read(None)]);
+    for budget in
+        [LinearizabilityTimeLimit::PerRegister(Duration::ZERO), LinearizabilityTimeLimit::Total(Duration::ZERO)]
+    {
         let findings = check_registers([("a", &history[..]), ("b", &history[..])], None, budget);
-        assert_eq!(findings.undecided, [("a", BudgetExhausted::Time), ("b", BudgetExhausted::Time)]);
+        assert_eq!(findings.undecided, [("a", ExceededCheckerLimit::Time), ("b", ExceededCheckerLimit::Time)]);
         assert_eq!(findings.is_linearizable(), None);
     }
 }
 
 #[test]
 fn the_first_register_with_a_violation_is_named_and_correct_ones_pass() {
-    let correct = sequential_history([RegisterAction::Write(Some(1)), RegisterAction::Read(Some(1))]);
-    let stale = sequential_history([RegisterAction::Write(Some(1)), RegisterAction::Read(None)]);
-    for budget in [TimeBudget::PerRegister(AMPLE_BUDGET), TimeBudget::Total(AMPLE_BUDGET)] {
+    let correct = sequential_history([HistoryRegisterAction::Write(Some(1)), HistoryRegisterAction::Read(Some(1))]);
+    let stale = sequential_history([HistoryRegisterAction::Write(Some(1)), HistoryRegisterAction::Read(None)]);
+    for budget in [LinearizabilityTimeLimit::PerRegister(AMPLE_BUDGET), LinearizabilityTimeLimit::Total(AMPLE_BUDGET)] {
         let check =
             |histories: &[&[RegisterOperation]]| check_registers(histories.iter().copied().enumerate(), None, budget);
         assert_eq!(check(&[]).is_linearizable(), Some(true));

@@ -5,8 +5,8 @@
 //! precede the other. The span of time that a chain occupies is called its zone.
 
 use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
-use crate::limits::{BudgetExhausted, CheckerBudget};
-use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
+use crate::limits::{CheckerBudget, ExceededCheckerLimit};
+use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedRegisterOperation, ValueId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// The fast linearizability checker, for histories in which no observed value is written twice.
@@ -19,15 +19,15 @@ pub struct GibbonsKorachChecker<'a> {
 
 /// The zone of a group of operations: the earliest completion and the latest invocation among them.
 #[derive(Clone, Copy)]
-struct LinearizationInterval {
+struct OperationGroupZone {
     first_deadline: u64,
     last_invoked: u64,
 }
 
-impl LinearizationInterval {
+impl OperationGroupZone {
     const EMPTY: Self = Self { first_deadline: u64::MAX, last_invoked: 0 };
 
-    fn from_operation(operation: &NormalizedOperation) -> Self {
+    fn from_operation(operation: &NormalizedRegisterOperation) -> Self {
         Self { first_deadline: operation.deadline, last_invoked: operation.invoked }
     }
 
@@ -51,32 +51,32 @@ impl LinearizationInterval {
 
 /// The operations that must have taken effect, indexed so that each write's chain of observers can be followed.
 #[derive(Default)]
-struct WriteReadChains {
-    writes: Vec<NormalizedOperation>,
-    reads: FxHashMap<ValueId, LinearizationInterval>,
-    cas_from: FxHashMap<ValueId, NormalizedOperation>,
+struct RegisterWriteChainIndex {
+    writes: Vec<NormalizedRegisterOperation>,
+    reads: FxHashMap<ValueId, OperationGroupZone>,
+    cas_from: FxHashMap<ValueId, NormalizedRegisterOperation>,
 }
 
-impl WriteReadChains {
+impl RegisterWriteChainIndex {
     /// Removes the rest of a chain whose start has left `value` in the register, and extends `zone` over it.
     /// Returns `None` if the chain is out of order.
-    fn follow(&mut self, mut zone: LinearizationInterval, mut value: ValueId) -> Option<LinearizationInterval> {
+    fn follow(&mut self, mut zone: OperationGroupZone, mut value: ValueId) -> Option<OperationGroupZone> {
         loop {
-            zone = zone.followed_by(self.reads.remove(&value).unwrap_or(LinearizationInterval::EMPTY))?;
+            zone = zone.followed_by(self.reads.remove(&value).unwrap_or(OperationGroupZone::EMPTY))?;
             let Some(cas) = self.cas_from.remove(&value) else { return Some(zone) };
-            zone = zone.followed_by(LinearizationInterval::from_operation(&cas))?;
+            zone = zone.followed_by(OperationGroupZone::from_operation(&cas))?;
             value = cas.writes?;
         }
     }
 
     /// Returns the zone of the initial value's chain, and those of the other chains. It is `None` if a chain is out of
     /// order or forms a cycle.
-    fn zones(mut self) -> Option<(LinearizationInterval, Vec<LinearizationInterval>)> {
-        let initial = self.follow(LinearizationInterval::EMPTY, INITIAL_VALUE)?;
+    fn zones(mut self) -> Option<(OperationGroupZone, Vec<OperationGroupZone>)> {
+        let initial = self.follow(OperationGroupZone::EMPTY, INITIAL_VALUE)?;
         let writes = std::mem::take(&mut self.writes);
         let others = writes
             .iter()
-            .map(|write| self.follow(LinearizationInterval::from_operation(write), write.writes?))
+            .map(|write| self.follow(OperationGroupZone::from_operation(write), write.writes?))
             .collect::<Option<_>>()?;
         self.cas_from.is_empty().then_some((initial, others))
     }
@@ -99,8 +99,8 @@ impl<'a> GibbonsKorachChecker<'a> {
 
     /// Collects the required operations and the writers that they depend on. Returns `None` if a value has no writer,
     /// or if two compare-and-sets replace the same value.
-    fn chains(&self, required: &[usize]) -> Option<WriteReadChains> {
-        let mut chains = WriteReadChains::default();
+    fn chains(&self, required: &[usize]) -> Option<RegisterWriteChainIndex> {
+        let mut chains = RegisterWriteChainIndex::default();
         let mut waiting = required.to_vec();
         let mut taken = FxHashSet::default();
         while let Some(index) = waiting.pop() {
@@ -116,8 +116,8 @@ impl<'a> GibbonsKorachChecker<'a> {
                 waiting.push(self.writers[value]?);
             }
             if operation.writes.is_none() {
-                let reads = chains.reads.entry(value).or_insert(LinearizationInterval::EMPTY);
-                *reads = reads.join(LinearizationInterval::from_operation(&operation));
+                let reads = chains.reads.entry(value).or_insert(OperationGroupZone::EMPTY);
+                *reads = reads.join(OperationGroupZone::from_operation(&operation));
             } else if chains.cas_from.insert(value, operation).is_some() {
                 return None;
             }
@@ -126,14 +126,16 @@ impl<'a> GibbonsKorachChecker<'a> {
     }
 
     fn is_possible(&self, required: &[usize]) -> bool {
-        let Some((initial, zones)) = self.chains(required).and_then(WriteReadChains::zones) else { return false };
+        let Some((initial, zones)) = self.chains(required).and_then(RegisterWriteChainIndex::zones) else {
+            return false;
+        };
         if zones.iter().any(|zone| zone.precedes(initial)) {
             return false;
         }
         // A forward zone holds the register from its first deadline to its last invocation. The others need an instant.
         let (mut forward, backward): (Vec<_>, Vec<_>) = zones.into_iter().partition(|zone| zone.precedes(*zone));
         forward.sort_unstable_by_key(|zone| zone.first_deadline);
-        let is_covered = |zone: &LinearizationInterval| {
+        let is_covered = |zone: &OperationGroupZone| {
             let earlier = &forward[..forward.partition_point(|other| other.precedes(*zone))];
             earlier.last().is_some_and(|other| zone.precedes(*other))
         };
@@ -143,7 +145,7 @@ impl<'a> GibbonsKorachChecker<'a> {
 
 impl LinearizabilityChecker for GibbonsKorachChecker<'_> {
     /// Bisects for the shortest prefix of the completed operations that has no legal order.
-    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, BudgetExhausted> {
+    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, ExceededCheckerLimit> {
         let completed = &self.history.completed;
         if self.is_possible(completed) {
             return Ok(None);
@@ -160,7 +162,7 @@ impl LinearizabilityChecker for GibbonsKorachChecker<'_> {
         Ok(Some(completed[..impossible].to_vec()))
     }
 
-    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, BudgetExhausted> {
+    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, ExceededCheckerLimit> {
         self.budget.check_time()?;
         Ok(if self.is_possible(required) { OrderFeasibility::Possible } else { OrderFeasibility::Impossible })
     }

@@ -12,7 +12,7 @@ pub const BLOCK_SIZE: u64 = 4096;
 const BATCH_BYTES: usize = 4 << 20;
 
 /// The part of a byte range of a file that lies in one block.
-pub struct BlockSpan {
+pub struct ByteRangeInDiskBlock {
     /// The index of the block in the file.
     pub block: u64,
     /// The position of the part within the block.
@@ -22,19 +22,19 @@ pub struct BlockSpan {
 }
 
 /// Splits the `length` bytes at `offset` at the boundaries between blocks.
-pub fn split_into_blocks(offset: u64, length: usize) -> impl Iterator<Item = BlockSpan> {
+pub fn split_into_blocks(offset: u64, length: usize) -> impl Iterator<Item = ByteRangeInDiskBlock> {
     let range_end = offset + length as u64;
     let blocks = if length == 0 { 0..0 } else { offset / BLOCK_SIZE..range_end.div_ceil(BLOCK_SIZE) };
     blocks.map(move |block| {
         let block_start = block * BLOCK_SIZE;
         let (start, end) = (offset.max(block_start), range_end.min(block_start + BLOCK_SIZE));
         let relative_to = |base| (start - base) as usize..(end - base) as usize;
-        BlockSpan { block, in_block: relative_to(block_start), in_buffer: relative_to(offset) }
+        ByteRangeInDiskBlock { block, in_block: relative_to(block_start), in_buffer: relative_to(offset) }
     })
 }
 
 /// The memory of one block. Dropping it returns the memory to a pool that the whole process shares.
-pub struct DiskBlock(&'static mut [u8]);
+pub struct DiskBlockBuffer(&'static mut [u8]);
 
 /// Locks the pool of unused blocks, all of which are zeroed.
 fn free_list() -> MutexGuard<'static, Vec<&'static mut [u8]>> {
@@ -42,7 +42,7 @@ fn free_list() -> MutexGuard<'static, Vec<&'static mut [u8]>> {
     SPARE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl DiskBlock {
+impl DiskBlockBuffer {
     pub fn zeroed() -> Self {
         let mut spare = free_list();
         if spare.is_empty() {
@@ -56,7 +56,7 @@ impl DiskBlock {
     }
 }
 
-impl Clone for DiskBlock {
+impl Clone for DiskBlockBuffer {
     fn clone(&self) -> Self {
         let mut copy = Self::zeroed();
         copy.copy_from_slice(self);
@@ -64,14 +64,14 @@ impl Clone for DiskBlock {
     }
 }
 
-impl Drop for DiskBlock {
+impl Drop for DiskBlockBuffer {
     fn drop(&mut self) {
         self.fill(0);
         free_list().push(std::mem::take(&mut self.0));
     }
 }
 
-impl Deref for DiskBlock {
+impl Deref for DiskBlockBuffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -79,7 +79,7 @@ impl Deref for DiskBlock {
     }
 }
 
-impl DerefMut for DiskBlock {
+impl DerefMut for DiskBlockBuffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         self.0
     }

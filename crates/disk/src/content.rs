@@ -1,6 +1,6 @@
 //! The bytes of one file, and what they were when the file was last synced.
 
-use crate::block::{BLOCK_SIZE, DiskBlock, split_into_blocks};
+use crate::block::{BLOCK_SIZE, DiskBlockBuffer, split_into_blocks};
 use rng::SeededRng;
 use std::collections::BTreeMap;
 
@@ -9,16 +9,16 @@ pub const SECTOR_SIZE: usize = 512;
 
 /// The data of a sparse file, with enough of its history to return to its last sync.
 #[derive(Default)]
-pub struct FileContent {
+pub struct SimulatedDiskFileContent {
     size: u64,
     /// The allocated blocks, by index. A missing block reads as zeros, and the bytes past `size` are zero too.
-    blocks: BTreeMap<u64, DiskBlock>,
+    blocks: BTreeMap<u64, DiskBlockBuffer>,
     synced_size: u64,
     /// The content at the last sync of each block that has changed since. `None` stands for a hole.
-    synced_blocks: BTreeMap<u64, Option<DiskBlock>>,
+    synced_blocks: BTreeMap<u64, Option<DiskBlockBuffer>>,
 }
 
-impl FileContent {
+impl SimulatedDiskFileContent {
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -45,9 +45,9 @@ impl FileContent {
     }
 
     /// Returns a block for changing, after saving its synced content and allocating it if necessary.
-    fn block_mut(&mut self, number: u64) -> &mut DiskBlock {
+    fn block_mut(&mut self, number: u64) -> &mut DiskBlockBuffer {
         self.synced_blocks.entry(number).or_insert_with(|| self.blocks.get(&number).cloned());
-        self.blocks.entry(number).or_insert_with(DiskBlock::zeroed)
+        self.blocks.entry(number).or_insert_with(DiskBlockBuffer::zeroed)
     }
 
     pub fn write(&mut self, offset: u64, bytes: &[u8]) {
@@ -90,8 +90,8 @@ impl FileContent {
         let size = if survives() { self.size } else { self.synced_size };
         let mut lost = 0;
         for (number, old) in std::mem::take(&mut self.synced_blocks) {
-            let old = old.unwrap_or_else(DiskBlock::zeroed);
-            let block = self.blocks.entry(number).or_insert_with(DiskBlock::zeroed);
+            let old = old.unwrap_or_else(DiskBlockBuffer::zeroed);
+            let block = self.blocks.entry(number).or_insert_with(DiskBlockBuffer::zeroed);
             for (index, (new, old)) in block.chunks_mut(SECTOR_SIZE).zip(old.chunks(SECTOR_SIZE)).enumerate() {
                 let start = number * BLOCK_SIZE + (index * SECTOR_SIZE) as u64;
                 if start < size && !survives() {

@@ -3,8 +3,8 @@
 //! Permissions and file types are not checked here: the caller, usually the kernel, has done that before it asks.
 
 use crate::block::BLOCK_SIZE;
-use crate::content::FileContent;
-use crate::power_loss::{PowerLoss, PowerLossReport};
+use crate::content::SimulatedDiskFileContent;
+use crate::power_loss::{PowerLossOptions, PowerLossReport};
 use libc::{
     EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, ESTALE, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFMT,
 };
@@ -32,7 +32,7 @@ pub struct FileOwner {
 }
 
 /// A file, directory, symbolic link or special file, apart from its names.
-pub struct Inode {
+pub struct FuseInode {
     /// The file type and the permission bits, as in `st_mode`.
     pub mode: u32,
     pub owner: FileOwner,
@@ -40,7 +40,7 @@ pub struct Inode {
     /// The number of directory entries that name this inode.
     pub links: u32,
     /// The data of a file, or the target of a symbolic link.
-    pub content: FileContent,
+    pub content: SimulatedDiskFileContent,
     /// A directory's names, each with its inode number.
     pub entries: BTreeMap<OsString, u64>,
     /// The inode that each name had at the directory's last sync, for the names that have changed since.
@@ -56,9 +56,9 @@ pub struct Inode {
 }
 
 /// A file system in memory that remembers what has been synced, and so can simulate a power loss.
-pub struct MemoryFileSystem {
+pub struct PowerLossMemoryFileSystem {
     /// Every live inode, by number. Numbers are never reused.
-    pub inodes: FxHashMap<u64, Inode>,
+    pub inodes: FxHashMap<u64, FuseInode>,
     last_inode: u64,
     pub used_blocks: u64,
     /// Whether changes to directories are remembered, so that a power loss can undo them.
@@ -67,14 +67,14 @@ pub struct MemoryFileSystem {
     clock: fn() -> SystemTime,
 }
 
-impl Inode {
+impl FuseInode {
     fn new(mode: u32, owner: FileOwner, modified: SystemTime) -> Self {
         Self {
             mode,
             owner,
             modified,
             links: 0,
-            content: FileContent::default(),
+            content: SimulatedDiskFileContent::default(),
             entries: BTreeMap::new(),
             synced_entries: BTreeMap::new(),
             parent: 0,
@@ -107,16 +107,16 @@ impl Inode {
     }
 }
 
-impl MemoryFileSystem {
+impl PowerLossMemoryFileSystem {
     /// Makes an empty file system whose root belongs to `owner`. A power loss can undo changes to directories only if
     /// `tracks_entries` is set, which keeps each deleted file in memory until its directory is synced.
     pub fn new(owner: FileOwner, tracks_entries: bool, clock: fn() -> SystemTime) -> Self {
-        let root = Inode { links: 1, ..Inode::new(S_IFDIR | 0o755, owner, clock()) };
+        let root = FuseInode { links: 1, ..FuseInode::new(S_IFDIR | 0o755, owner, clock()) };
         let inodes = FxHashMap::from_iter([(ROOT_INODE, root)]);
         Self { inodes, last_inode: ROOT_INODE, used_blocks: 0, tracks_entries, clock }
     }
 
-    pub fn inode(&mut self, number: u64) -> FsResult<&mut Inode> {
+    pub fn inode(&mut self, number: u64) -> FsResult<&mut FuseInode> {
         self.inodes.get_mut(&number).ok_or(ESTALE)
     }
 
@@ -146,7 +146,7 @@ impl MemoryFileSystem {
     }
 
     /// Applies `change` to an inode, and keeps `used_blocks` up to date.
-    fn update_inode(&mut self, number: u64, change: impl FnOnce(&mut Inode)) -> FsResult {
+    fn update_inode(&mut self, number: u64, change: impl FnOnce(&mut FuseInode)) -> FsResult {
         let inode = self.inode(number)?;
         let before = inode.used_blocks();
         change(inode);
@@ -156,7 +156,7 @@ impl MemoryFileSystem {
     }
 
     /// Applies `change` to a file's data, and updates its modification time.
-    pub fn update_content(&mut self, number: u64, change: impl FnOnce(&mut FileContent)) -> FsResult {
+    pub fn update_content(&mut self, number: u64, change: impl FnOnce(&mut SimulatedDiskFileContent)) -> FsResult {
         let now = (self.clock)();
         self.update_inode(number, |inode| {
             change(&mut inode.content);
@@ -207,7 +207,7 @@ impl MemoryFileSystem {
             return Err(EEXIST);
         }
         self.last_inode += 1;
-        self.inodes.insert(self.last_inode, Inode::new(mode, owner, (self.clock)()));
+        self.inodes.insert(self.last_inode, FuseInode::new(mode, owner, (self.clock)()));
         self.set_entry(directory, name, Some(self.last_inode)).map(|()| self.last_inode)
     }
 
@@ -254,7 +254,10 @@ impl MemoryFileSystem {
     }
 
     /// Simulates a power loss. What survives it counts as synced, and all references and file handles are gone.
-    pub fn lose_power(&mut self, PowerLoss { mut torn_writes, drops_entries }: PowerLoss) -> PowerLossReport {
+    pub fn lose_power(
+        &mut self,
+        PowerLossOptions { mut torn_writes, drops_entries }: PowerLossOptions,
+    ) -> PowerLossReport {
         // Only the inodes that can still be reached from the root are moved back.
         let mut unvisited = std::mem::take(&mut self.inodes);
         self.used_blocks = 0;
@@ -276,7 +279,7 @@ impl MemoryFileSystem {
             }
             pending_links.extend(inode.entries.iter().map(|(name, &child)| (number, name.clone(), child)));
             self.used_blocks += inode.content.blocks().len() as u64;
-            self.inodes.insert(number, Inode { links: 1, references: 0, handles: 0, parent, name, ..inode });
+            self.inodes.insert(number, FuseInode { links: 1, references: 0, handles: 0, parent, name, ..inode });
         }
         PowerLossReport {
             lost_bytes: losses.iter().map(|(bytes, _)| bytes).sum(),

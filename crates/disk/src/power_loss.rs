@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 /// How a power loss treats the changes that were not synced. By default it drops all such data and keeps all names.
 #[derive(Default)]
-pub struct PowerLoss {
+pub struct PowerLossOptions {
     /// The generator that picks the unsynced sectors that survive. Without one, no such sector does.
     pub torn_writes: Option<SeededRng>,
     /// Whether unsynced changes to directories are undone. The file system must have been made to track them.

@@ -1,10 +1,10 @@
 //! Finds out, by trying, whether this machine has what experiments need.
 
 use anyhow::Result;
-use linux::netlink::{NetlinkSocket, VethPair, VethPeer};
+use linux::netlink::{NetlinkSocket, VethPairConfig, VethPeer};
 use linux::process;
 use sandbox::cgroup::{CgroupController, CgroupLease};
-use sandbox::{DoctorFinding, SetupError};
+use sandbox::{DoctorFinding, MissingPrerequisiteError};
 use std::os::fd::AsFd;
 
 /// The exit statuses of the process that probes the network, apart from 0.
@@ -19,7 +19,7 @@ fn make_network() -> Result<()> {
     let namespace = process::open_network_namespace("self")?;
     let peer =
         VethPeer { name: "far", index: 12, mac_address: spec::layout::mac_address(0), namespace: namespace.as_fd() };
-    netlink.add_veth_pair(VethPair { index: 11, bridge: Some(BRIDGE_INDEX), peer, disable_gso: false })?;
+    netlink.add_veth_pair(VethPairConfig { index: 11, bridge: Some(BRIDGE_INDEX), peer, disable_gso: false })?;
     linux::packets::PacketSocket::open().map(drop)
 }
 
@@ -36,15 +36,16 @@ fn probe_network() -> Result<()> {
         Some(CANNOT_MAKE_NETWORK) => ("it cannot be made", "sudo modprobe -a veth bridge af_packet".into()),
         _ => ("there are no namespaces", sandbox::suggested_fix()),
     };
-    Err(SetupError { cause: cause.into(), fix }.into())
+    Err(MissingPrerequisiteError { cause: cause.into(), fix }.into())
 }
 
 fn finding(subject: &'static str, purpose: &str, probed: Result<()>) -> DoctorFinding {
     let Err(error) = probed else {
         return DoctorFinding { subject, works: true, required: false, detail: purpose.into(), fix: None };
     };
-    let SetupError { cause, fix } =
-        error.downcast().unwrap_or_else(|other| SetupError { cause: format!("{other:#}"), fix: String::new() });
+    let MissingPrerequisiteError { cause, fix } = error
+        .downcast()
+        .unwrap_or_else(|other| MissingPrerequisiteError { cause: format!("{other:#}"), fix: String::new() });
     DoctorFinding { subject, works: false, required: false, detail: format!("{purpose}: {cause}"), fix: Some(fix) }
 }
 

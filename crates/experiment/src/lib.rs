@@ -27,9 +27,9 @@ mod supervisor;
 mod trigger_placement;
 mod wire;
 
-pub use control::ControlListener;
+pub use control::ControlApiListener;
 pub use doctor::diagnose;
 pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, fault_kind_names, schema};
 pub use requirements::check_host_requirements;
-pub use runner::{RunConfig, RunProgress};
+pub use runner::{ServiceRunConfig, ServiceRunProgress};
 pub use supervisor::{create_results, run};

@@ -2,11 +2,11 @@
 
 use crate::file::{ExperimentFile, ExperimentVariant};
 use anyhow::{Error, Result, ensure};
-use faults::Fault;
-use node::HostResources;
-use node::external::{ExternalNodeNeeds, ExternalNodesConfig};
+use faults::ServiceFaultSpec;
+use node::CgroupAndFuseHandles;
+use node::external::{ExternalNodeDiscoveryContext, ExternalNodeNeeds};
 use sandbox::cgroup::{self, Cgroup, CgroupController, CgroupLease};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::collections::BTreeSet;
 
 /// Fails if the experiment needs more than this machine gives. To get cgroups, it may execute faultload again in a
@@ -47,17 +47,18 @@ fn required_controllers<'a>(variants: impl IntoIterator<Item = &'a ExperimentVar
 pub fn acquire_host_resources(
     file: &ExperimentFile,
     variant: &ExperimentVariant,
-) -> Result<(HostResources, Option<CgroupLease>)> {
+) -> Result<(CgroupAndFuseHandles, Option<CgroupLease>)> {
     let ExperimentVariant { experiment, layout, .. } = variant;
-    let blame = |fault: &Fault, error: Error| {
+    let blame = |fault: &ServiceFaultSpec, error: Error| {
         let message = format!("this {} fault cannot be had here: {error:#}", fault.kind.name());
         file.error_at_key(&fault.table_path(), message)
     };
     let local_targets =
-        |fault: &Fault| fault.possible_targets(layout).into_iter().filter(|&host| layout.is_local(host));
-    let needs_fuse = |fault: &&Fault| fault.kind.profile().disk.is_some() && local_targets(fault).next().is_some();
+        |fault: &ServiceFaultSpec| fault.possible_targets(layout).into_iter().filter(|&host| layout.is_local(host));
+    let needs_fuse =
+        |fault: &&ServiceFaultSpec| fault.kind.profile().disk.is_some() && local_targets(fault).next().is_some();
     // A container or a systemd unit has a cgroup already.
-    let needs_cgroup = |fault: &&Fault| {
+    let needs_cgroup = |fault: &&ServiceFaultSpec| {
         fault.kind.profile().cgroup_controller.is_some() && local_targets(fault).any(|host| !variant.is_managed(host))
     };
     let fuse = match experiment.faults.iter().find(needs_fuse) {
@@ -65,14 +66,17 @@ pub fn acquire_host_resources(
         None => None,
     };
     let Some(fault) = experiment.faults.iter().find(needs_cgroup) else {
-        return Ok((HostResources { cgroup: None, fuse }, None));
+        return Ok((CgroupAndFuseHandles { cgroup: None, fuse }, None));
     };
     let lease = CgroupLease::acquire(&required_controllers([variant])).map_err(|error| blame(fault, error))?;
-    Ok((HostResources { cgroup: Some(Cgroup::open(&lease.dirs)?), fuse }, Some(lease)))
+    Ok((CgroupAndFuseHandles { cgroup: Some(Cgroup::open(&lease.dirs)?), fuse }, Some(lease)))
 }
 
 /// Describes the variant's external nodes, with the ports and cgroup controllers that each needs.
-pub fn external_nodes_config<'a>(file: &'a ExperimentFile, variant: &ExperimentVariant) -> ExternalNodesConfig<'a> {
+pub fn external_nodes_config<'a>(
+    file: &'a ExperimentFile,
+    variant: &ExperimentVariant,
+) -> ExternalNodeDiscoveryContext<'a> {
     let ExperimentVariant { experiment, layout, .. } = variant;
     let mut proxied = experiment.proxied_ports(layout);
     let external_hosts = (0..layout.hosts.len()).filter(|&host| layout.hosts[host].external.is_some());
@@ -85,7 +89,7 @@ pub fn external_nodes_config<'a>(file: &'a ExperimentFile, variant: &ExperimentV
         };
         (host, needs)
     };
-    ExternalNodesConfig {
+    ExternalNodeDiscoveryContext {
         name: &file.name,
         source: &file.source,
         directory: &file.directory,
@@ -98,7 +102,11 @@ pub fn external_nodes_config<'a>(file: &'a ExperimentFile, variant: &ExperimentV
 }
 
 /// Fails for a fault that one of the external nodes in `layout` cannot take.
-pub fn validate_faults_on_external(file: &ExperimentFile, faults: &[Fault], layout: &HostLayout) -> Result<()> {
+pub fn validate_faults_on_external(
+    file: &ExperimentFile,
+    faults: &[ServiceFaultSpec],
+    layout: &ExperimentHostList,
+) -> Result<()> {
     for fault in faults {
         if let Some(message) = faults::unsupported_on_external(fault, layout) {
             return Err(file.error_at_key(&fault.table_path(), message));

@@ -1,22 +1,22 @@
 //! Conducts one run on this machine: it starts the nodes, the workload, the sensors and the faults, and ends them in
 //! order.
 
-use crate::agent::{ControllerLink, RemoteAgent};
-use crate::control::{self, ControlListener};
-use crate::controller::AgentPool;
+use crate::agent::{ControllerLink, RemoteAgentRunner};
+use crate::control::{self, ControlApiListener};
+use crate::controller::RemoteAgentPool;
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::injection::{FaultScheduler, ServiceFaultInjector};
-use crate::nodes::{NodeHandle, NodeSet, NodeState, external, restart_check};
-use crate::run::{FiringCounter, NodeProxies, RunNetwork, RunPhase, RunState};
+use crate::nodes::{NodeHandle, NodeLifecycleState, RunNodeHandles, external, restart_check};
+use crate::run::{ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase};
 use crate::wire::RemoteAgentRequest;
 use crate::{guard, sensors};
 use anyhow::{Context, Error, Result, anyhow};
 use futures_util::future::try_join_all;
 use linux::netlink::NetlinkSocket;
 use node::protocol::NodeAgentConfig;
-use node::{NodeAgentClient, NodeAgentConnection, SpawnedHost};
+use node::{NodeAgentClient, NodeAgentConnection, SpawnedNodeAgent};
 use results::ResultsFile;
-use results::service::{ExperimentMetadata, ExperimentRecord, ResultsRecorder};
+use results::service::{ExperimentRecorderHandle, ServiceEventRecord, ServiceRunMetadata};
 use spec::layout::CONTROLLER;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -26,13 +26,13 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::{Instant, interval, sleep_until};
-use workload::{Workload, WorkloadCommand, WorkloadHandle, WorkloadStartConfig};
+use workload::{WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The settings of one run of one variant of an experiment.
 #[derive(Clone, Copy)]
-pub struct RunConfig<'a> {
+pub struct ServiceRunConfig<'a> {
     pub file: &'a ExperimentFile,
     pub variant: &'a ExperimentVariant,
     /// The name of the run in the `variant` column of the results.
@@ -40,11 +40,11 @@ pub struct RunConfig<'a> {
     pub seed: u64,
     pub results_path: &'a Path,
     /// The socket for the control API, if the run is to have one.
-    pub control_listener: Option<&'a ControlListener>,
+    pub control_listener: Option<&'a ControlApiListener>,
 }
 
 /// A report of how a run is getting on, for display.
-pub enum RunProgress {
+pub enum ServiceRunProgress {
     /// The nodes are starting, and `ready` of all `nodes` are ready.
     Starting { ready: usize, nodes: usize },
     /// The measured time is running. `up` nodes are running, and `ok` of all `operations` have succeeded.
@@ -58,45 +58,45 @@ pub enum RunProgress {
 }
 
 /// The part that this machine plays in a run.
-pub enum MachineRole {
+pub enum DistributedRunRole {
     /// The whole run is on this machine.
     Standalone,
     /// This machine has the workload and the results, and the nodes are on the machines of remote agents.
-    Controller(Rc<AgentPool>),
+    Controller(Rc<RemoteAgentPool>),
     /// This machine runs some of the nodes for a controller.
     Agent(Box<ControllerLink>),
 }
 
 /// Carries out a run on hosts that have been spawned, and writes its results.
 pub fn run(
-    config: RunConfig,
-    hosts: Vec<SpawnedHost>,
-    role: MachineRole,
-    on_progress: &mut dyn FnMut(RunProgress),
+    config: ServiceRunConfig,
+    hosts: Vec<SpawnedNodeAgent>,
+    role: DistributedRunRole,
+    on_progress: &mut dyn FnMut(ServiceRunProgress),
 ) -> Result<()> {
-    let RunConfig { variant, seed, .. } = config;
-    let (mut recorder, writer) = ResultsRecorder::start(open_results(config)?)?;
+    let ServiceRunConfig { variant, seed, .. } = config;
+    let (mut recorder, writer) = ExperimentRecorderHandle::start(open_results(config)?)?;
     let workload_network = variant.layout.workload_host().map(|host| hosts[host].network.try_clone()).transpose()?;
     let proxies = NodeProxies::start(variant, &hosts, seed)?;
     let (agents, connections) = hosts.into_iter().map(|host| NodeAgentClient::from_socket(host.socket)).unzip();
     let (firings, tunnel, machine, pool) = match &role {
-        MachineRole::Standalone => (FiringCounter::default(), None, None, None),
-        MachineRole::Controller(pool) => {
+        DistributedRunRole::Standalone => (FiringCounter::default(), None, None, None),
+        DistributedRunRole::Controller(pool) => {
             let notified = pool.clone();
             let firings = FiringCounter::for_controller(move || notified.notify_first_firing());
             (firings, Some(pool.tunnel.clone()), Some(CONTROLLER), Some(pool.clone()))
         }
-        MachineRole::Agent(link) => {
+        DistributedRunRole::Agent(link) => {
             recorder.observer = Some(Arc::new(link.record_observer()));
             (FiringCounter::for_agent(), Some(link.tunnel.clone()), Some(link.machine), None)
         }
     };
-    let is_agent = matches!(role, MachineRole::Agent(_));
-    let network = RunNetwork::start(variant, seed, proxies, tunnel)?;
-    let (run, fatal_errors) = RunState::new(variant.clone(), seed, recorder, firings);
+    let is_agent = matches!(role, DistributedRunRole::Agent(_));
+    let network = RunNetworkEmulation::start(variant, seed, proxies, tunnel)?;
+    let (run, fatal_errors) = ExperimentRunContext::new(variant.clone(), seed, recorder, firings);
     let run = Rc::new(run);
     let (early_exit_sender, early_exits) = mpsc::unbounded_channel();
-    let nodes = Rc::new(NodeSet::new(run.clone(), agents, is_agent.then_some(early_exit_sender)));
+    let nodes = Rc::new(RunNodeHandles::new(run.clone(), agents, is_agent.then_some(early_exit_sender)));
     let injector = Rc::new(ServiceFaultInjector { nodes: nodes.clone(), network, pool });
     let scheduler = Rc::new(FaultScheduler::new(injector, machine));
 
@@ -122,8 +122,8 @@ pub fn run(
             }
         };
         let set_up = set_up_hosts(&nodes, connections, &config.file.directory);
-        if let MachineRole::Agent(link) = role {
-            let agent = Rc::new(RemoteAgent::new(link, scheduler.clone()));
+        if let DistributedRunRole::Agent(link) = role {
+            let agent = Rc::new(RemoteAgentRunner::new(link, scheduler.clone()));
             let work = async {
                 set_up.await?;
                 agent.run_faults().await
@@ -142,7 +142,7 @@ pub fn run(
         }
     });
     show_progress();
-    on_progress(RunProgress::Done);
+    on_progress(ServiceRunProgress::Done);
     run.recorder.close();
     writer.join().map_err(|_| anyhow!("the recorder has failed"))?.and(outcome)
 }
@@ -162,17 +162,19 @@ async fn until_failure(
 }
 
 /// Opens the results file, and adds the description of this run to it.
-fn open_results(RunConfig { file, variant, name, seed, results_path, .. }: RunConfig) -> Result<ResultsFile> {
+fn open_results(
+    ServiceRunConfig { file, variant, name, seed, results_path, .. }: ServiceRunConfig,
+) -> Result<ResultsFile> {
     let mut results = ResultsFile::open(results_path)?;
     let nodes = variant.layout.nodes().iter();
-    results.add_service(&ExperimentMetadata {
+    results.add_service(&ServiceRunMetadata {
         variant: name,
         name: &file.name,
         seed,
         experiment: file.text(),
         vars: serde_json::to_string(&variant.vars)?,
         duration_s: variant.duration().as_secs_f64(),
-        check: variant.experiment.workload.as_ref().and_then(Workload::consistency_check),
+        check: variant.experiment.workload.as_ref().and_then(WorkloadConfig::consistency_check),
         nodes: nodes.map(|node| (&*node.name, &*node.group, node.site.as_deref(), node.address.to_string())).collect(),
     })?;
     Ok(results)
@@ -180,30 +182,30 @@ fn open_results(RunConfig { file, variant, name, seed, results_path, .. }: RunCo
 
 /// Passes on the announcements and the current progress. It also records how much time has been measured, so that the
 /// results of a run that is killed are usable.
-fn report_progress(nodes: &NodeSet, on_progress: &mut dyn FnMut(RunProgress)) {
+fn report_progress(nodes: &RunNodeHandles, on_progress: &mut dyn FnMut(ServiceRunProgress)) {
     let run = &nodes.run;
     for line in run.take_announcements() {
-        on_progress(RunProgress::Announcement(line));
+        on_progress(ServiceRunProgress::Announcement(line));
     }
-    let count = |test: fn(NodeState) -> bool| nodes.iter().filter(|node| test(node.current_state())).count();
+    let count = |test: fn(NodeLifecycleState) -> bool| nodes.iter().filter(|node| test(node.current_state())).count();
     on_progress(match run.clock.phase() {
-        RunPhase::Starting => {
+        ServiceRunPhase::Starting => {
             let nodes = run.layout().nodes().iter().filter(|node| !node.is_spare).count();
-            RunProgress::Starting { ready: count(|state| state.is_ready), nodes }
+            ServiceRunProgress::Starting { ready: count(|state| state.is_ready), nodes }
         }
-        RunPhase::Measuring => {
+        ServiceRunPhase::Measuring => {
             let duration = run.variant.duration();
             let (operations, ok) = run.workload.counts();
             let elapsed = Duration::from_secs_f64(run.clock.measured_s()).min(duration);
-            run.recorder.record(ExperimentRecord::MeasuredSeconds(elapsed.as_secs_f64()));
-            RunProgress::Measuring { elapsed, duration, up: count(|state| state.is_running), operations, ok }
+            run.recorder.record(ServiceEventRecord::MeasuredSeconds(elapsed.as_secs_f64()));
+            ServiceRunProgress::Measuring { elapsed, duration, up: count(|state| state.is_running), operations, ok }
         }
-        RunPhase::Draining | RunPhase::Recovering => RunProgress::Finishing,
+        ServiceRunPhase::Draining | ServiceRunPhase::Recovering => ServiceRunProgress::Finishing,
     });
 }
 
 /// Builds the first message to a host's node agent: its identity, its environment and the features that it needs.
-fn node_agent_config(run: &RunState, index: usize, experiment_directory: &Path) -> NodeAgentConfig {
+fn node_agent_config(run: &ExperimentRunContext, index: usize, experiment_directory: &Path) -> NodeAgentConfig {
     let ExperimentVariant { layout, experiment, vars, .. } = &run.variant;
     let host = &layout.hosts[index];
     let built_in_vars = [
@@ -228,7 +230,7 @@ fn node_agent_config(run: &RunState, index: usize, experiment_directory: &Path) 
 
 /// Connects to the node agents on this machine, has them set up their hosts, and begins to watch the logs.
 async fn set_up_hosts(
-    nodes: &Rc<NodeSet>,
+    nodes: &Rc<RunNodeHandles>,
     connections: Vec<NodeAgentConnection>,
     experiment_directory: &Path,
 ) -> Result<()> {
@@ -284,7 +286,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
         Some(workload) => workload.execute(command).await,
         None => Ok(()),
     };
-    tell_workload(WorkloadCommand::Prepare).await?;
+    tell_workload(WorkloadStepRequest::Prepare).await?;
     nodes.run_before_run_commands().await?;
     tell_agents(|| RemoteAgentRequest::RunBeforeRunCommands).await?;
     sensors::start(nodes).await?;
@@ -295,17 +297,17 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
         None => Instant::now(),
     };
     run.set_measurement_start(start);
-    enter_phase(RunPhase::Measuring);
+    enter_phase(ServiceRunPhase::Measuring);
     let duration = run.variant.duration();
     let end_measurement = async {
         sleep_until(start + duration).await;
-        run.recorder.record(ExperimentRecord::MeasuredSeconds(duration.as_secs_f64()));
-        enter_phase(RunPhase::Draining);
+        run.recorder.record(ServiceEventRecord::MeasuredSeconds(duration.as_secs_f64()));
+        enter_phase(ServiceRunPhase::Draining);
         Ok(())
     };
     let measure = async {
-        tokio::try_join!(end_measurement, tell_workload(WorkloadCommand::Run { origin: start, duration }))?;
-        enter_phase(RunPhase::Recovering);
+        tokio::try_join!(end_measurement, tell_workload(WorkloadStepRequest::Run { origin: start, duration }))?;
+        enter_phase(ServiceRunPhase::Recovering);
         Ok(())
     };
     tokio::try_join!(measure, scheduler.run_all())?;
@@ -313,16 +315,16 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     restart_check::wait_for_restarts(run, nodes).await;
     tell_agents(|| RemoteAgentRequest::Finish).await?;
     let running = nodes.iter().map(|node| node.current_state().is_running).collect();
-    tell_workload(WorkloadCommand::ReadFinalState { running }).await?;
+    tell_workload(WorkloadStepRequest::ReadFinalState { running }).await?;
     nodes.record_notes();
     network.note_overflow(&run.recorder);
-    run.recorder.record(ExperimentRecord::Finished);
+    run.recorder.record(ServiceEventRecord::Finished);
     Ok(())
 }
 
 /// Starts every node that is not spare, on whichever machine, once the nodes that it comes `after` are ready. It
 /// returns when all are ready.
-async fn start_all_nodes(nodes: &Rc<NodeSet>, pool: Option<&AgentPool>) -> Result<()> {
+async fn start_all_nodes(nodes: &Rc<RunNodeHandles>, pool: Option<&RemoteAgentPool>) -> Result<()> {
     let variant = &nodes.run.variant;
     let layout = &variant.layout;
     let starts_now = |node: &usize| !layout.hosts[*node].is_spare;
@@ -339,11 +341,11 @@ async fn start_all_nodes(nodes: &Rc<NodeSet>, pool: Option<&AgentPool>) -> Resul
 }
 
 /// Starts the workload's thread in the network namespace of its host.
-fn start_workload(nodes: &NodeSet, namespace: OwnedFd) -> Result<WorkloadHandle> {
+fn start_workload(nodes: &RunNodeHandles, namespace: OwnedFd) -> Result<WorkloadHandle> {
     let run = &nodes.run;
     let workload = run.variant.experiment.workload.clone();
     let (workload, host) = workload.zip(run.layout().workload_host()).context("there is no workload")?;
-    let config = WorkloadStartConfig {
+    let config = WorkloadStartContext {
         workload,
         layout: run.layout().clone(),
         host: nodes[host].agent.clone(),

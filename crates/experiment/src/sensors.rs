@@ -1,12 +1,12 @@
 //! Reads the sensors of the nodes on this machine, both the built-in ones and the user's.
 
 use crate::file::SensorConfig;
-use crate::nodes::samples::{self, LocalSensor, local_sensors, record_samples};
-use crate::nodes::{NodeHandle, NodeSet};
-use crate::run::{RunPhase, RunState};
+use crate::nodes::samples::{self, SensorWithLocalNodes, local_sensors, record_samples};
+use crate::nodes::{NodeHandle, RunNodeHandles};
+use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::{LocalBoxFuture, join_all};
-use node::protocol::{NodeJob, NodeResourceUsage};
+use node::protocol::{NodeAgentJob, NodeResourceUsage};
 use regex::Regex;
 use results::service::BUILT_IN_SENSORS;
 use spec::values::duration_or_millis;
@@ -45,18 +45,18 @@ fn sum_prometheus_metric(page: &str, wanted: &str) -> Option<f64> {
 
 /// How many lines have matched a log sensor in one generation of a node.
 #[derive(Clone, Copy, Default)]
-struct LineCount {
+struct LogSensorMatchCount {
     generation: u64,
     lines: u64,
 }
 
 /// Makes the sensors that have a `log` pattern record a sample for each matching line.
-pub fn watch_logs(nodes: &NodeSet) -> Result<()> {
-    for LocalSensor { name, config, nodes: watched } in local_sensors(&nodes.run) {
+pub fn watch_logs(nodes: &RunNodeHandles) -> Result<()> {
+    for SensorWithLocalNodes { name, config, nodes: watched } in local_sensors(&nodes.run) {
         let Some(pattern) = config.log.as_deref().map(Regex::new).transpose()? else { continue };
         let run = nodes.run.clone();
         let name = name.to_owned();
-        let mut counts = vec![LineCount::default(); nodes.len()];
+        let mut counts = vec![LogSensorMatchCount::default(); nodes.len()];
         nodes.watch_logs(move |node, line| {
             let state = node.current_state();
             if !state.is_running || !watched.contains(&node.index) {
@@ -66,7 +66,7 @@ pub fn watch_logs(nodes: &NodeSet) -> Result<()> {
             let value = if samples::counts_lines(&pattern) {
                 let count = &mut counts[node.index];
                 if count.generation != state.generation {
-                    *count = LineCount { generation: state.generation, lines: 0 };
+                    *count = LogSensorMatchCount { generation: state.generation, lines: 0 };
                 }
                 count.lines += 1;
                 Some(count.lines as f64)
@@ -82,7 +82,7 @@ pub fn watch_logs(nodes: &NodeSet) -> Result<()> {
 
 /// Starts to sample the sensors that are polled. It returns once each has been read, so that the first triggers have
 /// values to go by.
-pub async fn start(nodes: &Rc<NodeSet>) -> Result<()> {
+pub async fn start(nodes: &Rc<RunNodeHandles>) -> Result<()> {
     let run = &nodes.run;
     let mut first_samples: Vec<LocalBoxFuture<()>> = Vec::new();
     for index in run.layout().local_nodes() {
@@ -92,9 +92,10 @@ pub async fn start(nodes: &Rc<NodeSet>) -> Result<()> {
         let every = duration_or_millis(run.variant.experiment.sample_every, 500);
         first_samples.push(Box::pin(sample_periodically(run, every, sample)));
     }
-    for LocalSensor { name, config, nodes: measured } in local_sensors(run).filter(|sensor| sensor.config.log.is_none())
+    for SensorWithLocalNodes { name, config, nodes: measured } in
+        local_sensors(run).filter(|sensor| sensor.config.log.is_none())
     {
-        let sensor = Rc::new(PolledSensor {
+        let sensor = Rc::new(PolledExperimentSensor {
             name: name.into(),
             config: config.clone(),
             pattern: config.pattern.as_deref().map(Regex::new).transpose()?,
@@ -112,7 +113,7 @@ pub async fn start(nodes: &Rc<NodeSet>) -> Result<()> {
 }
 
 /// Takes one sample now, and then one at each interval in the background until the measured time is over.
-async fn sample_periodically(run: &Rc<RunState>, every: Duration, mut sample: impl AsyncFnMut() + 'static) {
+async fn sample_periodically(run: &Rc<ExperimentRunContext>, every: Duration, mut sample: impl AsyncFnMut() + 'static) {
     sample().await;
     let run = run.clone();
     tokio::task::spawn_local(async move {
@@ -120,7 +121,7 @@ async fn sample_periodically(run: &Rc<RunState>, every: Duration, mut sample: im
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            if run.clock.phase() > RunPhase::Measuring {
+            if run.clock.phase() > ServiceRunPhase::Measuring {
                 return;
             }
             sample().await;
@@ -140,14 +141,14 @@ async fn if_node_stays_up<T>(node: &NodeHandle, reading: impl Future<Output = T>
 }
 
 /// A reading of a node's processor time, from which the next reading gives its load.
-struct CpuReading {
+struct NodeCpuTimeReading {
     generation: u64,
     uptime_s: f64,
     cpu_seconds: f64,
 }
 
 /// Records the built-in sensors of a node.
-async fn sample_usage(run: &RunState, node: &NodeHandle, previous: &mut Option<CpuReading>) {
+async fn sample_usage(run: &ExperimentRunContext, node: &NodeHandle, previous: &mut Option<NodeCpuTimeReading>) {
     let Some(Ok(usage)) = if_node_stays_up(node, node.agent.measure_usage()).await else {
         if !node.current_state().is_running {
             samples::record_up_or_down(run, node);
@@ -157,7 +158,7 @@ async fn sample_usage(run: &RunState, node: &NodeHandle, previous: &mut Option<C
     let NodeResourceUsage { cpu_seconds, memory, bytes_in, bytes_out } = usage;
     let generation = node.current_state().generation;
     let uptime_s = run.clock.uptime_s();
-    let earlier = previous.replace(CpuReading { generation, uptime_s, cpu_seconds });
+    let earlier = previous.replace(NodeCpuTimeReading { generation, uptime_s, cpu_seconds });
     let load = earlier
         .filter(|earlier| earlier.generation == generation)
         .map(|earlier| (cpu_seconds - earlier.cpu_seconds).max(0.0) / (uptime_s - earlier.uptime_s));
@@ -166,7 +167,7 @@ async fn sample_usage(run: &RunState, node: &NodeHandle, previous: &mut Option<C
 }
 
 /// One of the user's sensors that is read by running a command or by an HTTP request.
-struct PolledSensor {
+struct PolledExperimentSensor {
     name: String,
     config: SensorConfig,
     pattern: Option<Regex>,
@@ -174,9 +175,9 @@ struct PolledSensor {
     has_noted_failure: Cell<bool>,
 }
 
-impl PolledSensor {
+impl PolledExperimentSensor {
     /// Reads the sensor on one node, and records the value, which is unknown if the reading fails.
-    async fn sample(&self, run: &RunState, node: &NodeHandle) {
+    async fn sample(&self, run: &ExperimentRunContext, node: &NodeHandle) {
         let Some(value) = if_node_stays_up(node, self.read(run, node)).await else { return };
         // Before any fault, the sensor is more likely to be at fault than the node.
         if let Err(error) = &value
@@ -188,11 +189,11 @@ impl PolledSensor {
         record_samples(run, node, [(&*self.name, value.ok())]);
     }
 
-    async fn read(&self, run: &RunState, node: &NodeHandle) -> Result<f64> {
+    async fn read(&self, run: &ExperimentRunContext, node: &NodeHandle) -> Result<f64> {
         let config = &self.config;
         let job = match &config.command {
-            Some(command) => NodeJob::Shell(command.clone()),
-            None => NodeJob::Fetch {
+            Some(command) => NodeAgentJob::Shell(command.clone()),
+            None => NodeAgentJob::Fetch {
                 address: (run.layout().hosts[node.index].address, config.port.context("it has no port")?).into(),
                 path: config.path.as_deref().unwrap_or(if config.metric.is_some() { "/metrics" } else { "/" }).into(),
             },

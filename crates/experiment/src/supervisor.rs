@@ -2,16 +2,16 @@
 //! faults end with it.
 
 use crate::agent::ControllerLink;
-use crate::controller::{AgentPool, DeployedAgents};
+use crate::controller::{DeployedAgents, RemoteAgentPool};
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::requirements;
-use crate::runner::{self, MachineRole, RunConfig, RunProgress};
-use crate::wire::{AgentAssignment, AgentReport};
+use crate::runner::{self, DistributedRunRole, ServiceRunConfig, ServiceRunProgress};
+use crate::wire::{AgentAssignment, AgentToControllerMessage};
 use anyhow::{Result, bail, ensure};
 use linux::process::{self, Pid};
-use network::FrameTunnel;
-use node::{ExternalNodesGuard, HostResources, SpawnOptions, SpawnedHost};
-use results::{ResultsDestination, ResultsFile, ResultsFileSeries};
+use network::EthernetFrameTunnel;
+use node::{CgroupAndFuseHandles, ExternalNodesGuard, HostSpawnOptions, SpawnedNodeAgent};
+use results::{NumberedResultsFiles, ResultsDestination, ResultsFile};
 use spec::layout::CONTROLLER;
 use std::collections::BTreeMap;
 use std::io::{self, PipeWriter, Write};
@@ -39,7 +39,7 @@ pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool
     let create = |path: &Path, replace| {
         ResultsFile::create_for_service(path, &experiment.sensor_names(), &experiment.measure_names(), replace)
     };
-    let Some(out) = out else { return ResultsFileSeries::new(&file.name).create_next(|path| create(path, false)) };
+    let Some(out) = out else { return NumberedResultsFiles::new(&file.name).create_next(|path| create(path, false)) };
     ensure!(!file.is_same_file(out), "--out: {} is the experiment itself; choose another name", out.display());
     ResultsDestination::validate_path(out, overwrite)?;
     create(out, overwrite)
@@ -51,9 +51,9 @@ pub fn create_results(file: &ExperimentFile, out: Option<&Path>, overwrite: bool
 /// This forks, so the caller must have only one thread and must not have the results open. `on_progress` is called in
 /// the child process.
 pub fn run(
-    config: RunConfig,
+    config: ServiceRunConfig,
     agents: Option<DeployedAgents>,
-    on_progress: &mut dyn FnMut(RunProgress),
+    on_progress: &mut dyn FnMut(ServiceRunProgress),
 ) -> Result<bool> {
     let mut variant = config.variant.clone();
     variant.experiment.has_control_api = config.control_listener.is_some();
@@ -61,12 +61,12 @@ pub fn run(
         Some(agents) => {
             variant.layout.assign_machines(&agents.placement, CONTROLLER, &agents.delays[CONTROLLER]);
             let (reader, writer) = io::pipe()?;
-            let pool = AgentPool::new(agents, config.file, &variant, config.seed, reader);
-            (MachineRole::Controller(Rc::new(pool)), Some(writer))
+            let pool = RemoteAgentPool::new(agents, config.file, &variant, config.seed, reader);
+            (DistributedRunRole::Controller(Rc::new(pool)), Some(writer))
         }
-        None => (MachineRole::Standalone, None),
+        None => (DistributedRunRole::Standalone, None),
     };
-    let outcome = run_supervised(RunConfig { variant: &variant, ..config }, role, interrupt_pipe, on_progress);
+    let outcome = run_supervised(ServiceRunConfig { variant: &variant, ..config }, role, interrupt_pipe, on_progress);
     let measured = compute_measures(config.results_path, config.name, &variant);
     let is_complete = outcome?;
     measured.map(|()| is_complete)
@@ -87,14 +87,18 @@ fn compute_measures(results_path: &Path, run_name: &str, variant: &ExperimentVar
 
 /// Runs a remote agent's part of an experiment, until the controller closes the socket or is lost. An error is reported
 /// to the controller too. This forks, so the caller must have only one thread.
-pub fn run_assignment(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dyn FrameTunnel>) -> Result<()> {
+pub fn run_assignment(
+    assignment: AgentAssignment,
+    socket: &UnixStream,
+    tunnel: Arc<dyn EthernetFrameTunnel>,
+) -> Result<()> {
     run_as_agent(assignment, socket, tunnel).inspect_err(|error| {
         // The controller may be gone, and the caller gets the error in any case.
-        let _ = channel::send(socket, &[AgentReport::Failed(format!("{error:#}"))]);
+        let _ = channel::send(socket, &[AgentToControllerMessage::Failed(format!("{error:#}"))]);
     })
 }
 
-fn run_as_agent(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dyn FrameTunnel>) -> Result<()> {
+fn run_as_agent(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dyn EthernetFrameTunnel>) -> Result<()> {
     let AgentAssignment { variant, seed, has_control_api, machine, placement, delays } = assignment;
     let mut file = ExperimentFile::from_portable(variant)?;
     file.variants[0].experiment.has_control_api = has_control_api;
@@ -105,18 +109,19 @@ fn run_as_agent(assignment: AgentAssignment, socket: &UnixStream, tunnel: Arc<dy
     let directory = tempfile::Builder::new().prefix("faultload-agent").tempdir()?;
     let results_path = &directory.path().join("results.db");
     drop(create_results(&file, Some(results_path), false)?);
-    let role = MachineRole::Agent(ControllerLink::new(variant, machine, socket.try_clone()?, tunnel)?.into());
-    let config = RunConfig { file: &file, variant, name: &variant.name, seed, results_path, control_listener: None };
+    let role = DistributedRunRole::Agent(ControllerLink::new(variant, machine, socket.try_clone()?, tunnel)?.into());
+    let config =
+        ServiceRunConfig { file: &file, variant, name: &variant.name, seed, results_path, control_listener: None };
     run_supervised(config, role, None, &mut |_| {}).map(drop)
 }
 
 /// Acquires what the run needs outside the sandbox, forks the run's process, and waits for it. Returns false if the
 /// user interrupted it.
 fn run_supervised(
-    config: RunConfig,
-    role: MachineRole,
+    config: ServiceRunConfig,
+    role: DistributedRunRole,
     interrupt_pipe: Option<PipeWriter>,
-    on_progress: &mut dyn FnMut(RunProgress),
+    on_progress: &mut dyn FnMut(ServiceRunProgress),
 ) -> Result<bool> {
     let file = config.file;
     let mut variant = config.variant.clone();
@@ -128,7 +133,7 @@ fn run_supervised(
     })?;
     variant.layout = external_nodes.layout;
     variant.experiment.nodes = external_nodes.groups;
-    let config = RunConfig { variant: &variant, ..config };
+    let config = ServiceRunConfig { variant: &variant, ..config };
 
     let (error_reader, error_writer) = io::pipe()?;
     process::block_sigchld()?;
@@ -186,14 +191,14 @@ fn wait_for_child(child: Pid, interrupted: &AtomicBool, interrupt_pipe: Option<&
 
 /// Spawns the hosts of this machine, inside the sandbox.
 fn spawn_hosts(
-    environment: sandbox::HostEnvironment,
-    config: RunConfig,
-    resources: &HostResources,
-    external_hosts: BTreeMap<usize, SpawnedHost>,
-) -> Result<Vec<SpawnedHost>> {
+    environment: sandbox::SandboxHostContext,
+    config: ServiceRunConfig,
+    resources: &CgroupAndFuseHandles,
+    external_hosts: BTreeMap<usize, SpawnedNodeAgent>,
+) -> Result<Vec<SpawnedNodeAgent>> {
     linux::privileges::set_soft_limit(Pid::from_raw(0), libc::RLIMIT_NOFILE, MAX_OPEN_FILES)?;
     let experiment = &config.variant.experiment;
-    let options = SpawnOptions {
+    let options = HostSpawnOptions {
         layout: &config.variant.layout,
         directory: &config.file.directory,
         devices: &experiment.devices,

@@ -5,7 +5,7 @@
 //! travels.
 
 use crate::file::ExperimentVariant;
-use faults::Fault;
+use faults::ServiceFaultSpec;
 use regex::{Regex, RegexSet};
 use results::service::BUILT_IN_SENSORS;
 use spec::layout::CONTROLLER;
@@ -50,13 +50,13 @@ fn single_queried_node(sql: &str) -> Option<String> {
 }
 
 /// The `where` of a fault's target.
-fn target_condition(fault: &Fault) -> Option<&String> {
+fn target_condition(fault: &ServiceFaultSpec) -> Option<&String> {
     fault.selector()?.condition.as_ref()
 }
 
 /// The machine that watches a fault's trigger and fires it. That is a remote agent's if all that the fault reads and
 /// hits is on that machine, and no other fault is tied to it. Otherwise it is the controller.
-pub fn trigger_machine(fault: &Fault, variant: &ExperimentVariant) -> usize {
+pub fn trigger_machine(fault: &ServiceFaultSpec, variant: &ExperimentVariant) -> usize {
     let ExperimentVariant { experiment, layout, .. } = variant;
     let schedule = &fault.schedule;
     let is_awaited = |name: &str| {
@@ -84,7 +84,7 @@ pub fn trigger_machine(fault: &Fault, variant: &ExperimentVariant) -> usize {
 }
 
 /// Says which of a remote agent's records the controller's triggers read, so that they are sent at once.
-pub struct RecordForwardingFilter {
+pub struct AgentImmediateSendFilter {
     /// The names of the sensors whose samples are sent at once.
     pub sensors: Vec<String>,
     /// Whether a query reads the logs, so that every line is sent at once.
@@ -93,7 +93,7 @@ pub struct RecordForwardingFilter {
     pub log_patterns: RegexSet,
 }
 
-impl RecordForwardingFilter {
+impl AgentImmediateSendFilter {
     pub fn for_variant(variant: &ExperimentVariant) -> anyhow::Result<Self> {
         let experiment = &variant.experiment;
         let faults: Vec<_> =

@@ -4,11 +4,11 @@ use anyhow::{Result, bail, ensure};
 use async_trait::async_trait;
 use network::{LinkConditions, LinkFaultRule};
 use node::NodeAgentClient;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use proxy::ProxyEngineHandle;
-use results::service::ResultsRecorder;
+use results::service::ExperimentRecorderHandle;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -24,7 +24,7 @@ const MAX_EVIDENCE_CHARS: usize = 300;
 
 /// Identifies what one firing of a fault does to one host.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct HostFaultId {
+pub struct HostFaultFiringId {
     /// The number of the firing in the run, which is the `id` of the `faults` view.
     pub firing: u64,
     /// The position of the host among those that the firing hits.
@@ -50,11 +50,11 @@ pub struct NodeStatus {
 /// Hosts are identified by their index in the [layout](Self::layout). A method that acts on a node must be called on
 /// the machine that runs the node, unless it says otherwise.
 #[async_trait(?Send)]
-pub trait FaultContext {
-    fn layout(&self) -> &HostLayout;
+pub trait ServiceFaultPrimitives {
+    fn layout(&self) -> &ExperimentHostList;
 
     /// The recorder of the run's results, for notes to the reader.
-    fn recorder(&self) -> &ResultsRecorder;
+    fn recorder(&self) -> &ExperimentRecorderHandle;
 
     /// The switches of the running workload, such as its rate.
     fn workload(&self) -> &WorkloadControl;
@@ -79,7 +79,7 @@ pub trait FaultContext {
 
     /// Adds a rule to the emulated network of every machine, or removes it. Returns how many frames the rule's paths
     /// have carried since the run began.
-    async fn set_link_rule(&self, id: HostFaultId, rule: &LinkFaultRule, is_active: bool) -> Result<u64>;
+    async fn set_link_rule(&self, id: HostFaultFiringId, rule: &LinkFaultRule, is_active: bool) -> Result<u64>;
 
     /// Starts a node on any machine, unless it is running, and returns the evidence. It does not wait until the node
     /// is ready. With `may_fail`, a node that does not come up does not fail the run.
@@ -107,15 +107,15 @@ pub trait FaultContext {
 
 /// A running experiment as one hit of a fault sees it: the run, and the host that is hit.
 pub struct HostFaultContext {
-    pub run: Rc<dyn FaultContext>,
+    pub run: Rc<dyn ServiceFaultPrimitives>,
     pub host: usize,
-    pub id: HostFaultId,
+    pub id: HostFaultFiringId,
     /// The state of the node just before the fault was applied.
     pub status_before: NodeStatus,
 }
 
 impl HostFaultContext {
-    pub fn new(run: Rc<dyn FaultContext>, host: usize, id: HostFaultId) -> Self {
+    pub fn new(run: Rc<dyn ServiceFaultPrimitives>, host: usize, id: HostFaultFiringId) -> Self {
         Self { status_before: run.node_status(host), run, host, id }
     }
 
@@ -141,7 +141,7 @@ impl HostFaultContext {
         self.run.start_node(self.host, false).await
     }
 
-    /// Ends the node as [`FaultContext::terminate_node`] does. Fails if another fault is ending it, which happens when
+    /// Ends the node as [`ServiceFaultPrimitives::terminate_node`] does. Fails if another fault is ending it, which happens when
     /// a remote agent and the controller have chosen the node at the same moment.
     pub async fn end_node(&self, grace: Option<Duration>, may_restart: bool) -> Result<String> {
         ensure!(!self.status().is_terminating, "another fault has just ended it");
@@ -149,7 +149,7 @@ impl HostFaultContext {
     }
 
     /// Runs a job on the host, and returns the last line of its output. Fails if the job outlasts the run for long.
-    pub async fn run_job(&self, job: NodeJob) -> Result<String> {
+    pub async fn run_job(&self, job: NodeAgentJob) -> Result<String> {
         let deadline = async {
             self.run.wait_for_end_of_run().await;
             sleep(POST_RUN_TIMEOUT).await

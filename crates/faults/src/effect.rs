@@ -8,10 +8,10 @@ use async_trait::async_trait;
 ///
 /// Both steps return evidence that they took effect, which may be empty, and fail if they did not take effect.
 #[async_trait(?Send)]
-pub trait FaultEffect {
+pub trait FaultApplier {
     /// Whether applying the effect acts on the node, on its life cycle or on the whole service.
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::Node
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::Node
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String>;
@@ -27,7 +27,7 @@ pub trait FaultEffect {
 /// What the apply or the undo of a fault acts on. It decides which machine runs the step, and lets the controller
 /// foresee the state of a node on another machine, whose agent would report it too late for the next choice of targets.
 #[derive(Clone, Copy, PartialEq)]
-pub enum FaultStepScope {
+pub enum FaultApplyOrUndoScope {
     /// The step acts on the node, and does not itself end or start it.
     Node,
     /// The step ends the node, and may start it again.
@@ -45,7 +45,7 @@ pub enum FaultStepScope {
 pub struct UndoPlan {
     /// What the undo will do, for the results file.
     pub description: String,
-    pub scope: FaultStepScope,
+    pub scope: FaultApplyOrUndoScope,
     /// Whether a fault without `for` is undone too, when the run ends. An undo that only starts or removes a node is
     /// not made then.
     pub runs_at_end: bool,
@@ -61,7 +61,7 @@ impl UndoPlan {
     pub fn new(description: impl Into<String>) -> Self {
         Self {
             description: description.into(),
-            scope: FaultStepScope::Node,
+            scope: FaultApplyOrUndoScope::Node,
             runs_at_end: true,
             gives_evidence: false,
             user_command: None,
@@ -75,7 +75,7 @@ impl UndoPlan {
 
     /// The undo of a fault that has ended the node.
     pub fn start_node() -> Self {
-        Self { scope: FaultStepScope::StartsNode, runs_at_end: false, ..Self::new("start the node") }
+        Self { scope: FaultApplyOrUndoScope::StartsNode, runs_at_end: false, ..Self::new("start the node") }
     }
 }
 

@@ -1,15 +1,15 @@
 //! One whole fault, as a `[[faults]]` table describes it.
 
-use crate::hit::{PlannedHostFault, TargetedFaultFiring};
-use crate::kinds::FaultKind;
+use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
+use crate::kinds::ServiceFaultKind;
 use crate::profile::EligibleHosts;
-use crate::target::{FaultTarget, NodeSelector, TargetChooser};
-use crate::trigger::{FaultSchedule, ScheduleKeys};
+use crate::target::{FaultTargetHostChooser, FaultTargetSelector, NodeSelector};
+use crate::trigger::{FaultFiringSchedule, FaultScheduleKeys};
 use anyhow::Result;
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::{ConfigDuration, StringList};
 use spec::{ConfigError, ConfigTable, keys_of};
 use std::cell::OnceCell;
@@ -18,13 +18,13 @@ use std::time::Duration;
 /// A fault of an experiment: what goes wrong, where and when. It is serialised as one flat table, in the syntax of
 /// the experiment file.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Fault {
+pub struct ServiceFaultSpec {
     #[serde(flatten)]
-    pub kind: FaultKind,
+    pub kind: ServiceFaultKind,
     #[serde(flatten)]
     pub common: CommonFaultKeys,
     #[serde(flatten)]
-    pub schedule: FaultSchedule,
+    pub schedule: FaultFiringSchedule,
     #[serde(skip)]
     pub origin: FaultOrigin,
 }
@@ -35,7 +35,7 @@ pub struct CommonFaultKeys {
     /// The fault's name, for the results and for the `after` and `on_fault` of other faults.
     pub name: Option<String>,
     /// The nodes that the fault hits: names of nodes, groups or sites, or a table of conditions.
-    pub target: Option<FaultTarget>,
+    pub target: Option<FaultTargetSelector>,
     /// How long the fault lasts before it is undone; until the end of the run by default.
     #[serde(rename = "for")]
     pub length: Option<ConfigDuration>,
@@ -65,20 +65,21 @@ pub fn matches_wildcard(pattern: &str, name: &str) -> bool {
     regex::Regex::new(&expression).is_ok_and(|expression| expression.is_match(name))
 }
 
-impl Fault {
+impl ServiceFaultSpec {
     /// Reads a fault from its table. Fails for a key that is unknown, missing, mistyped or of no use to the kind.
     pub fn from_table(mut table: ConfigTable, origin: FaultOrigin) -> Result<Self, ConfigError> {
-        let shared_keys = [keys_of::<CommonFaultKeys>(), keys_of::<ScheduleKeys>()].concat();
+        let shared_keys = [keys_of::<CommonFaultKeys>(), keys_of::<FaultScheduleKeys>()].concat();
         let kind_name = OnceCell::new();
         let describe = |name: &str| format!("a {} fault", kind_name.get_or_init(|| name.to_owned()));
-        let kind = FaultKind::extract(&mut table, &shared_keys, describe).map_err(|error| match kind_name.get() {
-            Some(name) => error.naming_table(&format!("this {name} fault")),
-            None => error,
-        })?;
+        let kind =
+            ServiceFaultKind::extract(&mut table, &shared_keys, describe).map_err(|error| match kind_name.get() {
+                Some(name) => error.naming_table(&format!("this {name} fault")),
+                None => error,
+            })?;
         // Extracting takes the keys out, and with them their lines.
         let located = table.clone();
         let common = table.extract()?;
-        let schedule = FaultSchedule::try_from(table.extract::<ScheduleKeys>()?)
+        let schedule = FaultFiringSchedule::try_from(table.extract::<FaultScheduleKeys>()?)
             .map_err(|error| located.error_at_key(&error.key, error.message))?;
         let fault = Self { kind, common, schedule, origin };
         if fault.selector().is_some() && fault.kind.profile().eligible_hosts == EligibleHosts::Workload {
@@ -123,16 +124,21 @@ impl Fault {
     }
 
     /// The hosts that the fault's target allows, whatever their state. Without a target, these are all nodes.
-    pub fn possible_targets(&self, layout: &HostLayout) -> Vec<usize> {
+    pub fn possible_targets(&self, layout: &ExperimentHostList) -> Vec<usize> {
         self.selector().unwrap_or(&NodeSelector::default()).candidates(layout)
     }
 
-    pub fn target_chooser<'a>(&'a self, layout: &'a HostLayout) -> TargetChooser<'a> {
-        TargetChooser { selector: self.selector(), profile: self.kind.profile(), layout }
+    pub fn target_chooser<'a>(&'a self, layout: &'a ExperimentHostList) -> FaultTargetHostChooser<'a> {
+        FaultTargetHostChooser { selector: self.selector(), profile: self.kind.profile(), layout }
     }
 
     /// Decides what one firing does to each host, once its targets have been chosen.
-    pub fn plan(&self, targets: &[usize], layout: &HostLayout, rng: &mut SeededRng) -> Result<Vec<PlannedHostFault>> {
-        self.kind.plan(TargetedFaultFiring { targets, layout, length: self.length(), rng })
+    pub fn plan(
+        &self,
+        targets: &[usize],
+        layout: &ExperimentHostList,
+        rng: &mut SeededRng,
+    ) -> Result<Vec<PlannedHostFault>> {
+        self.kind.plan(FiringWithChosenTargets { targets, layout, length: self.length(), rng })
     }
 }

@@ -1,6 +1,6 @@
 //! Faultloads as DBench builds them: evenly spaced slots, in which each weighted fault appears at least once.
 
-use crate::fault::Fault;
+use crate::fault::ServiceFaultSpec;
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,7 +16,7 @@ const MAX_DEFAULT_SLOTS: usize = 100_000;
 /// slot, the rest are divided by weight, and the seed gives the order.
 #[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct FaultloadSchedule {
+pub struct WeightedFaultSchedule {
     /// The interval between slots.
     pub every: ConfigDuration,
     /// The time of the first slot; after one interval by default.
@@ -25,7 +25,7 @@ pub struct FaultloadSchedule {
     pub slots: Option<usize>,
 }
 
-impl FaultloadSchedule {
+impl WeightedFaultSchedule {
     /// The times of the slots that fit into a run of this duration.
     pub fn slot_times(&self, duration: Duration) -> Vec<Duration> {
         let first = self.at.unwrap_or(self.every).0;
@@ -34,7 +34,13 @@ impl FaultloadSchedule {
     }
 
     /// The times of the slots that go to `faults[index]`.
-    pub fn firing_times(&self, faults: &[Fault], index: usize, duration: Duration, seed: u64) -> Vec<Duration> {
+    pub fn firing_times(
+        &self,
+        faults: &[ServiceFaultSpec],
+        index: usize,
+        duration: Duration,
+        seed: u64,
+    ) -> Vec<Duration> {
         let times = self.slot_times(duration);
         let weighted = (0..).zip(faults).filter_map(|(index, fault)| Some((index, fault.schedule.trigger.weight()?)));
         let (indices, weights): (Vec<usize>, Vec<_>) = weighted.unzip();

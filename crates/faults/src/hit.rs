@@ -3,7 +3,7 @@
 use rng::SeededRng;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::time::Duration;
 
 /// The most hosts that a message lists by name.
@@ -31,16 +31,16 @@ pub struct LinkSelection {
 }
 
 /// One firing of a fault whose targets have been chosen, from which its kind plans the hits.
-pub struct TargetedFaultFiring<'a> {
+pub struct FiringWithChosenTargets<'a> {
     pub targets: &'a [usize],
-    pub layout: &'a HostLayout,
+    pub layout: &'a ExperimentHostList,
     /// The fault's `for`.
     pub length: Option<Duration>,
     /// The firing's own stream of random numbers.
     pub rng: &'a mut SeededRng,
 }
 
-impl TargetedFaultFiring<'_> {
+impl FiringWithChosenTargets<'_> {
     /// Plans a hit on one host, and draws its seed.
     pub fn hit(&mut self, host: usize) -> PlannedHostFault {
         PlannedHostFault { host, seed: self.rng.below(u64::MAX), length: self.length, links: LinkSelection::default() }
@@ -48,7 +48,7 @@ impl TargetedFaultFiring<'_> {
 }
 
 /// Lists a few hosts by name, or counts them if there are many.
-pub fn format_hosts(hosts: &[usize], layout: &HostLayout) -> String {
+pub fn format_hosts(hosts: &[usize], layout: &ExperimentHostList) -> String {
     if hosts.len() > MAX_NAMED_HOSTS {
         return format!("{} hosts", hosts.len());
     }

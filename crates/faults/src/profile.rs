@@ -1,9 +1,9 @@
 //! The facts about a kind of fault that the rest of the program acts on.
 
-use node::disk::DiskFeatures;
+use node::disk::DiskFaultRequirements;
 use proxy::ProxyProtocol;
 use sandbox::cgroup::CgroupController;
-use spec::values::TargetCount;
+use spec::values::TargetNodeCountOrShare;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ pub enum WhenFaultStartsNode {
 
 /// What a link fault needs of the emulated network.
 #[derive(Clone, Copy)]
-pub struct LinkNeeds<'a> {
+pub struct LinkFaultRequirements<'a> {
     /// The names of the hosts at the far end of its links, as far as the fault gives them.
     pub peers: &'a [String],
     /// Whether it treats packets one by one, so that hosts must not hand over 64 KiB at once.
@@ -44,7 +44,7 @@ pub struct LinkNeeds<'a> {
 
 /// The fault proxy that a fault needs in front of its targets. What is left out is the workload's.
 #[derive(Clone, Copy)]
-pub struct ProxyNeeds {
+pub struct FaultProxyRequirement {
     pub port: Option<u16>,
     pub protocol: Option<ProxyProtocol>,
 }
@@ -67,7 +67,7 @@ pub struct FaultRequirements<'a> {
     /// Whether the fault hits all nodes if it has no `target`. Otherwise a target is required.
     pub targets_all_by_default: bool,
     /// How many nodes are picked if the target has no `pick`. `None` takes all.
-    pub default_pick: Option<TargetCount>,
+    pub default_pick: Option<TargetNodeCountOrShare>,
     /// How long the fault lasts if it has no `for`. `None` is until the end of the run.
     pub default_length: Option<Duration>,
     /// Whether the time that applying the fault takes counts as part of its `for`.
@@ -76,13 +76,13 @@ pub struct FaultRequirements<'a> {
     /// The controller that the node's cgroup must have.
     pub cgroup_controller: Option<CgroupController>,
     /// What the node's directory must be capable of, which makes it a FUSE file system.
-    pub disk: Option<DiskFeatures>,
+    pub disk: Option<DiskFaultRequirements>,
     /// Whether the node must be traced from its start, so that its clock can be changed.
     pub skews_clock: bool,
     /// What the fault needs of the network, if it acts on links.
-    pub links: Option<LinkNeeds<'a>>,
+    pub links: Option<LinkFaultRequirements<'a>>,
     /// The proxy that the fault needs, if it acts on messages.
-    pub proxy: Option<ProxyNeeds>,
+    pub proxy: Option<FaultProxyRequirement>,
     /// Whether the fault needs a node that the experiment has started in its own sandbox. This rules out external
     /// nodes, as does a need for a disk or a skewed clock.
     pub needs_sandbox: bool,

@@ -1,16 +1,16 @@
 //! What has to be set up for an experiment's faults before its nodes start, and what external nodes cannot offer.
 
-use crate::fault::Fault;
+use crate::fault::ServiceFaultSpec;
 use crate::kind::PROVISIONING_HINT;
 use crate::profile::{FaultRequirements, ProxiedPorts, ServiceEndpoint, WhenFaultStartsNode};
 use anyhow::{Result, ensure};
-use node::disk::DiskFeatures;
-use node::protocol::NodeFeatures;
-use spec::layout::{ExternalNodeTraits, HostLayout};
+use node::disk::DiskFaultRequirements;
+use node::protocol::NodeFaultSupportConfig;
+use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
 
 /// What a host needs for those of the faults that could come to hit it.
-pub fn node_features(faults: &[Fault], layout: &HostLayout, host: usize) -> NodeFeatures {
-    let mut features = NodeFeatures::default();
+pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, host: usize) -> NodeFaultSupportConfig {
+    let mut features = NodeFaultSupportConfig::default();
     for fault in faults {
         let profile = fault.kind.profile();
         if !profile.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
@@ -19,7 +19,7 @@ pub fn node_features(faults: &[Fault], layout: &HostLayout, host: usize) -> Node
         features.cgroup |= profile.cgroup_controller.is_some();
         features.clock |= profile.skews_clock;
         if let Some(needed) = profile.disk {
-            let disk = features.disk.get_or_insert_with(DiskFeatures::default);
+            let disk = features.disk.get_or_insert_with(DiskFaultRequirements::default);
             disk.has_io_faults |= needed.has_io_faults;
             disk.loses_power |= needed.loses_power;
             disk.loses_entries |= needed.loses_entries;
@@ -29,13 +29,18 @@ pub fn node_features(faults: &[Fault], layout: &HostLayout, host: usize) -> Node
 }
 
 /// Fails unless each host that a fault from the control API could hit was set up for a like fault of the file.
-pub fn require_provisioned(fault: &Fault, file_faults: &[Fault], layout: &HostLayout) -> Result<()> {
+pub fn require_provisioned(
+    fault: &ServiceFaultSpec,
+    file_faults: &[ServiceFaultSpec],
+    layout: &ExperimentHostList,
+) -> Result<()> {
     if !fault.kind.profile().needs_node_features() {
         return Ok(());
     }
     let kind = fault.kind.name();
-    let loses_entries = |fault: &Fault| fault.kind.profile().disk.is_some_and(|disk| disk.loses_entries);
-    let covers = |other: &&Fault| other.kind.name() == kind && (loses_entries(other) || !loses_entries(fault));
+    let loses_entries = |fault: &ServiceFaultSpec| fault.kind.profile().disk.is_some_and(|disk| disk.loses_entries);
+    let covers =
+        |other: &&ServiceFaultSpec| other.kind.name() == kind && (loses_entries(other) || !loses_entries(fault));
     let provisioned: Vec<_> =
         file_faults.iter().filter(covers).flat_map(|other| other.possible_targets(layout)).collect();
     for host in fault.possible_targets(layout) {
@@ -48,8 +53,8 @@ pub fn require_provisioned(fault: &Fault, file_faults: &[Fault], layout: &HostLa
 /// The ports that need a fault proxy: those that the file's faults could hit, and the workload's port on `api_targets`,
 /// where faults from the control API may want one. The first fault to name a port decides its protocol.
 pub fn proxied_ports(
-    faults: &[Fault],
-    layout: &HostLayout,
+    faults: &[ServiceFaultSpec],
+    layout: &ExperimentHostList,
     workload: Option<ServiceEndpoint>,
     api_targets: &[usize],
 ) -> ProxiedPorts {
@@ -74,7 +79,11 @@ pub fn proxied_ports(
 }
 
 /// Says why a fault cannot be injected into an external node with these traits, if it cannot.
-fn refusal_reason(profile: &FaultRequirements, is_temporary: bool, node: ExternalNodeTraits) -> Option<&'static str> {
+fn refusal_reason(
+    profile: &FaultRequirements,
+    is_temporary: bool,
+    node: ExternalNodeConstraints,
+) -> Option<&'static str> {
     let starts_node = match profile.starts_node {
         WhenFaultStartsNode::Never => false,
         WhenFaultStartsNode::OnUndo => is_temporary,
@@ -96,7 +105,7 @@ fn refusal_reason(profile: &FaultRequirements, is_temporary: bool, node: Externa
 }
 
 /// The error message for a fault that could come to hit an external node which cannot take it.
-pub fn unsupported_on_external(fault: &Fault, layout: &HostLayout) -> Option<String> {
+pub fn unsupported_on_external(fault: &ServiceFaultSpec, layout: &ExperimentHostList) -> Option<String> {
     let profile = fault.kind.profile();
     let peers = profile.links.map(|links| layout.resolve(links.peers)).unwrap_or_default();
     fault.possible_targets(layout).into_iter().chain(peers).find_map(|host| {

@@ -3,9 +3,9 @@
 //! It is one flat object with the keys of all kinds, since editors complete that better than a union of objects. The
 //! description of a key says which kinds take it.
 
-use crate::fault::{CommonFaultKeys, Fault};
-use crate::kinds::FaultKind;
-use crate::trigger::ScheduleKeys;
+use crate::fault::{CommonFaultKeys, ServiceFaultSpec};
+use crate::kinds::ServiceFaultKind;
+use crate::trigger::FaultScheduleKeys;
 use indexmap::IndexMap;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
@@ -25,7 +25,7 @@ fn referenced_name(schema: &Value) -> Option<&str> {
 
 /// The name of each kind, with the schemas of its own keys. The definitions of the kinds' structs are not kept.
 fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, FaultKeySchemas)> {
-    let union = FaultKind::json_schema(generator).to_value();
+    let union = ServiceFaultKind::json_schema(generator).to_value();
     let mut struct_names = Vec::new();
     let mut keys = Vec::new();
     for mut schema in union["oneOf"].as_array().into_iter().flatten() {
@@ -37,7 +37,7 @@ fn keys_by_kind(generator: &mut SchemaGenerator) -> Vec<(&'static str, FaultKeyS
         keys.push(properties_of(schema));
     }
     generator.definitions_mut().retain(|name, _| !struct_names.contains(name));
-    FaultKind::NAMES.iter().copied().zip(keys).collect()
+    ServiceFaultKind::NAMES.iter().copied().zip(keys).collect()
 }
 
 /// Merges the keys of all kinds. A key that several kinds have gets a paragraph for each of its meanings.
@@ -67,11 +67,11 @@ impl JsonSchema for FaultKindNameSchema {
     }
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "type": "string", "enum": FaultKind::NAMES })
+        json_schema!({ "type": "string", "enum": ServiceFaultKind::NAMES })
     }
 }
 
-impl JsonSchema for Fault {
+impl JsonSchema for ServiceFaultSpec {
     fn schema_name() -> Cow<'static, str> {
         "Fault".into()
     }
@@ -80,7 +80,7 @@ impl JsonSchema for Fault {
         let mut properties = FaultKeySchemas::new();
         properties.insert("kind".into(), json!(generator.subschema_for::<FaultKindNameSchema>()));
         properties.extend(properties_of(CommonFaultKeys::json_schema(generator).as_value()));
-        properties.extend(properties_of(ScheduleKeys::json_schema(generator).as_value()));
+        properties.extend(properties_of(FaultScheduleKeys::json_schema(generator).as_value()));
         properties.extend(merge_keys(keys_by_kind(generator)));
         json_schema!({
             "type": "object",
@@ -128,10 +128,10 @@ mod tests {
     }
 
     /// Reads a fault as an experiment file's table, from the keys that are not null.
-    fn read_as_file(keys: &Value) -> Fault {
+    fn read_as_file(keys: &Value) -> ServiceFaultSpec {
         let text = format!("[[faults]]\n{}", toml_lines(keys).join("\n"));
         let mut root = ExperimentSource::new("x.toml".into(), text).root_table(&Default::default()).unwrap();
-        Fault::from_table(root.remove_tables("faults").unwrap().remove(0), FaultOrigin::default()).unwrap()
+        ServiceFaultSpec::from_table(root.remove_tables("faults").unwrap().remove(0), FaultOrigin::default()).unwrap()
     }
 
     fn toml_lines(table: &Value) -> Vec<String> {
@@ -148,7 +148,7 @@ mod tests {
     fn a_fault_of_every_kind_keeps_all_its_keys_through_serde_and_through_a_file() {
         let mut generator = SchemaGenerator::default();
         let kinds = keys_by_kind(&mut generator);
-        assert_eq!(kinds.len(), FaultKind::NAMES.len());
+        assert_eq!(kinds.len(), ServiceFaultKind::NAMES.len());
         for (kind, keys) in kinds {
             let mut given = json!({
                 "kind": kind, "name": "x", "for": "2s", "corrective": true, "optional": true, "variants": ["v*"],
@@ -164,11 +164,11 @@ mod tests {
             let written = serde_json::to_value(read_as_file(&given)).unwrap();
             // Any key but a shared one that is written without having been given is missing from the schema.
             let is_shared =
-                |key: &str| [keys_of::<CommonFaultKeys>(), keys_of::<ScheduleKeys>()].concat().contains(&key);
+                |key: &str| [keys_of::<CommonFaultKeys>(), keys_of::<FaultScheduleKeys>()].concat().contains(&key);
             let mut written_as_given = written.clone();
             written_as_given.as_object_mut().unwrap().retain(|key, value| !(value.is_null() && is_shared(key)));
             assert_eq!(written_as_given, given);
-            let deserialised: Fault = serde_json::from_value(written.clone()).unwrap();
+            let deserialised: ServiceFaultSpec = serde_json::from_value(written.clone()).unwrap();
             assert_eq!(serde_json::to_value(deserialised).unwrap(), written);
             assert_eq!(serde_json::to_value(read_as_file(&written)).unwrap(), written);
         }

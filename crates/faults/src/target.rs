@@ -8,8 +8,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
-use spec::values::{StringList, TargetCount};
+use spec::layout::ExperimentHostList;
+use spec::values::{StringList, TargetNodeCountOrShare};
 use std::fmt;
 
 /// The conditions by which a fault chooses its nodes each time it fires.
@@ -26,12 +26,12 @@ pub struct NodeSelector {
     #[serde(rename = "where")]
     pub condition: Option<String>,
     /// How many of the remaining nodes are picked at random; all by default.
-    pub pick: Option<TargetCount>,
+    pub pick: Option<TargetNodeCountOrShare>,
 }
 
 impl NodeSelector {
     /// The hosts that match `group` and `site`, whatever their state.
-    pub fn candidates(&self, layout: &HostLayout) -> Vec<usize> {
+    pub fn candidates(&self, layout: &ExperimentHostList) -> Vec<usize> {
         let mut hosts = layout.resolve_or_all_nodes(&self.group);
         if !self.site.is_empty() {
             let at_site = layout.resolve(&self.site);
@@ -50,9 +50,9 @@ impl NodeSelector {
 
 /// The value of a fault's `target`: a table of conditions, or just the names for its `group`.
 #[derive(Clone, Serialize)]
-pub struct FaultTarget(pub NodeSelector);
+pub struct FaultTargetSelector(pub NodeSelector);
 
-impl JsonSchema for FaultTarget {
+impl JsonSchema for FaultTargetSelector {
     fn schema_name() -> std::borrow::Cow<'static, str> {
         "Target".into()
     }
@@ -63,7 +63,7 @@ impl JsonSchema for FaultTarget {
 }
 
 // An untagged enum would hide the mistakes inside the table.
-impl<'de> Deserialize<'de> for FaultTarget {
+impl<'de> Deserialize<'de> for FaultTargetSelector {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(FaultTargetVisitor).map(Self)
     }
@@ -98,13 +98,13 @@ impl<'de> Visitor<'de> for FaultTargetVisitor {
 
 /// Chooses the hosts for one firing of a fault. The caller takes the [`candidates`](Self::candidates), keeps those
 /// that meet the target's SQL condition, and lets this [`pick`](Self::pick) among them.
-pub struct TargetChooser<'a> {
+pub struct FaultTargetHostChooser<'a> {
     pub selector: Option<&'a NodeSelector>,
     pub profile: FaultRequirements<'a>,
-    pub layout: &'a HostLayout,
+    pub layout: &'a ExperimentHostList,
 }
 
-impl TargetChooser<'_> {
+impl FaultTargetHostChooser<'_> {
     /// The hosts to choose from. `cause` holds the hosts whose log line or fault fired this one. They stand in for a
     /// missing target.
     pub fn candidates(&self, cause: Option<Vec<usize>>) -> Vec<usize> {
@@ -163,9 +163,9 @@ mod tests {
     use std::collections::BTreeSet;
 
     /// The hosts are web-1 (eu), web-2 (us), web-3 (eu), the spare web-4 (us), db-1 (eu) and the workload.
-    fn layout() -> HostLayout {
+    fn layout() -> ExperimentHostList {
         let groups = json!({ "web": { "count": 3, "spare": 1, "site": ["eu", "us"] }, "db": { "site": "eu" } });
-        HostLayout::new(&serde_json::from_value(groups).unwrap(), Some(WorkloadHost { site: None }), &[])
+        ExperimentHostList::new(&serde_json::from_value(groups).unwrap(), Some(WorkloadHost { site: None }), &[])
     }
 
     /// web-2 is down, web-3 is being ended, and web-4 has not joined.
@@ -184,8 +184,8 @@ mod tests {
         cause: Option<Vec<usize>>,
         seed: u64,
     ) -> Result<Vec<usize>> {
-        let target: Option<FaultTarget> = serde_json::from_value(target).unwrap();
-        let chooser = TargetChooser {
+        let target: Option<FaultTargetSelector> = serde_json::from_value(target).unwrap();
+        let chooser = FaultTargetHostChooser {
             selector: target.as_ref().map(|target| &target.0),
             profile: FaultRequirements { eligible_hosts, ..FaultRequirements::default() },
             layout: &layout(),

@@ -1,6 +1,6 @@
 //! When a fault fires.
 
-use crate::kind::{FaultKeyError, FaultKeyResult, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, require};
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,16 +12,16 @@ pub const GUARD_LINE_PREFIX: &str = "faultload-guard: ";
 
 /// The event that makes a fault fire.
 #[derive(Clone)]
-pub enum Trigger {
+pub enum ServiceFaultTrigger {
     /// The fault fires once, as soon as its `at` and `after` allow.
     Once,
     Every(PeriodicTrigger),
     Random(PoissonTrigger),
     OnLog(LogTrigger),
-    OnMark(MarkTrigger),
-    OnFault(FollowUpTrigger),
-    When(QueryTrigger),
-    Slots(FaultloadTrigger),
+    OnMark(GuardMarkTrigger),
+    OnFault(FaultAppliedTrigger),
+    When(ResultsQueryTrigger),
+    Slots(WeightedTimeSlotTrigger),
 }
 
 /// Fires a fault at a fixed interval.
@@ -46,7 +46,7 @@ pub struct LogTrigger {
 
 /// Fires a fault when a program reports a named mark through the guard library.
 #[derive(Clone)]
-pub struct MarkTrigger {
+pub struct GuardMarkTrigger {
     pub mark: String,
     /// The names of the nodes whose marks count. If it is empty, all do.
     pub nodes: StringList,
@@ -54,24 +54,24 @@ pub struct MarkTrigger {
 
 /// Fires a fault each time another fault has been applied.
 #[derive(Clone)]
-pub struct FollowUpTrigger {
+pub struct FaultAppliedTrigger {
     /// The name of the other fault.
     pub fault: String,
 }
 
 /// Fires a fault when an SQL query on the run's results turns true.
 #[derive(Clone)]
-pub struct QueryTrigger {
+pub struct ResultsQueryTrigger {
     pub sql: String,
 }
 
 /// Fires a fault in its share of the time slots of the experiment's `[faultload]`.
 #[derive(Clone)]
-pub struct FaultloadTrigger {
+pub struct WeightedTimeSlotTrigger {
     pub weight: u32,
 }
 
-impl Trigger {
+impl ServiceFaultTrigger {
     /// The regular expression for the log lines that fire the fault. A mark is such a line.
     pub fn log_pattern(&self) -> Option<String> {
         match self {
@@ -84,7 +84,7 @@ impl Trigger {
     /// The names of the nodes whose logs are watched, if logs fire the fault. An empty list means all nodes.
     pub fn watched_nodes(&self) -> Option<&[String]> {
         match self {
-            Self::OnLog(LogTrigger { nodes, .. }) | Self::OnMark(MarkTrigger { nodes, .. }) => Some(nodes),
+            Self::OnLog(LogTrigger { nodes, .. }) | Self::OnMark(GuardMarkTrigger { nodes, .. }) => Some(nodes),
             _ => None,
         }
     }
@@ -121,9 +121,9 @@ impl Trigger {
 
 /// A fault's trigger, together with the keys that delay and limit its firings.
 #[derive(Clone, Serialize, Deserialize)]
-#[serde(try_from = "ScheduleKeys", into = "ScheduleKeys")]
-pub struct FaultSchedule {
-    pub trigger: Trigger,
+#[serde(try_from = "FaultScheduleKeys", into = "FaultScheduleKeys")]
+pub struct FaultFiringSchedule {
+    pub trigger: ServiceFaultTrigger,
     /// The point of the measured time before which the trigger is not watched.
     pub at: Option<Duration>,
     /// The name of the fault that must be over before the trigger is watched.
@@ -138,16 +138,19 @@ pub struct FaultSchedule {
 
 /// How far a fault's schedule got before it stopped being watched.
 #[derive(Clone, Copy, Default)]
-pub struct TriggerProgress {
+pub struct FaultScheduleProgress {
     pub firings: u64,
     /// Whether the fault's `until` query became true.
     pub has_met_until: bool,
 }
 
-impl FaultSchedule {
+impl FaultFiringSchedule {
     /// The most times that the fault fires, or `None` for no limit. The slots of a faultload set their own limit.
     pub fn max_firings(&self) -> Option<u64> {
-        let repeats = matches!(self.trigger, Trigger::Every(_) | Trigger::Random(_) | Trigger::OnFault(_));
+        let repeats = matches!(
+            self.trigger,
+            ServiceFaultTrigger::Every(_) | ServiceFaultTrigger::Random(_) | ServiceFaultTrigger::OnFault(_)
+        );
         if repeats || self.until.is_some() { self.times } else { Some(self.times.unwrap_or(1)) }
     }
 
@@ -164,21 +167,21 @@ impl FaultSchedule {
     /// Whether an interval passes before the first firing, as it does before the later ones.
     pub fn starts_with_interval(&self) -> bool {
         match self.trigger {
-            Trigger::Random(_) => true,
-            Trigger::Every(_) => !self.has_explicit_start(),
+            ServiceFaultTrigger::Random(_) => true,
+            ServiceFaultTrigger::Every(_) => !self.has_explicit_start(),
             _ => false,
         }
     }
 
     /// Whether the fault fires as soon as it is known, without waiting for anything.
     pub fn is_immediate(&self) -> bool {
-        matches!(self.trigger, Trigger::Once) && !self.has_explicit_start() && self.wait.is_none()
+        matches!(self.trigger, ServiceFaultTrigger::Once) && !self.has_explicit_start() && self.wait.is_none()
     }
 
     /// The earliest point of the measured time at which the fault can fire.
     pub fn earliest_firing(&self) -> Duration {
         let start = match &self.trigger {
-            Trigger::Every(periodic) if self.starts_with_interval() => periodic.interval,
+            ServiceFaultTrigger::Every(periodic) if self.starts_with_interval() => periodic.interval,
             _ => self.at.unwrap_or_default(),
         };
         start + self.wait.unwrap_or_default()
@@ -195,7 +198,7 @@ impl FaultSchedule {
     }
 
     /// Says how the fault fell short of its schedule, if it did. `is_over` tells whether a named fault is over.
-    pub fn shortfall(&self, progress: TriggerProgress, is_over: impl Fn(&str) -> bool) -> Option<String> {
+    pub fn shortfall(&self, progress: FaultScheduleProgress, is_over: impl Fn(&str) -> bool) -> Option<String> {
         if progress.firings > 0 {
             return (self.until.is_some() && !progress.has_met_until).then(|| "never met its until".into());
         }
@@ -206,11 +209,14 @@ impl FaultSchedule {
             return Some(format!("never fired: {other} was not over in time"));
         }
         let reason = match self.trigger {
-            Trigger::OnFault(_) => "nor did the fault that it follows, or not in time",
-            Trigger::When(_) => "its when was never true",
-            Trigger::OnLog(_) => "no log line matched",
-            Trigger::OnMark(_) => "no node made that mark",
-            Trigger::Once | Trigger::Every(_) | Trigger::Random(_) | Trigger::Slots(_) => "its time did not come",
+            ServiceFaultTrigger::OnFault(_) => "nor did the fault that it follows, or not in time",
+            ServiceFaultTrigger::When(_) => "its when was never true",
+            ServiceFaultTrigger::OnLog(_) => "no log line matched",
+            ServiceFaultTrigger::OnMark(_) => "no node made that mark",
+            ServiceFaultTrigger::Once
+            | ServiceFaultTrigger::Every(_)
+            | ServiceFaultTrigger::Random(_)
+            | ServiceFaultTrigger::Slots(_) => "its time did not come",
         };
         Some(format!("never fired: {reason}"))
     }
@@ -218,7 +224,7 @@ impl FaultSchedule {
 
 /// The keys of a fault's table that say when it fires, as they are written.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
-pub struct ScheduleKeys {
+pub struct FaultScheduleKeys {
     /// The point of the measured time at which the fault fires. With another trigger, this is the earliest time.
     at: Option<ConfigDuration>,
     /// Fires the fault repeatedly, at this interval.
@@ -251,19 +257,19 @@ pub struct ScheduleKeys {
     times: Option<u64>,
 }
 
-impl TryFrom<ScheduleKeys> for FaultSchedule {
-    type Error = FaultKeyError;
+impl TryFrom<FaultScheduleKeys> for FaultFiringSchedule {
+    type Error = FaultConfigError;
 
     /// Fails if the keys contradict each other.
-    fn try_from(keys: ScheduleKeys) -> FaultKeyResult<Self> {
+    fn try_from(keys: FaultScheduleKeys) -> FaultKeyResult<Self> {
         let nodes = || keys.log_nodes.clone();
         let given = [
-            keys.every.map(|time| Trigger::Every(PeriodicTrigger { interval: time.0 })),
-            keys.random.map(|time| Trigger::Random(PoissonTrigger { mean_interval: time.0 })),
-            keys.on_log.map(|pattern| Trigger::OnLog(LogTrigger { pattern, nodes: nodes() })),
-            keys.on_mark.map(|mark| Trigger::OnMark(MarkTrigger { mark, nodes: nodes() })),
-            keys.on_fault.map(|fault| Trigger::OnFault(FollowUpTrigger { fault })),
-            keys.when.map(|sql| Trigger::When(QueryTrigger { sql })),
+            keys.every.map(|time| ServiceFaultTrigger::Every(PeriodicTrigger { interval: time.0 })),
+            keys.random.map(|time| ServiceFaultTrigger::Random(PoissonTrigger { mean_interval: time.0 })),
+            keys.on_log.map(|pattern| ServiceFaultTrigger::OnLog(LogTrigger { pattern, nodes: nodes() })),
+            keys.on_mark.map(|mark| ServiceFaultTrigger::OnMark(GuardMarkTrigger { mark, nodes: nodes() })),
+            keys.on_fault.map(|fault| ServiceFaultTrigger::OnFault(FaultAppliedTrigger { fault })),
+            keys.when.map(|sql| ServiceFaultTrigger::When(ResultsQueryTrigger { sql })),
         ];
         let mut given: Vec<_> = given.into_iter().flatten().collect();
         let can_repeat = !given.is_empty();
@@ -271,10 +277,10 @@ impl TryFrom<ScheduleKeys> for FaultSchedule {
             let has_timing = keys.at.is_some() || keys.after.is_some() || keys.until.is_some() || keys.times.is_some();
             let message = "weight is from 1, and takes the place of any other trigger";
             require(weight > 0 && !can_repeat && !has_timing, "weight", message)?;
-            given.push(Trigger::Slots(FaultloadTrigger { weight }));
+            given.push(ServiceFaultTrigger::Slots(WeightedTimeSlotTrigger { weight }));
         }
         require(given.len() <= 1, "", "a fault has just one of every, random, on_log, on_mark, on_fault and when")?;
-        let trigger = given.pop().unwrap_or(Trigger::Once);
+        let trigger = given.pop().unwrap_or(ServiceFaultTrigger::Once);
         require(can_repeat || keys.until.is_none(), "until", "until is for a fault that repeats; add every or random")?;
         require(
             keys.times.is_none_or(|times| times == 1 || (times > 1 && can_repeat)),
@@ -294,8 +300,8 @@ impl TryFrom<ScheduleKeys> for FaultSchedule {
     }
 }
 
-impl From<FaultSchedule> for ScheduleKeys {
-    fn from(schedule: FaultSchedule) -> Self {
+impl From<FaultFiringSchedule> for FaultScheduleKeys {
+    fn from(schedule: FaultFiringSchedule) -> Self {
         let shared = Self {
             at: schedule.at.map(ConfigDuration),
             after: schedule.after,
@@ -305,14 +311,16 @@ impl From<FaultSchedule> for ScheduleKeys {
             ..Self::default()
         };
         match schedule.trigger {
-            Trigger::Once => shared,
-            Trigger::Every(periodic) => Self { every: Some(ConfigDuration(periodic.interval)), ..shared },
-            Trigger::Random(poisson) => Self { random: Some(ConfigDuration(poisson.mean_interval)), ..shared },
-            Trigger::OnLog(log) => Self { on_log: Some(log.pattern), log_nodes: log.nodes, ..shared },
-            Trigger::OnMark(mark) => Self { on_mark: Some(mark.mark), log_nodes: mark.nodes, ..shared },
-            Trigger::OnFault(follow_up) => Self { on_fault: Some(follow_up.fault), ..shared },
-            Trigger::When(query) => Self { when: Some(query.sql), ..shared },
-            Trigger::Slots(slots) => Self { weight: Some(slots.weight), ..shared },
+            ServiceFaultTrigger::Once => shared,
+            ServiceFaultTrigger::Every(periodic) => Self { every: Some(ConfigDuration(periodic.interval)), ..shared },
+            ServiceFaultTrigger::Random(poisson) => {
+                Self { random: Some(ConfigDuration(poisson.mean_interval)), ..shared }
+            }
+            ServiceFaultTrigger::OnLog(log) => Self { on_log: Some(log.pattern), log_nodes: log.nodes, ..shared },
+            ServiceFaultTrigger::OnMark(mark) => Self { on_mark: Some(mark.mark), log_nodes: mark.nodes, ..shared },
+            ServiceFaultTrigger::OnFault(follow_up) => Self { on_fault: Some(follow_up.fault), ..shared },
+            ServiceFaultTrigger::When(query) => Self { when: Some(query.sql), ..shared },
+            ServiceFaultTrigger::Slots(slots) => Self { weight: Some(slots.weight), ..shared },
         }
     }
 }
@@ -322,7 +330,7 @@ mod tests {
     use super::*;
     use serde_json::{Value, json};
 
-    fn schedule(keys: Value) -> FaultSchedule {
+    fn schedule(keys: Value) -> FaultFiringSchedule {
         serde_json::from_value(keys).unwrap()
     }
 
@@ -356,7 +364,8 @@ mod tests {
             (json!({ "weight": 1, "at": "1s" }), "weight"),
             (json!({ "weight": 1, "random": "1s" }), "weight"),
         ] {
-            let error = FaultSchedule::try_from(serde_json::from_value::<ScheduleKeys>(keys.clone()).unwrap()).err();
+            let error =
+                FaultFiringSchedule::try_from(serde_json::from_value::<FaultScheduleKeys>(keys.clone()).unwrap()).err();
             assert_eq!(error.map(|error| error.key).as_deref(), Some(blamed), "{keys}");
         }
     }
@@ -389,7 +398,7 @@ mod tests {
     #[test]
     fn a_fault_that_falls_short_of_its_schedule_says_why() {
         let shortfall = |keys, firings, has_met_until| {
-            schedule(keys).shortfall(TriggerProgress { firings, has_met_until }, |name| name == "over")
+            schedule(keys).shortfall(FaultScheduleProgress { firings, has_met_until }, |name| name == "over")
         };
         let repeating = || json!({ "every": "1s", "until": "SELECT 1" });
         assert_eq!(shortfall(json!({}), 1, false), None);

@@ -1,33 +1,33 @@
 //! Finds the mistakes in an experiment's faults before anything starts.
 
-use crate::fault::{Fault, matches_wildcard};
-use crate::faultload::FaultloadSchedule;
+use crate::fault::{ServiceFaultSpec, matches_wildcard};
+use crate::faultload::WeightedFaultSchedule;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, require};
 use crate::profile::{EligibleHosts, ProxiedPorts};
 use crate::provisioning::unsupported_on_external;
 use crate::target::NodeSelector;
-use crate::trigger::Trigger;
-use network::NetworkConfig;
+use crate::trigger::ServiceFaultTrigger;
+use network::EmulatedNetworkConfig;
 use rng::SeededRng;
 use rustc_hash::{FxHashMap, FxHashSet};
-use spec::values::{ConfigDuration, TargetCount};
-use spec::{KeyValidator, ValidationError, ValidationResult};
+use spec::values::{ConfigDuration, TargetNodeCountOrShare};
+use spec::{ConfigKeyValidationError, ExperimentKeyValidator, ValidationResult};
 use std::time::Duration;
 
 /// The longest name of a guard's mark, in bytes.
 const MAX_MARK_BYTES: usize = 64;
 
 /// The parts of an experiment against which its faults are checked.
-pub struct ValidationInputs<'a> {
-    pub keys: &'a KeyValidator<'a>,
+pub struct FaultValidationContext<'a> {
+    pub keys: &'a ExperimentKeyValidator<'a>,
     /// All the experiment's faults, including those of other variants.
-    pub faults: &'a [Fault],
-    pub faultload: Option<&'a FaultloadSchedule>,
+    pub faults: &'a [ServiceFaultSpec],
+    pub faultload: Option<&'a WeightedFaultSchedule>,
     /// The length of the measured time.
     pub duration: Duration,
     pub variant_names: Vec<&'a str>,
-    pub network: Option<&'a NetworkConfig>,
+    pub network: Option<&'a EmulatedNetworkConfig>,
     /// The experiment's `devices`.
     pub devices: &'a [String],
     /// The hosts that a benchmark judges, into whose processes no fault may be injected.
@@ -39,8 +39,8 @@ pub struct ValidationInputs<'a> {
 
 /// Checks the faults of one variant of an experiment. It gathers the facts about all faults once, since there can be
 /// thousands.
-pub struct FaultValidator<'a> {
-    inputs: ValidationInputs<'a>,
+pub struct ServiceFaultValidator<'a> {
+    inputs: FaultValidationContext<'a>,
     /// The index of the first fault with each name.
     index_by_name: FxHashMap<&'a str, usize>,
     /// The hosts that this variant's faults trace in order to change their clocks.
@@ -49,9 +49,9 @@ pub struct FaultValidator<'a> {
     can_node_become_absent: bool,
 }
 
-impl<'a> FaultValidator<'a> {
-    pub fn new(inputs: ValidationInputs<'a>) -> Self {
-        let ValidationInputs { keys, faults, .. } = inputs;
+impl<'a> ServiceFaultValidator<'a> {
+    pub fn new(inputs: FaultValidationContext<'a>) -> Self {
+        let FaultValidationContext { keys, faults, .. } = inputs;
         let named = faults.iter().enumerate().filter_map(|(index, fault)| Some((fault.name()?, index)));
         let skewing =
             faults.iter().filter(|fault| fault.kind.profile().skews_clock && fault.is_in_variant(keys.variant));
@@ -65,12 +65,12 @@ impl<'a> FaultValidator<'a> {
 
     /// Checks that `[faultload]` and the faults with a `weight` fit each other and the run.
     pub fn validate_faultload(&self) -> ValidationResult {
-        let ValidationInputs { keys, faults, faultload, duration, .. } = self.inputs;
+        let FaultValidationContext { keys, faults, faultload, duration, .. } = self.inputs;
         let weighted: Vec<_> = faults.iter().filter(|fault| fault.schedule.trigger.weight().is_some()).collect();
         let Some(faultload) = faultload else {
             let Some(first) = weighted.first() else { return Ok(()) };
             let message = "weight needs a [faultload] with every, the time between slots";
-            return Err(locate(first, FaultKeyError::new("weight", message)));
+            return Err(locate(first, FaultConfigError::new("weight", message)));
         };
         keys.validate_interval("faultload/every", Some(faultload.every))?;
         spec::require(!weighted.is_empty(), "faultload", "no fault has a weight")?;
@@ -93,12 +93,12 @@ impl<'a> FaultValidator<'a> {
             self.validate_kind(fault, &possible_targets)?;
             self.validate_selector(fault)?;
             self.validate_targets(fault, &possible_targets)?;
-            unsupported_on_external(fault, layout).map_or(Ok(()), |reason| Err(FaultKeyError::new("", reason)))
+            unsupported_on_external(fault, layout).map_or(Ok(()), |reason| Err(FaultConfigError::new("", reason)))
         };
         check().map_err(|error| locate(fault, error))
     }
 
-    fn validate_variants(&self, fault: &Fault) -> FaultKeyResult {
+    fn validate_variants(&self, fault: &ServiceFaultSpec) -> FaultKeyResult {
         let names = self.inputs.variant_names.iter().copied();
         for pattern in fault.common.variants.iter() {
             if !names.clone().any(|name| matches_wildcard(pattern, name)) {
@@ -108,8 +108,8 @@ impl<'a> FaultValidator<'a> {
         Ok(())
     }
 
-    fn validate_trigger(&self, fault: &Fault) -> FaultKeyResult {
-        let ValidationInputs { keys, duration, .. } = self.inputs;
+    fn validate_trigger(&self, fault: &ServiceFaultSpec) -> FaultKeyResult {
+        let FaultValidationContext { keys, duration, .. } = self.inputs;
         let schedule = &fault.schedule;
         let earliest = schedule.earliest_firing();
         require(
@@ -118,18 +118,20 @@ impl<'a> FaultValidator<'a> {
             format!("this fault would not fire before {earliest:?}, and the duration is {duration:?}"),
         )?;
         match &schedule.trigger {
-            Trigger::Every(periodic) => keys.validate_interval("every", Some(ConfigDuration(periodic.interval)))?,
-            Trigger::Random(poisson) => {
+            ServiceFaultTrigger::Every(periodic) => {
+                keys.validate_interval("every", Some(ConfigDuration(periodic.interval)))?
+            }
+            ServiceFaultTrigger::Random(poisson) => {
                 keys.validate_interval("random", Some(ConfigDuration(poisson.mean_interval)))?
             }
-            Trigger::OnLog(log) => keys.validate_regex("on_log", Some(&log.pattern))?,
-            Trigger::OnMark(trigger) => require(
+            ServiceFaultTrigger::OnLog(log) => keys.validate_regex("on_log", Some(&log.pattern))?,
+            ServiceFaultTrigger::OnMark(trigger) => require(
                 (1..=MAX_MARK_BYTES).contains(&trigger.mark.len()) && !trigger.mark.contains(':'),
                 "on_mark",
                 "a mark's name has 1 to 64 bytes, and a dot for each colon that the program gives it",
             )?,
-            Trigger::When(query) => self.validate_query("when", &query.sql)?,
-            Trigger::Once | Trigger::OnFault(_) | Trigger::Slots(_) => {}
+            ServiceFaultTrigger::When(query) => self.validate_query("when", &query.sql)?,
+            ServiceFaultTrigger::Once | ServiceFaultTrigger::OnFault(_) | ServiceFaultTrigger::Slots(_) => {}
         }
         keys.validate_host_names("log_nodes", schedule.trigger.watched_nodes().unwrap_or_default(), false)?;
         schedule.until.iter().try_for_each(|sql| self.validate_query("until", sql))
@@ -143,11 +145,11 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks the fault's name, and the names of the faults that it waits for.
-    fn validate_references(&self, fault: &Fault, index: usize) -> FaultKeyResult {
-        let ValidationInputs { keys, faults, .. } = self.inputs;
+    fn validate_references(&self, fault: &ServiceFaultSpec, index: usize) -> FaultKeyResult {
+        let FaultValidationContext { keys, faults, .. } = self.inputs;
         let is_first_of_name = fault.name().is_none_or(|name| self.index_by_name[name] == index);
         require(is_first_of_name, "name", "an earlier fault has this name too")?;
-        let names = faults.iter().filter_map(Fault::name);
+        let names = faults.iter().filter_map(ServiceFaultSpec::name);
         if let Some(name) = &fault.schedule.after
             && self.predecessor(index).is_none()
         {
@@ -175,9 +177,9 @@ impl<'a> FaultValidator<'a> {
         chain.take(self.inputs.faults.len()).find(|&other| other <= index) == Some(index)
     }
 
-    fn validate_kind(&self, fault: &Fault, possible_targets: &[usize]) -> FaultKeyResult {
+    fn validate_kind(&self, fault: &ServiceFaultSpec, possible_targets: &[usize]) -> FaultKeyResult {
         fault.kind.effect(&PlannedHostFault { length: fault.length(), ..PlannedHostFault::default() })?;
-        fault.kind.validate(&KindValidator {
+        fault.kind.validate(&FaultKindValidationContext {
             keys: self.inputs.keys,
             kind_name: fault.kind.name(),
             possible_targets,
@@ -190,7 +192,7 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks that the fault has a target if it needs one, and that the target's names and SQL are valid.
-    fn validate_selector(&self, fault: &Fault) -> FaultKeyResult {
+    fn validate_selector(&self, fault: &ServiceFaultSpec) -> FaultKeyResult {
         let keys = self.inputs.keys;
         let profile = fault.kind.profile();
         let Some(selector) = fault.selector() else {
@@ -208,14 +210,14 @@ impl<'a> FaultValidator<'a> {
     }
 
     /// Checks that the fault can be injected into the hosts that its target allows.
-    fn validate_targets(&self, fault: &Fault, hosts: &[usize]) -> FaultKeyResult {
+    fn validate_targets(&self, fault: &ServiceFaultSpec, hosts: &[usize]) -> FaultKeyResult {
         let layout = self.inputs.keys.layout;
         let profile = fault.kind.profile();
         require(!hosts.is_empty(), "target", "no node of that group is at that site")?;
         if profile.traces_node {
             self.validate_tracing(fault, hosts)?;
         }
-        if let Some(TargetCount::Count(count)) = fault.selector().and_then(|selector| selector.pick) {
+        if let Some(TargetNodeCountOrShare::Count(count)) = fault.selector().and_then(|selector| selector.pick) {
             require(count <= hosts.len(), "target", format!("it picks {count} nodes out of {}", hosts.len()))?;
         }
         if profile.eligible_hosts == EligibleHosts::AbsentNode {
@@ -228,13 +230,13 @@ impl<'a> FaultValidator<'a> {
         };
         if are_targets_fixed {
             let trial = fault.plan(hosts, layout, &mut SeededRng::new(0, 0));
-            trial.map_err(|error| FaultKeyError::new("target", error.to_string()))?;
+            trial.map_err(|error| FaultConfigError::new("target", error.to_string()))?;
         }
         Ok(())
     }
 
     /// Checks that a fault which attaches with ptrace may do so on these hosts.
-    fn validate_tracing(&self, fault: &Fault, hosts: &[usize]) -> FaultKeyResult {
+    fn validate_tracing(&self, fault: &ServiceFaultSpec, hosts: &[usize]) -> FaultKeyResult {
         let keys = self.inputs.keys;
         if let Some(&host) = self.inputs.benchmark_targets.iter().find(|host| hosts.contains(host)) {
             let message = format!(
@@ -242,7 +244,7 @@ impl<'a> FaultValidator<'a> {
                 in [benchmark]",
                 keys.layout.hosts[host].name
             );
-            return Err(FaultKeyError::new("target", message));
+            return Err(FaultConfigError::new("target", message));
         }
         let is_traced_already = hosts.iter().any(|host| self.hosts_with_skewed_clock.contains(host));
         require(
@@ -254,6 +256,6 @@ impl<'a> FaultValidator<'a> {
 }
 
 /// Turns a mistake in a fault's table into one in the experiment file.
-fn locate(fault: &Fault, error: FaultKeyError) -> ValidationError {
-    ValidationError { key: format!("{}/{}", fault.table_path(), error.key), message: error.message }
+fn locate(fault: &ServiceFaultSpec, error: FaultConfigError) -> ConfigKeyValidationError {
+    ConfigKeyValidationError { key: format!("{}/{}", fault.table_path(), error.key), message: error.message }
 }

@@ -30,9 +30,9 @@ impl Handling {
 }
 
 /// A [`Handling`] that threads and signal handlers share.
-pub(crate) struct AtomicHandlingPolicy(AtomicU8);
+pub(crate) struct AtomicGuardHandling(AtomicU8);
 
-impl AtomicHandlingPolicy {
+impl AtomicGuardHandling {
     pub const fn new() -> Self {
         Self(AtomicU8::new(Handling::Stop as u8))
     }
@@ -53,7 +53,7 @@ impl AtomicHandlingPolicy {
     }
 }
 
-static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
+static POLICY: AtomicGuardHandling = AtomicGuardHandling::new();
 
 /// Sets what the process does after each error that a check detects from this point on.
 pub fn set_handling(handling: Handling) {

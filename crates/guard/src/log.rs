@@ -44,9 +44,9 @@ impl Write for GuardLogLine {
 
 /// The name of a mark or mechanism as it is logged: never empty, limited in length, and without the colon that would
 /// end it.
-pub struct SanitizedLogName<'a>(pub &'a str);
+pub struct SanitizedMarkName<'a>(pub &'a str);
 
-impl fmt::Display for SanitizedLogName<'_> {
+impl fmt::Display for SanitizedMarkName<'_> {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let name = if self.0.is_empty() { "unnamed" } else { &self.0[..self.0.floor_char_boundary(MAX_NAME_BYTES)] };
         name.chars().try_for_each(|letter| output.write_char(if letter == ':' { '.' } else { letter }))
@@ -76,7 +76,7 @@ impl GuardLogLine {
     pub fn new(event: &str, name: &str, detail: fmt::Arguments) -> Self {
         let mut line = Self(FixedTextBuffer::EMPTY);
         // The only possible error is that the end of the text was cut off.
-        let _ = write!(line, "faultload-guard: {event} {}: {detail}", SanitizedLogName(name));
+        let _ = write!(line, "faultload-guard: {event} {}: {detail}", SanitizedMarkName(name));
         line.0.push(b"\n");
         line
     }

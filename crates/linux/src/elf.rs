@@ -1,6 +1,6 @@
 //! Reads the symbols, source lines and segments of an ELF file. All addresses are those in the file, before relocation.
 
-use crate::memory::MappedFile;
+use crate::memory::ReadOnlyFileMmap;
 use anyhow::{Context, Result};
 use gimli::{EndianRcSlice, LittleEndian};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolFlags, SymbolKind};
@@ -58,16 +58,16 @@ pub struct ElfFile {
     pub segments: Vec<ElfSegment>,
     /// The symbols that have a size, in order of address.
     pub symbols: Vec<ElfSymbol>,
-    content: MappedFile,
+    content: ReadOnlyFileMmap,
     /// The separate file with the debugging information, if a distribution's debug package has one.
-    debug_file: Option<MappedFile>,
+    debug_file: Option<ReadOnlyFileMmap>,
     unwind_tables: OnceCell<UnwindTables>,
     lines: OnceCell<Option<addr2line::Context<EndianRcSlice<LittleEndian>>>>,
 }
 
 impl ElfFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let content = MappedFile::map(&File::open(path)?)?;
+        let content = ReadOnlyFileMmap::map(&File::open(path)?)?;
         let file = object::File::parse(&*content).with_context(|| format!("cannot read {}", path.display()))?;
         let segments = file.segments().map(|segment| {
             let (offset, length) = segment.file_range();
@@ -151,10 +151,10 @@ fn read_symbols(file: &object::File) -> Vec<ElfSymbol> {
 }
 
 /// Opens the file in which a distribution's debug package keeps the stripped symbols, by the build id.
-fn separate_debug_file(file: &object::File) -> Option<MappedFile> {
+fn separate_debug_file(file: &object::File) -> Option<ReadOnlyFileMmap> {
     let id: String = file.build_id().ok()??.iter().map(|byte| format!("{byte:02x}")).collect();
     let (directory, name) = id.split_at_checked(2)?;
-    MappedFile::map(&File::open(format!("/usr/lib/debug/.build-id/{directory}/{name}.debug")).ok()?).ok()
+    ReadOnlyFileMmap::map(&File::open(format!("/usr/lib/debug/.build-id/{directory}/{name}.debug")).ok()?).ok()
 }
 
 /// Returns the architecture that an ELF file is for, if it is not x86-64. An error means that the content is not ELF.

@@ -67,9 +67,9 @@ pub fn read(pid: Pid) -> Result<Vec<MemoryMapping>> {
 
 /// The entry for one page in `/proc/PID/pagemap`.
 #[derive(Clone, Copy)]
-pub struct PageState(u64);
+pub struct ProcPagemapEntry(u64);
 
-impl PageState {
+impl ProcPagemapEntry {
     const EXCLUSIVE: u32 = 56;
     const FILE_OR_SHARED: u32 = 61;
     const SWAPPED: u32 = 62;
@@ -104,10 +104,10 @@ impl PageMap {
         Ok(Self(File::open(format!("/proc/{pid}/pagemap"))?))
     }
 
-    pub fn states(&self, range: &Range<u64>) -> Result<Vec<PageState>> {
+    pub fn states(&self, range: &Range<u64>) -> Result<Vec<ProcPagemapEntry>> {
         let mut bytes = vec![0; ((range.end - range.start) / PAGE_SIZE * 8) as usize];
         self.0.read_exact_at(&mut bytes, range.start / PAGE_SIZE * 8)?;
-        Ok(bytes.as_chunks().0.iter().map(|&word| PageState(u64::from_ne_bytes(word))).collect())
+        Ok(bytes.as_chunks().0.iter().map(|&word| ProcPagemapEntry(u64::from_ne_bytes(word))).collect())
     }
 }
 

@@ -47,9 +47,9 @@ pub fn data_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
 }
 
 /// The content of a file that nothing writes to any more, mapped into memory.
-pub struct MappedFile(Option<Mmap>);
+pub struct ReadOnlyFileMmap(Option<Mmap>);
 
-impl MappedFile {
+impl ReadOnlyFileMmap {
     pub fn map(file: &File) -> io::Result<Self> {
         if file.metadata()?.len() == 0 {
             return Ok(Self(None));
@@ -60,7 +60,7 @@ impl MappedFile {
     }
 }
 
-impl Deref for MappedFile {
+impl Deref for ReadOnlyFileMmap {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -69,12 +69,12 @@ impl Deref for MappedFile {
 }
 
 /// Memory that tracees map too. They may be running, so it is only ever copied in and out, and never borrowed.
-pub struct SharedMemory {
+pub struct TraceeSharedMemory {
     file: File,
     map: MmapRaw,
 }
 
-impl SharedMemory {
+impl TraceeSharedMemory {
     pub fn new(name: &str, size: u64) -> Result<Self> {
         let file = anonymous_file(name)?;
         file.set_len(size)?;

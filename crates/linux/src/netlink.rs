@@ -26,7 +26,7 @@ pub struct NetlinkSocket(OwnedFd);
 
 /// The settings of a new veth pair: two interfaces that are joined as if by a cable, one in the socket's network
 /// namespace and one in another.
-pub struct VethPair<'a> {
+pub struct VethPairConfig<'a> {
     /// The index of the end in the socket's namespace.
     pub index: u32,
     /// The index of the bridge that this end is a port of.
@@ -144,7 +144,7 @@ impl NetlinkSocket {
     }
 
     /// Makes a veth pair. The end in this namespace is up, and the peer is down.
-    pub fn add_veth_pair(&self, VethPair { index, bridge, peer, disable_gso }: VethPair) -> Result<()> {
+    pub fn add_veth_pair(&self, VethPairConfig { index, bridge, peer, disable_gso }: VethPairConfig) -> Result<()> {
         let mut peer_attributes = vec![
             LinkAttribute::IfName(peer.name.into()),
             LinkAttribute::Address(peer.mac_address.into()),

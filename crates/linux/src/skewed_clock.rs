@@ -4,7 +4,7 @@
 //! is shared with faultload. That code asks the kernel for the time and applies the [`ClockSkew`] stored beside it.
 
 use crate::elf::ElfFile;
-use crate::memory::{self, SharedMemory};
+use crate::memory::{self, TraceeSharedMemory};
 use crate::tracee::{TOOL_AREA, Tracee};
 use crate::{PAGE_SIZE, maps};
 use anyhow::{Context, Result};
@@ -169,8 +169,8 @@ impl ClockSkew {
 }
 
 /// The shared memory through which patched processes read skewed clocks. Forks of its creator share it too.
-pub struct SkewedClock {
-    memory: SharedMemory,
+pub struct ClockSkewSharedMemory {
+    memory: TraceeSharedMemory,
     /// The offset in the vDSO of each function that is replaced.
     entry_offsets: Vec<u64>,
 }
@@ -178,9 +178,9 @@ pub struct SkewedClock {
 /// The scale of the fixed-point number in which the shared memory stores a drift.
 const DRIFT_UNIT: f64 = (1u64 << 32) as f64;
 
-impl SkewedClock {
+impl ClockSkewSharedMemory {
     pub fn new() -> Result<Self> {
-        let mut memory = SharedMemory::new("clock", 2 * PAGE_SIZE)?;
+        let mut memory = TraceeSharedMemory::new("clock", 2 * PAGE_SIZE)?;
         memory.write(0, &faultload_skewed_clock);
         let mapping = maps::read(crate::process::Pid::this())?.into_iter().find(|mapping| mapping.is_named("[vdso]"));
         // Without a vDSO, programs make system calls to read the time.

@@ -1,6 +1,6 @@
 //! Implements the campaign framework's back end for a whole machine, and replays single faults.
 
-use crate::injector::{MachineInjection, MachineInjector, ProfiledMachine};
+use crate::injector::{MachineInjectionResult, MachineInjector, ProfiledMachine};
 use crate::manifest::MachineManifest;
 use crate::outcome::differences;
 use crate::plan;
@@ -21,7 +21,7 @@ const QEMU_FILE_SETTINGS: [&str; 8] =
 
 /// The settings of a fault injection campaign on a QEMU guest or a hardware board.
 #[derive(Clone)]
-pub struct MachineBackend {
+pub struct MachineCampaignBackend {
     pub spec: MachineCampaignSpec,
     /// The experiment's name, which default results files are called after.
     pub name: String,
@@ -40,7 +40,7 @@ fn possible_file_names(word: &str) -> impl Iterator<Item = &str> {
     std::iter::once(word).chain(values)
 }
 
-impl MachineBackend {
+impl MachineCampaignBackend {
     /// Lists the names of the files that the machine may use. Some of the names belong to no file.
     fn possible_inputs(&self) -> impl Iterator<Item = PathBuf> {
         let config = &self.spec.config;
@@ -62,7 +62,7 @@ impl MachineBackend {
     }
 }
 
-impl CampaignBackend for MachineBackend {
+impl CampaignBackend for MachineCampaignBackend {
     type Manifest = MachineManifest;
     type Resources = ();
     type GoldenRun = MachineGoldenRun;
@@ -135,7 +135,7 @@ pub fn replay(file: &ResultsFile, number: u64) -> Result<ReplayResult> {
     if let Some(difference) = differences(&manifest.golden_output, &machine.golden.output).next() {
         bail!("the machine has changed since the campaign: without a fault, {difference}");
     }
-    let MachineInjection { row, output } = machine.inject(number, fault)?;
+    let MachineInjectionResult { row, output } = machine.inject(number, fault)?;
     let differences = match row.difference {
         Some(_) => differences(&manifest.golden_output, &output).take(MAX_REPLAY_DIFFERENCES).collect(),
         None => Vec::new(),
@@ -159,7 +159,7 @@ mod tests {
             "qemu -kernel kernel.elf -drive format=raw,file=flash.bin,readonly=on -device loader,file=loaded.bin";
         let keys = json!({"qemu": Vec::from_iter(qemu.split(' ')), "end": "done"});
         let spec = serde_json::from_value(json!({"keys": keys, "directory": directory.path(), "seed": 1})).unwrap();
-        let backend = MachineBackend { spec, name: "test".into() };
+        let backend = MachineCampaignBackend { spec, name: "test".into() };
         assert_eq!(Vec::from_iter(backend.hash_inputs().unwrap().keys()), ["flash.bin", "kernel.elf", "loaded.bin"]);
         assert!(backend.ensure_not_input(&directory.path().join("flash.bin")).is_err());
     }

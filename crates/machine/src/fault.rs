@@ -5,7 +5,7 @@ use crate::symbols::MachineSymbolTable;
 use crate::target::{BLOCK_SIZE, MachineSession};
 use crate::thumb;
 use anyhow::{Context, Result, ensure};
-use results::{ExecutionRoute, InjectionModel, InjectionRecord, MemoryRegion};
+use results::{FaultedRunStrategy, InjectionRecord, MemoryRegionKind, RecordedFaultModelKind};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::time::Duration;
@@ -15,7 +15,7 @@ const UNWRITABLE_MEMORY: &str = "the memory there cannot be written";
 
 /// An address that is given as an offset from a symbol, so that it stays valid when the machine boots again.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SymbolicAddress {
+pub struct GuestSymbolicAddress {
     /// The symbol, or `None` if `offset` is a physical address.
     pub symbol: Option<String>,
     pub offset: u64,
@@ -34,7 +34,7 @@ pub enum MachineFaultAction {
     /// Flips bits of one byte of memory.
     Memory {
         #[serde(rename = "place")]
-        location: SymbolicAddress,
+        location: GuestSymbolicAddress,
         bits: Vec<u32>,
     },
     /// Replaces the instruction at the fault's breakpoint, to emulate a programming mistake.
@@ -58,7 +58,7 @@ pub enum MachineFaultAction {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FaultBreakpoint {
     // Format-1 manifests store these fields as an array, so their order must stay.
-    pub location: SymbolicAddress,
+    pub location: GuestSymbolicAddress,
     /// The execution of the instruction that triggers the fault, counting from 1.
     pub hit: u32,
 }
@@ -74,7 +74,7 @@ pub struct MachineFault {
 }
 
 /// Whether an attempt to apply a fault changed the machine.
-pub enum FaultApplyResult {
+pub enum MachineFaultApplyResult {
     Applied,
     /// The register was written but kept its value, as happens with reserved bits.
     NoEffect,
@@ -82,7 +82,7 @@ pub enum FaultApplyResult {
     NotApplied(&'static str),
 }
 
-impl SymbolicAddress {
+impl GuestSymbolicAddress {
     /// Returns the address that this stands for in the current boot.
     pub fn resolve(&self, symbols: &MachineSymbolTable) -> Result<u64> {
         let start = match &self.symbol {
@@ -93,7 +93,7 @@ impl SymbolicAddress {
     }
 }
 
-impl fmt::Display for SymbolicAddress {
+impl fmt::Display for GuestSymbolicAddress {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match &self.symbol {
             Some(name) => write!(output, "{name}+{:#x}", self.offset),
@@ -159,34 +159,34 @@ impl MachineFault {
         let row = InjectionRecord {
             id,
             fault: self.describe(),
-            route: ExecutionRoute::Timed,
+            route: FaultedRunStrategy::Timed,
             time_s: is_triggered_by_time.then_some(self.at.as_secs_f64()),
             ..InjectionRecord::default()
         };
         Ok(match &self.action {
             MachineFaultAction::Register { name, bits, .. } => InjectionRecord {
-                model: InjectionModel::Reg,
+                model: RecordedFaultModelKind::Reg,
                 register: Some(name.clone()),
                 bit: bits.iter().copied().min(),
                 ..row
             },
             MachineFaultAction::Memory { location, bits } => InjectionRecord {
-                model: InjectionModel::Mem,
+                model: RecordedFaultModelKind::Mem,
                 bit: bits.iter().copied().min(),
                 memory_address: Some(location.resolve(symbols)?),
-                region: location.symbol.is_none().then_some(MemoryRegion::Physical),
+                region: location.symbol.is_none().then_some(MemoryRegionKind::Physical),
                 variable: location.symbol.clone(),
                 variable_offset: location.symbol.is_some().then_some(location.offset),
                 ..row
             },
             MachineFaultAction::Mutant { kind, odc, old, .. } => InjectionRecord {
-                model: InjectionModel::Mutate,
+                model: RecordedFaultModelKind::Mutate,
                 kind: Some(kind.clone()),
                 odc: Some(odc.clone()),
                 opcode: mnemonic(old, processor),
                 ..row
             },
-            MachineFaultAction::BadBlock(_) => InjectionRecord { model: InjectionModel::Disk, ..row },
+            MachineFaultAction::BadBlock(_) => InjectionRecord { model: RecordedFaultModelKind::Disk, ..row },
         })
     }
 
@@ -200,7 +200,7 @@ impl MachineFault {
 
     /// Applies the fault to a machine that is halted where the fault is due, with the fault's core selected. A bad block
     /// is only marked here, and counts as injected once it has failed a transfer.
-    pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<FaultApplyResult> {
+    pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<MachineFaultApplyResult> {
         match &self.action {
             MachineFaultAction::Register { name, bits, .. } => flip_register(session, name, bits),
             MachineFaultAction::Memory { location, bits } => {
@@ -213,37 +213,49 @@ impl MachineFault {
                 }
                 match session.gdb.read_memory(address, 1)? {
                     Some(old) => patch_memory(session, address, &old, &flip_bits(&old, bits)),
-                    None => Ok(FaultApplyResult::NotApplied("the memory there could not be read at that moment")),
+                    None => {
+                        Ok(MachineFaultApplyResult::NotApplied("the memory there could not be read at that moment"))
+                    }
                 }
             }
             MachineFaultAction::Mutant { old, new, .. } => {
                 let address = session.gdb.program_counter()?;
                 if session.gdb.read_memory(address, old.len())?.as_ref() != Some(old) {
-                    return Ok(FaultApplyResult::NotApplied("the code there is not what it was in the golden run"));
+                    return Ok(MachineFaultApplyResult::NotApplied(
+                        "the code there is not what it was in the golden run",
+                    ));
                 }
                 patch_memory(session, address, old, new)
             }
             MachineFaultAction::BadBlock(number) => {
                 session.disk.as_ref().context("it has no disk")?.state().bad_block = Some(*number);
-                Ok(FaultApplyResult::Applied)
+                Ok(MachineFaultApplyResult::Applied)
             }
         }
     }
 }
 
-fn flip_register(session: &mut MachineSession, name: &str, bits: &[u32]) -> Result<FaultApplyResult> {
+fn flip_register(session: &mut MachineSession, name: &str, bits: &[u32]) -> Result<MachineFaultApplyResult> {
     let gdb = &mut session.gdb;
     let register = gdb.processor.find_register(name)?.clone();
     let old = gdb.read_register(&register)?;
     if !gdb.write_register(&register, &flip_bits(&old, bits))? {
-        return Ok(FaultApplyResult::NotApplied("the register cannot be written"));
+        return Ok(MachineFaultApplyResult::NotApplied("the register cannot be written"));
     }
-    Ok(if gdb.read_register(&register)? == old { FaultApplyResult::NoEffect } else { FaultApplyResult::Applied })
+    Ok(if gdb.read_register(&register)? == old {
+        MachineFaultApplyResult::NoEffect
+    } else {
+        MachineFaultApplyResult::Applied
+    })
 }
 
-fn patch_memory(session: &mut MachineSession, address: u64, old: &[u8], new: &[u8]) -> Result<FaultApplyResult> {
+fn patch_memory(session: &mut MachineSession, address: u64, old: &[u8], new: &[u8]) -> Result<MachineFaultApplyResult> {
     let is_written = session.patch_memory(address, old, new)?;
-    Ok(if is_written { FaultApplyResult::Applied } else { FaultApplyResult::NotApplied(UNWRITABLE_MEMORY) })
+    Ok(if is_written {
+        MachineFaultApplyResult::Applied
+    } else {
+        MachineFaultApplyResult::NotApplied(UNWRITABLE_MEMORY)
+    })
 }
 
 #[cfg(test)]
@@ -282,13 +294,16 @@ mod tests {
 
         let physical = memory_row("null");
         assert_eq!((&*physical.fault, physical.memory_address), ("bit 1 of 0xc", Some(12)));
-        assert_eq!((physical.region, physical.variable, physical.time_s), (Some(MemoryRegion::Physical), None, None));
+        assert_eq!(
+            (physical.region, physical.variable, physical.time_s),
+            (Some(MemoryRegionKind::Physical), None, None)
+        );
     }
 
     #[test]
     fn a_mutant_has_the_opcode_of_the_original_instruction() {
         let action = r#"{"Mutant": {"kind": "k", "odc": "o", "change": "c", "old": [117, 2], "new": [116, 2]}}"#;
         let mutant = row(&format!(r#"{{"at": {{"secs": 0, "nanos": 0}}, "blow": {action}}}"#));
-        assert_eq!((mutant.model, mutant.opcode.as_deref()), (InjectionModel::Mutate, Some("jne")));
+        assert_eq!((mutant.model, mutant.opcode.as_deref()), (RecordedFaultModelKind::Mutate, Some("jne")));
     }
 }

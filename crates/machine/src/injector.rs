@@ -7,7 +7,7 @@ use crate::run::MachineRun;
 use crate::spec::MachineCampaignSpec;
 use crate::target::{TargetMachine, ensure_not_interrupted};
 use anyhow::{Context, Result};
-use campaign::{FaultInjector, WorkerPool};
+use campaign::{CampaignFaultInjector, CampaignWorkerPool};
 use results::InjectionRecord;
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub struct ProfiledMachine {
 }
 
 /// The result of one faulted run of a machine.
-pub struct MachineInjection {
+pub struct MachineInjectionResult {
     /// The results row, still without its source line.
     pub row: InjectionRecord,
     /// The console output, in the form in which it is compared with the golden run's.
@@ -38,12 +38,12 @@ impl ProfiledMachine {
         Ok(Self { golden: MachineGoldenProfile::record(&target, &judge)?, target, judge })
     }
 
-    pub fn inject(&self, id: u64, fault: &MachineFault) -> Result<MachineInjection> {
+    pub fn inject(&self, id: u64, fault: &MachineFault) -> Result<MachineInjectionResult> {
         let default_timeout = HANG_FACTOR * self.golden.longest_time + HANG_MARGIN;
         let timeout = self.target.config.timeout.map_or(default_timeout, |timeout| timeout.0);
         let mut run = MachineRun::start(&self.target, &self.judge, timeout)?;
         let row = run.inject(id, fault, &self.golden.output).with_context(|| format!("fault {id}"))?;
-        Ok(MachineInjection { row, output: self.judge.comparable_output(&run.session.console.text) })
+        Ok(MachineInjectionResult { row, output: self.judge.comparable_output(&run.session.console.text) })
     }
 
     /// Returns a function that fills in a row's source file and line from its address.
@@ -63,17 +63,17 @@ pub struct MachineInjector {
     pub faults: Vec<MachineFault>,
 }
 
-impl FaultInjector for MachineInjector {
+impl CampaignFaultInjector for MachineInjector {
     type Request = u64;
     type Report = Box<InjectionRecord>;
     type Worker = ();
     type PoolGuard = ();
 
-    fn start_workers(&mut self, fault_count: u64) -> Result<WorkerPool<(), ()>> {
+    fn start_workers(&mut self, fault_count: u64) -> Result<CampaignWorkerPool<(), ()>> {
         let target = &self.machine.target;
         let default_count = if target.is_guest() { linux::process::allowed_cores()?.len() } else { 1 };
         let count = target.config.j.unwrap_or(default_count).min(fault_count as usize);
-        Ok(WorkerPool { workers: vec![(); count], guard: () })
+        Ok(CampaignWorkerPool { workers: vec![(); count], guard: () })
     }
 
     fn requests(&self, ids: impl Iterator<Item = u64> + Send) -> impl Iterator<Item = u64> + Send {

@@ -22,6 +22,6 @@ mod symbols;
 mod target;
 mod thumb;
 
-pub use backend::{MachineBackend, replay};
+pub use backend::{MachineCampaignBackend, replay};
 pub use manifest::{MachineManifest, is_machine_campaign};
 pub use spec::{MachineCampaignSpec, schema};

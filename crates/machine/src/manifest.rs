@@ -1,7 +1,7 @@
 //! What a results file keeps of a machine's campaign, so that it can be resumed, merged and replayed.
 
 use crate::fault::{MachineFault, MachineFaultAction};
-use crate::spec::{MachineCampaignSpec, MachineConfig};
+use crate::spec::{MachineCampaignConfig, MachineCampaignSpec};
 use anyhow::Result;
 use campaign::{CampaignIdentityField, CampaignManifest, CampaignShard};
 use results::{CampaignMetadata, GoldenRunCost, ResultsFile};
@@ -73,7 +73,7 @@ impl CampaignManifest for MachineManifest {
 
     fn identity_fields(&self) -> Vec<CampaignIdentityField> {
         // Shards may run on hosts of different sizes, and each on a board of its own.
-        let shared_config = MachineConfig { j: None, gdb: None, serial: None, ..self.spec.config.clone() };
+        let shared_config = MachineCampaignConfig { j: None, gdb: None, serial: None, ..self.spec.config.clone() };
         let inputs = self.input_hashes.iter().map(|(name, hash)| (name.clone(), json!(hash)));
         let faults: Vec<_> = self.faults.iter().map(without_measured_parts).collect();
         vec![

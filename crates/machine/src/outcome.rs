@@ -5,7 +5,7 @@
 //! pattern has detected the fault. Any other run is silent data corruption.
 
 use crate::crash::MachineCrash;
-use crate::spec::{MachineConfig, compile_pattern};
+use crate::spec::{MachineCampaignConfig, compile_pattern};
 use anyhow::Result;
 use regex::Regex;
 use results::{InjectionOutcome, InjectionRecord};
@@ -80,7 +80,7 @@ fn compile_patterns(given: Option<&[String]>, default: &[&str]) -> Result<Vec<Re
 }
 
 impl ConsoleOutcomeJudge {
-    pub fn new(config: &MachineConfig) -> Result<Self> {
+    pub fn new(config: &MachineCampaignConfig) -> Result<Self> {
         Ok(Self {
             end: compile_pattern(&config.end)?,
             crashes: compile_patterns(config.crash.as_deref(), &DEFAULT_CRASH_PATTERNS)?,

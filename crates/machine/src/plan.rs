@@ -1,9 +1,9 @@
 //! Draws the faults of a machine's campaign from its seed. Each fault has a random stream of its own, so it depends
 //! only on the seed, its model, its number within that model, and what the golden run offers.
 
-use crate::fault::{FaultBreakpoint, MachineFault, MachineFaultAction, SymbolicAddress};
+use crate::fault::{FaultBreakpoint, GuestSymbolicAddress, MachineFault, MachineFaultAction};
 use crate::profile::{MachineFaultTargets, MachineGoldenProfile};
-use crate::spec::{MachineConfig, MachineFaultModel};
+use crate::spec::{MachineCampaignConfig, MachineFaultModel};
 use anyhow::{Context, Result, ensure};
 use rng::SeededRng;
 use std::time::Duration;
@@ -12,8 +12,8 @@ use std::time::Duration;
 const DEFAULT_FAULTS: u64 = 100;
 
 /// The inputs from which a machine's faults are drawn.
-struct FaultPlanner<'a> {
-    config: &'a MachineConfig,
+struct MachineFaultPlanner<'a> {
+    config: &'a MachineCampaignConfig,
     seed: u64,
     golden: &'a MachineGoldenProfile,
     targets: &'a MachineFaultTargets,
@@ -21,18 +21,18 @@ struct FaultPlanner<'a> {
 
 /// Plans all faults of a campaign, in the order of their ids.
 pub fn draw_faults(
-    config: &MachineConfig,
+    config: &MachineCampaignConfig,
     seed: u64,
     golden: &MachineGoldenProfile,
     targets: &MachineFaultTargets,
 ) -> Result<Vec<MachineFault>> {
-    let planner = FaultPlanner { config, seed, golden, targets };
+    let planner = MachineFaultPlanner { config, seed, golden, targets };
     let mut faults = Vec::new();
     for model in config.models() {
         faults.extend(match model {
-            MachineFaultModel::Reg => planner.draw_random(model, FaultPlanner::draw_register_flip)?,
-            MachineFaultModel::Mem => planner.draw_random(model, FaultPlanner::draw_memory_flip)?,
-            MachineFaultModel::Disk => planner.draw_random(model, FaultPlanner::draw_bad_block)?,
+            MachineFaultModel::Reg => planner.draw_random(model, MachineFaultPlanner::draw_register_flip)?,
+            MachineFaultModel::Mem => planner.draw_random(model, MachineFaultPlanner::draw_memory_flip)?,
+            MachineFaultModel::Disk => planner.draw_random(model, MachineFaultPlanner::draw_bad_block)?,
             MachineFaultModel::Mutate => planner.choose_mutants()?,
         });
     }
@@ -43,14 +43,19 @@ fn pick_one<T: Clone>(choices: &[T], rng: &mut SeededRng) -> Option<T> {
     choices.get(rng.below(choices.len() as u64) as usize).cloned()
 }
 
-impl FaultPlanner<'_> {
+impl MachineFaultPlanner<'_> {
     /// Returns the random stream of a model's fault with the given index.
     fn rng(&self, model: MachineFaultModel, index: u64) -> SeededRng {
         SeededRng::new(self.seed, (model as u64) << 32 | index)
     }
 
     /// Builds a fault. The user's `at` takes precedence over `default_time`.
-    fn fault(&self, action: MachineFaultAction, site: Option<SymbolicAddress>, default_time: Duration) -> MachineFault {
+    fn fault(
+        &self,
+        action: MachineFaultAction,
+        site: Option<GuestSymbolicAddress>,
+        default_time: Duration,
+    ) -> MachineFault {
         MachineFault {
             at: self.config.at.map_or(default_time, |time| time.0),
             breakpoint: site.map(|location| FaultBreakpoint { location, hit: self.config.hit.unwrap_or(1) }),
@@ -95,7 +100,7 @@ impl FaultPlanner<'_> {
     fn draw_memory_flip(&self, rng: &mut SeededRng) -> Result<MachineFaultAction> {
         let chosen = rng.choose_weighted(&self.targets.regions, |region| region.size);
         let (region, offset) = chosen.context("there is no memory")?;
-        let location = SymbolicAddress { offset: region.start.offset + offset, ..region.start.clone() };
+        let location = GuestSymbolicAddress { offset: region.start.offset + offset, ..region.start.clone() };
         Ok(MachineFaultAction::Memory { location, bits: self.draw_bits(u8::BITS, rng) })
     }
 

@@ -1,9 +1,9 @@
 //! Profiles a machine in runs without a fault: its correct output, its duration, and the places that faults can hit.
 
-use crate::fault::{MachineFaultAction, SymbolicAddress};
-use crate::gdb::{ProcessorDescription, RegisterDescription};
+use crate::fault::{GuestSymbolicAddress, MachineFaultAction};
+use crate::gdb::{GdbRegisterDescription, ProcessorDescription};
 use crate::outcome::{ConsoleOutcomeJudge, MachineRunTermination, differences};
-use crate::run::{MachineRun, MachineRunStop};
+use crate::run::{MachineRun, MachineRunStopReason};
 use crate::spec::{MachineFaultModel, parse_address_range};
 use crate::target::TargetMachine;
 use crate::thumb;
@@ -28,27 +28,27 @@ pub struct MachineGoldenProfile {
 /// The registers, memory and instructions of a machine from which its faults are drawn.
 #[derive(Default)]
 pub struct MachineFaultTargets {
-    pub registers: Vec<RegisterDescription>,
-    pub regions: Vec<TargetRegion>,
+    pub registers: Vec<GdbRegisterDescription>,
+    pub regions: Vec<MachineMemoryTarget>,
     /// The executed instructions of the functions that `in` names.
-    pub sites: Vec<SymbolicAddress>,
-    pub mutants: Vec<MutantCandidate>,
+    pub sites: Vec<GuestSymbolicAddress>,
+    pub mutants: Vec<MachineMutationCandidate>,
 }
 
 /// A range of a machine's memory in which bits may be flipped.
-pub struct TargetRegion {
-    pub start: SymbolicAddress,
+pub struct MachineMemoryTarget {
+    pub start: GuestSymbolicAddress,
     pub size: u64,
 }
 
 /// One possible mutation of one instruction in a machine's code.
-pub struct MutantCandidate {
-    pub site: SymbolicAddress,
+pub struct MachineMutationCandidate {
+    pub site: GuestSymbolicAddress,
     pub action: MachineFaultAction,
 }
 
 /// A function that `in` names, with the instructions that a golden run has executed in it.
-struct TracedFunction<'a> {
+struct ProfiledGuestFunction<'a> {
     name: &'a str,
     range: Range<u64>,
     /// The machine code, which is read when the function is first called.
@@ -125,12 +125,12 @@ fn instruction_offsets(code: &[u8], processor: &ProcessorDescription) -> Vec<u64
     }
 }
 
-impl TracedFunction<'_> {
-    fn site(&self, offset: u64) -> SymbolicAddress {
-        SymbolicAddress { symbol: Some(self.name.into()), offset }
+impl ProfiledGuestFunction<'_> {
+    fn site(&self, offset: u64) -> GuestSymbolicAddress {
+        GuestSymbolicAddress { symbol: Some(self.name.into()), offset }
     }
 
-    fn mutant(&self, offset: u64, mutation: CodeMutation) -> MutantCandidate {
+    fn mutant(&self, offset: u64, mutation: CodeMutation) -> MachineMutationCandidate {
         let action = MachineFaultAction::Mutant {
             kind: mutation.kind.into(),
             odc: mutation.odc_type.into(),
@@ -138,10 +138,10 @@ impl TracedFunction<'_> {
             old: self.code[offset as usize..][..mutation.bytes.len()].into(),
             new: mutation.bytes,
         };
-        MutantCandidate { site: self.site(offset), action }
+        MachineMutationCandidate { site: self.site(offset), action }
     }
 
-    fn thumb_mutants(&self) -> Vec<MutantCandidate> {
+    fn thumb_mutants(&self) -> Vec<MachineMutationCandidate> {
         let instructions = thumb::split_instructions(&self.code).into_iter();
         let mut executed: BTreeMap<_, _> =
             instructions.map(|instruction| (instruction.offset as u64, instruction.halfwords)).collect();
@@ -154,7 +154,7 @@ impl TracedFunction<'_> {
         mutants
     }
 
-    fn x86_mutants(&self) -> Vec<MutantCandidate> {
+    fn x86_mutants(&self) -> Vec<MachineMutationCandidate> {
         let mut coverage = InstructionCoverage::from_code(&self.code, 0);
         coverage.executed.retain(|offset, _| self.executed_offsets.contains(offset));
         let mut mutants = Vec::new();
@@ -168,9 +168,9 @@ impl TracedFunction<'_> {
     }
 }
 
-impl TargetRegion {
+impl MachineMemoryTarget {
     fn physical(range: Range<u64>) -> Self {
-        Self { start: SymbolicAddress { symbol: None, offset: range.start }, size: range.end - range.start }
+        Self { start: GuestSymbolicAddress { symbol: None, offset: range.start }, size: range.end - range.start }
     }
 
     /// Resolves an entry of the `region` key, which is a range of physical addresses or a symbol.
@@ -179,7 +179,7 @@ impl TargetRegion {
             return Ok(Self::physical(range));
         }
         let range = target.symbols.range_of(name)?;
-        Ok(Self { start: SymbolicAddress { symbol: Some(name.into()), offset: 0 }, size: range.end - range.start })
+        Ok(Self { start: GuestSymbolicAddress { symbol: Some(name.into()), offset: 0 }, size: range.end - range.start })
     }
 }
 
@@ -194,11 +194,11 @@ impl MachineFaultTargets {
         } else {
             config.registers.iter().map(|name| processor.find_register(name).cloned()).collect::<Result<_>>()?
         };
-        let regions = config.region.iter().map(|name| TargetRegion::resolve(name, target));
+        let regions = config.region.iter().map(|name| MachineMemoryTarget::resolve(name, target));
         let mut regions = regions.collect::<Result<Vec<_>>>().context("region")?;
         if regions.is_empty() && config.has_model(MachineFaultModel::Mem) {
             let listing = run.session.gdb.monitor("info mtree -f")?;
-            regions.extend(parse_ram_ranges(&listing).into_iter().map(TargetRegion::physical));
+            regions.extend(parse_ram_ranges(&listing).into_iter().map(MachineMemoryTarget::physical));
             ensure!(!regions.is_empty(), "QEMU does not say where the guest's RAM is; give region");
         }
         let mutates = config.has_model(MachineFaultModel::Mutate);
@@ -236,21 +236,21 @@ fn trace_functions<'a>(
     run: &mut MachineRun,
     target: &'a TargetMachine,
     judge: &ConsoleOutcomeJudge,
-) -> Result<Vec<TracedFunction<'a>>> {
+) -> Result<Vec<ProfiledGuestFunction<'a>>> {
     let mut functions = Vec::new();
     for name in target.config.scope.iter() {
         let range = target.symbols.range_of(name).context("in")?;
         run.session.gdb.set_breakpoint(range.start)?;
-        functions.push(TracedFunction { name, range, code: Vec::new(), executed_offsets: BTreeSet::new() });
+        functions.push(ProfiledGuestFunction { name, range, code: Vec::new(), executed_offsets: BTreeSet::new() });
     }
     let termination = loop {
         let address = match run.run_until(None)? {
-            MachineRunStop::Breakpoint(address) => address,
-            MachineRunStop::Ended(termination) => break termination,
-            MachineRunStop::TimeReached => continue,
+            MachineRunStopReason::Breakpoint(address) => address,
+            MachineRunStopReason::Ended(termination) => break termination,
+            MachineRunStopReason::TimeReached => continue,
         };
         let function = functions.iter_mut().find(|function| function.range.contains(&address));
-        let TracedFunction { name, range, code, executed_offsets } =
+        let ProfiledGuestFunction { name, range, code, executed_offsets } =
             function.with_context(|| format!("the machine halted at {address:#x}"))?;
         let gdb = &mut run.session.gdb;
         gdb.clear_breakpoint(address)?;

@@ -1,7 +1,7 @@
 //! One run of a machine from its start point to its end, with or without a fault.
 
 use crate::crash::MachineCrash;
-use crate::fault::{FaultApplyResult, FaultBreakpoint, MachineFault, MachineFaultAction};
+use crate::fault::{FaultBreakpoint, MachineFault, MachineFaultAction, MachineFaultApplyResult};
 use crate::gdb::MachineStopReason;
 use crate::outcome::{ConsoleOutcomeJudge, MachineRunTermination};
 use crate::target::{MachineEvent, MachineSession, TargetMachine};
@@ -49,7 +49,7 @@ struct ConsolePatternMatches {
 }
 
 /// The reason why a machine's run has paused or ended.
-pub enum MachineRunStop {
+pub enum MachineRunStopReason {
     /// The machine is halted at the time that the caller asked for.
     TimeReached,
     /// The machine is halted at this address, where the caller has set a breakpoint.
@@ -122,8 +122,8 @@ impl<'a> MachineRun<'a> {
     }
 
     /// Runs the machine until it ends, reaches a breakpoint, or has run for `pause_at` in total.
-    pub fn run_until(&mut self, pause_at: Option<Duration>) -> Result<MachineRunStop> {
-        use MachineRunStop::Ended;
+    pub fn run_until(&mut self, pause_at: Option<Duration>) -> Result<MachineRunStopReason> {
+        use MachineRunStopReason::Ended;
         use MachineRunTermination::{Crashed, Finished, SilentAfterError, TimedOut};
         self.session.resume()?;
         loop {
@@ -140,9 +140,9 @@ impl<'a> MachineRun<'a> {
                 MachineEvent::Crashed(crash) => Ended(Crashed(crash)),
                 MachineEvent::Breakpoint(address) => match self.crash_function_at(address) {
                     Some(function) => Ended(Crashed(MachineCrash::new(format!("came to {function}")))),
-                    None => MachineRunStop::Breakpoint(address),
+                    None => MachineRunStopReason::Breakpoint(address),
                 },
-                MachineEvent::TimedOut if Some(deadline) == pause_at => MachineRunStop::TimeReached,
+                MachineEvent::TimedOut if Some(deadline) == pause_at => MachineRunStopReason::TimeReached,
                 MachineEvent::TimedOut if self.matches.crash_or_error && self.has_fallen_silent() => {
                     Ended(SilentAfterError)
                 }
@@ -159,9 +159,9 @@ impl<'a> MachineRun<'a> {
     /// Runs the machine to the end of the run.
     pub fn finish(&mut self) -> Result<MachineRunTermination> {
         let termination = match self.run_until(None)? {
-            MachineRunStop::Ended(termination) => termination,
+            MachineRunStopReason::Ended(termination) => termination,
             // A board also halts at a breakpoint instruction in its own code.
-            MachineRunStop::Breakpoint(_) | MachineRunStop::TimeReached => {
+            MachineRunStopReason::Breakpoint(_) | MachineRunStopReason::TimeReached => {
                 MachineRunTermination::Crashed(MachineCrash::unexpected_halt())
             }
         };
@@ -173,7 +173,7 @@ impl<'a> MachineRun<'a> {
 
     /// Runs the machine to the point where a fault is due, and returns whether it got there.
     fn advance_to_fault(&mut self, fault: &MachineFault) -> Result<bool> {
-        if !fault.at.is_zero() && !matches!(self.run_until(Some(fault.at))?, MachineRunStop::TimeReached) {
+        if !fault.at.is_zero() && !matches!(self.run_until(Some(fault.at))?, MachineRunStopReason::TimeReached) {
             return Ok(false);
         }
         let Some(FaultBreakpoint { location, hit }) = &fault.breakpoint else { return Ok(true) };
@@ -183,7 +183,7 @@ impl<'a> MachineRun<'a> {
             if earlier_hits > 0 && self.session.gdb.step_over(address)? != MachineStopReason::Trapped {
                 return Ok(false);
             }
-            if !matches!(self.run_until(None)?, MachineRunStop::Breakpoint(reached) if reached == address) {
+            if !matches!(self.run_until(None)?, MachineRunStopReason::Breakpoint(reached) if reached == address) {
                 return Ok(false);
             }
         }
@@ -194,7 +194,7 @@ impl<'a> MachineRun<'a> {
     }
 
     /// Applies a fault that is due, and records in the row where the machine was.
-    fn apply_fault(&mut self, fault: &MachineFault, row: &mut InjectionRecord) -> Result<FaultApplyResult> {
+    fn apply_fault(&mut self, fault: &MachineFault, row: &mut InjectionRecord) -> Result<MachineFaultApplyResult> {
         let halted_at = self.session.gdb.program_counter()?;
         if let Some(draw) = fault.core_draw() {
             row.thread = Some(self.session.gdb.select_core(draw)?);
@@ -225,11 +225,11 @@ impl<'a> MachineRun<'a> {
         }
         self.timeout = hang_limit + self.session.elapsed();
         match self.apply_fault(fault, &mut row)? {
-            FaultApplyResult::Applied => {}
-            FaultApplyResult::NoEffect => {
+            MachineFaultApplyResult::Applied => {}
+            MachineFaultApplyResult::NoEffect => {
                 return Ok(not_injected(InjectionRecord { no_effect: true, ..row }, "the register kept its value"));
             }
-            FaultApplyResult::NotApplied(reason) => return Ok(not_injected(row, reason)),
+            MachineFaultApplyResult::NotApplied(reason) => return Ok(not_injected(row, reason)),
         }
         let termination = match self.finish()? {
             MachineRunTermination::TimedOut(_) => MachineRunTermination::TimedOut(hang_limit),

@@ -5,7 +5,7 @@ use regex::{Regex, RegexBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{ConfigDuration, StringList};
-use spec::{ExperimentSource, ValidationError, ValidationResult};
+use spec::{ConfigKeyValidationError, ExperimentSource, ValidationResult};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -43,7 +43,7 @@ impl MachineFaultModel {
 /// A fault injection campaign on a whole machine, which is a QEMU guest or a hardware board. It is used instead of nodes.
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct MachineConfig {
+pub struct MachineCampaignConfig {
     /// The QEMU command, as a list of words. faultload adds the options for the serial port, the debugger and the disk.
     #[serde(default)]
     pub qemu: Vec<String>,
@@ -116,7 +116,7 @@ pub struct MachineConfig {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct MachineCampaignSpec {
     #[serde(rename = "keys")]
-    pub(crate) config: MachineConfig,
+    pub(crate) config: MachineCampaignConfig,
     /// The directory that the table's paths are relative to.
     pub(crate) directory: PathBuf,
     pub seed: u64,
@@ -125,7 +125,7 @@ pub struct MachineCampaignSpec {
 /// Returns the JSON Schema of the `[machine]` table.
 pub fn schema() -> serde_json::Value {
     let settings = schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-    settings.into_generator().subschema_for::<MachineConfig>().to_value()
+    settings.into_generator().subschema_for::<MachineCampaignConfig>().to_value()
 }
 
 /// Compiles a regular expression for the console, in which `^` and `$` match at every line.
@@ -156,7 +156,7 @@ impl MachineCampaignSpec {
     ) -> Result<Self> {
         #[derive(Deserialize)]
         struct MachineExperimentFile {
-            machine: MachineConfig,
+            machine: MachineCampaignConfig,
         }
         let MachineExperimentFile { machine: config } = source.deserialize(vars)?;
         config.validate().map_err(|error| source.locate_error(error))?;
@@ -165,15 +165,15 @@ impl MachineCampaignSpec {
 }
 
 /// Builds the error for a key of the `[machine]` table. The empty key stands for the table itself.
-fn error_at(key: &str, message: impl Into<String>) -> ValidationError {
-    ValidationError { key: format!("machine/{key}"), message: message.into() }
+fn error_at(key: &str, message: impl Into<String>) -> ConfigKeyValidationError {
+    ConfigKeyValidationError { key: format!("machine/{key}"), message: message.into() }
 }
 
 fn require(condition: bool, key: &str, message: impl Into<String>) -> ValidationResult {
     if condition { Ok(()) } else { Err(error_at(key, message)) }
 }
 
-impl MachineConfig {
+impl MachineCampaignConfig {
     /// Returns the campaign's fault models, in the order in which their faults are numbered.
     pub fn models(&self) -> Vec<MachineFaultModel> {
         MachineFaultModel::VARIANTS.iter().copied().filter(|&model| self.has_model(model)).collect()

@@ -23,8 +23,8 @@ pub struct ThumbInstruction {
 }
 
 /// The kinds of Thumb instruction that can be mutated.
-enum MutableInstruction {
-    ConditionalBranch(ConditionalBranch),
+enum MutatableThumbInstructionKind {
+    ConditionalBranch(ThumbConditionalBranch),
     /// The instruction `cbz` or `cbnz`.
     CompareAndBranch {
         if_nonzero: bool,
@@ -39,7 +39,7 @@ enum MutableInstruction {
 }
 
 /// The decoded fields of a Thumb conditional branch.
-struct ConditionalBranch {
+struct ThumbConditionalBranch {
     condition: u16,
     /// The position of the condition code in the first halfword.
     condition_shift: u16,
@@ -62,18 +62,18 @@ pub fn split_instructions(code: &[u8]) -> Vec<ThumbInstruction> {
 
 /// Returns the mnemonic of the first instruction in `code`, if it is one that can be mutated.
 pub fn mnemonic(code: &[u8]) -> Option<String> {
-    Some(MutableInstruction::decode(&split_instructions(code).first()?.halfwords)?.mnemonic())
+    Some(MutatableThumbInstructionKind::decode(&split_instructions(code).first()?.halfwords)?.mnemonic())
 }
 
 fn branch_mnemonic(condition: u16) -> String {
     format!("b{}", CONDITIONS[usize::from(condition)])
 }
 
-impl MutableInstruction {
+impl MutatableThumbInstructionKind {
     fn decode(halfwords: &[u16]) -> Option<Self> {
         let branch = |first: u16, condition_shift: u16, sign_bit: u16| {
             let condition = first >> condition_shift & 15;
-            let branch = ConditionalBranch { condition, condition_shift, is_forward: first & sign_bit == 0 };
+            let branch = ThumbConditionalBranch { condition, condition_shift, is_forward: first & sign_bit == 0 };
             // The two highest codes are not conditions, and encode other instructions.
             (usize::from(condition) < CONDITIONS.len()).then_some(Self::ConditionalBranch(branch))
         };
@@ -130,7 +130,7 @@ fn overwrites_result(halfwords: &[u16]) -> bool {
     matches!(only & 0xff00, 0x2000 | 0x4800) || (only & 0xff87 == 0x4600 && only & 0x78 != 0)
 }
 
-fn branch_mutations(branch: &ConditionalBranch, halfwords: &[u16]) -> Vec<CodeMutation> {
+fn branch_mutations(branch: &ThumbConditionalBranch, halfwords: &[u16]) -> Vec<CodeMutation> {
     let mnemonic = branch_mnemonic(branch.condition);
     let with_condition = |condition: u16| {
         let mut edited = halfwords.to_vec();
@@ -161,20 +161,20 @@ fn branch_mutations(branch: &ConditionalBranch, halfwords: &[u16]) -> Vec<CodeMu
 /// Lists the mutations of one instruction, given the instruction that follows it. The description of each change starts
 /// with the original instruction.
 pub fn mutations(halfwords: &[u16], next: Option<&[u16]>) -> Vec<CodeMutation> {
-    let Some(instruction) = MutableInstruction::decode(halfwords) else { return Vec::new() };
+    let Some(instruction) = MutatableThumbInstructionKind::decode(halfwords) else { return Vec::new() };
     let mnemonic = instruction.mnemonic();
     let first = halfwords[0];
     match instruction {
-        MutableInstruction::ConditionalBranch(branch) => branch_mutations(&branch, halfwords),
-        MutableInstruction::CompareAndBranch { if_nonzero } => {
-            let opposite = MutableInstruction::CompareAndBranch { if_nonzero: !if_nonzero }.mnemonic();
+        MutatableThumbInstructionKind::ConditionalBranch(branch) => branch_mutations(&branch, halfwords),
+        MutatableThumbInstructionKind::CompareAndBranch { if_nonzero } => {
+            let opposite = MutatableThumbInstructionKind::CompareAndBranch { if_nonzero: !if_nonzero }.mnemonic();
             let change = format!("`{mnemonic}` becomes `{opposite}`");
             vec![
                 mutation("wrong branch condition", "checking", change, &[first ^ BRANCH_IF_NONZERO]),
                 omission("missing if", "checking", &mnemonic, halfwords),
             ]
         }
-        MutableInstruction::Immediate { .. } => {
+        MutatableThumbInstructionKind::Immediate { .. } => {
             let register = first >> 8 & 7;
             let constant = first & 0xff;
             let wrong_constant = (constant + 1) & 0xff;
@@ -182,13 +182,13 @@ pub fn mutations(halfwords: &[u16], next: Option<&[u16]>) -> Vec<CodeMutation> {
             let odc_type = if mnemonic == "cmp" { "checking" } else { "assignment" };
             vec![mutation("wrong constant", odc_type, change, &[first & 0xff00 | wrong_constant])]
         }
-        MutableInstruction::Store | MutableInstruction::WideStore => {
+        MutatableThumbInstructionKind::Store | MutatableThumbInstructionKind::WideStore => {
             vec![omission("missing assignment", "assignment", &mnemonic, halfwords)]
         }
-        MutableInstruction::Call if next.is_some_and(overwrites_result) => {
+        MutatableThumbInstructionKind::Call if next.is_some_and(overwrites_result) => {
             vec![omission("missing call", "algorithm", &mnemonic, halfwords)]
         }
-        MutableInstruction::Call => Vec::new(),
+        MutatableThumbInstructionKind::Call => Vec::new(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a fault model knows about its campaign.
 
-use crate::CampaignSpec;
+use crate::ProgramCampaignSpec;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use tracer::objects::ElfCache;
 /// The campaign's options and the shared caches from which every fault model is built.
 #[derive(Clone)]
 pub struct FaultModelContext {
-    pub spec: Rc<CampaignSpec>,
+    pub spec: Rc<ProgramCampaignSpec>,
     pub objects: ElfCache,
     /// Whether the campaign is in timed mode, where runs are native and may have several threads and processes.
     pub timed: bool,

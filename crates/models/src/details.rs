@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 /// Where a fault hits. A field is `None` if it does not apply to the fault's model.
 #[derive(Clone, Default)]
-pub struct FaultDetails {
+pub struct FaultHitLocation {
     /// The register, named as the instruction or the fault list names it, in lower case.
     pub register: Option<String>,
     /// The lowest of the faulted bits, counted within the register, the instruction, the byte at `memory_address`, the

@@ -2,8 +2,8 @@
 
 use crate::mutant::CodeMutant;
 use crate::{
-    CampaignSpec, FaultDetails, FaultModelName, ResourceLimitFault, ResourceLimitKind, SyscallFault, WordBitFlip, bits,
-    calls,
+    FaultHitLocation, FaultModelName, ProgramCampaignSpec, ProgramResourceLimitFault, ProgramSyscallFault,
+    ResourceLimitKind, WordBitFlip, bits, calls,
 };
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -12,8 +12,8 @@ use tracer::hook::InjectionHook;
 
 /// The faults that a model has enumerated from a golden run.
 #[derive(Default)]
-pub struct FaultListing {
-    pub faults: Vec<ListedFault>,
+pub struct EnumeratedModelFaults {
+    pub faults: Vec<EnumeratedProgramFault>,
     /// The number of calls in the golden run at which a permanent fault may have to stop the program.
     pub calls: u64,
     /// A caveat for the user, such as that only a sample of the calls is faulted.
@@ -22,24 +22,24 @@ pub struct FaultListing {
 
 /// An enumerated fault, with the point of the run at which it is injected.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ListedFault {
+pub struct EnumeratedProgramFault {
     /// The number of instructions before the fault. In timed mode, the number of earlier calls with the same match key.
     pub moment: u64,
     #[serde(rename = "shot")]
-    pub fault: PlannedFault,
+    pub fault: PlannedProgramFault,
 }
 
 /// A fault that is ready to be injected: its action, and its description for the results.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct PlannedFault {
-    pub label: FaultLabel,
+pub struct PlannedProgramFault {
+    pub label: FaultDescriptionColumns,
     #[serde(rename = "blow")]
-    pub action: FaultAction,
+    pub action: ProgramFaultAction,
 }
 
 /// The columns of a results row that describe the fault itself.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct FaultLabel {
+pub struct FaultDescriptionColumns {
     /// The description that users read, such as `write(out.txt) fails with ENOSPC`.
     pub fault: String,
     /// The model that the row names, if that is not the model which listed the fault.
@@ -56,39 +56,39 @@ pub struct FaultLabel {
     pub level: Option<f64>,
     /// The typed facts about the fault. Plans do not store them: they are worked out when the fault is injected.
     #[serde(skip)]
-    pub details: FaultDetails,
+    pub details: FaultHitLocation,
 }
 
 /// The change that a fault makes to a run, in a form that can be stored and sent to a worker.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum FaultAction {
+pub enum ProgramFaultAction {
     Flip(WordBitFlip),
-    Bus(bits::BusPinFault),
-    SystemCall(SyscallFault),
+    Bus(bits::MemoryBusPinFault),
+    SystemCall(ProgramSyscallFault),
     Return(calls::FunctionReturnFault),
     Mutant(CodeMutant),
     #[serde(rename = "Shortage")]
-    ResourceLimit(ResourceLimitFault),
+    ResourceLimit(ProgramResourceLimitFault),
 }
 
-impl PlannedFault {
+impl PlannedProgramFault {
     /// The fault's label, with the details that follow from its action without a run.
-    pub fn row_label(&self) -> FaultLabel {
+    pub fn row_label(&self) -> FaultDescriptionColumns {
         let mut label = self.label.clone();
-        if let FaultAction::SystemCall(fault) = &self.action {
+        if let ProgramFaultAction::SystemCall(fault) = &self.action {
             label.details.bit = fault.flipped_bit();
         }
         label
     }
 }
 
-impl FaultAction {
+impl ProgramFaultAction {
     /// Creates the hook that applies the fault in exact mode. `golden_length` is the golden run's instruction count, at
     /// which an intermittent fault stops recurring.
-    pub fn instantiate(&self, spec: &CampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
+    pub fn instantiate(&self, spec: &ProgramCampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
         Ok(match self.clone() {
-            Self::Flip(flip) => bits::with_persistence(bits::ActiveBitFlip::new(flip, spec), spec, golden_length),
-            Self::Bus(fault) => bits::with_persistence(bits::ActiveBusFault::new(fault, spec), spec, golden_length),
+            Self::Flip(flip) => bits::with_persistence(bits::BitFlipHook::new(flip, spec), spec, golden_length),
+            Self::Bus(fault) => bits::with_persistence(bits::MemoryBusFaultHook::new(fault, spec), spec, golden_length),
             Self::SystemCall(fault) => Box::new(fault.for_exact_mode(spec)?),
             Self::Return(fault) => Box::new(fault),
             Self::Mutant(mutant) => Box::new(mutant),
@@ -97,7 +97,7 @@ impl FaultAction {
     }
 }
 
-impl ResourceLimitFault {
+impl ProgramResourceLimitFault {
     /// The limit as a user would write it, such as `1.5 MiB` or `25% of a core`.
     pub fn amount(self) -> String {
         match self.resource {
@@ -110,16 +110,19 @@ impl ResourceLimitFault {
     }
 
     /// Labels the limit as a fault that applies from the start of the run.
-    pub fn to_listed_fault(self) -> ListedFault {
+    pub fn to_listed_fault(self) -> EnumeratedProgramFault {
         let name = self.resource.name();
         let level =
             if self.resource == ResourceLimitKind::Cpu { self.level as f64 / 1000.0 } else { self.level as f64 };
-        let label = FaultLabel {
+        let label = FaultDescriptionColumns {
             fault: format!("{name} limited to {}", self.amount()),
             kind: Some(name.into()),
             level: Some(level),
-            ..FaultLabel::default()
+            ..FaultDescriptionColumns::default()
         };
-        ListedFault { moment: 0, fault: PlannedFault { label, action: FaultAction::ResourceLimit(self) } }
+        EnumeratedProgramFault {
+            moment: 0,
+            fault: PlannedProgramFault { label, action: ProgramFaultAction::ResourceLimit(self) },
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Glob patterns for files, as `--ignore` and `--path` take them.
 
-use crate::OptionError;
+use crate::CliOptionError;
 use anyhow::Result;
 use globset::{GlobBuilder, GlobSet};
 use std::path::{Path, PathBuf};
@@ -19,9 +19,9 @@ impl PathGlobs {
     }
 
     /// Compiles the patterns like [`new`](Self::new), but returns a typed error.
-    pub(crate) fn compile(option: &'static str, patterns: &[String], directory: &Path) -> Result<Self, OptionError> {
+    pub(crate) fn compile(option: &'static str, patterns: &[String], directory: &Path) -> Result<Self, CliOptionError> {
         let invalid =
-            |text: &str, error: globset::Error| OptionError::sentence(option, format!("{text}: {}", error.kind()));
+            |text: &str, error: globset::Error| CliOptionError::sentence(option, format!("{text}: {}", error.kind()));
         let glob = |text: &String| {
             let pattern = text.trim_start_matches("./").trim_end_matches('/');
             let built = GlobBuilder::new(pattern).literal_separator(true).build();

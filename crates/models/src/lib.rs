@@ -2,7 +2,7 @@
 //!
 //! A random model (`reg`, `mem`, `code`, `bus`) injects at an instruction that is drawn from the seed, and chooses what
 //! to corrupt once a run has reached that instruction. The other models enumerate their faults from the golden run,
-//! which is the run without any fault. Each fault is a [`FaultAction`], which becomes a hook in the tracer.
+//! which is the run without any fault. Each fault is a [`ProgramFaultAction`], which becomes a hook in the tracer.
 //!
 //! The same seed must give the same faults, so the order of a model's random draws is part of its behaviour.
 
@@ -25,20 +25,24 @@ mod scope;
 mod spec;
 mod validation;
 
-pub use bits::{BusPin, FaultListEntry, FaultSequence, WordBitFlip, read_fault_list};
-pub use calls::{PersistentSyscallFault, SyscallFault, SyscallFaultModel, SyscallProfile, validate_call_options};
+pub use bits::{BitFaultFileEntry, BusPinKind, MultiFaultInjectionHook, WordBitFlip, read_fault_list};
+pub use calls::{
+    PersistentSyscallFault, ProgramSyscallFault, SyscallFaultModel, SyscallRecorder, validate_call_options,
+};
 pub use context::{FaultModelContext, LoadedObjectPaths};
-pub use details::{FaultDetails, MemoryArea, VariableOffset};
-pub use fault::{FaultAction, FaultLabel, FaultListing, ListedFault, PlannedFault};
+pub use details::{FaultHitLocation, MemoryArea, VariableOffset};
+pub use fault::{
+    EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction,
+};
 pub use globs::PathGlobs;
-pub use model::{EnumeratedFaultModel, RandomFaultModel, TargetThread};
+pub use model::{EnumeratedFaultModel, FaultTargetThread, RandomSiteFaultModel};
 pub use name::FaultModelName;
-pub use option_error::OptionError;
-pub use resource::{ResourceLimitFault, ResourceLimitKind, search_threshold};
+pub use option_error::CliOptionError;
+pub use resource::{ProgramResourceLimitFault, ResourceLimitKind, search_threshold};
 pub use rng::SeededRng;
 pub use scope::{scope_ranges, validate_scope};
 pub use spec::{
-    BitFaultOptions, CallFaultOptions, CampaignSpec, FaultPersistence, MAX_FAULTS, OutputComparisonOptions,
+    BitFaultOptions, CallFaultOptions, FaultPersistence, MAX_FAULTS, OutputComparisonOptions, ProgramCampaignSpec,
 };
 
 use anyhow::Result;
@@ -47,10 +51,10 @@ use translator::FaultSiteFilter;
 
 /// A fault model, classified by the way in which its faults are found.
 #[derive(Clone)]
-pub enum FaultModel {
+pub enum ProgramFaultModel {
     /// A model that chooses each fault at a randomly drawn instruction.
-    Random(Rc<dyn RandomFaultModel>),
-    /// A model that lists its faults from a [`SyscallProfile`] of the golden run.
+    Random(Rc<dyn RandomSiteFaultModel>),
+    /// A model that lists its faults from a [`SyscallRecorder`] of the golden run.
     SystemCalls(Rc<dyn SyscallFaultModel>),
     /// A model that lists its faults by following a golden run itself.
     Enumerated(Rc<dyn EnumeratedFaultModel>),
@@ -58,7 +62,7 @@ pub enum FaultModel {
     ResourceLimits,
 }
 
-impl FaultModel {
+impl ProgramFaultModel {
     /// Returns the filter for the instructions that the translator counts as this model's fault sites.
     pub fn sites(&self, context: &FaultModelContext) -> FaultSiteFilter {
         match self {
@@ -72,7 +76,7 @@ impl FaultModel {
 }
 
 /// Builds the error for a model that finds nothing to fault in the golden run, with the likely cause.
-pub fn no_site_error(model: FaultModelName, spec: &CampaignSpec) -> anyhow::Error {
+pub fn no_site_error(model: FaultModelName, spec: &ProgramCampaignSpec) -> anyhow::Error {
     let calls = &spec.calls;
     let narrowing =
         [("--in", &spec.scope), ("--calls", &calls.names), ("--path", &calls.paths), ("--errors", &calls.errors)];
@@ -99,19 +103,19 @@ pub fn no_site_error(model: FaultModelName, spec: &CampaignSpec) -> anyhow::Erro
 
 impl FaultModelName {
     /// Creates the model that has this name.
-    pub fn build(self, context: &FaultModelContext) -> Result<FaultModel> {
+    pub fn build(self, context: &FaultModelContext) -> Result<ProgramFaultModel> {
         let context = context.clone();
         Ok(match self {
-            Self::Reg => FaultModel::Random(Rc::new(bits::RegisterFaultModel(context))),
-            Self::Mem => FaultModel::Random(Rc::new(bits::MemoryFaultModel::new(context))),
-            Self::Code => FaultModel::Random(Rc::new(bits::CodeFaultModel(context))),
-            Self::Bus => FaultModel::Random(Rc::new(bits::BusFaultModel(context))),
-            Self::Syscall => FaultModel::SystemCalls(Rc::new(calls::SyscallFailureModel::new(context)?)),
-            Self::Param => FaultModel::SystemCalls(Rc::new(calls::SyscallParameterModel)),
-            Self::Call => FaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
-            Self::Mutate => FaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
-            Self::Resource => FaultModel::ResourceLimits,
-            Self::List => FaultModel::Enumerated(Rc::new(bits::FaultListModel::new(context))),
+            Self::Reg => ProgramFaultModel::Random(Rc::new(bits::RegisterFaultModel(context))),
+            Self::Mem => ProgramFaultModel::Random(Rc::new(bits::MemoryFaultModel::new(context))),
+            Self::Code => ProgramFaultModel::Random(Rc::new(bits::CodeFaultModel(context))),
+            Self::Bus => ProgramFaultModel::Random(Rc::new(bits::MemoryBusFaultModel(context))),
+            Self::Syscall => ProgramFaultModel::SystemCalls(Rc::new(calls::SyscallFailureModel::new(context)?)),
+            Self::Param => ProgramFaultModel::SystemCalls(Rc::new(calls::SyscallParameterModel)),
+            Self::Call => ProgramFaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
+            Self::Mutate => ProgramFaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
+            Self::Resource => ProgramFaultModel::ResourceLimits,
+            Self::List => ProgramFaultModel::Enumerated(Rc::new(bits::FaultListModel::new(context))),
         })
     }
 }

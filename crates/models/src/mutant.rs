@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
+use tracer::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
 
 /// A mutation of machine code: the bytes that replace the instruction at an address.
 #[derive(Clone, Serialize, Deserialize)]
@@ -12,13 +12,13 @@ pub struct CodeMutant {
 }
 
 impl InjectionHook for CodeMutant {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         // The run can be at another address only if the program is not deterministic.
         if run.tracee.registers.rip == self.address {
             run.tracee.poke(self.address, &self.bytes)?;
             run.record_memory_write(self.address..self.address + self.bytes.len() as u64)?;
             run.effects.applied = true;
         }
-        Ok(FaultContinuation::Done)
+        Ok(FaultHookNextAction::Done)
     }
 }

@@ -2,16 +2,16 @@
 //! in place from the instruction's first execution on.
 
 use super::{
-    EnumeratedFaultModel, FaultAction, FaultDetails, FaultLabel, FaultListing, FaultModelContext, ListedFault,
-    LoadedObjectPaths, PlannedFault, TargetThread, scope,
+    EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, FaultHitLocation,
+    FaultModelContext, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction, scope,
 };
 use crate::mutant::CodeMutant;
 use anyhow::Result;
 use linux::maps;
 use linux::maps::MemoryMapping;
 use tracer::objects;
-use tracer::run::{ExactRun, Termination};
-use translator::{CoveredInstruction, DecodedInstruction, InstructionCoverage, Translator};
+use tracer::run::{ExactModeRun, ProgramTermination};
+use translator::{CoveredInstruction, DecodedX86Instruction, InstructionCoverage, Translator};
 
 /// The model that emulates software bugs by mutating machine instructions.
 pub struct MutationFaultModel(pub FaultModelContext);
@@ -48,17 +48,17 @@ impl MutationFaultModel {
 }
 
 impl EnumeratedFaultModel for MutationFaultModel {
-    fn details(&self, _: &PlannedFault, target: &TargetThread) -> Result<FaultDetails> {
-        let opcode = DecodedInstruction::decode_next(target.tracee)?.opcode();
-        Ok(FaultDetails { opcode: Some(opcode), ..FaultDetails::default() })
+    fn details(&self, _: &PlannedProgramFault, target: &FaultTargetThread) -> Result<FaultHitLocation> {
+        let opcode = DecodedX86Instruction::decode_next(target.tracee)?.opcode();
+        Ok(FaultHitLocation { opcode: Some(opcode), ..FaultHitLocation::default() })
     }
 
     fn list_faults(
         &self,
-        run: &mut ExactRun,
+        run: &mut ExactModeRun,
         translator: &mut Translator,
         _: &LoadedObjectPaths,
-    ) -> Result<(FaultListing, Termination)> {
+    ) -> Result<(EnumeratedModelFaults, ProgramTermination)> {
         translator.record_coverage();
         let termination = run.finish_translated(translator, u64::MAX)?;
         let coverage = translator.take_coverage();
@@ -68,23 +68,23 @@ impl EnumeratedFaultModel for MutationFaultModel {
         for mapping in maps::read(pid)?.iter().filter(|mapping| mapping.executable) {
             for (&address, visit) in self.visits_in_scope(&coverage, mapping, mapping.name == executable) {
                 faults.extend(coverage.mutations(visit).into_iter().map(|mutation| {
-                    let label = FaultLabel {
+                    let label = FaultDescriptionColumns {
                         fault: format!("{}: `{}` {}", mutation.kind, visit.instruction, mutation.change),
                         kind: Some(mutation.kind.into()),
                         odc: Some(mutation.odc_type.into()),
-                        ..FaultLabel::default()
+                        ..FaultDescriptionColumns::default()
                     };
-                    ListedFault {
+                    EnumeratedProgramFault {
                         moment: visit.first_executed_at,
-                        fault: PlannedFault {
+                        fault: PlannedProgramFault {
                             label,
-                            action: FaultAction::Mutant(CodeMutant { address, bytes: mutation.bytes }),
+                            action: ProgramFaultAction::Mutant(CodeMutant { address, bytes: mutation.bytes }),
                         },
                     }
                 }));
             }
         }
         faults.sort_by_key(|fault| fault.moment);
-        Ok((FaultListing { faults, ..FaultListing::default() }, termination))
+        Ok((EnumeratedModelFaults { faults, ..EnumeratedModelFaults::default() }, termination))
     }
 }

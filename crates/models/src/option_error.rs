@@ -5,7 +5,7 @@ use std::fmt;
 /// A mistake in a command-line option. The message begins with the option. Callers that read options from a file use
 /// the fields to point at the key instead.
 #[derive(Debug, PartialEq, Eq)]
-pub struct OptionError {
+pub struct CliOptionError {
     /// The option as it is typed, such as `--calls`.
     pub option: &'static str,
     /// The rest of the message: what is wrong, and how to correct it.
@@ -13,7 +13,7 @@ pub struct OptionError {
     separator: &'static str,
 }
 
-impl OptionError {
+impl CliOptionError {
     /// An error that reads `--option: reason`.
     pub fn new(option: &'static str, reason: impl Into<String>) -> Self {
         Self { option, reason: reason.into(), separator: ": " }
@@ -30,10 +30,10 @@ impl OptionError {
     }
 }
 
-impl fmt::Display for OptionError {
+impl fmt::Display for CliOptionError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         write!(output, "{}{}{}", self.option, self.separator, self.reason)
     }
 }
 
-impl std::error::Error for OptionError {}
+impl std::error::Error for CliOptionError {}

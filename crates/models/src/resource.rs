@@ -28,7 +28,7 @@ pub enum ResourceLimitKind {
 
 /// A limit on one resource that holds for a whole run.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct ResourceLimitFault {
+pub struct ProgramResourceLimitFault {
     pub resource: ResourceLimitKind,
     /// The limit, in the unit that its [`ResourceLimitKind`] states.
     pub level: u64,

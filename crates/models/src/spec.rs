@@ -1,6 +1,6 @@
 //! The options of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
-use crate::{BusPin, FaultListEntry, FaultModelName, ResourceLimitKind};
+use crate::{BitFaultFileEntry, BusPinKind, FaultModelName, ResourceLimitKind};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ pub const MAX_FAULTS: u64 = 100_000_000;
 
 /// The user's description of a campaign: the program to run, the faults to inject, and how outputs are compared.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct CampaignSpec {
+pub struct ProgramCampaignSpec {
     pub command: Vec<SerializableOsString>,
     pub directory: SerializableOsString,
     pub stdin: Option<SerializableOsString>,
@@ -63,7 +63,7 @@ pub struct BitFaultOptions {
     /// Whether `reg` faults may hit the program counter.
     pub program_counter: bool,
     /// The pins that `bus` faults hit. If it is empty, they may hit any pin.
-    pub pins: Vec<BusPin>,
+    pub pins: Vec<BusPinKind>,
     /// How many bits of one word a fault hits.
     pub count: u32,
     /// The value to which faulted bits are forced. Without it, they are inverted.
@@ -73,7 +73,7 @@ pub struct BitFaultOptions {
     /// The number of instructions between two occurrences of an intermittent fault.
     pub every: Option<u64>,
     /// The entries of the `--faults` file, which [`FaultModelName::List`] injects.
-    pub list: Vec<FaultListEntry>,
+    pub list: Vec<BitFaultFileEntry>,
 }
 
 /// The options of the models that fault system calls and function calls: `syscall`, `param` and `call`.
@@ -106,7 +106,7 @@ pub struct OutputComparisonOptions {
     pub check: Option<String>,
 }
 
-impl CampaignSpec {
+impl ProgramCampaignSpec {
     pub fn has_model(&self, wanted: FaultModelName) -> bool {
         self.models.iter().any(|&(model, _)| model == wanted)
     }

@@ -1,12 +1,12 @@
 //! Checks of a campaign's options that need no run of the program.
 
-use crate::{CampaignSpec, FaultModelName, FaultPersistence, MAX_FAULTS, OptionError, validate_call_options};
+use crate::{CliOptionError, FaultModelName, FaultPersistence, MAX_FAULTS, ProgramCampaignSpec, validate_call_options};
 use anyhow::{Result, bail, ensure};
 use std::time::Duration;
 
 const MAX_FAULTS_PER_RUN: u32 = 1000;
 
-impl CampaignSpec {
+impl ProgramCampaignSpec {
     /// Checks the options for mistakes that can be found without running the program.
     pub fn validate(&self) -> Result<()> {
         let bits = &self.bits;
@@ -14,19 +14,22 @@ impl CampaignSpec {
         ensure!((1..=MAX_FAULTS).contains(&faults), "a campaign has 1 to {MAX_FAULTS} faults, not {faults}");
         ensure!(
             (1..=64).contains(&bits.count),
-            OptionError::sentence("--bits", "takes 1 to 64, as they lie in one word")
+            CliOptionError::sentence("--bits", "takes 1 to 64, as they lie in one word")
         );
         ensure!(
             (1..=MAX_FAULTS_PER_RUN).contains(&bits.per_run),
-            OptionError::sentence("--per-run", format!("takes 1 to {MAX_FAULTS_PER_RUN} faults"))
+            CliOptionError::sentence("--per-run", format!("takes 1 to {MAX_FAULTS_PER_RUN} faults"))
         );
-        ensure!(bits.every != Some(0), OptionError::sentence("--every", "must be at least 1 instruction"));
-        ensure!(self.timeout != Some(Duration::ZERO), OptionError::sentence("--timeout", "must be longer than 0s"));
-        ensure!(self.calls.delay != Some(Duration::ZERO), OptionError::sentence("--delay", "must be longer than 0s"));
+        ensure!(bits.every != Some(0), CliOptionError::sentence("--every", "must be at least 1 instruction"));
+        ensure!(self.timeout != Some(Duration::ZERO), CliOptionError::sentence("--timeout", "must be longer than 0s"));
+        ensure!(
+            self.calls.delay != Some(Duration::ZERO),
+            CliOptionError::sentence("--delay", "must be longer than 0s")
+        );
         let is_alone = self.models.len() == 1 && self.faults.is_none() && self.persistence.is_none();
         ensure!(
             is_alone || !self.has_model(FaultModelName::Resource),
-            OptionError::sentence(
+            CliOptionError::sentence(
                 "--model",
                 "resource chooses its own runs; leave out other models, -n, --margin and --persistence"
             )
@@ -39,7 +42,7 @@ impl CampaignSpec {
     pub fn ensure_shardable(&self) -> Result<()> {
         ensure!(
             !self.has_model(FaultModelName::Resource),
-            OptionError::sentence("--model", "resource searches on one machine; leave out --shard and --on")
+            CliOptionError::sentence("--model", "resource searches on one machine; leave out --shard and --on")
         );
         Ok(())
     }
@@ -71,7 +74,7 @@ impl CampaignSpec {
         for (option, given, models) in needs_one_of {
             ensure!(
                 !given || models.iter().any(|&model| self.has_model(model)),
-                OptionError::sentence(option, format!("needs --model {}", model_names(models)))
+                CliOptionError::sentence(option, format!("needs --model {}", model_names(models)))
             );
         }
         // Each of these options must suit every model in the campaign. The second field is the value, if any, that the
@@ -95,16 +98,16 @@ impl CampaignSpec {
         for (option, value, given, models) in needs_all_among {
             if let Some((other, _)) = self.models.iter().find(|(model, _)| given && !models.contains(model)) {
                 let rest = format!("{value}is for {}, and not for {} faults", model_names(models), other.name());
-                bail!(OptionError::sentence(option, rest));
+                bail!(CliOptionError::sentence(option, rest));
             }
         }
         ensure!(
             bits.per_run == 1 || recurring.is_none(),
-            OptionError::sentence("--per-run", "is for transient faults; leave out --persistence")
+            CliOptionError::sentence("--per-run", "is for transient faults; leave out --persistence")
         );
         ensure!(
             bits.every.is_none() || recurring == Some(FaultPersistence::Intermittent),
-            OptionError::sentence("--every", "needs --persistence intermittent")
+            CliOptionError::sentence("--every", "needs --persistence intermittent")
         );
         ensure!(
             !bits.program_counter || recurring != Some(FaultPersistence::Permanent),

@@ -51,7 +51,7 @@ with_link_keys! {
     /// The conditions on the link between any two hosts, including the workload's host.
     #[derive(Clone, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
-    pub struct NetworkConfig {
+    pub struct EmulatedNetworkConfig {
         /// The delay from one site to another, as in eu = { us = "40ms" }. It holds for the way back too, unless that
         /// is given.
         #[serde(default)]

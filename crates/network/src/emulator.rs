@@ -1,13 +1,13 @@
 //! The thread that moves frames between the hosts' interfaces and the [`EmulatedSwitch`].
 
-use crate::config::NetworkConfig;
+use crate::config::EmulatedNetworkConfig;
 use crate::interfaces::{host_at_port, switch_port};
 use crate::switch::EmulatedSwitch;
 use crate::topology;
-use crate::tunnel::FrameTunnel;
+use crate::tunnel::EthernetFrameTunnel;
 use anyhow::Result;
 use linux::packets::{PacketSender, PacketSocket};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -30,10 +30,10 @@ impl NetworkEmulator {
     /// Starts the emulator in the calling thread's network namespace. A frame gets its delay and its faults on the
     /// machine that sends it, and then goes through the tunnel if its receiver is on another machine.
     pub fn start(
-        network: Option<&NetworkConfig>,
-        layout: &HostLayout,
+        network: Option<&EmulatedNetworkConfig>,
+        layout: &ExperimentHostList,
         seed: u64,
-        tunnel: Option<Arc<dyn FrameTunnel>>,
+        tunnel: Option<Arc<dyn EthernetFrameTunnel>>,
     ) -> Result<Self> {
         let switch =
             Arc::new(Mutex::new(EmulatedSwitch::new(topology::emulated_conditions(network, layout, seed), seed)));

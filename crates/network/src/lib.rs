@@ -13,10 +13,10 @@ mod switch;
 mod topology;
 mod tunnel;
 
-pub use config::{LinkOverride, NetworkConfig, TransitStubTopology};
+pub use config::{EmulatedNetworkConfig, LinkOverride, TransitStubTopology};
 pub use emulator::NetworkEmulator;
 pub use interfaces::{BRIDGE_INDEX, switch_port};
 pub use link::LinkConditions;
 pub use switch::{EmulatedSwitch, LinkFaultRule};
 pub use topology::{base_conditions, excess_delay_warning, stub_names};
-pub use tunnel::{FrameLossReport, FrameTunnel, SentFrameCount};
+pub use tunnel::{EthernetFrameTunnel, RealNetworkLossReport, TunnelSentFrameCount};

@@ -52,14 +52,14 @@ impl LinkConditions {
 
 /// When and in what state one copy of a frame reaches the other end of a link.
 #[derive(Clone, Copy, PartialEq, Debug)]
-pub struct FrameArrival {
+pub struct LinkFrameArrival {
     pub due: Duration,
     /// If the frame is corrupted, a random number that picks the bit to flip.
     pub corrupt: Option<u64>,
 }
 
 /// The state of one direction of an emulated link. Its times count from any fixed moment.
-pub struct EmulatedLink {
+pub struct EmulatedLinkDirection {
     pub conditions: LinkConditions,
     rng: SeededRng,
     /// When the queue will be empty.
@@ -69,7 +69,7 @@ pub struct EmulatedLink {
     last_due: Duration,
 }
 
-impl EmulatedLink {
+impl EmulatedLinkDirection {
     pub fn new(conditions: LinkConditions, rng: SeededRng) -> Self {
         Self {
             conditions,
@@ -106,7 +106,7 @@ impl EmulatedLink {
     }
 
     /// Sends a frame of `bytes` bytes, and returns its arrivals: none if it is lost, and two if it is duplicated.
-    pub fn transmit(&mut self, now: Duration, bytes: usize) -> impl Iterator<Item = FrameArrival> + use<> {
+    pub fn transmit(&mut self, now: Duration, bytes: usize) -> impl Iterator<Item = LinkFrameArrival> + use<> {
         let LinkConditions { delay, jitter, loss, duplication, reordering, corruption, bandwidth, .. } =
             self.conditions;
         let sent = bandwidth.map_or(Some(now), |bandwidth| {
@@ -118,7 +118,7 @@ impl EmulatedLink {
                 if jitter.is_zero() { Duration::ZERO } else { jitter.mul_f64(2.0 * self.rng.next_f64()) };
             self.last_due = self.last_due.max(sent + (delay + jitter_offset).saturating_sub(jitter));
             let hold = if self.rng.chance(reordering) { delay.max(MIN_REORDER_DELAY) } else { Duration::ZERO };
-            FrameArrival {
+            LinkFrameArrival {
                 due: self.last_due + hold,
                 corrupt: self.rng.chance(corruption).then(|| self.rng.below(u64::MAX)),
             }
@@ -136,8 +136,8 @@ mod tests {
     const MS: Duration = Duration::from_millis(1);
 
     /// Sends 10,000 frames of 1,000 bytes, `gap` apart, and returns each arrival with the time that its frame was sent.
-    fn stream(conditions: LinkConditions, gap: Duration) -> Vec<(Duration, FrameArrival)> {
-        let mut path = EmulatedLink::new(conditions, SeededRng::new(1, 1));
+    fn stream(conditions: LinkConditions, gap: Duration) -> Vec<(Duration, LinkFrameArrival)> {
+        let mut path = EmulatedLinkDirection::new(conditions, SeededRng::new(1, 1));
         (0..10_000)
             .flat_map(|index| path.transmit(gap * index, 1000).map(move |arrival| (gap * index, arrival)))
             .collect()

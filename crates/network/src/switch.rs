@@ -1,7 +1,7 @@
 //! The logic of the emulated switch. It does no I/O: it is given frames and the time, and returns frames when they are
 //! due.
 
-use crate::link::{EmulatedLink, LinkConditions};
+use crate::link::{EmulatedLinkDirection, LinkConditions};
 use linux::packets::VNET_HEADER_LEN;
 use rng::SeededRng;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -28,7 +28,7 @@ pub struct LinkFaultRule {
 
 /// A frame that is on its way through the switch. Frames are ordered by when they are due.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct QueuedFrame {
+struct QueuedSwitchFrame {
     due: Duration,
     /// A counter that keeps frames with the same due time in the order in which they were sent.
     sequence_number: u64,
@@ -37,8 +37,8 @@ struct QueuedFrame {
 }
 
 /// A link that has been given at least one frame.
-struct LinkWithFrameCount {
-    link: EmulatedLink,
+struct SwitchLinkWithFrameCount {
+    link: EmulatedLinkDirection,
     frames: u64,
 }
 
@@ -51,8 +51,8 @@ pub struct EmulatedSwitch {
     /// The rules of the active faults, by the id that [`Self::set_rule`] was given.
     rules: FxHashMap<(u64, usize), LinkFaultRule>,
     /// The links in use, by sender and receiver.
-    links: FxHashMap<(usize, usize), LinkWithFrameCount>,
-    in_flight: BinaryHeap<Reverse<QueuedFrame>>,
+    links: FxHashMap<(usize, usize), SwitchLinkWithFrameCount>,
+    in_flight: BinaryHeap<Reverse<QueuedSwitchFrame>>,
     bytes_in_flight: usize,
     last_sequence_number: u64,
     spare_buffers: Vec<Vec<u8>>,
@@ -113,8 +113,10 @@ impl EmulatedSwitch {
         let ends = (from, to);
         if !self.links.contains_key(&ends) {
             let rng = SeededRng::new(self.seed, RNG_STREAM_BASE + (from * self.base.len() + to) as u64);
-            self.links
-                .insert(ends, LinkWithFrameCount { link: EmulatedLink::new(self.conditions(ends), rng), frames: 0 });
+            self.links.insert(
+                ends,
+                SwitchLinkWithFrameCount { link: EmulatedLinkDirection::new(self.conditions(ends), rng), frames: 0 },
+            );
         }
         let Some(used) = self.links.get_mut(&ends) else { return };
         used.frames += 1;
@@ -131,7 +133,7 @@ impl EmulatedSwitch {
             self.bytes_in_flight += bytes.capacity();
             self.last_sequence_number += 1;
             let sequence_number = self.last_sequence_number;
-            self.in_flight.push(Reverse(QueuedFrame { due: arrival.due, sequence_number, receiver: to, bytes }));
+            self.in_flight.push(Reverse(QueuedSwitchFrame { due: arrival.due, sequence_number, receiver: to, bytes }));
         }
     }
 
@@ -144,7 +146,7 @@ impl EmulatedSwitch {
     pub fn deliver(&mut self, now: Duration, deliver: impl FnOnce(usize, &[u8])) -> bool {
         const MAX_SPARE_BUFFERS: usize = 256;
         let Some(next) = self.in_flight.peek_mut().filter(|next| next.0.due <= now) else { return false };
-        let Reverse(QueuedFrame { receiver, mut bytes, .. }) = PeekMut::pop(next);
+        let Reverse(QueuedSwitchFrame { receiver, mut bytes, .. }) = PeekMut::pop(next);
         deliver(receiver, &bytes);
         self.bytes_in_flight -= bytes.capacity();
         if self.spare_buffers.len() < MAX_SPARE_BUFFERS {

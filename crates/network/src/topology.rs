@@ -1,9 +1,9 @@
 //! Works out the conditions between every two hosts when no fault is active.
 
-use crate::config::{NetworkConfig, TransitStubTopology};
+use crate::config::{EmulatedNetworkConfig, TransitStubTopology};
 use crate::link::LinkConditions;
 use rng::SeededRng;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::duration_or_millis;
 use std::time::Duration;
 
@@ -50,7 +50,11 @@ fn transit_stub_delays(shape: &TransitStubTopology, seed: u64) -> Vec<Vec<Durati
 }
 
 /// Returns the conditions that the experiment file asks for between all hosts, by sender and then by receiver.
-pub fn base_conditions(network: Option<&NetworkConfig>, layout: &HostLayout, seed: u64) -> Vec<Vec<LinkConditions>> {
+pub fn base_conditions(
+    network: Option<&EmulatedNetworkConfig>,
+    layout: &ExperimentHostList,
+    seed: u64,
+) -> Vec<Vec<LinkConditions>> {
     let count = layout.hosts.len();
     let Some(network) = network else { return vec![vec![LinkConditions::default(); count]; count] };
     let mut all = vec![vec![network.over(LinkConditions::default()); count]; count];
@@ -85,8 +89,8 @@ pub fn base_conditions(network: Option<&NetworkConfig>, layout: &HostLayout, see
 /// Returns the conditions that this machine's switch must emulate: those asked for, less the real delay to other
 /// machines.
 pub fn emulated_conditions(
-    network: Option<&NetworkConfig>,
-    layout: &HostLayout,
+    network: Option<&EmulatedNetworkConfig>,
+    layout: &ExperimentHostList,
     seed: u64,
 ) -> Vec<Vec<LinkConditions>> {
     let mut all = base_conditions(network, layout, seed);
@@ -99,8 +103,8 @@ pub fn emulated_conditions(
 /// Returns a warning if the `real` delay between two machines is well above the delay that the experiment asks for
 /// between their hosts.
 pub fn excess_delay_warning(
-    network: Option<&NetworkConfig>,
-    layout: &HostLayout,
+    network: Option<&EmulatedNetworkConfig>,
+    layout: &ExperimentHostList,
     seed: u64,
     real: &[Vec<Duration>],
 ) -> Option<String> {

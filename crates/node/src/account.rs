@@ -32,7 +32,7 @@ pub fn switch_user(user: &User) -> Result<()> {
 }
 
 /// The user, working directory and environment with which commands run on a host.
-pub struct NodeAccount {
+pub struct NodeCommandEnvironment {
     pub directory: PathBuf,
     pub variables: Vec<(String, String)>,
     /// The user to switch to, or `None` to stay the user who runs faultload.
@@ -41,7 +41,7 @@ pub struct NodeAccount {
     pub is_privileged: bool,
 }
 
-impl NodeAccount {
+impl NodeCommandEnvironment {
     /// Makes the account of a sandboxed node, and creates its `$NODE_DIR`.
     pub fn new(config: NodeAgentConfig, is_privileged: bool) -> Result<Self> {
         let account = Self::in_directory(node_directory(&config.name), config, is_privileged)?;

@@ -1,13 +1,13 @@
 //! Attaches a run to its external nodes, and releases them afterwards.
 
 use crate::agent;
-use crate::external::{self, ExternalNode, ExternalNodesConfig, UndoWatchdog, set_parent_death_signal};
-use crate::host_resources::HostResources;
-use crate::spawn::SpawnedHost;
+use crate::external::{self, ExternalNode, ExternalNodeDiscoveryContext, UndoWatchdog, set_parent_death_signal};
+use crate::host_resources::CgroupAndFuseHandles;
+use crate::spawn::SpawnedNodeAgent;
 use anyhow::{Context, Result};
 use linux::process::{self, Pid};
 use nix::sys::signal::SIGKILL;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
@@ -27,10 +27,10 @@ impl ExternalNodesGuard {
     ///
     /// The caller must have one thread.
     pub fn acquire(
-        config: &mut ExternalNodesConfig,
-        resources: &HostResources,
-        validate_faults: impl FnOnce(&HostLayout) -> Result<()>,
-    ) -> Result<(Self, BTreeMap<usize, SpawnedHost>)> {
+        config: &mut ExternalNodeDiscoveryContext,
+        resources: &CgroupAndFuseHandles,
+        validate_faults: impl FnOnce(&ExperimentHostList) -> Result<()>,
+    ) -> Result<(Self, BTreeMap<usize, SpawnedNodeAgent>)> {
         let mut guard = Self::default();
         let mut hosts = BTreeMap::new();
         if !config.has_external_nodes() {
@@ -59,7 +59,7 @@ impl ExternalNodesGuard {
             let agent = forked.context("cannot make a network namespace")?;
             guard.agents.push(agent);
             let network = process::open_network_namespace(agent)?.into();
-            hosts.extend(runner_end.map(|socket| (host, SpawnedHost { network, socket })));
+            hosts.extend(runner_end.map(|socket| (host, SpawnedNodeAgent { network, socket })));
         }
         Ok((guard, hosts))
     }

@@ -1,11 +1,11 @@
 //! The runner's side of the connection to a node agent.
 
 use crate::clock::ClockChange;
-use crate::disk::DiskCommand;
+use crate::disk::DiskFaultCommand;
 use crate::limits::LimitedResource;
 use crate::protocol::{
-    NodeAgentConfig, NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
-    NodeJob, NodeResourceUsage,
+    NodeAgentConfig, NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId,
+    NodeAgentResponse, NodeResourceUsage,
 };
 use anyhow::{Result, anyhow, bail};
 use ipnet::IpNet;
@@ -134,7 +134,7 @@ impl NodeAgentClient {
     }
 
     /// Carries out a command on the node's FUSE disk. Returns the evidence, which may be empty.
-    pub async fn disk(&self, command: DiskCommand) -> Result<String> {
+    pub async fn disk(&self, command: DiskFaultCommand) -> Result<String> {
         expect_text(self.request(NodeAgentRequest::Disk(command)).await?)
     }
 
@@ -144,7 +144,7 @@ impl NodeAgentClient {
     }
 
     /// Starts a job on the host.
-    pub fn spawn_job(&self, job: NodeJob) -> NodeJobHandle {
+    pub fn spawn_job(&self, job: NodeAgentJob) -> NodeJobHandle {
         let (job_id, reply) = self.send(NodeAgentRequest::Run(job));
         NodeJobHandle { client: self.clone(), job_id, reply }
     }
@@ -224,7 +224,7 @@ mod tests {
         channel::send(&agent_end, &NodeAgentMessage::Event(NodeAgentEvent::Exited(3))).unwrap();
         channel::send(&agent_end, &NodeAgentMessage::Failed("no more pipes".into())).unwrap();
         drop(agent_end);
-        let job = client.spawn_job(NodeJob::Sync);
+        let job = client.spawn_job(NodeAgentJob::Sync);
         let mut events = Vec::new();
         let error = connection.serve(|event| events.push(event)).await.unwrap_err();
         assert_eq!(error.to_string(), "its host has failed: no more pipes");

@@ -1,13 +1,13 @@
 //! The clocks of a node that has clock faults.
 //!
-//! The node's processes are traced, so that each program is given the [`SkewedClock`] when it starts. The tracer also
+//! The node's processes are traced, so that each program is given the [`ClockSkewSharedMemory`] when it starts. The tracer also
 //! answers programs that ask the kernel for the time directly, and converts their deadlines to real time.
 
 use anyhow::{Result, ensure};
 use libc::*;
 use linux::process::{self, Pid};
 use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
-use linux::skewed_clock::{CODE_ADDRESS, ClockKind, ClockSkew, SkewedClock};
+use linux::skewed_clock::{CODE_ADDRESS, ClockKind, ClockSkew, ClockSkewSharedMemory};
 use linux::tracee::{AllTraceesExited, TRAP_SYSCALL, TracedProcessTree, TraceeSet, TraceeStop};
 use nix::time::{ClockId, clock_gettime};
 use rustc_hash::FxHashMap;
@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
 use std::time::Duration;
-use tracer::clock_calls::{self, ClockSource, SECOND};
-use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
+use tracer::clock_calls::{self, SECOND, TraceeClockSource};
+use tracer::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
 
 const CLOCK_KINDS: [ClockKind; 2] = [ClockKind::Wall, ClockKind::Monotonic];
 /// The latest time that a clock may be set to, in about the year 2200. It leaves room for arithmetic in nanoseconds.
@@ -70,7 +70,7 @@ impl ActiveClockChange {
 
 /// The skewed clocks that all processes of one node read, and the clock faults that are active on them.
 pub struct NodeClock {
-    shared: SkewedClock,
+    shared: ClockSkewSharedMemory,
     /// The active faults, by the id of the firing that began each.
     active: FxHashMap<u64, ActiveClockChange>,
 }
@@ -91,7 +91,7 @@ fn real_now(kind: ClockKind) -> i64 {
 
 impl NodeClock {
     pub fn new() -> Result<Self> {
-        Ok(Self { shared: SkewedClock::new()?, active: FxHashMap::default() })
+        Ok(Self { shared: ClockSkewSharedMemory::new()?, active: FxHashMap::default() })
     }
 
     /// Begins the clock fault of a firing or, with `None`, ends it. Returns the evidence: how far the clocks are off
@@ -173,7 +173,11 @@ impl NodeClock {
                 if let Some(mut go_writer) = go_writer.take() {
                     go_writer.write_all(&[0])?;
                 }
-                run_stop_loop(&mut ClockTracer { clock: self, tree, original_arguments: FxHashMap::default() })
+                run_stop_loop(&mut NodeClockSyscallHandler {
+                    clock: self,
+                    tree,
+                    original_arguments: FxHashMap::default(),
+                })
             };
             let Err(error) = trace();
             if error.is::<AllTraceesExited>() {
@@ -186,7 +190,7 @@ impl NodeClock {
     }
 }
 
-impl ClockSource for NodeClock {
+impl TraceeClockSource for NodeClock {
     fn now(&self, clock: i32) -> Option<u64> {
         let skew = self.shared.skew(ClockKind::from_clock_id(clock)?);
         Some(skew.to_skewed(real_time(clock)?).max(0) as u64)
@@ -205,14 +209,14 @@ impl ClockSource for NodeClock {
 }
 
 /// The stop loop's handler that keeps a node's processes on the node's clocks.
-struct ClockTracer<'a> {
+struct NodeClockSyscallHandler<'a> {
     clock: &'a NodeClock,
     tree: TracedProcessTree,
     /// For each thread that is in a call whose deadline was converted, the arguments to restore when the call returns.
     original_arguments: FxHashMap<Pid, [u64; 6]>,
 }
 
-impl StopHandler for ClockTracer<'_> {
+impl TraceeStopHandler for NodeClockSyscallHandler<'_> {
     type Output = Infallible;
 
     fn tracees(&mut self) -> &mut impl TraceeSet {
@@ -224,7 +228,7 @@ impl StopHandler for ClockTracer<'_> {
         Ok(StopLoopControl::Wait(Duration::from_secs(3600)))
     }
 
-    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Infallible>> {
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<Infallible>> {
         let tracee = self.tree.tracee_mut(thread)?;
         match stop {
             TraceeStop::Exec if tracee.finish_syscall()? == TraceeStop::SyscallExit && tracee.registers.is_64_bit() => {
@@ -235,7 +239,7 @@ impl StopHandler for ClockTracer<'_> {
                 let arguments = tracee.registers.syscall_arguments();
                 if let Some(result) = clock_calls::answer_clock_read(tracee, number, arguments, self.clock) {
                     tracee.answer_syscall(result);
-                    return Ok(StopAction::Resume);
+                    return Ok(TraceeStopAction::Resume);
                 }
                 // A thread whose stack has no room for the converted deadline waits for its own, and is not killed.
                 if let Ok(Some(converted)) = clock_calls::translate_deadline(tracee, number, arguments, self.clock) {
@@ -250,7 +254,7 @@ impl StopHandler for ClockTracer<'_> {
             }
             _ => {}
         }
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     fn stops_at_syscalls(&self, thread: Pid) -> bool {

@@ -1,6 +1,6 @@
 //! Checks that a node keeps its data in `$NODE_DIR`, the only place that disk faults hit.
 
-use super::processes::NodeProcesses;
+use super::processes::NodeProcessScope;
 use anyhow::{Result, ensure};
 use linux::process::Pid;
 use std::fs;
@@ -27,7 +27,7 @@ fn files_open_for_writing(pid: Pid) -> impl Iterator<Item = PathBuf> {
 
 /// Fails if the node has a file outside `directory` open for writing, and has neither one open for writing inside it
 /// nor changed one there since it started. The caller must be a child of the node agent.
-pub fn require_data_in(directory: &Path, members: &NodeProcesses) -> Result<()> {
+pub fn require_data_in(directory: &Path, members: &NodeProcessScope) -> Result<()> {
     // Until its `exec`, a node that is just starting has the agent's files open, such as faultload's own output.
     let inherited: Vec<_> = files_open_for_writing(Pid::parent()).collect();
     let files: Vec<_> =

@@ -27,7 +27,7 @@ pub enum FileFaultKind {
 
 /// A fault that deletes or damages files on a node's host.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct FileFault {
+pub struct FileDamageSpec {
     /// Glob patterns for the files to hit. A relative one starts at the node's directory.
     pub paths: Vec<String>,
     pub kind: FileFaultKind,
@@ -41,12 +41,12 @@ enum FileFaultUndo {
     /// Restores the copy in the backup directory, which is named after the file's index in the list of targets.
     Copy,
     /// Flips the bits back. Restoring a copy would also take back what the node has written since.
-    Patches(Vec<BitFlipPatch>),
+    Patches(Vec<FileBitFlipUndoRecord>),
 }
 
 /// The bytes around some flipped bits, which are enough to tell whether the node has overwritten them.
 #[derive(Serialize, Deserialize)]
-struct BitFlipPatch {
+struct FileBitFlipUndoRecord {
     offset: u64,
     original: Vec<u8>,
     corrupt: Vec<u8>,
@@ -77,7 +77,7 @@ fn remove(path: &Path) -> std::io::Result<()> {
 }
 
 /// Flips the bits at these positions, which must be sorted, and returns the patches that undo it.
-fn flip_bits(file: &File, bits: &[u64]) -> Result<Vec<BitFlipPatch>> {
+fn flip_bits(file: &File, bits: &[u64]) -> Result<Vec<FileBitFlipUndoRecord>> {
     let patch = |bits: &[u64]| {
         let offset = bits[0] / 8 / PATCH_BYTES * PATCH_BYTES;
         let mut original = vec![0; PATCH_BYTES as usize];
@@ -88,13 +88,13 @@ fn flip_bits(file: &File, bits: &[u64]) -> Result<Vec<BitFlipPatch>> {
             let index = (bit / 8 - offset) as usize;
             *corrupt.get_mut(index).context("it has just become shorter")? ^= 1 << (bit % 8);
         }
-        let patch = BitFlipPatch { offset, original, corrupt };
+        let patch = FileBitFlipUndoRecord { offset, original, corrupt };
         patch.write(file, &patch.corrupt).map(|()| patch)
     };
     bits.chunk_by(|one, other| one / 8 / PATCH_BYTES == other / 8 / PATCH_BYTES).map(patch).collect()
 }
 
-impl BitFlipPatch {
+impl FileBitFlipUndoRecord {
     /// Writes `bytes` only where the fault changed the file, since the node may be writing to the other bytes.
     fn write(&self, file: &File, bytes: &[u8]) -> Result<()> {
         let mut changed = (0..bytes.len()).filter(|&index| self.original[index] != self.corrupt[index]);
@@ -107,7 +107,7 @@ impl BitFlipPatch {
     }
 }
 
-impl FileFault {
+impl FileDamageSpec {
     /// Damages the matching files, and returns the evidence. Fails if that would change nothing.
     pub fn inject(&self, directory: &Path, seed: u64) -> Result<String> {
         let globs = PathGlobs::new("path", &self.paths, directory)?;
@@ -223,7 +223,7 @@ fn restore_backup(copy: &Path, target: &Path) -> Result<()> {
 }
 
 /// Undoes the patches that the node has not overwritten, and returns their number.
-fn revert_patches(patches: &[BitFlipPatch], target: &Path) -> Result<usize> {
+fn revert_patches(patches: &[FileBitFlipUndoRecord], target: &Path) -> Result<usize> {
     let file = File::options().read(true).write(true).open(target)?;
     let left: Vec<_> = patches.iter().filter(|patch| patch.is_still_applied(&file)).collect();
     left.iter().try_for_each(|patch| patch.write(&file, &patch.original))?;

@@ -1,11 +1,11 @@
 //! Starts the children of a node agent: the node itself, and the jobs that run beside it.
 
-use crate::account::NodeAccount;
+use crate::account::NodeCommandEnvironment;
 use crate::child::{CapturedOutput, INTERNAL_ERROR_STATUS, child_main, shell_status};
 use crate::clock::NodeClock;
-use crate::limits::NodeLimits;
-use crate::processes::NodeProcesses;
-use crate::protocol::NodeJob;
+use crate::limits::ActiveNodeResourceLimits;
+use crate::processes::NodeProcessScope;
+use crate::protocol::NodeAgentJob;
 use crate::{data_location, fetch, file_faults, stressors};
 use anyhow::{Context, Result};
 use linux::process::{self, Pid};
@@ -17,14 +17,14 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 /// Starts processes on a host, with the node's user, log, resource limits and clock.
-pub struct ProcessLauncher {
-    pub account: NodeAccount,
+pub struct NodeProcessLauncher {
+    pub account: NodeCommandEnvironment,
     pub log: PipeWriter,
-    pub limits: NodeLimits,
+    pub limits: ActiveNodeResourceLimits,
     pub clock: Option<NodeClock>,
 }
 
-impl ProcessLauncher {
+impl NodeProcessLauncher {
     /// Forks a child for a command of the user's, which sees the host's skewed clock if there is one.
     fn fork_user_command(&self, child: impl FnOnce() -> i32) -> Result<Pid> {
         let Some(clock) = &self.clock else { return process::fork(child) };
@@ -71,55 +71,57 @@ impl ProcessLauncher {
 
     /// Forks the child for a job, in which `work` runs. Returns its id and its output, which stays empty for a
     /// job that writes to the log.
-    pub fn fork_job(&self, job: &NodeJob, work: impl FnOnce() -> Result<String>) -> Result<(Pid, CapturedOutput)> {
+    pub fn fork_job(&self, job: &NodeAgentJob, work: impl FnOnce() -> Result<String>) -> Result<(Pid, CapturedOutput)> {
         let output = CapturedOutput::new()?;
-        let is_logged = matches!(job, NodeJob::LoggedShell(_) | NodeJob::Client { .. });
+        let is_logged = matches!(job, NodeAgentJob::LoggedShell(_) | NodeAgentJob::Client { .. });
         let streams = if is_logged { [self.log.as_fd(); 2] } else { output.streams() };
         let child = || child_main(streams, work);
-        let is_user_command = is_logged || matches!(job, NodeJob::Shell(_));
+        let is_user_command = is_logged || matches!(job, NodeAgentJob::Shell(_));
         let pid = if is_user_command { self.fork_user_command(child)? } else { process::fork(child)? };
         Ok((pid, output))
     }
 
     /// Does a job's work in the calling process, which must be the job's own child.
-    pub fn run_job(&self, job: &NodeJob, members: Option<&NodeProcesses>) -> Result<String> {
+    pub fn run_job(&self, job: &NodeAgentJob, members: Option<&NodeProcessScope>) -> Result<String> {
         let directory = &self.account.directory;
-        let node_pids = || members.map(NodeProcesses::pids).context("it is not running");
+        let node_pids = || members.map(NodeProcessScope::pids).context("it is not running");
         match job {
-            NodeJob::Shell(command) | NodeJob::LoggedShell(command) => self.account.exec_shell(command, &[]),
-            NodeJob::Client { command, port, variables } => {
+            NodeAgentJob::Shell(command) | NodeAgentJob::LoggedShell(command) => self.account.exec_shell(command, &[]),
+            NodeAgentJob::Client { command, port, variables } => {
                 let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, *port))?;
                 stream.set_nodelay(true)?;
                 dup2_stdin(&stream)?;
                 dup2_stdout(&stream)?;
                 self.account.exec_shell(command, variables)
             }
-            NodeJob::AwaitPort(address) => {
+            NodeAgentJob::AwaitPort(address) => {
                 while TcpStream::connect(address).is_err() {
                     std::thread::sleep(Duration::from_millis(10));
                 }
                 Ok(String::new())
             }
-            NodeJob::Fetch { address, path } => fetch::fetch(*address, path),
-            NodeJob::FlipBits { flip, seed } => {
+            NodeAgentJob::Fetch { address, path } => fetch::fetch(*address, path),
+            NodeAgentJob::FlipBits { flip, seed } => {
                 self.allow_writes_to_proc()?;
                 flip.inject(&node_pids()?, SeededRng::new(*seed, 0))
             }
-            NodeJob::FailSyscalls { fault, seed } => fault.inject(&node_pids()?, directory, SeededRng::new(*seed, 0)),
-            NodeJob::InjectFileFault { fault, seed } => fault.inject(directory, *seed),
-            NodeJob::RevertFileFault { seed } => file_faults::undo(*seed),
-            NodeJob::BurnCpu { threads } => stressors::burn_cpu(self.limits.cgroup()?, *threads),
-            NodeJob::LeakMemory { bytes_per_second } => {
+            NodeAgentJob::FailSyscalls { fault, seed } => {
+                fault.inject(&node_pids()?, directory, SeededRng::new(*seed, 0))
+            }
+            NodeAgentJob::InjectFileFault { fault, seed } => fault.inject(directory, *seed),
+            NodeAgentJob::RevertFileFault { seed } => file_faults::undo(*seed),
+            NodeAgentJob::BurnCpu { threads } => stressors::burn_cpu(self.limits.cgroup()?, *threads),
+            NodeAgentJob::LeakMemory { bytes_per_second } => {
                 stressors::leak_memory(self.limits.cgroup()?, *bytes_per_second)
             }
-            NodeJob::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
-            NodeJob::CheckDisk => {
+            NodeAgentJob::ExhaustMemory => self.limits.cgroup()?.exhaust_memory().map(|()| String::new()),
+            NodeAgentJob::CheckDisk => {
                 if let Some(members) = members {
                     data_location::require_data_in(directory, members)?;
                 }
                 Ok(String::new())
             }
-            NodeJob::Sync => {
+            NodeAgentJob::Sync => {
                 crate::disk::sync_all(directory)?;
                 Ok(String::new())
             }

@@ -1,6 +1,6 @@
 //! The resource limits that faults have put on a node. If several limit one resource, the tightest holds.
 
-use super::processes::NodeProcesses;
+use super::processes::NodeProcessScope;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use libc::RLIMIT_NOFILE;
@@ -45,7 +45,7 @@ struct ActiveLimit {
 
 /// How often the kernel has enforced one controller's limit, summed over all the cgroups that a node has had.
 #[derive(Default)]
-struct EnforcementCount {
+struct CgroupLimitHitCounter {
     total: u64,
     /// The latest reading of the present cgroup's counter.
     last_reading: Option<u64>,
@@ -53,7 +53,7 @@ struct EnforcementCount {
 
 /// The resource limits in force on one node, and what is needed to lift them.
 #[derive(Default)]
-pub struct NodeLimits {
+pub struct ActiveNodeResourceLimits {
     cgroup: Option<Cgroup>,
     /// The limits, by the number of their firing.
     active: FxHashMap<u64, ActiveLimit>,
@@ -61,7 +61,7 @@ pub struct NodeLimits {
     original_open_files: FxHashMap<Pid, u64>,
     /// The limits on open files that processes raised for themselves while a fault limited them.
     raised_open_files: FxHashMap<Pid, u64>,
-    enforcement_counts: BTreeMap<CgroupController, EnforcementCount>,
+    enforcement_counts: BTreeMap<CgroupController, CgroupLimitHitCounter>,
 }
 
 /// Returns the name under which the evidence cites a controller's count of enforcements.
@@ -73,7 +73,7 @@ fn counter_name(controller: CgroupController) -> &'static str {
     }
 }
 
-impl NodeLimits {
+impl ActiveNodeResourceLimits {
     pub fn new(cgroup: Option<Cgroup>) -> Self {
         Self { cgroup, ..Self::default() }
     }
@@ -118,7 +118,7 @@ impl NodeLimits {
     }
 
     /// Takes the cgroup of an external node that has started, and puts the limits in force on that node.
-    pub fn attach_cgroup(&mut self, cgroup: Option<Cgroup>, members: &NodeProcesses) -> Result<()> {
+    pub fn attach_cgroup(&mut self, cgroup: Option<Cgroup>, members: &NodeProcessScope) -> Result<()> {
         self.cgroup = cgroup;
         for controller in CgroupController::ALL {
             if self.tightest(LimitedResource::Cgroup(controller)).is_some() {
@@ -161,7 +161,7 @@ impl NodeLimits {
         firing: u64,
         resource: LimitedResource,
         value: Option<f64>,
-        members: Option<&NodeProcesses>,
+        members: Option<&NodeProcessScope>,
     ) -> Result<String> {
         let LimitedResource::Cgroup(controller) = resource else {
             let previous = self.tightest(resource);
@@ -186,7 +186,7 @@ impl NodeLimits {
     }
 
     /// Puts the limit on open files back on every process that has raised it.
-    pub fn reapply(&mut self, members: Option<&NodeProcesses>) -> Result<()> {
+    pub fn reapply(&mut self, members: Option<&NodeProcessScope>) -> Result<()> {
         self.limit_open_files(self.tightest(LimitedResource::OpenFiles), members)
     }
 
@@ -203,10 +203,10 @@ impl NodeLimits {
 
     /// Gives each process the tightest limit on open files, or its own if none is in force. `previous` is the limit
     /// that was in force until this call.
-    fn limit_open_files(&mut self, previous: Option<f64>, members: Option<&NodeProcesses>) -> Result<()> {
+    fn limit_open_files(&mut self, previous: Option<f64>, members: Option<&NodeProcessScope>) -> Result<()> {
         let wanted = self.tightest(LimitedResource::OpenFiles);
         let [agent_limit, _] = get_limits(Pid::from_raw(0), RLIMIT_NOFILE)?;
-        for pid in members.into_iter().flat_map(NodeProcesses::pids) {
+        for pid in members.into_iter().flat_map(NodeProcessScope::pids) {
             // The process may just have ended.
             let Ok([current, _]) = get_limits(pid, RLIMIT_NOFILE) else { continue };
             // A process that was forked under the fault would otherwise have inherited the agent's limit.

@@ -24,7 +24,7 @@ pub struct NodeResourceUsage {
 
 /// The rule that says which processes belong to a node.
 #[derive(Clone)]
-pub enum NodeProcesses {
+pub enum NodeProcessScope {
     /// All descendants of a subreaper, which is not itself part of the node.
     DescendantsOf(Pid),
     /// A process and all of its descendants.
@@ -33,7 +33,7 @@ pub enum NodeProcesses {
     Cgroup(PathBuf),
 }
 
-impl NodeProcesses {
+impl NodeProcessScope {
     /// Lists the node's processes as they are at this moment.
     pub fn pids(&self) -> Vec<Pid> {
         match self {
@@ -114,7 +114,7 @@ fn descendants(ancestor: Pid) -> Vec<Pid> {
 }
 
 /// Stops all of a node's processes with `SIGSTOP`, including those that are forked meanwhile, and returns them.
-pub fn freeze(members: &NodeProcesses) -> Result<BTreeSet<Pid>> {
+pub fn freeze(members: &NodeProcessScope) -> Result<BTreeSet<Pid>> {
     let mut frozen = BTreeSet::new();
     let start = Instant::now();
     let is_still = |pid: &Pid| {
@@ -137,7 +137,7 @@ pub fn freeze(members: &NodeProcesses) -> Result<BTreeSet<Pid>> {
 
 /// Sends a signal to all of a node's processes, and returns how many got it. Before a `SIGKILL` they are stopped, so
 /// that none can react to another's death.
-pub fn signal_all(members: &NodeProcesses, signal: i32) -> Result<usize> {
+pub fn signal_all(members: &NodeProcessScope, signal: i32) -> Result<usize> {
     let all = if matches!(signal, libc::SIGKILL | libc::SIGSTOP) {
         freeze(members)?
     } else {
@@ -149,19 +149,19 @@ pub fn signal_all(members: &NodeProcesses, signal: i32) -> Result<usize> {
 }
 
 /// Measures a node. The traffic is that of the network namespace of `network_owner`, or else of the caller's.
-pub fn usage(members: Option<&NodeProcesses>, network_owner: Option<Pid>) -> Result<NodeResourceUsage> {
+pub fn usage(members: Option<&NodeProcessScope>, network_owner: Option<Pid>) -> Result<NodeResourceUsage> {
     // The columns of /proc/net/dev, after the interface's name.
     const RECEIVED_BYTES: usize = 0;
     const SENT_BYTES: usize = 8;
     let mut usage = NodeResourceUsage::default();
-    for pid in members.into_iter().flat_map(NodeProcesses::pids) {
+    for pid in members.into_iter().flat_map(NodeProcessScope::pids) {
         let stat = ProcStat::for_pid(pid);
         usage.cpu_seconds += stat.reaped_cpu_seconds();
         // The process may just have ended.
         usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
         usage.memory += stat.resident_bytes();
     }
-    if let Some(NodeProcesses::DescendantsOf(subreaper)) = members {
+    if let Some(NodeProcessScope::DescendantsOf(subreaper)) = members {
         usage.cpu_seconds += ProcStat::for_pid(*subreaper).reaped_cpu_seconds();
     }
     let table = fs::read_to_string(network_owner.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;

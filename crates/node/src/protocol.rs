@@ -5,8 +5,8 @@
 pub use crate::processes::NodeResourceUsage;
 
 use crate::clock::ClockChange;
-use crate::disk::{DiskCommand, DiskFeatures};
-use crate::file_faults::FileFault;
+use crate::disk::{DiskFaultCommand, DiskFaultRequirements};
+use crate::file_faults::FileDamageSpec;
 use crate::limits::LimitedResource;
 use ipnet::IpNet;
 use models::live::{LiveBitFlip, LiveSyscallFault};
@@ -27,16 +27,16 @@ pub struct NodeAgentConfig {
     pub variables: Vec<(String, String)>,
     /// The user that commands run as, if that is not the user who runs faultload.
     pub user: Option<String>,
-    pub features: NodeFeatures,
+    pub features: NodeFaultSupportConfig,
 }
 
 /// The optional parts of a host. Each is set up only if a fault may need it, since each slows the node down.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct NodeFeatures {
+pub struct NodeFaultSupportConfig {
     /// Whether the node runs in a cgroup of its own, for resource faults.
     pub cgroup: bool,
     /// The features of the node's FUSE disk, if disk faults call for one.
-    pub disk: Option<DiskFeatures>,
+    pub disk: Option<DiskFaultRequirements>,
     /// Whether the node's processes are traced and given a clock that faults can skew.
     pub clock: bool,
 }
@@ -62,15 +62,15 @@ pub(crate) enum NodeAgentRequest {
     MeasureUsage,
     SetLimit { firing: u64, resource: LimitedResource, value: Option<f64> },
     SetClock { firing: u64, change: Option<ClockChange> },
-    Disk(DiskCommand),
+    Disk(DiskFaultCommand),
     SetDevice { path: String, is_present: bool },
-    Run(NodeJob),
+    Run(NodeAgentJob),
     SignalJob { job_id: u64, signal: i32 },
 }
 
 /// Work that a node agent does on its host in a child process, beside the node. Each job returns text or fails.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum NodeJob {
+pub enum NodeAgentJob {
     /// Runs a shell command and returns its stdout.
     Shell(String),
     /// Runs a shell command whose output goes to the node's log.
@@ -86,7 +86,7 @@ pub enum NodeJob {
     /// Makes the node's system calls fail until the job is stopped.
     FailSyscalls { fault: LiveSyscallFault, seed: u64 },
     /// Deletes or damages files on the host.
-    InjectFileFault { fault: FileFault, seed: u64 },
+    InjectFileFault { fault: FileDamageSpec, seed: u64 },
     /// Restores the files of the temporary file fault that was injected with this seed.
     RevertFileFault { seed: u64 },
     /// Keeps threads busy in the node's cgroup until the job is stopped.
@@ -101,7 +101,7 @@ pub enum NodeJob {
     Sync,
 }
 
-impl NodeJob {
+impl NodeAgentJob {
     /// Whether the job competes with the node inside the node's cgroup for as long as it runs.
     pub fn is_stressor(&self) -> bool {
         matches!(self, Self::BurnCpu { .. } | Self::LeakMemory { .. })

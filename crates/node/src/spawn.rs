@@ -5,13 +5,13 @@
 
 use crate::agent;
 use crate::host_network::ETH0_INDEX;
-use crate::host_resources::HostResources;
+use crate::host_resources::CgroupAndFuseHandles;
 use anyhow::{Context, Result, anyhow};
 use libc::{CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
-use linux::netlink::{NetlinkSocket, VethPair, VethPeer};
+use linux::netlink::{NetlinkSocket, VethPairConfig, VethPeer};
 use linux::process::{self, Pid};
-use sandbox::Sandbox;
-use spec::layout::{self, HostLayout};
+use sandbox::SandboxFileViewFactory;
+use spec::layout::{self, ExperimentHostList};
 use std::collections::BTreeMap;
 use std::io::{self, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,8 +19,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 /// Describes the hosts to make and how they are wired.
-pub struct SpawnOptions<'a> {
-    pub layout: &'a HostLayout,
+pub struct HostSpawnOptions<'a> {
+    pub layout: &'a ExperimentHostList,
     /// The directory that holds the experiment file. Nodes may write to a private copy of it.
     pub directory: &'a Path,
     /// The device files that the nodes get besides the harmless ones, such as `/dev/null`.
@@ -32,7 +32,7 @@ pub struct SpawnOptions<'a> {
 }
 
 /// A host whose node agent is running and waits to be set up.
-pub struct SpawnedHost {
+pub struct SpawnedNodeAgent {
     /// A descriptor for `setns`: the host's network namespace, or the pidfd of a process in it.
     pub network: OwnedFd,
     /// The connection to the node agent.
@@ -43,11 +43,11 @@ pub struct SpawnedHost {
 ///
 /// The caller must have one thread, and be in the switch's network namespace.
 pub fn spawn_hosts(
-    machine: sandbox::HostEnvironment,
-    resources: &HostResources,
-    options: &SpawnOptions,
-    mut external: BTreeMap<usize, SpawnedHost>,
-) -> Result<Vec<SpawnedHost>> {
+    machine: sandbox::SandboxHostContext,
+    resources: &CgroupAndFuseHandles,
+    options: &HostSpawnOptions,
+    mut external: BTreeMap<usize, SpawnedNodeAgent>,
+) -> Result<Vec<SpawnedNodeAgent>> {
     let pairs = options.layout.hosts.iter().map(|_| UnixStream::pair()).collect::<io::Result<(Vec<_>, Vec<_>)>>();
     let (mut runner_ends, agent_ends) = pairs.context("cannot make a socket for each host")?;
     let (report_reader, report_writer) = io::pipe()?;
@@ -67,7 +67,7 @@ pub fn spawn_hosts(
     let pids = report.context("the hosts could not be made")?.map_err(|reason| anyhow!(reason))?;
     let spawned = |(host, (pid, socket))| match external.remove(&host) {
         Some(spawned) => Ok(spawned),
-        None => Ok(SpawnedHost { network: process::open_pidfd(Pid::from_raw(pid))?, socket }),
+        None => Ok(SpawnedNodeAgent { network: process::open_pidfd(Pid::from_raw(pid))?, socket }),
     };
     pids.into_iter().zip(runner_ends).enumerate().map(spawned).collect()
 }
@@ -75,9 +75,9 @@ pub fn spawn_hosts(
 /// Forks the node agents and connects their hosts to the switch. Returns each agent's process id, or 0 for the agent
 /// of an external node, whose network namespace is in `external_networks`.
 fn spawn_agents(
-    machine: sandbox::HostEnvironment,
-    resources: &HostResources,
-    options: &SpawnOptions,
+    machine: sandbox::SandboxHostContext,
+    resources: &CgroupAndFuseHandles,
+    options: &HostSpawnOptions,
     mut sockets: Vec<UnixStream>,
     mut external_networks: BTreeMap<usize, OwnedFd>,
 ) -> Result<Vec<i32>> {
@@ -85,7 +85,7 @@ fn spawn_agents(
     // The switch's ports must send no IPv6 traffic of their own. A kernel without IPv6 has no such file.
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     let is_privileged = machine.is_privileged();
-    let mut sandbox = Sandbox::new(machine)?;
+    let mut sandbox = SandboxFileViewFactory::new(machine)?;
     let netlink = NetlinkSocket::open()?;
     let scratch_directories = ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(std::env::home_dir());
     for path in scratch_directories.chain([options.directory.into()]).flat_map(|path| path.canonicalize()) {
@@ -118,7 +118,7 @@ fn spawn_agents(
             (pid, process::open_network_namespace(pid)?.into())
         };
         let mac_address = layout::mac_address(host);
-        netlink.add_veth_pair(VethPair {
+        netlink.add_veth_pair(VethPairConfig {
             index: network::switch_port(host),
             bridge,
             peer: VethPeer { name: "eth0", index: ETH0_INDEX, mac_address, namespace: namespace.as_fd() },

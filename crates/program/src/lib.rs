@@ -11,6 +11,6 @@ mod outcome;
 mod plan;
 mod worker;
 
-pub use coordinator::{ProgramBackend, ProgramManifest, debug, diagnose, find_input, replay};
+pub use coordinator::{ProgramCampaignBackend, ProgramCampaignManifest, debug, diagnose, find_input, replay};
 pub use outcome::validate_spec;
 pub use worker::{WORKER_COMMAND, serve};

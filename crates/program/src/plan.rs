@@ -1,7 +1,7 @@
 //! Decides which fault each id of a campaign stands for. The faults that models list come first, and the faults that are
 //! drawn at random follow them. A random fault depends only on the seed and its id, so it need not be stored.
 
-use models::{CampaignSpec, ListedFault, PlannedFault, SeededRng};
+use models::{EnumeratedProgramFault, PlannedProgramFault, ProgramCampaignSpec, SeededRng};
 use serde::{Deserialize, Serialize};
 
 /// The number of faults that the non-exhaustive models share when the user gives no number.
@@ -12,7 +12,7 @@ pub enum FaultPopulation {
     /// The model draws its faults at random, with replacement, from this number of injection sites.
     Sites(u64),
     /// The model lists all its faults, and each is injected at most once.
-    List(Vec<ListedFault>),
+    List(Vec<EnumeratedProgramFault>),
 }
 
 impl FaultPopulation {
@@ -39,7 +39,7 @@ pub struct CampaignPlan {
     /// The number of random faults that are injected into each run.
     per_run: u32,
     /// The faults that were chosen from the models' lists, each with the index of its model.
-    listed: Vec<(usize, ListedFault)>,
+    listed: Vec<(usize, EnumeratedProgramFault)>,
     drawn: Vec<SampledFaultModel>,
 }
 
@@ -74,7 +74,7 @@ pub struct InjectionRequest {
     /// The injection points of the further faults in the same run, in ascending order.
     pub later_moments: Vec<u64>,
     /// The fault if its model listed it, or `None` if the worker draws it from the seed and the id.
-    pub fault: Option<PlannedFault>,
+    pub fault: Option<PlannedProgramFault>,
 }
 
 /// Divides `total` faults among the claims by weight. What one claim has no capacity for goes to the others.
@@ -95,7 +95,7 @@ fn apportion(mut total: u64, claims: &[ModelFaultQuota]) -> Vec<u64> {
 
 /// Returns the number of faults that each model gets. An exhaustive model gets all its faults, unless the user gave a
 /// number of faults or unequal weights.
-fn fault_counts(spec: &CampaignSpec, populations: &[FaultPopulation]) -> Vec<u64> {
+fn fault_counts(spec: &ProgramCampaignSpec, populations: &[FaultPopulation]) -> Vec<u64> {
     let is_weighted = spec.models.iter().any(|&(_, weight)| weight != spec.models[0].1);
     let mut counts: Vec<_> = populations.iter().map(FaultPopulation::size).collect();
     let mut sharing_models = Vec::new();
@@ -114,7 +114,7 @@ fn fault_counts(spec: &CampaignSpec, populations: &[FaultPopulation]) -> Vec<u64
 
 impl CampaignPlan {
     /// Plans a campaign from the fault population of each of its models, given in the order of the models.
-    pub fn new(spec: &CampaignSpec, populations: Vec<FaultPopulation>) -> Self {
+    pub fn new(spec: &ProgramCampaignSpec, populations: Vec<FaultPopulation>) -> Self {
         let counts = fault_counts(spec, &populations);
         let mut plan =
             Self { total: counts.iter().sum(), seed: spec.seed, per_run: spec.bits.per_run, ..Self::default() };
@@ -137,7 +137,7 @@ impl CampaignPlan {
 
     /// Returns the request for fault `id`, which must be between 1 and [`total`](Self::total).
     pub fn request_for(&self, id: u64) -> InjectionRequest {
-        if let Some((model, ListedFault { moment, fault })) = self.listed.get(id as usize - 1).cloned() {
+        if let Some((model, EnumeratedProgramFault { moment, fault })) = self.listed.get(id as usize - 1).cloned() {
             return InjectionRequest { id, model, moment, later_moments: Vec::new(), fault: Some(fault) };
         }
         let mut rng = SeededRng::new(self.seed, id);

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 /// The direction in which bytes travel through a proxied connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum StreamDirection {
+pub enum ProxyStreamDirection {
     /// From the client to the server.
     #[default]
     #[serde(alias = "upstream")]
@@ -16,7 +16,7 @@ pub enum StreamDirection {
     Out,
 }
 
-impl StreamDirection {
+impl ProxyStreamDirection {
     pub const BOTH: [Self; 2] = [Self::In, Self::Out];
 
     pub fn opposite(self) -> Self {
@@ -29,26 +29,26 @@ impl StreamDirection {
     }
 }
 
-/// A pair of values, one for each direction of a connection, indexed by [`StreamDirection`].
+/// A pair of values, one for each direction of a connection, indexed by [`ProxyStreamDirection`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PerDirection<T>(pub [T; 2]);
 
-impl<T> Index<StreamDirection> for PerDirection<T> {
+impl<T> Index<ProxyStreamDirection> for PerDirection<T> {
     type Output = T;
 
-    fn index(&self, direction: StreamDirection) -> &T {
+    fn index(&self, direction: ProxyStreamDirection) -> &T {
         match direction {
-            StreamDirection::In => &self.0[0],
-            StreamDirection::Out => &self.0[1],
+            ProxyStreamDirection::In => &self.0[0],
+            ProxyStreamDirection::Out => &self.0[1],
         }
     }
 }
 
-impl<T> IndexMut<StreamDirection> for PerDirection<T> {
-    fn index_mut(&mut self, direction: StreamDirection) -> &mut T {
+impl<T> IndexMut<ProxyStreamDirection> for PerDirection<T> {
+    fn index_mut(&mut self, direction: ProxyStreamDirection) -> &mut T {
         match direction {
-            StreamDirection::In => &mut self.0[0],
-            StreamDirection::Out => &mut self.0[1],
+            ProxyStreamDirection::In => &mut self.0[0],
+            ProxyStreamDirection::Out => &mut self.0[1],
         }
     }
 }

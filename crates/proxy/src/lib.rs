@@ -19,9 +19,9 @@ mod stats;
 mod status_codes;
 mod toxics;
 
-pub use direction::StreamDirection;
-pub use engine::{HttpApiError, ProxyEngineHandle, ProxyRegistry, ProxySpec};
+pub use direction::ProxyStreamDirection;
+pub use engine::{ProxyApiError, ProxyEngineHandle, ProxyRegistry, ProxySpec};
 pub use protocol::ProxyProtocol;
-pub use rules::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, RuleHitCounts};
+pub use rules::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyRuleHitCounts};
 pub use server::ProxyApiServer;
 pub use stats::ProxyTrafficStats;

@@ -2,7 +2,7 @@
 //!
 //! These types refer to each other, since the plan to duplicate a message holds copies of the message's frames.
 
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::protocol::RuleMatchFields;
 use crate::rules::{MessageFaultAction, MessageFaultRule, PendingRuleHit};
 use std::borrow::Cow;
@@ -153,12 +153,12 @@ impl PlannedMessageFault {
 pub struct ExchangeFaultPlans(PerDirection<RefCell<Option<PlannedMessageFault>>>);
 
 impl ExchangeFaultPlans {
-    pub fn for_direction(&self, direction: StreamDirection) -> RefMut<'_, Option<PlannedMessageFault>> {
+    pub fn for_direction(&self, direction: ProxyStreamDirection) -> RefMut<'_, Option<PlannedMessageFault>> {
         self.0[direction].borrow_mut()
     }
 
     /// Removes the plan for this direction if it is a reordering, and returns the hit that it held.
-    pub fn take_reorder(&self, direction: StreamDirection) -> Option<Option<PendingRuleHit>> {
+    pub fn take_reorder(&self, direction: ProxyStreamDirection) -> Option<Option<PendingRuleHit>> {
         match self.for_direction(direction).take_if(|plan| matches!(plan, PlannedMessageFault::Reorder(_))) {
             Some(PlannedMessageFault::Reorder(hit)) => Some(hit),
             _ => None,
@@ -168,16 +168,17 @@ impl ExchangeFaultPlans {
     /// Counts a duplicated request as applied, once it is known that the server reads it. Call it on the duplicate's
     /// plans.
     pub fn confirm_duplicate(&self) {
-        if let Some(PlannedMessageFault::Drop(mut hit)) = self.for_direction(StreamDirection::Out).take() {
+        if let Some(PlannedMessageFault::Drop(mut hit)) = self.for_direction(ProxyStreamDirection::Out).take() {
             hit.mark_applied();
         }
     }
 
     /// Returns whether the message will reach its receiver despite the planned fault.
-    pub fn will_be_delivered(&self, direction: StreamDirection) -> bool {
+    pub fn will_be_delivered(&self, direction: ProxyStreamDirection) -> bool {
         !matches!(
             (direction, &*self.for_direction(direction)),
-            (_, Some(PlannedMessageFault::Drop(_))) | (StreamDirection::In, Some(PlannedMessageFault::InjectError(_)))
+            (_, Some(PlannedMessageFault::Drop(_)))
+                | (ProxyStreamDirection::In, Some(PlannedMessageFault::InjectError(_)))
         )
     }
 }

@@ -1,7 +1,7 @@
 //! The standalone proxy server: an engine with the HTTP API in front of it.
 
 use crate::api;
-use crate::engine::{HttpApiError, ProxyEngineHandle};
+use crate::engine::{ProxyApiError, ProxyEngineHandle};
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -69,7 +69,7 @@ impl ProxyApiServer {
 }
 
 /// Returns once the engine has stopped answering. An API that outlived its engine would look healthy.
-async fn wait_for_engine_failure(engine: ProxyEngineHandle) -> HttpApiError {
+async fn wait_for_engine_failure(engine: ProxyEngineHandle) -> ProxyApiError {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         if let Err(failure) = engine.call(|_| Ok(())).await {

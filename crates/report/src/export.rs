@@ -7,7 +7,7 @@ use results::{QueryResult, Value};
 use std::io::{self, Write};
 
 /// The output of a query as an aligned table, CSV or JSON, built up from batches of rows.
-pub enum QueryExport {
+pub enum QueryOutputBuilder {
     /// An aligned table, whose cells are padded only when it is written.
     Text {
         /// The rows so far, with a tab between cells. No cell contains a tab.
@@ -21,7 +21,7 @@ pub enum QueryExport {
     Json(String),
 }
 
-impl QueryExport {
+impl QueryOutputBuilder {
     /// Starts an empty aligned table.
     pub fn text() -> Self {
         Self::Text { lines: String::new(), widths: Vec::new(), is_text: Vec::new() }
@@ -71,7 +71,7 @@ impl QueryExport {
 
 /// Renders the result of a query as an aligned table.
 pub fn to_text(table: &QueryResult) -> String {
-    let mut export = QueryExport::text();
+    let mut export = QueryOutputBuilder::text();
     let mut bytes = Vec::new();
     export.add(table).and_then(|()| Ok(export.write(&mut bytes)?)).expect("text in memory cannot fail");
     String::from_utf8_lossy(&bytes).into()
@@ -81,7 +81,7 @@ pub fn to_text(table: &QueryResult) -> String {
 mod tests {
     use super::*;
 
-    fn written(mut export: QueryExport, batches: &[&[Vec<Value>]]) -> String {
+    fn written(mut export: QueryOutputBuilder, batches: &[&[Vec<Value>]]) -> String {
         let mut bytes = Vec::new();
         for rows in batches {
             export.add(&QueryResult { columns: vec!["x".into(), "y".into()], rows: rows.to_vec() }).unwrap();
@@ -94,10 +94,13 @@ mod tests {
     fn batches_give_what_the_whole_does() {
         let rows = [vec![Value::Null, Value::Integer(-12)], vec![Value::Text("a,\t\nb".into()), Value::Null]];
         let (whole, batches) = ([&rows[..]], [&rows[..1], &rows[1..], &[]]);
-        assert_eq!(written(QueryExport::text(), &batches), "x           y\nNULL      -12\na,\\t\\nb  NULL\n");
-        assert_eq!(written(QueryExport::Csv(Vec::new()), &batches), written(QueryExport::Csv(Vec::new()), &whole));
+        assert_eq!(written(QueryOutputBuilder::text(), &batches), "x           y\nNULL      -12\na,\\t\\nb  NULL\n");
+        assert_eq!(
+            written(QueryOutputBuilder::Csv(Vec::new()), &batches),
+            written(QueryOutputBuilder::Csv(Vec::new()), &whole)
+        );
         let objects = serde_json::json!([{"x": null, "y": -12}, {"x": "a,\t\nb", "y": null}]);
-        assert_eq!(written(QueryExport::Json(String::new()), &batches), format!("{objects:#}\n"));
-        assert_eq!(written(QueryExport::Json(String::new()), &[&[]]), "[]\n");
+        assert_eq!(written(QueryOutputBuilder::Json(String::new()), &batches), format!("{objects:#}\n"));
+        assert_eq!(written(QueryOutputBuilder::Json(String::new()), &[&[]]), "[]\n");
     }
 }

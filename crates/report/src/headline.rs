@@ -1,12 +1,12 @@
 //! The headline of a report, which gives its main finding in one sentence.
 
-use crate::digest::run::{CampaignOrServiceDigest, CampaignRun, RunReport, ServiceRun};
-use crate::digest::summary::ServiceSummary;
+use crate::digest::run::{CampaignOrServiceDigest, CampaignRunReport, RunReport, ServiceRunResults};
+use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
 use crate::report_tables::service::format_targets;
 use crate::results_report::ResultsReport;
 
-fn campaign_headline(campaign: &CampaignRun, program: &str) -> String {
+fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     let summary = &campaign.summary;
     let Some(silent_share) = summary.share(summary.silent) else {
         return format!("No fault was injected into {program}");
@@ -37,7 +37,7 @@ fn campaign_headline(campaign: &CampaignRun, program: &str) -> String {
 }
 
 /// Describes each safety guarantee that a service broke, as a clause without a subject.
-fn violated_guarantees(summary: &ServiceSummary) -> Vec<String> {
+fn violated_guarantees(summary: &ServiceRunSummary) -> Vec<String> {
     let mut clauses = Vec::new();
     if summary.linearizable == Some(false) {
         clauses.push("was not linearizable".into());
@@ -54,7 +54,7 @@ fn violated_guarantees(summary: &ServiceSummary) -> Vec<String> {
     clauses
 }
 
-fn service_headline(run: &RunReport, service: &ServiceRun, name: &str) -> String {
+fn service_headline(run: &RunReport, service: &ServiceRunResults, name: &str) -> String {
     let summary = &service.summary;
     if !run.verdict.is_finished() && run.common.seconds == 0.0 {
         return format!("The measured time of {name} never began");

@@ -1,18 +1,18 @@
 //! The JSON report and the JSON summary, which give programs the figures behind each table and chart.
 
 use crate::compare::RunComparison;
-use crate::digest::campaign::CampaignDigest;
+use crate::digest::campaign::CampaignReportContent;
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::findings::Finding;
+use crate::digest::findings::CampaignFinding;
 use crate::digest::mechanisms::{DetectionMechanismStats, decade_latency};
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
 use crate::digest::outcome_maps::OutcomeMapBand;
 use crate::digest::rows::TypedRowWithJson;
 use crate::digest::run::{RunNote, RunReport};
-use crate::digest::service::ServiceDigest;
-use crate::digest::statistics::GroupingColumn;
+use crate::digest::service::ServiceRunReport;
+use crate::digest::statistics::OutcomeGroupingColumn;
 use crate::digest::summary::SUMMARY_SQL;
-use crate::digest::timeline::{FailureKind, TimelineBucket};
+use crate::digest::timeline::{OperationFailureKind, TimelineBucket};
 use crate::results_report::ResultsReport;
 use anyhow::Result;
 use results::{ResultsFile, to_json};
@@ -71,7 +71,7 @@ fn mechanism_json(name: &str, mechanism: &DetectionMechanismStats, decades: usiz
     })
 }
 
-fn finding_json(run: &RunReport, finding: &Finding) -> Json {
+fn finding_json(run: &RunReport, finding: &CampaignFinding) -> Json {
     let mut object = Json::from(finding.example.columns.clone());
     object["faults"] = finding.faults.into();
     object["kinds"] = finding.kinds.clone().into();
@@ -79,9 +79,9 @@ fn finding_json(run: &RunReport, finding: &Finding) -> Json {
     object
 }
 
-fn add_campaign_detail(object: &mut Json, run: &RunReport, campaign: &CampaignDigest) {
+fn add_campaign_detail(object: &mut Json, run: &RunReport, campaign: &CampaignReportContent) {
     let named = |name: &str, counts: OutcomeCounts| with_outcome_counts(json!({ "name": name }), counts);
-    for column in GroupingColumn::ALL {
+    for column in OutcomeGroupingColumn::ALL {
         let groups = campaign.statistics.grouped_by(column).iter();
         object[format!("by_{}", column.name())] = groups.map(|(name, counts)| named(name, *counts)).collect();
     }
@@ -113,13 +113,13 @@ fn bucket_json(bucket: &TimelineBucket) -> Json {
         "p50_ms": bucket.p50_ms,
         "p99_ms": bucket.p99_ms,
     });
-    for kind in FailureKind::ALL {
+    for kind in OperationFailureKind::ALL {
         object[kind.name()] = json!(bucket.failures(kind) as u64);
     }
     object
 }
 
-fn add_service_detail(object: &mut Json, ServiceDigest { timeline, tables }: &ServiceDigest) {
+fn add_service_detail(object: &mut Json, ServiceRunReport { timeline, tables }: &ServiceRunReport) {
     object["faults"] = all_columns(&timeline.faults);
     object["phases"] = all_columns(&tables.phases);
     object["counterexample"] = all_columns(&tables.counterexample);

@@ -2,11 +2,11 @@
 
 use crate::digest::run::RunReport;
 use crate::humanize::{sanitize_line, sanitize_text};
-use crate::report_tables::campaign::{FindingDescription, describe_finding};
+use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::reproduction_info;
 use crate::results_report::ResultsReport;
 use maud::{Markup, PreEscaped, html};
-use results::Expectation;
+use results::CheckedExpectation;
 
 const MAX_FINDINGS: usize = 20;
 
@@ -71,7 +71,7 @@ fn cases(run: &RunReport) -> Vec<JunitCase> {
         (Passed, Failed(failures))
     };
     let mut cases = vec![case("it runs to its end", finishes), case("its faults are applied", applies_faults)];
-    for Expectation { condition, held } in &run.verdict.expectations {
+    for CheckedExpectation { condition, held } in &run.verdict.expectations {
         let failure = || Failed(format!("{condition} does not hold{}", referenced_values(run, condition)));
         cases.push(case(condition, if *held { Passed } else { failure() }));
     }
@@ -87,7 +87,7 @@ fn evidence(run: &RunReport) -> String {
     let mut text = run.headline() + "\n";
     if let Some((_, detail)) = run.campaign_with_detail() {
         for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
-            let FindingDescription { outcome, place, .. } = describe_finding(finding);
+            let CampaignFindingDescription { outcome, place, .. } = describe_finding(finding);
             let example = &finding.example;
             let replay = run.replay_command(example.id);
             text += &format!("\n{outcome}: {} in {place}\n  {}\n  {replay}\n", example.fault, example.difference);

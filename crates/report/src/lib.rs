@@ -23,7 +23,7 @@ mod terminal;
 mod text_table;
 
 pub use compare::RunComparison;
-pub use export::{QueryExport, to_text};
+pub use export::{QueryOutputBuilder, to_text};
 pub use format::ReportFormat;
 pub use humanize::{escape_control, pluralize};
 pub use json::summary_json;

@@ -1,15 +1,15 @@
 //! The Markdown report for a pull request. It is short, and always fits in a comment on GitHub.
 
-use crate::digest::campaign::CampaignDigest;
-use crate::digest::findings::Finding;
-use crate::digest::run::{CampaignRun, RunReport, ServiceRun};
-use crate::digest::service_rows::ServiceTables;
+use crate::digest::campaign::CampaignReportContent;
+use crate::digest::findings::CampaignFinding;
+use crate::digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
+use crate::digest::service_rows::ServiceReportTables;
 use crate::humanize::{format_count, sanitize_line, sanitize_text};
-use crate::report_tables::campaign::{FindingDescription, describe_finding};
+use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::{experiment_text, failure_label, key_figures, reproduction_info};
 use crate::report_tables::{self, ReportTable};
 use crate::results_report::ResultsReport;
-use results::Expectation;
+use results::CheckedExpectation;
 
 /// The length limit of the report, which leaves some room below the 65,536 characters of a GitHub comment.
 const MAX_CHARS: usize = 60_000;
@@ -69,7 +69,7 @@ fn collapsible(title: &str, is_open: bool, body: &str) -> String {
 /// Lists the run's expectations, the other reasons for its verdict, and its notes.
 fn checks(run: &RunReport) -> String {
     let mut list = String::new();
-    for Expectation { condition, held } in &run.verdict.expectations {
+    for CheckedExpectation { condition, held } in &run.verdict.expectations {
         list += &format!("- {}: {}\n", if *held { "Held" } else { "**Did not hold**" }, escaped(condition));
     }
     for message in run.verdict.failure_messages().iter().take(MAX_NOTES) {
@@ -91,8 +91,8 @@ fn key_figure_table(run: &RunReport) -> String {
     table(&ReportTable::new(&names, [values]))
 }
 
-fn finding_paragraph(run: &RunReport, finding: &Finding) -> String {
-    let FindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+fn finding_paragraph(run: &RunReport, finding: &CampaignFinding) -> String {
+    let CampaignFindingDescription { outcome, place, similar_faults } = describe_finding(finding);
     let example = &finding.example;
     let title = format!("**{}**: {} in {}\n\n", escaped(&outcome), escaped(&example.fault), escaped(&place));
     let remarks = [&example.ending, &example.difference, &similar_faults].into_iter().flat_map(|text| text.lines());
@@ -101,7 +101,7 @@ fn finding_paragraph(run: &RunReport, finding: &Finding) -> String {
     title + &fenced("sh", &(comments + &run.replay_command(example.id)))
 }
 
-fn campaign_detail(run: &RunReport, campaign: &CampaignRun, detail: &CampaignDigest) -> String {
+fn campaign_detail(run: &RunReport, campaign: &CampaignRunReport, detail: &CampaignReportContent) -> String {
     use report_tables::campaign::{borderlines, coverage, functions, outcomes, outcomes_by_group};
     let injected = campaign.summary.injected();
     let mut text = String::new();
@@ -124,7 +124,7 @@ fn campaign_detail(run: &RunReport, campaign: &CampaignRun, detail: &CampaignDig
     text
 }
 
-fn service_detail(run: &RunReport, service: &ServiceRun, tables: &ServiceTables) -> String {
+fn service_detail(run: &RunReport, service: &ServiceRunResults, tables: &ServiceReportTables) -> String {
     use report_tables::service::{client_errors, counterexample, counterexample_title, detections, faults, phases};
     let mut text = key_figure_table(run);
     if let Some(title) = counterexample_title(tables) {

@@ -5,8 +5,8 @@
 
 use crate::file::ResultsFile;
 use crate::provenance::FACTS;
-use crate::record::campaign::{CampaignMetadata, InjectionRecord, MemoryRegion};
-use crate::rows::{HexAddress, TypedQueries};
+use crate::record::campaign::{CampaignMetadata, InjectionRecord, MemoryRegionKind};
+use crate::rows::{HexAddress, SqliteTypedQueryExt};
 use crate::sqlite::quote_identifier;
 use crate::{migration, schema};
 use anyhow::{Context, Result, ensure};
@@ -267,7 +267,7 @@ fn insert_injection(
         row.thread,
         row.signal,
         row.exit_status,
-        row.region.map(MemoryRegion::name),
+        row.region.map(MemoryRegionKind::name),
         signed(row.variable_offset),
         row.time_s,
         row.cause,

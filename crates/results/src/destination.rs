@@ -2,7 +2,7 @@
 
 use crate::file::ResultsFile;
 use crate::record::campaign::CampaignMetadata;
-use crate::series::ResultsFileSeries;
+use crate::series::NumberedResultsFiles;
 use anyhow::{Result, ensure};
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ pub struct ResultsDestination {
     /// Whether the campaign is a further variant, to be added to the file at `explicit_path`.
     pub appends_variant: bool,
     /// The default names, which are used if there is no explicit path.
-    pub series: ResultsFileSeries,
+    pub series: NumberedResultsFiles,
 }
 
 impl ResultsDestination {

@@ -1,7 +1,7 @@
 //! Creates, opens and locks a results file, and selects the variant that queries see.
 
 use crate::migration::{self, CompatibilityViews, ResultsFileKind};
-use crate::rows::TypedQueries;
+use crate::rows::SqliteTypedQueryExt;
 use crate::sqlite::{self, APPLICATION_ID, CURRENT_FORMAT};
 use anyhow::{Context, Result, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags};

@@ -26,12 +26,12 @@ mod verdict;
 
 pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
-pub use query::{QueryResult, SqlValidator, UnknownNameError, Value, to_json};
+pub use query::{QueryResult, SqlValidator, UnknownSqlNameError, Value, to_json};
 pub use record::campaign::{
-    CampaignMetadata, ExecutionRoute, GoldenRunCost, GoldenRunDivergence, InjectionModel, InjectionOutcome,
-    InjectionRecord, MemoryRegion, ReplayResult,
+    CampaignMetadata, FaultedRunStrategy, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
+    MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
 };
-pub use rows::{HexAddress, TypedRow};
-pub use series::{DEFAULT_DIRECTORY, ResultsFileSeries};
+pub use rows::{HexAddress, SqlRowReader};
+pub use series::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 pub use statistics::faults_for_margin;
-pub use verdict::{Expectation, Verdict, VerdictReason, VerdictStatus};
+pub use verdict::{CheckedExpectation, RunFailureReason, Verdict, VerdictStatus};

@@ -1,7 +1,7 @@
 //! Stores the facts about a run, such as its command line and host, and the user's expectations of it.
 
 use crate::file::ResultsFile;
-use crate::rows::TypedQueries;
+use crate::rows::SqliteTypedQueryExt;
 use crate::schema;
 use anyhow::{Context, Result};
 use rusqlite::{Connection, ToSql, Transaction, TransactionBehavior, params};
@@ -11,16 +11,16 @@ use serde::de::DeserializeOwned;
 pub(crate) const ERROR_FACT: &str = "error";
 
 /// A table that holds a list of names and values for each variant.
-pub(crate) struct NameValueTable {
+pub(crate) struct ProvenanceTableSchema {
     name: &'static str,
     /// The columns of the name and of the value, separated by a comma.
     columns: &'static str,
 }
 
-pub(crate) const FACTS: NameValueTable = NameValueTable { name: "fact", columns: "name, value" };
-const EXPECTATIONS: NameValueTable = NameValueTable { name: "expectation", columns: "condition, held" };
+pub(crate) const FACTS: ProvenanceTableSchema = ProvenanceTableSchema { name: "fact", columns: "name, value" };
+const EXPECTATIONS: ProvenanceTableSchema = ProvenanceTableSchema { name: "expectation", columns: "condition, held" };
 
-impl NameValueTable {
+impl ProvenanceTableSchema {
     fn read<T: DeserializeOwned>(&self, connection: &Connection, variant: &str) -> Result<Vec<(String, T)>> {
         let Self { name, columns } = self;
         if !connection.table_exists(None, *name)? {
@@ -71,7 +71,12 @@ impl ResultsFile {
         EXPECTATIONS.read(&self.connection, variant)
     }
 
-    fn replace_pairs(&self, table: &NameValueTable, variant: &str, pairs: &[(String, impl ToSql)]) -> Result<()> {
+    fn replace_pairs(
+        &self,
+        table: &ProvenanceTableSchema,
+        variant: &str,
+        pairs: &[(String, impl ToSql)],
+    ) -> Result<()> {
         let replace = || -> Result<()> {
             let transaction = Transaction::new_unchecked(&self.connection, TransactionBehavior::Immediate)?;
             table.store(&transaction, variant, pairs)?;

@@ -1,7 +1,7 @@
 //! Runs SQL on a results file: users' queries and expectations, and the typed queries of reports.
 
 use crate::file::ResultsFile;
-use crate::rows::{TypedQueries, TypedRow};
+use crate::rows::{SqlRowReader, SqliteTypedQueryExt};
 use crate::{json, schema, sqlite};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
@@ -12,20 +12,20 @@ use std::fmt;
 
 /// The error for a query that names a table, column or function which does not exist.
 #[derive(Debug)]
-pub struct UnknownNameError {
+pub struct UnknownSqlNameError {
     /// SQLite's own message, such as `no such column: x`.
     pub message: String,
     /// The file's views with their columns, as a hint.
     pub views: String,
 }
 
-impl fmt::Display for UnknownNameError {
+impl fmt::Display for UnknownSqlNameError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         write!(output, "{}; the views are {}", self.message, self.views)
     }
 }
 
-impl std::error::Error for UnknownNameError {}
+impl std::error::Error for UnknownSqlNameError {}
 
 /// The columns and rows that a query returned, for SQL whose columns are not known beforehand.
 pub struct QueryResult {
@@ -79,7 +79,7 @@ impl ResultsFile {
     }
 
     /// Passes the rows of a query to `visit` one at a time, for results that are too large to keep in memory.
-    pub fn for_each_row(&self, sql: &str, visit: impl FnMut(TypedRow) -> Result<()>) -> Result<()> {
+    pub fn for_each_row(&self, sql: &str, visit: impl FnMut(SqlRowReader) -> Result<()>) -> Result<()> {
         self.connection.for_each_row(sql, [], visit)
     }
 
@@ -114,7 +114,7 @@ impl ResultsFile {
             return error;
         }
         match describe_views(&self.connection) {
-            Ok(views) => UnknownNameError { message: error.to_string(), views }.into(),
+            Ok(views) => UnknownSqlNameError { message: error.to_string(), views }.into(),
             // The user's own mistake matters more than the failure to give a hint.
             Err(_) => error,
         }

@@ -34,7 +34,7 @@ impl<'de> Deserialize<'de> for HexAddress {
 }
 
 /// The names of a query's columns, with a cache of where a struct's fields are among them.
-struct ColumnLayout {
+struct QueryColumnMapping {
     names: Vec<String>,
     cached: RefCell<FieldToColumnMap>,
 }
@@ -46,7 +46,7 @@ struct FieldToColumnMap {
     columns: Vec<usize>,
 }
 
-impl ColumnLayout {
+impl QueryColumnMapping {
     /// Makes the cache describe the struct with these fields.
     fn locate(&self, fields: &'static [&'static str]) -> Result<(), Error> {
         if std::ptr::eq(self.cached.borrow().fields, fields) {
@@ -64,12 +64,12 @@ impl ColumnLayout {
 
 /// The current row of a running query, which can be read into a struct, a tuple or a single value.
 #[derive(Clone, Copy)]
-pub struct TypedRow<'a> {
+pub struct SqlRowReader<'a> {
     row: &'a rusqlite::Row<'a>,
-    layout: &'a ColumnLayout,
+    layout: &'a QueryColumnMapping,
 }
 
-impl<'a> TypedRow<'a> {
+impl<'a> SqlRowReader<'a> {
     /// Reads the row into a type whose `&str` fields may borrow from it. A missing or mistyped column is an error.
     pub fn read<T: Deserialize<'a>>(self) -> Result<T> {
         T::deserialize(self).map_err(|error| anyhow!("{error}"))
@@ -98,7 +98,7 @@ impl<'a> TypedRow<'a> {
     }
 }
 
-impl<'de> Deserializer<'de> for TypedRow<'de> {
+impl<'de> Deserializer<'de> for SqlRowReader<'de> {
     type Error = Error;
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -146,7 +146,7 @@ impl<'de> Deserializer<'de> for TypedRow<'de> {
 
 /// Hands the given columns of a row to serde, one after another.
 struct SqlRowSeqAccess<'a, I> {
-    row: TypedRow<'a>,
+    row: SqlRowReader<'a>,
     columns: I,
 }
 
@@ -219,9 +219,10 @@ impl<'de> Deserializer<'de> for SqlValueDeserializer<'de> {
 }
 
 /// Adds typed queries to an SQLite connection.
-pub(crate) trait TypedQueries {
+pub(crate) trait SqliteTypedQueryExt {
     /// Runs a query, and passes its rows to `visit` one at a time.
-    fn for_each_row(&self, sql: &str, params: impl Params, visit: impl FnMut(TypedRow) -> Result<()>) -> Result<()>;
+    fn for_each_row(&self, sql: &str, params: impl Params, visit: impl FnMut(SqlRowReader) -> Result<()>)
+    -> Result<()>;
 
     /// Runs a query, and reads all of its rows.
     fn rows<T: DeserializeOwned>(&self, sql: &str, params: impl Params) -> Result<Vec<T>> {
@@ -244,19 +245,19 @@ pub(crate) trait TypedQueries {
     }
 }
 
-impl TypedQueries for Connection {
+impl SqliteTypedQueryExt for Connection {
     fn for_each_row(
         &self,
         sql: &str,
         params: impl Params,
-        mut visit: impl FnMut(TypedRow) -> Result<()>,
+        mut visit: impl FnMut(SqlRowReader) -> Result<()>,
     ) -> Result<()> {
         let mut statement = self.prepare(sql)?;
         let names = statement.column_names().map(String::from).collect();
-        let layout = ColumnLayout { names, cached: RefCell::default() };
+        let layout = QueryColumnMapping { names, cached: RefCell::default() };
         let mut rows = statement.query(params)?;
         while let Some(row) = rows.next()? {
-            visit(TypedRow { row, layout: &layout })?;
+            visit(SqlRowReader { row, layout: &layout })?;
         }
         Ok(())
     }

@@ -12,11 +12,11 @@ pub const DEFAULT_DIRECTORY: &str = "faultload-results";
 const MAX_STEM_LENGTH: usize = 60;
 
 /// The numbered default results files of one program or experiment, such as `faultload-results/gzip-3.db`.
-pub struct ResultsFileSeries {
+pub struct NumberedResultsFiles {
     stem: String,
 }
 
-impl ResultsFileSeries {
+impl NumberedResultsFiles {
     /// Makes the series for a program or experiment. Characters that are awkward in a file name become hyphens.
     pub fn new(name: &str) -> Self {
         let is_plain = |letter: char| letter.is_alphanumeric() || "-_.+".contains(letter);

@@ -1,12 +1,12 @@
 //! Decides whether a run passed, from its results file alone.
 //!
 //! The terminal, the exit status, the reports and the web page all take their verdict from [`ResultsFile::verdict`].
-//! A run that did not finish is never judged. A finished run fails if there is any [`VerdictReason`]. Otherwise it
+//! A run that did not finish is never judged. A finished run fails if there is any [`RunFailureReason`]. Otherwise it
 //! passes if the user expected something of it, and is merely measured if not.
 
 use crate::file::ResultsFile;
 use crate::provenance::ERROR_FACT;
-use crate::rows::TypedQueries;
+use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
@@ -37,7 +37,7 @@ impl VerdictStatus {
 
 /// One reason why a run does not pass.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum VerdictReason {
+pub enum RunFailureReason {
     /// A service experiment stopped early; holds the error message.
     Error(String),
     /// A service experiment recorded a note that fails it, for example about a fault that was not applied.
@@ -50,7 +50,7 @@ pub enum VerdictReason {
 
 /// A condition that the user expects the `summary` view to meet, and whether it did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Expectation {
+pub struct CheckedExpectation {
     pub condition: String,
     pub held: bool,
 }
@@ -60,13 +60,13 @@ pub struct Expectation {
 pub struct Verdict {
     pub status: VerdictStatus,
     /// Everything that counts against the run. An unfinished run may have reasons too.
-    pub reasons: Vec<VerdictReason>,
+    pub reasons: Vec<RunFailureReason>,
     /// Every expectation that was checked, including those that held.
-    pub expectations: Vec<Expectation>,
+    pub expectations: Vec<CheckedExpectation>,
 }
 
 impl Verdict {
-    fn new(is_finished: bool, reasons: Vec<VerdictReason>, expectations: Vec<Expectation>) -> Self {
+    fn new(is_finished: bool, reasons: Vec<RunFailureReason>, expectations: Vec<CheckedExpectation>) -> Self {
         let status = if !is_finished {
             VerdictStatus::Unfinished
         } else if !reasons.is_empty() {
@@ -86,13 +86,13 @@ impl Verdict {
 
     /// Whether the run fails because it is a whole, finished campaign that injected none of its faults.
     pub fn nothing_injected(&self) -> bool {
-        self.reasons.contains(&VerdictReason::NothingInjected)
+        self.reasons.contains(&RunFailureReason::NothingInjected)
     }
 
     /// The text of each note that fails the run, in the order in which they were recorded.
     pub fn failing_notes(&self) -> impl Iterator<Item = &str> + Clone {
         self.reasons.iter().filter_map(|reason| match reason {
-            VerdictReason::FailingNote(note) => Some(note.as_str()),
+            RunFailureReason::FailingNote(note) => Some(note.as_str()),
             _ => None,
         })
     }
@@ -100,7 +100,7 @@ impl Verdict {
     /// The condition of each expectation that does not hold.
     pub fn failed_expectations(&self) -> impl Iterator<Item = &str> + Clone {
         self.reasons.iter().filter_map(|reason| match reason {
-            VerdictReason::ExpectationFailed(condition) => Some(condition.as_str()),
+            RunFailureReason::ExpectationFailed(condition) => Some(condition.as_str()),
             _ => None,
         })
     }
@@ -111,7 +111,7 @@ impl Verdict {
         let mut messages = Vec::new();
         for reason in &self.reasons {
             // An error that a note already quotes is not shown twice.
-            if let VerdictReason::Error(error) = reason
+            if let RunFailureReason::Error(error) = reason
                 && !self.failing_notes().any(|note| note.starts_with(error))
             {
                 messages.push(error.clone());
@@ -139,10 +139,10 @@ impl ResultsFile {
     /// Gives the verdict on one variant from what the file records. It writes nothing.
     pub fn verdict(&self, variant: &str) -> Result<Verdict> {
         let error = self.facts(variant)?.into_iter().find(|(name, _)| name == ERROR_FACT).map(|(_, error)| error);
-        let mut reasons = Vec::from_iter(error.clone().map(VerdictReason::Error));
+        let mut reasons = Vec::from_iter(error.clone().map(RunFailureReason::Error));
         let is_finished = if self.is_service() {
             let sql = "SELECT note FROM note WHERE variant = ? AND fails ORDER BY rowid";
-            reasons.extend(self.connection.rows(sql, [variant])?.into_iter().map(VerdictReason::FailingNote));
+            reasons.extend(self.connection.rows(sql, [variant])?.into_iter().map(RunFailureReason::FailingNote));
             let sql = "SELECT finished FROM service WHERE variant = ?";
             let reached_end: bool = self.connection.row(sql, [variant])?;
             reached_end && error.is_none()
@@ -151,16 +151,16 @@ impl ResultsFile {
             let is_finished = progress.recorded >= progress.planned;
             // A shard may happen to inject none of its few faults, and the merged campaign is judged for that.
             if is_finished && !progress.has_injected && !self.is_shard(variant)? {
-                reasons.push(VerdictReason::NothingInjected);
+                reasons.push(RunFailureReason::NothingInjected);
             }
             is_finished
         };
         let mut expectations = Vec::new();
         for (condition, held) in self.expectations(variant)? {
             if !held {
-                reasons.push(VerdictReason::ExpectationFailed(condition.clone()));
+                reasons.push(RunFailureReason::ExpectationFailed(condition.clone()));
             }
-            expectations.push(Expectation { condition, held });
+            expectations.push(CheckedExpectation { condition, held });
         }
         Ok(Verdict::new(is_finished, reasons, expectations))
     }

@@ -1,6 +1,6 @@
 //! Finds how a tree differs from the real files.
 
-use crate::content::FileComparison;
+use crate::content::FileContentComparison;
 use crate::tree::OverlayTree;
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 /// The type of the file at a path, with what is needed to compare it with another.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum PathState {
+pub enum ComparableFileState {
     Absent,
     Directory {
         mode: u32,
@@ -27,15 +27,15 @@ pub enum PathState {
 
 /// What a path holds in the real files, and what it holds in a tree.
 #[derive(Clone, Debug)]
-pub struct FileChange {
-    pub before: PathState,
-    pub after: PathState,
+pub struct SandboxFileChange {
+    pub before: ComparableFileState,
+    pub after: ComparableFileState,
 }
 
 /// All differences between a tree and the real files, by inner path. They depend only on the tree's final state.
-pub type FileChanges = BTreeMap<PathBuf, FileChange>;
+pub type FileChanges = BTreeMap<PathBuf, SandboxFileChange>;
 
-impl PathState {
+impl ComparableFileState {
     fn from_path(path: &Path) -> Self {
         let Ok(metadata) = fs::symlink_metadata(path) else { return Self::Absent };
         let mode = metadata.mode() & 0o7777;
@@ -60,7 +60,7 @@ impl PathState {
         match (self, other) {
             (Self::File { mode, content }, Self::File { mode: other_mode, content: other }) => {
                 mode == other_mode
-                    && FileComparison::compare(content, other).is_ok_and(|comparison| comparison.is_same())
+                    && FileContentComparison::compare(content, other).is_ok_and(|comparison| comparison.is_same())
             }
             _ => self == other,
         }
@@ -79,10 +79,12 @@ impl OverlayTree {
 
     fn collect_changes(&self, path: &Path, upper: &Path, lower: OverlayLowerDirVisibility, changes: &mut FileChanges) {
         let exists = lower != OverlayLowerDirVisibility::Absent && !self.layout.hidden.contains(path);
-        let mut before = if exists { PathState::from_path(path) } else { PathState::Absent };
-        let after = PathState::from_path(upper);
-        if let (PathState::Directory { mode } | PathState::File { mode, .. }, Some(&precreated_mode)) =
-            (&mut before, self.layout.precreated.get(path))
+        let mut before = if exists { ComparableFileState::from_path(path) } else { ComparableFileState::Absent };
+        let after = ComparableFileState::from_path(upper);
+        if let (
+            ComparableFileState::Directory { mode } | ComparableFileState::File { mode, .. },
+            Some(&precreated_mode),
+        ) = (&mut before, self.layout.precreated.get(path))
         {
             *mode = precreated_mode;
         }
@@ -109,7 +111,7 @@ impl OverlayTree {
             self.collect_changes(&path.join(&name), &upper, lower, changes);
         }
         if !before.is_same_as(&after) {
-            changes.insert(path.into(), FileChange { before, after });
+            changes.insert(path.into(), SandboxFileChange { before, after });
         }
     }
 

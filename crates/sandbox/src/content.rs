@@ -25,13 +25,13 @@ pub(crate) fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
 
 /// The result of comparing the contents of two files.
 #[derive(Clone, Copy, Debug)]
-pub struct FileComparison {
+pub struct FileContentComparison {
     /// The number of bytes at the start that are the same in both files.
     pub common_prefix: u64,
     pub lengths: [u64; 2],
 }
 
-impl FileComparison {
+impl FileContentComparison {
     pub fn compare(first: &Path, second: &Path) -> io::Result<Self> {
         const CHUNK: u64 = 64 << 10;
         let files = [File::open(first)?, File::open(second)?];

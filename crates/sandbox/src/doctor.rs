@@ -16,15 +16,15 @@ pub struct DoctorFinding {
 
 /// An error about something that this machine lacks, with the step that fixes it. It prints as `cause; fix`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SetupError {
+pub struct MissingPrerequisiteError {
     pub cause: String,
     pub fix: String,
 }
 
-impl fmt::Display for SetupError {
+impl fmt::Display for MissingPrerequisiteError {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{}; {}", self.cause, self.fix)
     }
 }
 
-impl std::error::Error for SetupError {}
+impl std::error::Error for MissingPrerequisiteError {}

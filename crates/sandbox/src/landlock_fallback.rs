@@ -4,7 +4,7 @@
 //! socket addresses.
 
 use crate::devices::SAFE_DEVICES;
-use crate::doctor::SetupError;
+use crate::doctor::MissingPrerequisiteError;
 use anyhow::{Context, Result, ensure};
 use landlock::{
     ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, Ruleset, RulesetAttr, RulesetCreated,
@@ -30,7 +30,7 @@ const UNRESTRICTED_SYSCALLS: [i64; 19] = [
 pub(crate) struct LandlockSandbox {
     rules: RulesetCreated,
     /// Why there are no namespaces, and the fix.
-    pub reason: SetupError,
+    pub reason: MissingPrerequisiteError,
 }
 
 /// Builds rules that allow reading anything but a device, and writing only to a safe device. Newer kernels also
@@ -52,7 +52,7 @@ fn landlock_rules() -> Result<RulesetCreated> {
 
 impl LandlockSandbox {
     /// Builds the rules, and fails if the kernel has no Landlock.
-    pub fn new(reason: SetupError) -> Result<Self> {
+    pub fn new(reason: MissingPrerequisiteError) -> Result<Self> {
         Ok(Self { rules: landlock_rules()?, reason })
     }
 

@@ -4,9 +4,9 @@
 //! will not copy up anything that belongs to somebody else. So layers go as high as they can, and the directories down
 //! to each writable path are made in advance.
 
-use crate::doctor::SetupError;
+use crate::doctor::MissingPrerequisiteError;
 use crate::layout::{OverlayLayout, whiteout};
-use crate::namespaces::HostEnvironment;
+use crate::namespaces::SandboxHostContext;
 use crate::tree::OverlayTree;
 use crate::{content, mounts};
 use anyhow::{Result, bail, ensure};
@@ -21,13 +21,13 @@ use std::rc::Rc;
 
 /// Makes private views of the real files for contained processes, and knows which paths they may change.
 #[derive(Clone)]
-pub struct Sandbox {
-    host: Rc<HostEnvironment>,
+pub struct SandboxFileViewFactory {
+    host: Rc<SandboxHostContext>,
     layout: Rc<OverlayLayout>,
 }
 
-impl Sandbox {
-    pub fn new(host: HostEnvironment) -> Result<Self> {
+impl SandboxFileViewFactory {
+    pub fn new(host: SandboxHostContext) -> Result<Self> {
         let mount_points = mounts::mount_table()?.into_iter().map(|mount| mount.point);
         let mount_points = mount_points.filter(|point| point.exists()).collect();
         let layout = OverlayLayout {
@@ -40,7 +40,7 @@ impl Sandbox {
     }
 
     /// Returns why there are no namespaces, with the fix, if Landlock is used in their place.
-    pub fn landlock_reason(&self) -> Option<&SetupError> {
+    pub fn landlock_reason(&self) -> Option<&MissingPrerequisiteError> {
         self.layout.landlock.as_ref().map(|landlock| &landlock.reason)
     }
 

@@ -1,7 +1,7 @@
 //! Contains the processes that faults are injected into.
 //!
 //! [`enter()`] moves into namespaces where every real file is read-only, the only network is a loopback, and no outside
-//! process is visible. There a [`Sandbox`] makes [`OverlayTree`]s: private, writable views of the real files, whose
+//! process is visible. There a [`SandboxFileViewFactory`] makes [`OverlayTree`]s: private, writable views of the real files, whose
 //! changes stay in memory. Where namespaces are forbidden, [`enter_or_landlock`] falls back on Landlock and seccomp,
 //! and the trees are read-only.
 
@@ -23,11 +23,11 @@ mod tree;
 mod virtual_host;
 
 pub use advice::suggested_fix;
-pub use changes::{FileChange, FileChanges, PathState};
+pub use changes::{ComparableFileState, FileChanges, SandboxFileChange};
 pub use devices::SAFE_DEVICES;
-pub use doctor::{DoctorFinding, SetupError};
+pub use doctor::{DoctorFinding, MissingPrerequisiteError};
 pub use enter::{enter, enter_or_landlock, enter_writable};
-pub use layers::Sandbox;
-pub use namespaces::HostEnvironment;
+pub use layers::SandboxFileViewFactory;
+pub use namespaces::SandboxHostContext;
 pub use tree::{OverlayTree, copy_recursively, inner_path};
 pub use virtual_host::{make_proc_writable, unplug_device};

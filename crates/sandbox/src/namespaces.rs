@@ -16,7 +16,7 @@ use std::rc::Rc;
 pub(crate) const TREES_DIR: &str = "/proc/fs";
 
 /// What the first process of a sandbox knows about the real machine and about how it is contained.
-pub struct HostEnvironment {
+pub struct SandboxHostContext {
     /// Whether the sandbox was made without a user namespace, so that files keep all their owners.
     pub(crate) privileged: bool,
     /// The machine's mounts as they were before the sandbox made them read-only.
@@ -25,7 +25,7 @@ pub struct HostEnvironment {
     pub(crate) landlock: Option<Rc<LandlockSandbox>>,
 }
 
-impl HostEnvironment {
+impl SandboxHostContext {
     /// Whether files keep all their owners, and a process can become another user.
     pub fn is_privileged(&self) -> bool {
         self.privileged

@@ -2,8 +2,8 @@
 //!
 //! The rest of the code identifies a host by its index in this list.
 
-pub use crate::nodes::ExternalNodeTraits;
-use crate::nodes::NodeGroup;
+pub use crate::nodes::ExternalNodeConstraints;
+use crate::nodes::NodeGroupConfig;
 use indexmap::{IndexMap, IndexSet};
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -19,7 +19,7 @@ const HOSTS_PER_SUBNET: usize = 250;
 
 /// The name, the address and the placement of one host, which is a node or the workload's host.
 #[derive(Clone)]
-pub struct HostInfo {
+pub struct ExperimentHost {
     pub name: String,
     pub group: String,
     /// The host's number within its group, counted from 1, as in `web-2`.
@@ -29,7 +29,7 @@ pub struct HostInfo {
     pub is_spare: bool,
     pub address: Ipv4Addr,
     /// Set if the node is a container, unit or process that exists outside the experiment.
-    pub external: Option<ExternalNodeTraits>,
+    pub external: Option<ExternalNodeConstraints>,
     /// The index of the machine that the host runs on.
     pub machine: usize,
     /// The measured one-way delay to the host's machine, or `None` if the host is on this machine.
@@ -43,8 +43,8 @@ pub struct WorkloadHost<'a> {
 
 /// The list of an experiment's hosts, in which the names of nodes, groups and sites are looked up.
 #[derive(Clone)]
-pub struct HostLayout {
-    pub hosts: Vec<HostInfo>,
+pub struct ExperimentHostList {
+    pub hosts: Vec<ExperimentHost>,
 }
 
 /// The MAC address of a host. It contains the host's index, from which the network emulator knows where a frame goes.
@@ -58,9 +58,9 @@ pub fn host_for_mac(address: &[u8]) -> Option<usize> {
     Some(usize::from(high) << 8 | usize::from(low))
 }
 
-impl HostLayout {
+impl ExperimentHostList {
     /// Lays out the nodes of `groups`. Hosts that have no site of their own are dealt out among `stubs`.
-    pub fn new(groups: &IndexMap<String, NodeGroup>, workload: Option<WorkloadHost>, stubs: &[String]) -> Self {
+    pub fn new(groups: &IndexMap<String, NodeGroupConfig>, workload: Option<WorkloadHost>, stubs: &[String]) -> Self {
         let mut hosts = Vec::new();
         let mut stubs = stubs.iter().cycle();
         let mut add = |name, group: &str, number, site: Option<&String>, is_spare| {
@@ -70,7 +70,7 @@ impl HostLayout {
                 (hosts.len() / HOSTS_PER_SUBNET) as u8,
                 (hosts.len() % HOSTS_PER_SUBNET + 1) as u8,
             );
-            hosts.push(HostInfo {
+            hosts.push(ExperimentHost {
                 name,
                 group: group.into(),
                 number_in_group: number,
@@ -119,7 +119,7 @@ impl HostLayout {
     }
 
     /// Every host but the workload's.
-    pub fn nodes(&self) -> &[HostInfo] {
+    pub fn nodes(&self) -> &[ExperimentHost] {
         &self.hosts[..self.workload_host().unwrap_or(self.hosts.len())]
     }
 
@@ -138,7 +138,7 @@ impl HostLayout {
     /// The indices of the hosts that have one of the names, or are in a group or at a site of that name. A site's name
     /// does not select the workload's host.
     pub fn resolve(&self, names: &[String]) -> Vec<usize> {
-        let is_named = |host: &HostInfo, name: &String| {
+        let is_named = |host: &ExperimentHost, name: &String| {
             host.name == *name || host.group == *name || (host.site.as_ref() == Some(name) && host.name != WORKLOAD)
         };
         (0..self.hosts.len()).filter(|&index| names.iter().any(|name| is_named(&self.hosts[index], name))).collect()
@@ -151,7 +151,7 @@ impl HostLayout {
 
     /// The content of `/etc/hosts` on every host. A group's name resolves to the group's first node.
     pub fn hosts_file(&self) -> String {
-        let line = |host: &HostInfo| {
+        let line = |host: &ExperimentHost| {
             format!("{} {} {}\n", host.address, host.name, if host.number_in_group == 1 { &host.group } else { "" })
         };
         "127.0.0.1 localhost\n::1 ip6-localhost\n".to_owned() + &self.hosts.iter().map(line).collect::<String>()

@@ -10,7 +10,7 @@ mod table;
 mod validator;
 pub mod values;
 
-pub use nodes::{NodeGroup, ReadinessProbe, RestartPolicy};
-pub use source::{ExperimentFileError, ExperimentSource, ValidationError};
+pub use nodes::{NodeGroupConfig, ReadinessProbe, RestartPolicy};
+pub use source::{ConfigKeyValidationError, ExperimentFileError, ExperimentSource};
 pub use table::{ConfigError, ConfigTable, keys_of, suggest_name};
-pub use validator::{KeyValidator, ValidationResult, require, require_at_most};
+pub use validator::{ExperimentKeyValidator, ValidationResult, require, require_at_most};

@@ -8,7 +8,7 @@ use serde::Deserialize;
 /// processes.
 #[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct NodeGroup {
+pub struct NodeGroupConfig {
     /// How many nodes start with the experiment. The default is 1.
     pub count: Option<usize>,
     /// How many more nodes the group has, which stay down until a `join` or `churn` fault starts them.
@@ -85,7 +85,7 @@ pub enum RestartPolicy {
     Always,
 }
 
-impl NodeGroup {
+impl NodeGroupConfig {
     /// Whether the group's nodes exist outside the experiment, as containers, units or processes.
     pub fn is_external(&self) -> bool {
         self.is_managed() || self.pid.is_some() || !self.pid_file.is_empty()
@@ -97,15 +97,15 @@ impl NodeGroup {
     }
 
     /// What the file alone tells about the group's external nodes, or `None` if the nodes are not external.
-    pub fn external_traits(&self) -> Option<ExternalNodeTraits> {
+    pub fn external_traits(&self) -> Option<ExternalNodeConstraints> {
         let cannot_restart = !self.is_managed() && self.command.trim().is_empty();
-        self.is_external().then_some(ExternalNodeTraits { cannot_restart, ..ExternalNodeTraits::default() })
+        self.is_external().then_some(ExternalNodeConstraints { cannot_restart, ..ExternalNodeConstraints::default() })
     }
 }
 
 /// The properties of an external node that rule out some kinds of fault. Most are known only once the node is found.
 #[derive(Clone, Copy, Default)]
-pub struct ExternalNodeTraits {
+pub struct ExternalNodeConstraints {
     /// The node uses the network namespace of the machine or of another node.
     pub shares_network: bool,
     /// No manager or command is known that could start the node again.

@@ -16,7 +16,7 @@ pub struct ExperimentSource {
 }
 
 /// A mistake that validation found at one key of an experiment file.
-pub struct ValidationError {
+pub struct ConfigKeyValidationError {
     /// The path of the key, such as `faults/2/target`.
     pub key: String,
     pub message: String,
@@ -71,7 +71,7 @@ impl ExperimentSource {
     }
 
     /// Turns a validation error into one that names the line of its key, or of the nearest table above that key.
-    pub fn locate_error(&self, ValidationError { key, message }: ValidationError) -> anyhow::Error {
+    pub fn locate_error(&self, ConfigKeyValidationError { key, message }: ConfigKeyValidationError) -> anyhow::Error {
         self.add_line(match &self.document {
             Ok(root) => root.error_at_key(&key, message),
             Err(syntax_error) => syntax_error.clone(),
@@ -87,7 +87,7 @@ mod tests {
 
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
-    struct Server {
+    struct SampleServerConfig {
         port: u16,
         name: Option<String>,
         command: Option<String>,
@@ -100,7 +100,7 @@ mod tests {
         ExperimentSource::new("x.toml".into(), text.into())
     }
 
-    fn read(text: &str) -> Result<Server> {
+    fn read(text: &str) -> Result<SampleServerConfig> {
         source(text).deserialize(&[("N".into(), "80".into()), ("YES".into(), "true".into())].into())
     }
 
@@ -135,8 +135,9 @@ mod tests {
         assert_eq!(source.keys(""), ["top", "faults"]);
         assert_eq!(source.keys("faults/1"), ["b", "c"]);
         assert!(source.keys("faults/1/missing").is_empty());
-        let locate =
-            |key: &str| source.locate_error(ValidationError { key: key.into(), message: "no".into() }).to_string();
+        let locate = |key: &str| {
+            source.locate_error(ConfigKeyValidationError { key: key.into(), message: "no".into() }).to_string()
+        };
         assert_eq!(
             ["faults/1/c", "faults/1/z", ""].map(locate),
             [6, 4, 1].map(|line| format!("x.toml: line {line}: no"))

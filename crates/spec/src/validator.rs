@@ -1,7 +1,7 @@
 //! Checks of single keys, which the tables of an experiment file share. A key is given as a path, such as `faults/2/at`.
 
-use crate::layout::{HostLayout, WORKLOAD};
-use crate::source::{ExperimentSource, ValidationError};
+use crate::layout::{ExperimentHostList, WORKLOAD};
+use crate::source::{ConfigKeyValidationError, ExperimentSource};
 use crate::table::suggest_name;
 use crate::values::ConfigDuration;
 use regex::Regex;
@@ -12,11 +12,11 @@ use std::time::Duration;
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The result of checking a part of an experiment file.
-pub type ValidationResult = Result<(), ValidationError>;
+pub type ValidationResult = Result<(), ConfigKeyValidationError>;
 
 /// Fails with `message` at `key` unless the condition holds.
 pub fn require(holds: bool, key: &str, message: impl Into<String>) -> ValidationResult {
-    if holds { Ok(()) } else { Err(ValidationError { key: key.into(), message: message.into() }) }
+    if holds { Ok(()) } else { Err(ConfigKeyValidationError { key: key.into(), message: message.into() }) }
 }
 
 /// Fails if the file has more than `max` entries in `table`.
@@ -25,14 +25,14 @@ pub fn require_at_most(max: usize, table: &str, count: usize) -> ValidationResul
 }
 
 /// Checks the keys of one variant of an experiment file against its hosts and its SQL views.
-pub struct KeyValidator<'a> {
+pub struct ExperimentKeyValidator<'a> {
     pub source: &'a ExperimentSource,
-    pub layout: &'a HostLayout,
+    pub layout: &'a ExperimentHostList,
     pub variant: &'a str,
     pub sql_validator: SqlValidator,
 }
 
-impl KeyValidator<'_> {
+impl ExperimentKeyValidator<'_> {
     /// Fails unless `given` is one of the `known` names, and then suggests one. `what` says what the names are of.
     pub fn require_one_of<'n>(
         &self,

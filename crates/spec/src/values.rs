@@ -158,12 +158,12 @@ impl Serialize for ClockShift {
 /// How many of a fault's candidate nodes are picked: a count, or a percentage such as "20%".
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "ScalarValue")]
-pub enum TargetCount {
+pub enum TargetNodeCountOrShare {
     Count(usize),
     Share(f64),
 }
 
-impl TryFrom<ScalarValue> for TargetCount {
+impl TryFrom<ScalarValue> for TargetNodeCountOrShare {
     type Error = String;
 
     fn try_from(given: ScalarValue) -> Result<Self, String> {
@@ -176,7 +176,7 @@ impl TryFrom<ScalarValue> for TargetCount {
     }
 }
 
-impl Serialize for TargetCount {
+impl Serialize for TargetNodeCountOrShare {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match *self {
             Self::Count(count) => count.serialize(serializer),
@@ -185,7 +185,7 @@ impl Serialize for TargetCount {
     }
 }
 
-impl TargetCount {
+impl TargetNodeCountOrShare {
     /// The number of nodes to pick out of `candidates`. A percentage is rounded, and picks at least one.
     pub fn resolve(self, candidates: usize) -> usize {
         match self {
@@ -261,7 +261,8 @@ mod tests {
 
     #[test]
     fn a_share_of_the_nodes_is_at_least_one() {
-        let picks = ["2", "50%", "1%", "0", "0.5"].map(|text| read::<TargetCount>(text).map(|pick| pick.resolve(4)));
+        let picks =
+            ["2", "50%", "1%", "0", "0.5"].map(|text| read::<TargetNodeCountOrShare>(text).map(|pick| pick.resolve(4)));
         assert_eq!(picks, [Some(2), Some(2), Some(1), None, None]);
     }
 
@@ -281,6 +282,6 @@ mod tests {
         assert_round_trips::<Fraction>(&["0", "12.5%", "0.0001%", "1"]);
         assert_round_trips::<Bandwidth>(&["1kbit", "1.5MiB/s", "100Gbit"]);
         assert_round_trips::<ClockShift>(&["+10s", "-1h", "-100years", "0s"]);
-        assert_round_trips::<TargetCount>(&["3", "7%", "33.3%", "100%"]);
+        assert_round_trips::<TargetNodeCountOrShare>(&["3", "7%", "33.3%", "100%"]);
     }
 }

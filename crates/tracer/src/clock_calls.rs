@@ -1,7 +1,7 @@
 //! Decodes and answers the system calls that read a clock or wait for a deadline.
 //!
 //! Exact mode, timed mode and nodes with clock faults all show a program a time other than the real one. Each supplies
-//! that time as a [`ClockSource`]. Where the real kernel does the waiting, an absolute deadline must also be converted
+//! that time as a [`TraceeClockSource`]. Where the real kernel does the waiting, an absolute deadline must also be converted
 //! back to real time: with a clock that is an hour ahead, every sleep would otherwise last an hour longer.
 
 use crate::x86_64;
@@ -15,7 +15,7 @@ pub const SECOND: u64 = 1_000_000_000;
 pub const MICROSECOND: u64 = 1000;
 
 /// The time that a traced program is shown, in nanoseconds.
-pub trait ClockSource {
+pub trait TraceeClockSource {
     /// Reads the clock with this `CLOCK_*` id. Returns `None` if the real kernel should answer for that clock.
     fn now(&self, clock: i32) -> Option<u64>;
 
@@ -36,7 +36,7 @@ pub fn answer_clock_read(
     tracee: &mut Tracee,
     number: i64,
     arguments: [u64; 6],
-    source: &impl ClockSource,
+    source: &impl TraceeClockSource,
 ) -> Option<i64> {
     let [first, second, ..] = arguments;
     let mut write_unless_null =
@@ -112,7 +112,7 @@ pub fn translate_deadline(
     tracee: &mut Tracee,
     number: i64,
     mut arguments: [u64; 6],
-    source: &impl ClockSource,
+    source: &impl TraceeClockSource,
 ) -> Result<Option<[u64; 6]>, Errno> {
     // The words of an `itimerspec`. A lone `timespec` uses only the last two.
     let mut words = [0; 4];

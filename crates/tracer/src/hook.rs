@@ -11,7 +11,7 @@ use linux::tracee::{Tracee, TraceeStop};
 use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
-use translator::{StopCondition, Translator, TranslatorState};
+use translator::{Translator, TranslatorState, TranslatorStopCondition};
 
 /// Callbacks through which a fault is injected into a traced run, or through which a run is observed.
 pub trait InjectionHook {
@@ -22,7 +22,7 @@ pub trait InjectionHook {
     }
 
     /// Exact mode: applies the fault, at its instruction count and at each later one that it has asked for.
-    fn on_trigger(&mut self, _: &mut InjectableRunState) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, _: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         bail!("this fault needs timed mode")
     }
 
@@ -91,17 +91,17 @@ pub struct CallingThread<'a> {
 }
 
 /// The parts of an exact-mode run that a fault can read and change when it is triggered.
-pub struct InjectableRunState<'a> {
+pub struct ExactRunInjectionContext<'a> {
     pub tracee: &'a mut Tracee,
     pub translator: &'a mut Translator,
     pub translator_state: &'a mut TranslatorState,
     pub kernel: &'a mut VirtualKernel,
-    pub effects: &'a mut InjectionEvidence,
+    pub effects: &'a mut ExactRunFaultEvidence,
     /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
     pub stack_base: u64,
 }
 
-impl InjectableRunState<'_> {
+impl ExactRunInjectionContext<'_> {
     /// The number of instructions that the run has executed.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions
@@ -115,27 +115,27 @@ impl InjectableRunState<'_> {
 }
 
 /// What an exact-mode fault needs from the run after it has been triggered.
-pub enum FaultContinuation {
+pub enum FaultHookNextAction {
     /// The fault is over, and is removed from the run.
     Done,
     /// The fault needs no further trigger, but still intercepts system calls and breakpoints.
     StayArmed,
     /// The fault is to be triggered again when this condition is met.
-    TriggerAgain(StopCondition),
+    TriggerAgain(TranslatorStopCondition),
     /// The fault is over, and has left the process in a stop that the run must handle.
     HandleStop(TraceeStop),
 }
 
-impl FaultContinuation {
+impl FaultHookNextAction {
     /// Asks for another trigger once the run has executed this many more instructions.
-    pub fn after(instructions: u64, run: &InjectableRunState) -> Self {
-        Self::TriggerAgain(StopCondition::instructions(run.instructions().saturating_add(instructions)))
+    pub fn after(instructions: u64, run: &ExactRunInjectionContext) -> Self {
+        Self::TriggerAgain(TranslatorStopCondition::instructions(run.instructions().saturating_add(instructions)))
     }
 }
 
 /// A record of what a fault has done to an exact-mode run.
 #[derive(Default)]
-pub struct InjectionEvidence {
+pub struct ExactRunFaultEvidence {
     /// Whether the fault has changed something that the program could observe.
     pub applied: bool,
     /// Whether the run reached the fault's target, even if the fault then changed nothing.

@@ -7,7 +7,7 @@ use std::fmt;
 
 /// How a run of a program ended: by an exit, by a signal, or by being stopped as a hang.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Termination {
+pub enum ProgramTermination {
     /// The program exited with this status.
     Exit(u8),
     /// A signal killed the program. `code` is the signal's `si_code`, the kernel's reason for raising it.
@@ -34,7 +34,7 @@ pub enum HangReason {
     Processes,
 }
 
-impl Termination {
+impl ProgramTermination {
     /// The end of a run that receives a signal which it neither catches nor ignores. A stop signal is a hang, since
     /// nothing will continue the process.
     pub fn from_unhandled_signal(number: i32, code: i32) -> Self {
@@ -46,7 +46,7 @@ impl Termination {
     }
 }
 
-impl fmt::Display for Termination {
+impl fmt::Display for ProgramTermination {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::Exit(status) => write!(output, "exit {status}"),

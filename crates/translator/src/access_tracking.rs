@@ -6,9 +6,9 @@
 //! linked to, so that the tracer gets control first and records the access itself.
 
 use crate::emit::{CodeBuffer, RAX, RCX, RDX};
-use crate::instruction::DecodedInstruction;
+use crate::instruction::DecodedX86Instruction;
 use crate::layout;
-use crate::transfers::MemoryAccess;
+use crate::transfers::EvaluatedMemoryOperand;
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, CodeSize, Encoder, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register,
@@ -17,7 +17,7 @@ use iced_x86::{
 use indexmap::IndexSet;
 use linux::PAGE_SIZE;
 use linux::memory::{anonymous_file, data_ranges};
-use linux::tracee::{Registers, Tracee};
+use linux::tracee::{GeneralPurposeRegisters, Tracee};
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::ops::Range;
@@ -101,13 +101,13 @@ impl AccessedWordSet {
 
 /// The memory, shared with the tracee, in which translated code marks the words that it accesses and counts its
 /// branches.
-pub(crate) struct ShadowMemory {
+pub(crate) struct AccessTrackingMemory {
     file: File,
     /// The accesses that translated code cannot mark, which the tracer has recorded instead.
     recorded_by_tracer: AccessedWordSet,
 }
 
-impl ShadowMemory {
+impl AccessTrackingMemory {
     pub fn new() -> Result<Self> {
         let file = anonymous_file("touches")?;
         file.set_len(layout::SHADOW_SIZE)?;
@@ -122,14 +122,14 @@ impl ShadowMemory {
     }
 
     /// Records the accesses of an instruction that is about to execute, and that translated code does not mark.
-    pub fn record(&mut self, instruction: &DecodedInstruction, registers: Registers) {
+    pub fn record(&mut self, instruction: &DecodedX86Instruction, registers: GeneralPurposeRegisters) {
         let inner = &instruction.0;
         if !has_predictable_accesses(inner) {
             return self.recorded_by_tracer.add_all();
         }
         let rounds = if instruction.has_rep_prefix() { registers.rcx } else { 1 };
-        let runs_down = instruction.has_rep_prefix() && registers.flags & Registers::DIRECTION_FLAG != 0;
-        for MemoryAccess { operand, address, size } in instruction.accesses(registers) {
+        let runs_down = instruction.has_rep_prefix() && registers.flags & GeneralPurposeRegisters::DIRECTION_FLAG != 0;
+        for EvaluatedMemoryOperand { operand, address, size } in instruction.accesses(registers) {
             let size = if is_xsave_or_xrstor(inner) { MAX_XSAVE_SIZE } else { size as u64 };
             let (Some(address), Some(length @ 1..)) = (address, size.checked_mul(rounds.max(1))) else {
                 return self.recorded_by_tracer.add_all();
@@ -195,7 +195,7 @@ fn has_predictable_accesses(instruction: &iced_x86::Instruction) -> bool {
 /// Returns the memory accesses of an instruction if translated code can mark them all, and `None` if the tracer has to
 /// record them.
 pub(crate) fn instrumentable_accesses(
-    instruction: &DecodedInstruction,
+    instruction: &DecodedX86Instruction,
     factory: &mut InstructionInfoFactory,
 ) -> Option<Vec<UsedMemory>> {
     let is_markable = |used: &UsedMemory| {
@@ -254,9 +254,9 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn recorded(bytes: &[u8], registers: Registers) -> AccessedWordSet {
-        let mut shadow = ShadowMemory::new().unwrap();
-        let instruction = DecodedInstruction::decode(bytes, 0);
+    fn recorded(bytes: &[u8], registers: GeneralPurposeRegisters) -> AccessedWordSet {
+        let mut shadow = AccessTrackingMemory::new().unwrap();
+        let instruction = DecodedX86Instruction::decode(bytes, 0);
         assert!(instrumentable_accesses(&instruction, &mut InstructionInfoFactory::new()).is_none(), "{instruction}");
         shadow.record(&instruction, registers);
         shadow.recorded_by_tracer
@@ -264,12 +264,12 @@ mod tests {
 
     #[test]
     fn a_string_instruction_touches_all_its_rounds_in_its_direction() {
-        let registers = Registers { rsi: 0x1000, rdi: 0x2000, rcx: 3, ..Default::default() };
+        let registers = GeneralPurposeRegisters { rsi: 0x1000, rdi: 0x2000, rcx: 3, ..Default::default() };
         let words =
             |touched: AccessedWordSet| Vec::from_iter((0..0x3000).step_by(8).filter(|&at| touched.contains_word(at)));
         let copy = [0xf3, 0x48, 0xa5]; // rep movsq
         assert_eq!(words(recorded(&copy, registers)), [0x1000, 0x1008, 0x1010, 0x2000, 0x2008, 0x2010]);
-        let down = Registers { flags: Registers::DIRECTION_FLAG, ..registers };
+        let down = GeneralPurposeRegisters { flags: GeneralPurposeRegisters::DIRECTION_FLAG, ..registers };
         assert_eq!(words(recorded(&copy, down)), [0xff0, 0xff8, 0x1000, 0x1ff0, 0x1ff8, 0x2000]);
     }
 
@@ -279,7 +279,7 @@ mod tests {
         for bytes in
             [&[0x48, 0x0f, 0xa3, 0x08][..], &[0xc4, 0xe2, 0x6d, 0x90, 0x04, 0x88], &[0xf3, 0x48, 0x0f, 0xae, 0xd0]]
         {
-            assert_eq!(recorded(bytes, Registers::default()).page_count(), None);
+            assert_eq!(recorded(bytes, GeneralPurposeRegisters::default()).page_count(), None);
         }
     }
 

@@ -4,14 +4,16 @@
 //! the lookup table for indirect branches. That table always holds exactly the regions of the process that is about to
 //! run, which is how processes with different code can share one cache.
 
-use crate::counter::TraceCost;
+use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RAX, RCX};
 use crate::layout::{self, BASE};
-use crate::regions::{CodeRegion, CodeRegionId};
-use crate::trace::{InstrumentationOptions, TraceExit, TraceExitKind, TracePlacement, TraceStopPoint};
+use crate::regions::{CodeRegionId, TranslatableCodeRegion};
+use crate::trace::{
+    CodeCachePlacement, InstrumentationOptions, TranslatedCodeStopPoint, TranslatedTraceExit, TranslatedTraceExitKind,
+};
 use crate::translate::translate;
 use anyhow::{Context, Result};
-use linux::memory::SharedMemory;
+use linux::memory::TraceeSharedMemory;
 use linux::tracee::Tracee;
 use rustc_hash::FxHashMap;
 use std::ops::Index;
@@ -22,26 +24,26 @@ const HEADROOM: u64 = 64 << 10;
 
 /// The index of a translated trace in the code cache.
 #[derive(Clone, Copy)]
-pub struct TraceId(u32);
+pub struct TranslatedTraceId(u32);
 
 /// The number of a trace's exit, which the exit's stub stores for the tracer before it traps.
 #[derive(Clone, Copy)]
-pub struct TraceExitId(pub u32);
+pub struct TranslatedTraceExitId(pub u32);
 
 /// A translated trace in the code cache, with what the tracer needs to enter it and to map addresses in it back to the
 /// program's.
-pub struct CachedTrace {
+pub struct CachedTranslatedTrace {
     pub region: CodeRegionId,
     /// The address of the translated code in the cache.
     pub body: u64,
-    pub cost: TraceCost,
+    pub cost: TraceInstructionCounts,
     /// Whether the tracer must record the memory accesses of the first instruction. Such a trace is never linked to.
     pub needs_tracer: bool,
     /// The address in the program at which the trace starts.
     start: u64,
     expired_stub: u64,
     first_exit: u32,
-    stop_points: Box<[TraceStopPoint]>,
+    stop_points: Box<[TranslatedCodeStopPoint]>,
 }
 
 /// A stub that compares an indirect branch's target with one trace's start, and enters the trace if they match.
@@ -57,7 +59,7 @@ struct IndirectEntryStub {
 
 /// The memory that holds translated code, shared with the tracees, and the index of the traces in it.
 pub struct CodeCache {
-    memory: SharedMemory,
+    memory: TraceeSharedMemory,
     /// The stub for an indirect branch whose target is not in the lookup table. It falls through into `trap_stub`.
     miss_stub: u64,
     /// The stub that stops the process for the tracer.
@@ -66,10 +68,10 @@ pub struct CodeCache {
     stubs_end: u64,
     code_end: u64,
     /// The traces, in order of their address in the cache.
-    traces: Vec<CachedTrace>,
-    exits: Vec<(TraceId, TraceExit)>,
+    traces: Vec<CachedTranslatedTrace>,
+    exits: Vec<(TranslatedTraceId, TranslatedTraceExit)>,
     /// The trace that starts at each program address, or `None` if the instruction there must be single-stepped.
-    by_start: FxHashMap<(CodeRegionId, u64), Option<TraceId>>,
+    by_start: FxHashMap<(CodeRegionId, u64), Option<TranslatedTraceId>>,
     entries: FxHashMap<CodeRegionId, Vec<IndirectEntryStub>>,
     active_regions: Rc<[CodeRegionId]>,
     /// The instrumentation to add to traces that are translated from this point on.
@@ -83,7 +85,7 @@ impl CodeCache {
         stubs.load(RCX, layout::SPILL);
         let trap_stub = stubs.current_address();
         stubs.trap_to_tracer();
-        let mut memory = SharedMemory::new("clock", layout::END - BASE)?;
+        let mut memory = TraceeSharedMemory::new("clock", layout::END - BASE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
         memory.write(
             layout::LOOKUP_TABLE - BASE,
@@ -125,17 +127,17 @@ impl CodeCache {
         self.stubs_end
     }
 
-    pub fn exit(&self, id: TraceExitId) -> (TraceId, TraceExit) {
+    pub fn exit(&self, id: TranslatedTraceExitId) -> (TranslatedTraceId, TranslatedTraceExit) {
         self.exits[id.0 as usize]
     }
 
     /// Finds the trace and the stop point at an address in the cache.
-    pub fn stop_point(&self, address: u64) -> Option<(TraceId, TraceStopPoint)> {
+    pub fn stop_point(&self, address: u64) -> Option<(TranslatedTraceId, TranslatedCodeStopPoint)> {
         let index = self.traces.partition_point(|trace| trace.body <= address).checked_sub(1)?;
         let trace = &self.traces[index];
         let stop_point =
             trace.stop_points.iter().find(|stop_point| trace.body + u64::from(stop_point.code_offset) == address)?;
-        Some((TraceId(index as u32), *stop_point))
+        Some((TranslatedTraceId(index as u32), *stop_point))
     }
 
     /// Returns the trace that starts at the tracee's `rip`, translating it if need be. `None` means that the
@@ -143,9 +145,9 @@ impl CodeCache {
     pub fn get_or_translate(
         &mut self,
         tracee: &Tracee,
-        region: &CodeRegion,
+        region: &TranslatableCodeRegion,
         max_length: u8,
-    ) -> Result<Option<TraceId>> {
+    ) -> Result<Option<TranslatedTraceId>> {
         let start = tracee.registers.rip;
         if let Some(&known) = self.by_start.get(&(region.id, start)) {
             return Ok(known);
@@ -154,8 +156,9 @@ impl CodeCache {
         self.by_start.insert((region.id, start), trace);
         // Exits to existing traces are linked at once, since a link costs less than the ptrace stop that would ask for
         // it.
-        for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(TraceExitId) {
-            if let (_, TraceExit { kind: TraceExitKind::Direct { .. }, pc, .. }) = self.exit(id)
+        for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(TranslatedTraceExitId)
+        {
+            if let (_, TranslatedTraceExit { kind: TranslatedTraceExitKind::Direct { .. }, pc, .. }) = self.exit(id)
                 && let Some(&Some(target)) = self.by_start.get(&(region.id, pc))
             {
                 self.link(id, target);
@@ -166,7 +169,12 @@ impl CodeCache {
 
     /// Translates a temporary trace of only the next `length` instructions, in order to stop at an exact count.
     /// [`pop_partial`](Self::pop_partial) must be called before anything else is added to the cache.
-    pub fn push_partial(&mut self, tracee: &Tracee, region: &CodeRegion, length: u8) -> Result<TraceId> {
+    pub fn push_partial(
+        &mut self,
+        tracee: &Tracee,
+        region: &TranslatableCodeRegion,
+        length: u8,
+    ) -> Result<TranslatedTraceId> {
         self.push(tracee, region, tracee.registers.rip, length)?
             .context("the code changed while it was being translated")
     }
@@ -179,10 +187,16 @@ impl CodeCache {
         }
     }
 
-    fn push(&mut self, tracee: &Tracee, region: &CodeRegion, start: u64, max_length: u8) -> Result<Option<TraceId>> {
+    fn push(
+        &mut self,
+        tracee: &Tracee,
+        region: &TranslatableCodeRegion,
+        start: u64,
+        max_length: u8,
+    ) -> Result<Option<TranslatedTraceId>> {
         let body = self.next_address();
         let first_exit = self.exits.len() as u32;
-        let placement = TracePlacement {
+        let placement = CodeCachePlacement {
             address: body,
             first_exit,
             trap_stub: self.trap_stub,
@@ -190,9 +204,9 @@ impl CodeCache {
         };
         let Some(translation) = translate(tracee, region, start, max_length, placement)? else { return Ok(None) };
         self.commit(&translation.code);
-        let id = TraceId(self.traces.len() as u32);
+        let id = TranslatedTraceId(self.traces.len() as u32);
         self.exits.extend(translation.exits.into_iter().map(|exit| (id, exit)));
-        self.traces.push(CachedTrace {
+        self.traces.push(CachedTranslatedTrace {
             region: region.id,
             body,
             cost: translation.cost,
@@ -220,23 +234,24 @@ impl CodeCache {
 
     /// Links `exit` to `target`, so that taking it does not stop for the tracer. Nothing happens for a direct exit to
     /// another region, or if the target needs the tracer.
-    pub fn link(&mut self, exit: TraceExitId, target: TraceId) {
+    pub fn link(&mut self, exit: TranslatedTraceExitId, target: TranslatedTraceId) {
         let (source, exit) = self.exit(exit);
-        let CachedTrace { region, body, cost, start, expired_stub: expired, needs_tracer: false, .. } = self[target]
+        let CachedTranslatedTrace { region, body, cost, start, expired_stub: expired, needs_tracer: false, .. } =
+            self[target]
         else {
             return;
         };
         let address = self.next_address();
         let mut code = CodeBuffer::new(address);
         match exit.kind {
-            TraceExitKind::Direct { jump } if self[source].region == region => {
+            TranslatedTraceExitKind::Direct { jump } if self[source].region == region => {
                 let unused = self[source].cost.remaining_after(exit.executed);
                 code.store(layout::SPILL, RCX);
                 code.add_to_counter(cost.total() as i32 - unused as i32, body, expired);
                 self.commit(&code);
                 self.patch_jump(jump, address);
             }
-            TraceExitKind::Indirect { .. } => {
+            TranslatedTraceExitKind::Indirect { .. } => {
                 let entry = IndirectEntryStub { native: start, address, next_in_chain: code.match_target(start) };
                 code.add_to_counter(cost.total() as i32, body, expired);
                 self.commit(&code);
@@ -292,10 +307,10 @@ impl CodeCache {
     }
 }
 
-impl Index<TraceId> for CodeCache {
-    type Output = CachedTrace;
+impl Index<TranslatedTraceId> for CodeCache {
+    type Output = CachedTranslatedTrace;
 
-    fn index(&self, id: TraceId) -> &CachedTrace {
+    fn index(&self, id: TranslatedTraceId) -> &CachedTranslatedTrace {
         &self.traces[id.0 as usize]
     }
 }

@@ -5,7 +5,7 @@
 //! overflow that its top byte becomes zero when the limit is passed. `jrcxz` can test for that without changing the
 //! flags.
 
-use crate::stop::StopCondition;
+use crate::stop::TranslatorStopCondition;
 
 const SITE_BITS: u32 = 24;
 const SITE_MASK: u64 = (1 << SITE_BITS) - 1;
@@ -19,7 +19,7 @@ const MAX_INSTRUCTIONS: u64 = 1 << 25;
 
 /// How far a process has run, as the numbers of instructions and of fault sites that it has executed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct InstructionCount {
+pub struct InstructionAndSiteCounts {
     pub instructions: u64,
     /// The number of executed instructions that the [`FaultSiteFilter`](crate::FaultSiteFilter) selects.
     pub sites: u64,
@@ -27,12 +27,12 @@ pub struct InstructionCount {
 
 /// What a trace adds to the instruction counter: its number of instructions, and which of them are fault sites.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct TraceCost {
+pub struct TraceInstructionCounts {
     pub length: u8,
     site_mask: u64,
 }
 
-impl TraceCost {
+impl TraceInstructionCounts {
     pub const MAX_LENGTH: u8 = 64;
 
     /// Appends one instruction to the trace.
@@ -53,7 +53,7 @@ impl TraceCost {
 
     /// Returns how many of the trace's instructions may be executed before `until` is reached, if the trace is entered
     /// at `count`.
-    pub fn allowed_length(self, count: InstructionCount, until: StopCondition) -> u8 {
+    pub fn allowed_length(self, count: InstructionAndSiteCounts, until: TranslatorStopCondition) -> u8 {
         let sites_left = until.site.saturating_sub(count.sites).min(self.length.into());
         let by_site = (0..self.length).filter(|index| self.site_mask >> index & 1 == 1).nth(sites_left as usize);
         (until.instructions - count.instructions).min(by_site.unwrap_or(self.length).into()) as u8
@@ -63,13 +63,13 @@ impl TraceCost {
 /// The starting value that the instruction counter was given for one run in the code cache, and the count that this
 /// value stands for.
 #[derive(Clone, Copy)]
-pub struct CounterBaseline {
+pub struct InstructionCounterBaseline {
     value: u64,
-    count: InstructionCount,
+    count: InstructionAndSiteCounts,
 }
 
-impl CounterBaseline {
-    pub fn new(count: InstructionCount, until: StopCondition) -> Self {
+impl InstructionCounterBaseline {
+    pub fn new(count: InstructionAndSiteCounts, until: TranslatorStopCondition) -> Self {
         let instructions = (until.instructions - count.instructions).min(MAX_INSTRUCTIONS);
         let sites = until.site.saturating_sub(count.sites).min(MAX_SITES);
         Self { value: !(instructions << SITE_BITS | sites), count }
@@ -81,9 +81,9 @@ impl CounterBaseline {
     }
 
     /// Converts a later value of the counter into the process's total count.
-    pub fn read(self, counter: u64) -> InstructionCount {
+    pub fn read(self, counter: u64) -> InstructionAndSiteCounts {
         let added = counter.wrapping_sub(self.value);
-        InstructionCount {
+        InstructionAndSiteCounts {
             instructions: self.count.instructions + (added >> SITE_BITS),
             sites: self.count.sites + (added & SITE_MASK),
         }
@@ -96,8 +96,8 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    fn weights(sites: &[bool]) -> TraceCost {
-        let mut weights = TraceCost::default();
+    fn weights(sites: &[bool]) -> TraceInstructionCounts {
+        let mut weights = TraceInstructionCounts::default();
         for &is_site in sites {
             weights.push(is_site);
         }
@@ -114,10 +114,10 @@ mod tests {
             site in 0u64..60,
         ) {
             let trace = weights(&sites);
-            let until = StopCondition { instructions, site, ..StopCondition::END };
-            let counter = CounterBaseline::new(InstructionCount::default(), until).charged(trace.total()).to_le_bytes();
+            let until = TranslatorStopCondition { instructions, site, ..TranslatorStopCondition::END };
+            let counter = InstructionCounterBaseline::new(InstructionAndSiteCounts::default(), until).charged(trace.total()).to_le_bytes();
             let expired = GUARD_BYTES.iter().any(|&byte| counter[byte as usize] == 0);
-            prop_assert_eq!(expired, trace.allowed_length(InstructionCount::default(), until) < trace.length);
+            prop_assert_eq!(expired, trace.allowed_length(InstructionAndSiteCounts::default(), until) < trace.length);
         }
 
         #[test]
@@ -128,10 +128,10 @@ mod tests {
         ) {
             let done = (sites.len() as f64 * share) as usize;
             let trace = weights(&sites);
-            let baseline = CounterBaseline::new(InstructionCount { instructions: start, sites: start / 2 }, StopCondition::END);
+            let baseline = InstructionCounterBaseline::new(InstructionAndSiteCounts { instructions: start, sites: start / 2 }, TranslatorStopCondition::END);
             let count = baseline.read(baseline.charged(trace.total()).wrapping_sub(trace.remaining_after(done as u8)));
             let passed = sites[..done].iter().filter(|&&site| site).count() as u64;
-            prop_assert_eq!(count, InstructionCount { instructions: start + done as u64, sites: start / 2 + passed });
+            prop_assert_eq!(count, InstructionAndSiteCounts { instructions: start + done as u64, sites: start / 2 + passed });
         }
     }
 }

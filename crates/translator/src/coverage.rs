@@ -3,8 +3,8 @@
 //! While coverage is recorded, each trace is a single basic block, so a block is translated only when all of it is
 //! about to run.
 
-use crate::counter::TraceCost;
-use crate::instruction::{DecodedInstruction, MAX_INSTRUCTION_BYTES};
+use crate::counter::TraceInstructionCounts;
+use crate::instruction::{DecodedX86Instruction, MAX_INSTRUCTION_BYTES};
 use anyhow::Result;
 use iced_x86::FlowControl;
 use linux::tracee::Tracee;
@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 /// An instruction that a run has executed, with its machine code and the time of its first execution.
 pub struct CoveredInstruction {
-    pub instruction: DecodedInstruction,
+    pub instruction: DecodedX86Instruction,
     pub bytes: Vec<u8>,
     /// The number of instructions that the run had executed before it first reached this one.
     pub first_executed_at: u64,
@@ -32,7 +32,7 @@ impl InstructionCoverage {
     pub fn from_code(mut code: &[u8], mut address: u64) -> Self {
         let mut coverage = Self::default();
         while !code.is_empty() {
-            let instruction = DecodedInstruction::decode(code, address);
+            let instruction = DecodedX86Instruction::decode(code, address);
             let (bytes, rest) = code.split_at(instruction.size().clamp(1, code.len()));
             coverage
                 .executed
@@ -50,14 +50,14 @@ impl InstructionCoverage {
         if let Some(&length) = self.block_lengths.get(&start) {
             return Ok(length);
         }
-        let mut code = vec![0; usize::from(TraceCost::MAX_LENGTH) * MAX_INSTRUCTION_BYTES];
+        let mut code = vec![0; usize::from(TraceInstructionCounts::MAX_LENGTH) * MAX_INSTRUCTION_BYTES];
         let readable = tracee.peek(start, &mut code)?;
         let mut offset = 0;
         let mut length = 0;
-        while length < TraceCost::MAX_LENGTH {
+        while length < TraceInstructionCounts::MAX_LENGTH {
             let address = start + offset as u64;
             let first_executed_at = executed + u64::from(length);
-            let instruction = DecodedInstruction::decode(&code[offset..readable], address);
+            let instruction = DecodedX86Instruction::decode(&code[offset..readable], address);
             let bytes = code[offset..][..instruction.size()].into();
             self.executed.entry(address).or_insert(CoveredInstruction { instruction, bytes, first_executed_at });
             offset += instruction.size();

@@ -1,24 +1,24 @@
 //! The translator's main loop, which sends a process into the code cache and restores its native state when it stops.
 
-use crate::cache::{TraceExitId, TraceId};
-use crate::counter::{CounterBaseline, InstructionCount, TraceCost};
-use crate::instruction::DecodedInstruction;
+use crate::cache::{TranslatedTraceExitId, TranslatedTraceId};
+use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, TraceInstructionCounts};
+use crate::instruction::DecodedX86Instruction;
 use crate::layout;
-use crate::stop::{StopCondition, TranslatorEvent};
+use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
-use crate::trace::{RegisterFixup, TraceExitKind};
+use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
 use crate::translator::{Translator, TranslatorState};
 use anyhow::{Context, Result};
-use linux::tracee::{Registers, TRAP_SYSCALL, Tracee, TraceeStop};
+use linux::tracee::{GeneralPurposeRegisters, TRAP_SYSCALL, Tracee, TraceeStop};
 
 /// The number of bits in a canonical user-space address.
 const USER_ADDRESS_BITS: u32 = 47;
 
 /// What the translator's main loop does next, after a process has left the code cache.
-enum DispatchAction {
-    Report(TranslatorEvent),
+enum TranslatorDispatchAction {
+    Report(TranslatorStopReason),
     /// Continue, and link this exit to the next trace so that taking it does not stop the process again.
-    Link(TraceExitId),
+    Link(TranslatedTraceExitId),
     /// Single-step the next instruction in the program's own code.
     Step,
     Continue,
@@ -30,48 +30,50 @@ impl Translator {
         &mut self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        until: StopCondition,
-    ) -> Result<TranslatorEvent> {
-        let mut next = DispatchAction::Continue;
+        until: TranslatorStopCondition,
+    ) -> Result<TranslatorStopReason> {
+        let mut next = TranslatorDispatchAction::Continue;
         loop {
             if state.count.instructions >= until.instructions {
-                return Ok(TranslatorEvent::Reached);
+                return Ok(TranslatorStopReason::Reached);
             }
             if self.cache.is_full() {
                 self.cache.flush();
-                if matches!(next, DispatchAction::Link(_)) {
-                    next = DispatchAction::Continue;
+                if matches!(next, TranslatorDispatchAction::Link(_)) {
+                    next = TranslatorDispatchAction::Continue;
                 }
             }
             self.cache.activate(&state.regions);
             let trace = match next {
-                DispatchAction::Step => None,
+                TranslatorDispatchAction::Step => None,
                 _ if until.single_step => None,
                 _ => self.trace_at(tracee, state)?,
             };
             next = match trace {
                 Some(trace) => {
-                    if let DispatchAction::Link(exit) = next {
+                    if let TranslatorDispatchAction::Link(exit) = next {
                         self.cache.link(exit, trace);
                     }
                     self.run_trace(tracee, state, trace, until)?
                 }
-                None => self.step(tracee, state, until)?.map_or(DispatchAction::Continue, DispatchAction::Report),
+                None => self
+                    .step(tracee, state, until)?
+                    .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report),
             };
-            if let DispatchAction::Report(event) = next {
+            if let TranslatorDispatchAction::Report(event) = next {
                 return Ok(event);
             }
         }
     }
 
     /// Returns the trace that starts at the process's `rip`, or `None` if the instruction there must be single-stepped.
-    fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TraceId>> {
-        let Registers { rip, flags, .. } = tracee.registers;
+    fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TranslatedTraceId>> {
+        let GeneralPurposeRegisters { rip, flags, .. } = tracee.registers;
         let max_length = match &mut self.coverage {
             Some(coverage) => coverage.enter_block(tracee, state.count.instructions)?,
-            None => TraceCost::MAX_LENGTH,
+            None => TraceInstructionCounts::MAX_LENGTH,
         };
-        if !self.translating || flags & Registers::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
+        if !self.translating || flags & GeneralPurposeRegisters::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
             return Ok(None);
         }
         match self.regions.find(&state.regions, rip) {
@@ -86,12 +88,12 @@ impl Translator {
         &mut self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        mut trace: TraceId,
-        until: StopCondition,
-    ) -> Result<DispatchAction> {
+        mut trace: TranslatedTraceId,
+        until: TranslatorStopCondition,
+    ) -> Result<TranslatorDispatchAction> {
         let allowed = self.cache[trace].cost.allowed_length(state.count, until);
         if allowed == 0 {
-            return Ok(DispatchAction::Report(TranslatorEvent::Reached));
+            return Ok(TranslatorDispatchAction::Report(TranslatorStopReason::Reached));
         }
         let partial = allowed < self.cache[trace].cost.length;
         if partial {
@@ -101,10 +103,10 @@ impl Translator {
         if let Some(shadow) = &mut self.shadow {
             self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
             if self.cache[trace].needs_tracer {
-                shadow.record(&DecodedInstruction::decode_next(tracee)?, tracee.registers);
+                shadow.record(&DecodedX86Instruction::decode_next(tracee)?, tracee.registers);
             }
         }
-        let baseline = CounterBaseline::new(state.count, until);
+        let baseline = InstructionCounterBaseline::new(state.count, until);
         self.cache.set_slot(layout::COUNTER, baseline.charged(self.cache[trace].cost.total()));
         self.cache.set_slot(layout::STOP_AT_SYSCALLS, until.before_syscall.into());
         self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
@@ -116,7 +118,7 @@ impl Translator {
         let next = match tracee.resume()? {
             stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
                 state.count = baseline.read(self.cache.slot(layout::COUNTER));
-                DispatchAction::Report(TranslatorEvent::Stopped(stop))
+                TranslatorDispatchAction::Report(TranslatorStopReason::Stopped(stop))
             }
             TraceeStop::SyscallEntry { .. } if tracee.registers.rip == self.cache.trap_address() => {
                 self.handle_exit(tracee, state, baseline)
@@ -127,12 +129,21 @@ impl Translator {
         if partial {
             self.cache.pop_partial();
         }
-        Ok(if partial && matches!(next, DispatchAction::Link(_)) { DispatchAction::Continue } else { next })
+        Ok(if partial && matches!(next, TranslatorDispatchAction::Link(_)) {
+            TranslatorDispatchAction::Continue
+        } else {
+            next
+        })
     }
 
     /// Returns the count after only the first `done` instructions of `trace`, whose whole cost was added to the
     /// counter.
-    fn count_at(&self, baseline: CounterBaseline, trace: TraceId, done: u8) -> InstructionCount {
+    fn count_at(
+        &self,
+        baseline: InstructionCounterBaseline,
+        trace: TranslatedTraceId,
+        done: u8,
+    ) -> InstructionAndSiteCounts {
         baseline.read(self.cache.slot(layout::COUNTER).wrapping_sub(self.cache[trace].cost.remaining_after(done)))
     }
 
@@ -141,28 +152,28 @@ impl Translator {
         &self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        baseline: CounterBaseline,
-    ) -> DispatchAction {
+        baseline: InstructionCounterBaseline,
+    ) -> TranslatorDispatchAction {
         debug_assert_eq!(tracee.registers.orig_rax, TRAP_SYSCALL);
         tracee.skip_syscall();
         let registers = &mut tracee.registers;
         [registers.rax, registers.rcx, registers.r11] = layout::TRAP_SPILLS.map(|slot| self.cache.slot(slot));
-        let id = TraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
+        let id = TranslatedTraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
         let (trace, exit) = self.cache.exit(id);
         let target = self.cache.slot(layout::BRANCH_TARGET);
         let (rip, done, next) = match exit.kind {
-            TraceExitKind::Direct { .. } => (exit.pc, exit.executed, DispatchAction::Link(id)),
-            TraceExitKind::Expired => (exit.pc, exit.executed, DispatchAction::Continue),
-            TraceExitKind::BeforeSyscall => {
-                (exit.pc, exit.executed, DispatchAction::Report(TranslatorEvent::BeforeSyscall))
+            TranslatedTraceExitKind::Direct { .. } => (exit.pc, exit.executed, TranslatorDispatchAction::Link(id)),
+            TranslatedTraceExitKind::Expired => (exit.pc, exit.executed, TranslatorDispatchAction::Continue),
+            TranslatedTraceExitKind::BeforeSyscall => {
+                (exit.pc, exit.executed, TranslatorDispatchAction::Report(TranslatorStopReason::BeforeSyscall))
             }
-            TraceExitKind::Indirect { stack_change } if target >> USER_ADDRESS_BITS != 0 => {
+            TranslatedTraceExitKind::Indirect { stack_change } if target >> USER_ADDRESS_BITS != 0 => {
                 // A branch to a non-canonical address may fault on the branch itself, so undo it and let the processor
                 // decide.
                 registers.rsp = registers.rsp.wrapping_add_signed((-stack_change).into());
-                (exit.pc, exit.executed - 1, DispatchAction::Step)
+                (exit.pc, exit.executed - 1, TranslatorDispatchAction::Step)
             }
-            TraceExitKind::Indirect { .. } => (target, exit.executed, DispatchAction::Link(id)),
+            TranslatedTraceExitKind::Indirect { .. } => (target, exit.executed, TranslatorDispatchAction::Link(id)),
         };
         registers.rip = rip;
         state.count = self.count_at(baseline, trace, done);
@@ -175,9 +186,9 @@ impl Translator {
         &mut self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        baseline: CounterBaseline,
+        baseline: InstructionCounterBaseline,
         stop: TraceeStop,
-    ) -> Result<DispatchAction> {
+    ) -> Result<TranslatorDispatchAction> {
         let cache_address = tracee.registers.rip;
         let (trace, stop_point) = self
             .cache
@@ -187,17 +198,17 @@ impl Translator {
         tracee.registers.rip = native;
         state.count = self.count_at(baseline, trace, stop_point.executed);
         match stop_point.fixup {
-            RegisterFixup::Nothing => {}
-            RegisterFixup::Restore(register) => {
+            TranslatedRegisterFixup::Nothing => {}
+            TranslatedRegisterFixup::Restore(register) => {
                 *tracee.registers.general_mut(register.into()) = self.cache.slot(layout::SPILL)
             }
-            RegisterFixup::ReturnAddress => tracee.registers.rcx = native,
+            TranslatedRegisterFixup::ReturnAddress => tracee.registers.rcx = native,
             // The word with the stuck bits has been unmapped or made read-only, so there is nothing left to force.
-            RegisterFixup::StuckMemory => {
+            TranslatedRegisterFixup::StuckMemory => {
                 let registers = &mut tracee.registers;
                 [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
                 self.set_stuck_bits(state, None);
-                return Ok(DispatchAction::Continue);
+                return Ok(TranslatorDispatchAction::Continue);
             }
         }
         if let TraceeStop::Signal(_) = stop {
@@ -207,6 +218,6 @@ impl Translator {
                 tracee.set_signal_info(&details)?;
             }
         }
-        Ok(DispatchAction::Report(TranslatorEvent::Stopped(stop)))
+        Ok(TranslatorDispatchAction::Report(TranslatorStopReason::Stopped(stop)))
     }
 }

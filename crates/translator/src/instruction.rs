@@ -9,7 +9,7 @@ pub(crate) const MAX_INSTRUCTION_BYTES: usize = 15;
 
 /// A decoded x86-64 instruction of the traced program, with its address.
 #[derive(Clone, Copy)]
-pub struct DecodedInstruction(pub(crate) iced_x86::Instruction);
+pub struct DecodedX86Instruction(pub(crate) iced_x86::Instruction);
 
 /// An instruction whose result would differ from run to run, so that the tracer has to emulate it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub enum EmulatedInstruction {
     Rdtscp,
 }
 
-impl DecodedInstruction {
+impl DecodedX86Instruction {
     pub(crate) fn decode(bytes: &[u8], address: u64) -> Self {
         // Intel and AMD disagree on branches with an operand-size prefix. Decoded AMD's way they can be recognised, and
         // are then single-stepped.
@@ -86,7 +86,7 @@ fn formatter() -> IntelFormatter {
     formatter
 }
 
-impl fmt::Display for DecodedInstruction {
+impl fmt::Display for DecodedX86Instruction {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         let mut text = String::new();
         formatter().format(&self.0, &mut text);
@@ -100,7 +100,7 @@ mod tests {
 
     #[test]
     fn the_opcode_has_no_prefixes_and_no_operands() {
-        let opcode = |bytes: &[u8]| DecodedInstruction::decode(bytes, 0).opcode();
+        let opcode = |bytes: &[u8]| DecodedX86Instruction::decode(bytes, 0).opcode();
         assert_eq!(opcode(&[0xf0, 0x01, 0x03]), "add"); // lock add [rbx], eax
         assert_eq!(opcode(&[0xf3, 0xa4]), "movsb"); // rep movsb
         assert_eq!(opcode(&[0x74, 0x00]), "je"); // je short 2

@@ -39,7 +39,7 @@ pub const SPILLED_RDX: u64 = BASE + 192;
 pub const FS_BASE: u64 = BASE + 200;
 /// The mask with which `pext` turns an address into an offset in shadow memory.
 pub const SHADOW_BITS: u64 = BASE + 208;
-/// Nonzero if the process must return to the tracer at [sync points](crate::SyncPoint).
+/// Nonzero if the process must return to the tracer at [sync points](crate::GoldenComparisonPoint).
 pub const STOP_AT_SYNC_POINTS: u64 = BASE + 216;
 
 /// The lookup table for indirect branches. The low 16 bits of a target select an entry, which points to a chain of

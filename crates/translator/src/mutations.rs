@@ -1,7 +1,7 @@
 //! Code mutations that emulate common programming mistakes in machine code, after the G-SWFIT technique.
 
 use crate::coverage::{CoveredInstruction, InstructionCoverage};
-use crate::instruction::DecodedInstruction;
+use crate::instruction::DecodedX86Instruction;
 use crate::operands::RegisterId;
 use iced_x86::{ConditionCode, Decoder, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 
@@ -91,7 +91,7 @@ impl MutationSite<'_> {
     fn edited(&self, kind: &'static str, odc: &'static str, edit: impl FnOnce(&mut [u8])) -> CodeMutation {
         let mut bytes = self.executed.bytes.clone();
         edit(&mut bytes);
-        let new = DecodedInstruction::decode(&bytes, self.instruction().ip());
+        let new = DecodedX86Instruction::decode(&bytes, self.instruction().ip());
         CodeMutation { kind, odc_type: odc, change: format!("becomes `{new}`"), bytes }
     }
 

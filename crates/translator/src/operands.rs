@@ -1,6 +1,6 @@
 //! The registers, and the bits in them, that an instruction reads and writes.
 
-use crate::instruction::DecodedInstruction;
+use crate::instruction::DecodedX86Instruction;
 use iced_x86::{InstructionInfoFactory, OpAccess, OpKind, Register, RflagsBits};
 use serde::{Deserialize, Serialize};
 
@@ -109,7 +109,7 @@ fn accesses(access: OpAccess) -> &'static [OperandAccess] {
     }
 }
 
-impl DecodedInstruction {
+impl DecodedX86Instruction {
     /// Returns the general-purpose, vector and mask registers, and the flags, that the instruction reads or writes.
     pub fn operands(&self) -> Vec<RegisterOperand> {
         let used = self.registers(&mut InstructionInfoFactory::new());
@@ -170,7 +170,7 @@ mod tests {
     use super::*;
 
     fn operands(bytes: &[u8]) -> Vec<String> {
-        let instruction = DecodedInstruction::decode(bytes, 0x1000);
+        let instruction = DecodedX86Instruction::decode(bytes, 0x1000);
         let all = instruction.operands();
         assert_eq!(instruction.has_operands(&mut InstructionInfoFactory::new()), !all.is_empty());
         all.iter().map(|operand| format!("{} {:?} {}", operand.name, operand.access, operand.bits.len())).collect()
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_branch_reads_only_the_flags_that_it_tests() {
-        assert_eq!(DecodedInstruction::decode(&[0x74, 0], 0).operands()[0].bits, [6]);
+        assert_eq!(DecodedX86Instruction::decode(&[0x74, 0], 0).operands()[0].bits, [6]);
     }
 
     #[test]

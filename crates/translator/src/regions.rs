@@ -3,8 +3,8 @@
 //! A region is identified by its address range and its content. Translations thus carry over to the next run that maps
 //! the same code, and changed code is a new region.
 
-use crate::instruction::DecodedInstruction;
-use crate::stuck_bits::StuckBitsKind;
+use crate::instruction::DecodedX86Instruction;
+use crate::stuck_bits::StuckBitsTranslationKey;
 use anyhow::Result;
 use iced_x86::InstructionInfoFactory;
 use linux::maps::{self, MemoryMapping};
@@ -32,32 +32,32 @@ pub struct CodeRegionId(usize);
 
 /// An executable, read-only and private mapping, whose code can be translated.
 #[derive(Clone)]
-pub struct CodeRegion {
+pub struct TranslatableCodeRegion {
     pub id: CodeRegionId,
     pub range: Range<u64>,
     /// The kind of stuck bits that this region's translations force. The same code is a separate region for each kind.
-    pub stuck: Option<StuckBitsKind>,
+    pub stuck: Option<StuckBitsTranslationKey>,
     content_hash: blake3::Hash,
     with_operands: bool,
     scope: Option<Vec<Range<u64>>>,
 }
 
-impl CodeRegion {
+impl TranslatableCodeRegion {
     /// Returns whether an instruction of this region is a fault site.
-    pub fn is_site(&self, instruction: &DecodedInstruction, factory: &mut InstructionInfoFactory) -> bool {
+    pub fn is_site(&self, instruction: &DecodedX86Instruction, factory: &mut InstructionInfoFactory) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.iter().any(|range| range.contains(&instruction.0.ip())))
             && (!self.with_operands || instruction.has_operands(factory))
     }
 }
 
 /// All code regions that the translator has seen in any process.
-pub struct CodeRegionTable {
+pub struct TranslatorRegionTable {
     site_filter: FaultSiteFilter,
-    all: Vec<CodeRegion>,
-    by_identity: FxHashMap<(Range<u64>, blake3::Hash, Option<StuckBitsKind>), CodeRegionId>,
+    all: Vec<TranslatableCodeRegion>,
+    by_identity: FxHashMap<(Range<u64>, blake3::Hash, Option<StuckBitsTranslationKey>), CodeRegionId>,
 }
 
-impl CodeRegionTable {
+impl TranslatorRegionTable {
     pub fn new(sites: FaultSiteFilter) -> Self {
         Self { site_filter: sites, all: Vec::new(), by_identity: FxHashMap::default() }
     }
@@ -72,7 +72,7 @@ impl CodeRegionTable {
     }
 
     /// Returns whether an instruction is a fault site, whether or not it lies in a region.
-    pub fn is_site(&self, mapped: &[CodeRegionId], instruction: &DecodedInstruction) -> bool {
+    pub fn is_site(&self, mapped: &[CodeRegionId], instruction: &DecodedX86Instruction) -> bool {
         let factory = &mut InstructionInfoFactory::new();
         match self.find(mapped, instruction.0.ip()) {
             Some(region) => self[region].is_site(instruction, factory),
@@ -115,18 +115,22 @@ impl CodeRegionTable {
         Ok(*self.by_identity.entry((range.clone(), content_hash, None)).or_insert_with(|| {
             let id = CodeRegionId(self.all.len());
             let scope = self.site_filter.scope.as_mut().map(|resolve| resolve(mapping));
-            self.all.push(CodeRegion { id, range, stuck: None, content_hash, with_operands, scope });
+            self.all.push(TranslatableCodeRegion { id, range, stuck: None, content_hash, with_operands, scope });
             id
         }))
     }
 
     /// Returns the variants of these regions for a process with the given kind of stuck bits.
-    pub fn with_stuck_bits(&mut self, mapped: &[CodeRegionId], stuck: Option<StuckBitsKind>) -> Rc<[CodeRegionId]> {
+    pub fn with_stuck_bits(
+        &mut self,
+        mapped: &[CodeRegionId],
+        stuck: Option<StuckBitsTranslationKey>,
+    ) -> Rc<[CodeRegionId]> {
         let variant = |&base: &CodeRegionId| {
             let identity = (self.all[base.0].range.clone(), self.all[base.0].content_hash, stuck);
             *self.by_identity.entry(identity).or_insert_with(|| {
                 let id = CodeRegionId(self.all.len());
-                self.all.push(CodeRegion { id, stuck, ..self.all[base.0].clone() });
+                self.all.push(TranslatableCodeRegion { id, stuck, ..self.all[base.0].clone() });
                 id
             })
         };
@@ -134,10 +138,10 @@ impl CodeRegionTable {
     }
 }
 
-impl Index<CodeRegionId> for CodeRegionTable {
-    type Output = CodeRegion;
+impl Index<CodeRegionId> for TranslatorRegionTable {
+    type Output = TranslatableCodeRegion;
 
-    fn index(&self, id: CodeRegionId) -> &CodeRegion {
+    fn index(&self, id: CodeRegionId) -> &TranslatableCodeRegion {
         &self.all[id.0]
     }
 }

@@ -1,13 +1,13 @@
 //! Single-stepping, which lets the processor execute in place any instruction that cannot be translated.
 
-use crate::instruction::DecodedInstruction;
-use crate::stop::{StopCondition, TranslatorEvent};
+use crate::instruction::DecodedX86Instruction;
+use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::translator::{Translator, TranslatorState};
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
-use linux::tracee::{Registers, Tracee, TraceeStop};
+use linux::tracee::{GeneralPurposeRegisters, Tracee, TraceeStop};
 
-/// The number of steps through generated code between two [`TranslatorEvent::SteppingGeneratedCode`] events.
+/// The number of steps through generated code between two [`TranslatorStopReason::SteppingGeneratedCode`] events.
 const GENERATED_REPORT_INTERVAL: u64 = 10_000;
 
 impl Translator {
@@ -16,16 +16,16 @@ impl Translator {
         &mut self,
         tracee: &mut Tracee,
         state: &mut TranslatorState,
-        until: StopCondition,
-    ) -> Result<Option<TranslatorEvent>> {
+        until: TranslatorStopCondition,
+    ) -> Result<Option<TranslatorStopReason>> {
         let address = tracee.registers.rip;
-        let instruction = DecodedInstruction::decode_next(tracee)?;
+        let instruction = DecodedX86Instruction::decode_next(tracee)?;
         let is_site = self.regions.is_site(&state.regions, &instruction);
         if is_site && state.count.sites >= until.site {
-            return Ok(Some(TranslatorEvent::Reached));
+            return Ok(Some(TranslatorStopReason::Reached));
         }
         if until.before_syscall && instruction.is_system_call() {
-            return Ok(Some(TranslatorEvent::BeforeSyscall));
+            return Ok(Some(TranslatorStopReason::BeforeSyscall));
         }
         if let Some(stuck_bits) = state.stuck_bits
             && stuck_bits.kind().is_read_by(&instruction, &mut InstructionInfoFactory::new())
@@ -40,8 +40,8 @@ impl Translator {
             None => {}
         }
         let event = execute(tracee, &instruction)?;
-        let faulted =
-            matches!(event, Some(TranslatorEvent::Stopped(TraceeStop::Signal(_)))) && tracee.registers.rip == address;
+        let faulted = matches!(event, Some(TranslatorStopReason::Stopped(TraceeStop::Signal(_))))
+            && tracee.registers.rip == address;
         if !faulted {
             state.count.instructions += 1;
             state.count.sites += u64::from(is_site);
@@ -56,7 +56,7 @@ impl Translator {
         if self.regions.find(&state.regions, address).is_none() {
             state.generated_instructions += 1;
             if state.generated_instructions.is_multiple_of(GENERATED_REPORT_INTERVAL) {
-                return Ok(Some(TranslatorEvent::SteppingGeneratedCode));
+                return Ok(Some(TranslatorStopReason::SteppingGeneratedCode));
             }
         }
         Ok(None)
@@ -65,21 +65,21 @@ impl Translator {
 
 /// Executes one instruction. Single-stepping sets the trap flag, so this also clears the copies of it that `syscall`
 /// and `pushf` make.
-fn execute(tracee: &mut Tracee, instruction: &DecodedInstruction) -> Result<Option<TranslatorEvent>> {
-    let Registers { rip, flags, .. } = tracee.registers;
-    let traps_itself = flags & Registers::TRAP_FLAG != 0 || instruction.0.mnemonic() == Mnemonic::Int1;
+fn execute(tracee: &mut Tracee, instruction: &DecodedX86Instruction) -> Result<Option<TranslatorStopReason>> {
+    let GeneralPurposeRegisters { rip, flags, .. } = tracee.registers;
+    let traps_itself = flags & GeneralPurposeRegisters::TRAP_FLAG != 0 || instruction.0.mnemonic() == Mnemonic::Int1;
     if let Some(emulated) = instruction.as_emulated() {
-        return Ok(Some(TranslatorEvent::Emulate(emulated)));
+        return Ok(Some(TranslatorStopReason::Emulate(emulated)));
     }
     if traps_itself {
-        return Ok(Some(TranslatorEvent::Stopped(tracee.resume()?)));
+        return Ok(Some(TranslatorStopReason::Stopped(tracee.resume()?)));
     }
     let mut stop = tracee.step()?;
     while stop.is_none() && instruction.has_rep_prefix() && tracee.registers.rip == rip {
         stop = tracee.step()?;
     }
     if instruction.is_system_call() && tracee.registers.rip == instruction.next_address() {
-        tracee.registers.r11 &= !Registers::TRAP_FLAG;
+        tracee.registers.r11 &= !GeneralPurposeRegisters::TRAP_FLAG;
     }
     if stop.is_none() && matches!(instruction.0.mnemonic(), Mnemonic::Pushfq | Mnemonic::Pushf) {
         // The trap flag is the lowest bit of the second byte that was pushed.
@@ -89,8 +89,8 @@ fn execute(tracee: &mut Tracee, instruction: &DecodedInstruction) -> Result<Opti
         tracee.write(address, &[high[0] & !1])?;
     }
     Ok(match stop {
-        Some(stop) => Some(TranslatorEvent::Stopped(stop)),
-        None if instruction.0.mnemonic() == Mnemonic::Xgetbv => Some(TranslatorEvent::Xgetbv),
+        Some(stop) => Some(TranslatorStopReason::Stopped(stop)),
+        None if instruction.0.mnemonic() == Mnemonic::Xgetbv => Some(TranslatorStopReason::Xgetbv),
         None => None,
     })
 }

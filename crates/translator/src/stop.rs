@@ -5,21 +5,21 @@ use linux::tracee::TraceeStop;
 
 /// The limits at which [`Translator::run`](crate::Translator::run) stops a process, whichever it reaches first.
 #[derive(Clone, Copy)]
-pub struct StopCondition {
+pub struct TranslatorStopCondition {
     /// Stop when the process has executed this many instructions in all.
     pub instructions: u64,
     /// Stop just before the [fault site](crate::FaultSiteFilter) with this number, counted from 0.
     pub site: u64,
     /// Stop just before any system call.
     pub before_syscall: bool,
-    /// Stop just before any [sync point](crate::SyncPoint), and report it as [`TranslatorEvent::BeforeSyscall`].
+    /// Stop just before any [sync point](crate::GoldenComparisonPoint), and report it as [`TranslatorStopReason::BeforeSyscall`].
     pub before_sync_point: bool,
     /// Single-step every instruction, which is slow, so that it is fetched from the program's current memory and not
     /// from the code cache.
     pub single_step: bool,
 }
 
-impl StopCondition {
+impl TranslatorStopCondition {
     /// The condition that never stops a process, so that it runs to its end.
     pub const END: Self = Self {
         instructions: u64::MAX,
@@ -40,7 +40,7 @@ impl StopCondition {
 
 /// The reason why [`Translator::run`](crate::Translator::run) returned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TranslatorEvent {
+pub enum TranslatorStopReason {
     /// The process has reached the instruction count or the fault site at which it was to stop.
     Reached,
     /// The next instruction is a system call or a sync point.

@@ -1,13 +1,13 @@
 //! Stuck-at faults. The translator forces the stuck bits to their value before each instruction that could read them.
 
 use crate::emit::{CodeBuffer, RAX, RCX};
-use crate::instruction::DecodedInstruction;
+use crate::instruction::DecodedX86Instruction;
 use crate::layout;
 use crate::operands::RegisterId;
 use crate::word::RegisterOrMemoryWord;
 use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, OpAccess};
-use linux::tracee::Registers;
+use linux::tracee::GeneralPurposeRegisters;
 use linux::tracee::Tracee;
 
 /// The bit position of the overflow flag in `rflags`.
@@ -27,7 +27,7 @@ pub struct StuckBits {
 /// The part of a stuck-at fault that translated code depends on. The masks and the address are passed in slots, so
 /// faults of one kind share their translations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum StuckBitsKind {
+pub enum StuckBitsTranslationKey {
     /// The stuck bits are in this register, in the 64-bit word with this index.
     Register(RegisterId, usize),
     /// The stuck bits are flags. This holds the value of the direction flag, if that is one of them.
@@ -36,13 +36,14 @@ pub enum StuckBitsKind {
 }
 
 impl StuckBits {
-    pub(crate) fn kind(self) -> StuckBitsKind {
+    pub(crate) fn kind(self) -> StuckBitsTranslationKey {
         match self.word {
-            RegisterOrMemoryWord::Register(RegisterId::Flags, _) => StuckBitsKind::Flags(
-                (self.mask & Registers::DIRECTION_FLAG != 0).then_some(self.value & Registers::DIRECTION_FLAG != 0),
+            RegisterOrMemoryWord::Register(RegisterId::Flags, _) => StuckBitsTranslationKey::Flags(
+                (self.mask & GeneralPurposeRegisters::DIRECTION_FLAG != 0)
+                    .then_some(self.value & GeneralPurposeRegisters::DIRECTION_FLAG != 0),
             ),
-            RegisterOrMemoryWord::Register(storage, index) => StuckBitsKind::Register(storage, index),
-            RegisterOrMemoryWord::Memory(_) => StuckBitsKind::Memory,
+            RegisterOrMemoryWord::Register(storage, index) => StuckBitsTranslationKey::Register(storage, index),
+            RegisterOrMemoryWord::Memory(_) => StuckBitsTranslationKey::Memory,
         }
     }
 
@@ -72,9 +73,9 @@ impl StuckBits {
     }
 }
 
-impl StuckBitsKind {
+impl StuckBitsTranslationKey {
     /// Returns whether an instruction could read the stuck bits. Any system call could.
-    pub(crate) fn is_read_by(self, instruction: &DecodedInstruction, factory: &mut InstructionInfoFactory) -> bool {
+    pub(crate) fn is_read_by(self, instruction: &DecodedX86Instruction, factory: &mut InstructionInfoFactory) -> bool {
         let info = factory.info(&instruction.0);
         instruction.is_system_call()
             || match self {
@@ -156,7 +157,7 @@ mod tests {
 
     fn shown(storage: RegisterId, word: usize) -> [String; 2] {
         spill_opcodes(storage, word)
-            .map(|start| DecodedInstruction::decode(&[&start[..], &[0; 4]].concat(), 0).to_string())
+            .map(|start| DecodedX86Instruction::decode(&[&start[..], &[0; 4]].concat(), 0).to_string())
     }
 
     #[test]

@@ -1,13 +1,13 @@
 //! The description of a translated trace, which the translation produces and the code cache keeps.
 
-use crate::counter::TraceCost;
+use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup};
 use indexmap::IndexSet;
 
 /// A point at which execution can leave a translated trace.
 #[derive(Clone, Copy, Debug)]
-pub struct TraceExit {
-    pub kind: TraceExitKind,
+pub struct TranslatedTraceExit {
+    pub kind: TranslatedTraceExitKind,
     /// The program address at which execution continues. For an indirect branch, it is the address of the branch
     /// itself.
     pub pc: u64,
@@ -17,7 +17,7 @@ pub struct TraceExit {
 
 /// The reason why execution leaves a trace at one of its exits.
 #[derive(Clone, Copy, Debug)]
-pub enum TraceExitKind {
+pub enum TranslatedTraceExitKind {
     /// A jump to a known address. Patching `jump` links it to another trace.
     Direct { jump: JumpFixup },
     /// An indirect jump, call or return, which has changed `rsp` by `stack_change`.
@@ -31,19 +31,19 @@ pub enum TraceExitKind {
 /// A point in translated code at which a signal or a traced system call can stop the process, with the program address
 /// that it stands for.
 #[derive(Clone, Copy)]
-pub struct TraceStopPoint {
+pub struct TranslatedCodeStopPoint {
     /// The offset from the start of the trace's translated code.
     pub code_offset: u16,
     /// The offset of the matching program address from the start of its region.
     pub native_offset: u32,
     /// The number of the trace's instructions that have been executed at this point.
     pub executed: u8,
-    pub fixup: RegisterFixup,
+    pub fixup: TranslatedRegisterFixup,
 }
 
-/// The correction that gives the registers their native values at a [`TraceStopPoint`].
+/// The correction that gives the registers their native values at a [`TranslatedCodeStopPoint`].
 #[derive(Clone, Copy)]
-pub enum RegisterFixup {
+pub enum TranslatedRegisterFixup {
     Nothing,
     /// The register with this number must be restored from the spill slot.
     Restore(u8),
@@ -56,17 +56,17 @@ pub enum RegisterFixup {
 /// The machine code of a newly translated trace, with its exits and stop points.
 pub struct TranslatedTrace {
     pub code: CodeBuffer,
-    pub cost: TraceCost,
-    pub exits: Vec<TraceExit>,
-    pub stop_points: Vec<TraceStopPoint>,
-    /// The address of the stub for the [`TraceExitKind::Expired`] exit.
+    pub cost: TraceInstructionCounts,
+    pub exits: Vec<TranslatedTraceExit>,
+    pub stop_points: Vec<TranslatedCodeStopPoint>,
+    /// The address of the stub for the [`TranslatedTraceExitKind::Expired`] exit.
     pub expired_stub: u64,
     /// Whether the tracer must record the memory accesses of the trace's first instruction.
     pub needs_tracer: bool,
 }
 
 /// Where in the code cache a new trace goes, and what it needs to know about the cache.
-pub struct TracePlacement<'a> {
+pub struct CodeCachePlacement<'a> {
     pub address: u64,
     /// The number that the trace's first exit gets.
     pub first_exit: u32,
@@ -82,12 +82,12 @@ pub struct InstrumentationOptions {
     /// The addresses of the branches whose executions are counted, in the order of their counters. It is `Some` exactly
     /// while memory accesses are tracked.
     pub counted_branches: Option<IndexSet<u64>>,
-    pub sync_points: Vec<SyncPoint>,
+    pub sync_points: Vec<GoldenComparisonPoint>,
 }
 
 /// A branch at which a faulted run can be stopped and compared with the golden run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct SyncPoint {
+pub struct GoldenComparisonPoint {
     pub branch: u64,
     /// The run stops on about one execution of the branch in 2^`sampling_bits`. A hash of the registers decides which,
     /// so runs in the same state stop alike.

@@ -1,13 +1,13 @@
 //! The data that an instruction moves between the processor and memory.
 
-use crate::instruction::DecodedInstruction;
+use crate::instruction::DecodedX86Instruction;
 use crate::operands::RegisterId;
 use iced_x86::{InstructionInfoFactory, OpAccess, Register, UsedMemory};
-use linux::tracee::Registers;
+use linux::tracee::GeneralPurposeRegisters;
 
 /// One load or store, or both, that an instruction performs on a range of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MemoryTransfer {
+pub struct InstructionMemoryAccess {
     pub address: u64,
     /// The size of the access in bytes.
     pub size: usize,
@@ -16,7 +16,7 @@ pub struct MemoryTransfer {
 }
 
 /// A memory operand of an instruction, evaluated for given register values.
-pub(crate) struct MemoryAccess {
+pub(crate) struct EvaluatedMemoryOperand {
     pub operand: UsedMemory,
     /// The operand's address, or `None` if it cannot be computed.
     pub address: Option<u64>,
@@ -24,15 +24,15 @@ pub(crate) struct MemoryAccess {
     pub size: usize,
 }
 
-impl DecodedInstruction {
+impl DecodedX86Instruction {
     /// Returns the instruction's memory transfers, with the reads first. A repeated string instruction reports its
     /// first iteration. Masked instructions, gathers and scatters report none.
-    pub fn transfers(&self, registers: Registers) -> Vec<MemoryTransfer> {
+    pub fn transfers(&self, registers: GeneralPurposeRegisters) -> Vec<InstructionMemoryAccess> {
         if self.0.op_mask() != Register::None || self.0.is_vsib() || (self.has_rep_prefix() && registers.rcx == 0) {
             return Vec::new();
         }
-        let transfer = |MemoryAccess { operand, address, size }| {
-            Some(MemoryTransfer {
+        let transfer = |EvaluatedMemoryOperand { operand, address, size }| {
+            Some(InstructionMemoryAccess {
                 address: address.filter(|_| size > 0)?,
                 size,
                 reads: !matches!(operand.access(), OpAccess::Write | OpAccess::CondWrite),
@@ -45,7 +45,7 @@ impl DecodedInstruction {
     }
 
     /// Evaluates the instruction's explicit and implicit memory operands.
-    pub(crate) fn accesses(&self, mut registers: Registers) -> Vec<MemoryAccess> {
+    pub(crate) fn accesses(&self, mut registers: GeneralPurposeRegisters) -> Vec<EvaluatedMemoryOperand> {
         let mut value = |register, _, _| match (register, RegisterId::from_register(register)) {
             (Register::FS, _) => Some(registers.fs_base),
             (Register::GS, _) => Some(registers.gs_base),
@@ -56,7 +56,7 @@ impl DecodedInstruction {
         };
         let access = |used: &UsedMemory| {
             let size = if self.has_rep_prefix() { self.0.memory_size() } else { used.memory_size() }.size();
-            MemoryAccess { operand: *used, address: used.virtual_address(0, &mut value), size }
+            EvaluatedMemoryOperand { operand: *used, address: used.virtual_address(0, &mut value), size }
         };
         InstructionInfoFactory::new().info(&self.0).used_memory().iter().map(access).collect()
     }
@@ -67,8 +67,9 @@ mod tests {
     use super::*;
 
     fn transfers(bytes: &[u8]) -> Vec<(u64, usize, bool, bool)> {
-        let registers = Registers { rbx: 0x100, rsi: 0x200, rdi: 0x300, rsp: 0x400, rcx: 2, ..Default::default() };
-        let all = DecodedInstruction::decode(bytes, 0x1000).transfers(registers);
+        let registers =
+            GeneralPurposeRegisters { rbx: 0x100, rsi: 0x200, rdi: 0x300, rsp: 0x400, rcx: 2, ..Default::default() };
+        let all = DecodedX86Instruction::decode(bytes, 0x1000).transfers(registers);
         all.iter().map(|transfer| (transfer.address, transfer.size, transfer.reads, transfer.writes)).collect()
     }
 

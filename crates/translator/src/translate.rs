@@ -4,11 +4,14 @@
 //! branches, and falls through forward ones. This unrolls tight loops, so that the counter is updated once for many
 //! iterations.
 
-use crate::counter::TraceCost;
+use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
-use crate::instruction::{self, DecodedInstruction};
-use crate::regions::CodeRegion;
-use crate::trace::{RegisterFixup, TraceExit, TraceExitKind, TracePlacement, TraceStopPoint, TranslatedTrace};
+use crate::instruction::{self, DecodedX86Instruction};
+use crate::regions::TranslatableCodeRegion;
+use crate::trace::{
+    CodeCachePlacement, TranslatedCodeStopPoint, TranslatedRegisterFixup, TranslatedTrace, TranslatedTraceExit,
+    TranslatedTraceExitKind,
+};
 use crate::{access_tracking, layout};
 use anyhow::Result;
 use iced_x86::{
@@ -26,20 +29,20 @@ const FETCH_BYTES: u64 = 512;
 /// be single-stepped.
 pub fn translate(
     tracee: &Tracee,
-    region: &CodeRegion,
+    region: &TranslatableCodeRegion,
     start: u64,
     max_length: u8,
-    placement: TracePlacement,
+    placement: CodeCachePlacement,
 ) -> Result<Option<TranslatedTrace>> {
     let translation = TranslatedTrace {
         code: CodeBuffer::new(placement.address),
-        cost: TraceCost::default(),
+        cost: TraceInstructionCounts::default(),
         exits: Vec::new(),
         stop_points: Vec::new(),
         expired_stub: 0,
         needs_tracer: false,
     };
-    let mut builder = TraceBuilder {
+    let mut builder = TranslatedTraceBuilder {
         region,
         placement,
         out: translation,
@@ -47,12 +50,12 @@ pub fn translate(
         literals: Vec::new(),
         factory: InstructionInfoFactory::new(),
     };
-    builder.add_stop_point(start, 0, RegisterFixup::Nothing);
-    let mut window = CodeWindow::default();
+    builder.add_stop_point(start, 0, TranslatedRegisterFixup::Nothing);
+    let mut window = TraceeCodeReadBuffer::default();
     let mut next = Some(start);
     while let Some(pc) = next {
         let bytes = window.fetch(tracee, region, pc)?;
-        let instruction = DecodedInstruction::decode(bytes, pc);
+        let instruction = DecodedX86Instruction::decode(bytes, pc);
         if builder.out.cost.length == max_length
             || !is_translatable(&instruction)
             || !builder.instrument_accesses(&instruction)?
@@ -76,14 +79,14 @@ pub fn translate(
 
 /// The piece of the program's code that was last read from the tracee.
 #[derive(Default)]
-struct CodeWindow {
+struct TraceeCodeReadBuffer {
     start: u64,
     bytes: Vec<u8>,
 }
 
-impl CodeWindow {
+impl TraceeCodeReadBuffer {
     /// Returns the code from `pc` on: enough for one instruction, unless the region ends first.
-    fn fetch(&mut self, tracee: &Tracee, region: &CodeRegion, pc: u64) -> Result<&[u8]> {
+    fn fetch(&mut self, tracee: &Tracee, region: &TranslatableCodeRegion, pc: u64) -> Result<&[u8]> {
         if !region.range.contains(&pc) {
             return Ok(&[]);
         }
@@ -98,7 +101,7 @@ impl CodeWindow {
 }
 
 /// Returns whether an instruction can run from the code cache. Any other is single-stepped.
-fn is_translatable(instruction: &DecodedInstruction) -> bool {
+fn is_translatable(instruction: &DecodedX86Instruction) -> bool {
     let inner = &instruction.0;
     let near = inner.op0_kind() == OpKind::NearBranch64;
     inner.memory_base() != Register::EIP
@@ -115,9 +118,9 @@ fn is_translatable(instruction: &DecodedInstruction) -> bool {
 }
 
 /// The state of a trace while its instructions are translated one by one.
-struct TraceBuilder<'a> {
-    region: &'a CodeRegion,
-    placement: TracePlacement<'a>,
+struct TranslatedTraceBuilder<'a> {
+    region: &'a TranslatableCodeRegion,
+    placement: CodeCachePlacement<'a>,
     out: TranslatedTrace,
     /// The jumps that must lead to exit stubs, each with the number of its exit.
     stubs: Vec<(JumpFixup, u32)>,
@@ -126,7 +129,7 @@ struct TraceBuilder<'a> {
     factory: InstructionInfoFactory,
 }
 
-impl TraceBuilder<'_> {
+impl TranslatedTraceBuilder<'_> {
     /// Returns the number of instructions in the trace so far, including the one being translated.
     fn length(&self) -> u8 {
         self.out.cost.length
@@ -134,7 +137,7 @@ impl TraceBuilder<'_> {
 
     /// Emits the shadow marks for an instruction, if accesses are tracked. Returns false if the tracer has to record
     /// them, for which the instruction must start a new trace.
-    fn instrument_accesses(&mut self, instruction: &DecodedInstruction) -> Result<bool> {
+    fn instrument_accesses(&mut self, instruction: &DecodedX86Instruction) -> Result<bool> {
         if self.placement.instrumentation.counted_branches.is_none() {
             return Ok(true);
         }
@@ -151,17 +154,17 @@ impl TraceBuilder<'_> {
     }
 
     /// Emits the forcing of the region's stuck bits, if the instruction `before` could read them.
-    fn force_stuck_word(&mut self, before: &DecodedInstruction) {
+    fn force_stuck_word(&mut self, before: &DecodedX86Instruction) {
         let Some(kind) = self.region.stuck.filter(|kind| kind.is_read_by(before, &mut self.factory)) else { return };
         let native_offset = (before.0.ip() - self.region.range.start) as u32;
         let executed = self.length() - 1;
         kind.emit(&mut self.out.code, |code| {
             let code_offset = code.bytes.len() as u16;
-            self.out.stop_points.push(TraceStopPoint {
+            self.out.stop_points.push(TranslatedCodeStopPoint {
                 code_offset,
                 native_offset,
                 executed,
-                fixup: RegisterFixup::StuckMemory,
+                fixup: TranslatedRegisterFixup::StuckMemory,
             });
         });
     }
@@ -176,7 +179,7 @@ impl TraceBuilder<'_> {
         match instruction.flow_control() {
             FlowControl::Next if instruction.is_ip_rel_memory_operand() => self.relocate(instruction)?,
             FlowControl::Next => {
-                self.mark_may_fault(pc, RegisterFixup::Nothing);
+                self.mark_may_fault(pc, TranslatedRegisterFixup::Nothing);
                 self.out.code.emit(bytes);
             }
             FlowControl::UnconditionalBranch => return Ok(Some(instruction.near_branch64())),
@@ -186,7 +189,7 @@ impl TraceBuilder<'_> {
                 return Ok(None);
             }
             FlowControl::Call => {
-                self.push_return_address(instruction, RegisterFixup::Nothing);
+                self.push_return_address(instruction, TranslatedRegisterFixup::Nothing);
                 return Ok(Some(instruction.near_branch64()));
             }
             _ => {
@@ -233,7 +236,7 @@ impl TraceBuilder<'_> {
         relocated.set_memory_displ_size(0);
         self.out.code.store(layout::SPILL, number);
         self.out.code.load_immediate(number, address);
-        self.mark_may_fault(instruction.ip(), RegisterFixup::Restore(number));
+        self.mark_may_fault(instruction.ip(), TranslatedRegisterFixup::Restore(number));
         self.encode(&relocated)?;
         self.out.code.load(number, layout::SPILL);
         Ok(())
@@ -256,7 +259,7 @@ impl TraceBuilder<'_> {
         let (condition, likely, unlikely) =
             if taken <= instruction.ip() { (condition ^ 1, taken, next) } else { (condition, next, taken) };
         let jump = self.out.code.emit_with_fixup(&[0x0f, 0x80 | condition]);
-        self.add_exit_stub(jump, TraceExitKind::Direct { jump }, unlikely, self.length());
+        self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, unlikely, self.length());
         likely
     }
 
@@ -278,19 +281,19 @@ impl TraceBuilder<'_> {
         for skip in skips {
             code.bind_short_jump(skip);
         }
-        self.add_exit_stub(jump, TraceExitKind::BeforeSyscall, pc, self.length() - 1);
+        self.add_exit_stub(jump, TranslatedTraceExitKind::BeforeSyscall, pc, self.length() - 1);
     }
 
     fn system_call(&mut self, pc: u64, next: u64) {
         self.stop_if(layout::STOP_AT_SYSCALLS, pc, 0);
         self.out.code.emit(&[0x0f, 0x05]); // syscall
-        self.add_stop_point(next, self.length(), RegisterFixup::ReturnAddress);
+        self.add_stop_point(next, self.length(), TranslatedRegisterFixup::ReturnAddress);
         self.out.code.load_immediate(RCX, next);
         self.exit_to(next);
     }
 
     /// Emits a push of a call's native return address.
-    fn push_return_address(&mut self, call: &iced_x86::Instruction, fixup: RegisterFixup) {
+    fn push_return_address(&mut self, call: &iced_x86::Instruction, fixup: TranslatedRegisterFixup) {
         self.mark_may_fault(call.ip(), fixup);
         let literal = self.out.code.emit_with_fixup(&[0xff, 0x35]); // push [literal]
         self.literals.push((literal, call.next_ip()));
@@ -298,7 +301,7 @@ impl TraceBuilder<'_> {
 
     fn indirect_branch(&mut self, instruction: &iced_x86::Instruction) -> Result<()> {
         let pc = instruction.ip();
-        let spilled = RegisterFixup::Restore(RCX);
+        let spilled = TranslatedRegisterFixup::Restore(RCX);
         self.out.code.store(layout::SPILL, RCX);
         let mut stack_change = instruction.stack_pointer_increment();
         if instruction.flow_control() == FlowControl::Return {
@@ -317,7 +320,7 @@ impl TraceBuilder<'_> {
                 stack_change = -8;
             }
         }
-        let exit = self.add_exit(TraceExitKind::Indirect { stack_change }, pc, self.length());
+        let exit = self.add_exit(TranslatedTraceExitKind::Indirect { stack_change }, pc, self.length());
         self.out.code.indirect_lookup(exit);
         Ok(())
     }
@@ -353,11 +356,11 @@ impl TraceBuilder<'_> {
     }
 
     /// Records that a fault in the next emitted instruction is a fault of the program's instruction at `pc`.
-    fn mark_may_fault(&mut self, pc: u64, fixup: RegisterFixup) {
+    fn mark_may_fault(&mut self, pc: u64, fixup: TranslatedRegisterFixup) {
         self.add_stop_point(pc, self.length() - 1, fixup);
     }
 
-    fn add_stop_point(&mut self, pc: u64, executed: u8, fixup: RegisterFixup) {
+    fn add_stop_point(&mut self, pc: u64, executed: u8, fixup: TranslatedRegisterFixup) {
         let mut code_offset = self.out.code.bytes.len() as u16;
         if self.out.stop_points.last().is_some_and(|last| last.code_offset == code_offset && last.executed != executed)
         {
@@ -366,7 +369,7 @@ impl TraceBuilder<'_> {
             self.out.code.emit(&[0x90]);
             code_offset += 1;
         }
-        self.out.stop_points.push(TraceStopPoint {
+        self.out.stop_points.push(TranslatedCodeStopPoint {
             code_offset,
             native_offset: (pc - self.region.range.start) as u32,
             executed,
@@ -374,24 +377,24 @@ impl TraceBuilder<'_> {
         });
     }
 
-    fn add_exit(&mut self, kind: TraceExitKind, pc: u64, executed: u8) -> u32 {
-        self.out.exits.push(TraceExit { kind, pc, executed });
+    fn add_exit(&mut self, kind: TranslatedTraceExitKind, pc: u64, executed: u8) -> u32 {
+        self.out.exits.push(TranslatedTraceExit { kind, pc, executed });
         self.placement.first_exit + self.out.exits.len() as u32 - 1
     }
 
-    fn add_exit_stub(&mut self, jump: JumpFixup, kind: TraceExitKind, pc: u64, executed: u8) {
+    fn add_exit_stub(&mut self, jump: JumpFixup, kind: TranslatedTraceExitKind, pc: u64, executed: u8) {
         let exit = self.add_exit(kind, pc, executed);
         self.stubs.push((jump, exit));
     }
 
     fn exit_to(&mut self, pc: u64) {
         let jump = self.out.code.jump_with_fixup();
-        self.add_exit_stub(jump, TraceExitKind::Direct { jump }, pc, self.length());
+        self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, pc, self.length());
     }
 
     /// Appends the exit stubs and the constants to the trace's code.
     fn finish(mut self, start: u64) -> TranslatedTrace {
-        let expired = self.add_exit(TraceExitKind::Expired, start, 0);
+        let expired = self.add_exit(TranslatedTraceExitKind::Expired, start, 0);
         let code = &mut self.out.code;
         let stub = |code: &mut CodeBuffer, exit| {
             let address = code.current_address();

@@ -1,13 +1,13 @@
 //! The translator, its state for each process, and the switches for its optional instrumentation.
 
-use crate::access_tracking::{AccessedWordSet, SHADOW_BITS, ShadowMemory};
+use crate::access_tracking::{AccessTrackingMemory, AccessedWordSet, SHADOW_BITS};
 use crate::cache::CodeCache;
-use crate::counter::InstructionCount;
+use crate::counter::InstructionAndSiteCounts;
 use crate::coverage::InstructionCoverage;
 use crate::layout;
-use crate::regions::{CodeRegionId, CodeRegionTable, FaultSiteFilter};
+use crate::regions::{CodeRegionId, FaultSiteFilter, TranslatorRegionTable};
 use crate::stuck_bits::StuckBits;
-use crate::trace::SyncPoint;
+use crate::trace::GoldenComparisonPoint;
 use anyhow::{Result, bail};
 use indexmap::IndexSet;
 use linux::tracee::Tracee;
@@ -17,7 +17,7 @@ use std::rc::Rc;
 /// The translator's state for one process, such as its instruction count. A forked process starts with a copy.
 #[derive(Clone, Default)]
 pub struct TranslatorState {
-    pub count: InstructionCount,
+    pub count: InstructionAndSiteCounts,
     /// The number of instructions that were single-stepped because they lie in writable or shared memory, as a JIT
     /// compiler's code does.
     pub generated_instructions: u64,
@@ -38,19 +38,19 @@ impl TranslatorState {
 /// processes, one at a time, and they share its translations.
 pub struct Translator {
     pub(crate) cache: CodeCache,
-    pub(crate) regions: CodeRegionTable,
+    pub(crate) regions: TranslatorRegionTable,
     /// Whether code is translated. If not, every instruction is single-stepped.
     pub(crate) translating: bool,
     pub(crate) coverage: Option<InstructionCoverage>,
     /// The shadow memory, which exists only while memory accesses are tracked.
-    pub(crate) shadow: Option<ShadowMemory>,
+    pub(crate) shadow: Option<AccessTrackingMemory>,
 }
 
 impl Translator {
     pub fn new(sites: FaultSiteFilter) -> Result<Self> {
         Ok(Self {
             cache: CodeCache::new()?,
-            regions: CodeRegionTable::new(sites),
+            regions: TranslatorRegionTable::new(sites),
             translating: true,
             coverage: None,
             shadow: None,
@@ -108,9 +108,9 @@ impl Translator {
         self.cache.instrumentation.hash_path = true;
     }
 
-    /// Sets the branches at which [`StopCondition::before_sync_point`](crate::StopCondition::before_sync_point) stops a
+    /// Sets the branches at which [`TranslatorStopCondition::before_sync_point`](crate::TranslatorStopCondition::before_sync_point) stops a
     /// process.
-    pub fn set_sync_points(&mut self, sync_points: Vec<SyncPoint>) {
+    pub fn set_sync_points(&mut self, sync_points: Vec<GoldenComparisonPoint>) {
         self.cache.flush();
         self.cache.instrumentation.sync_points = sync_points;
     }
@@ -133,7 +133,7 @@ impl Translator {
         if !is_x86_feature_detected!("bmi2") || !self.translating {
             return Ok(false);
         }
-        self.shadow = Some(ShadowMemory::new()?);
+        self.shadow = Some(AccessTrackingMemory::new()?);
         self.cache.flush();
         self.cache.set_slot(layout::SHADOW_BITS, SHADOW_BITS);
         self.cache.instrumentation.counted_branches = Some(IndexSet::new());

@@ -5,7 +5,7 @@
 
 use hyper::header::{HOST, HeaderMap, ORIGIN};
 use hyper::http::uri::Authority;
-use web::{AuthToken, HttpRequest};
+use web::{HttpAuthToken, HttpRequest};
 
 /// The headers of every response. Addresses hold the access token, so browsers must not pass them on or cache them,
 /// and no other site may frame or embed the pages.
@@ -36,7 +36,7 @@ pub fn rejection_reason(headers: &HeaderMap) -> Option<&'static str> {
 
 /// Returns whether a request carries the access token. A GET may have it in the address, since a cookie would be sent
 /// to every port of the machine. Other methods need it in a header, which no form and no link can set.
-pub fn is_authorized(request: &HttpRequest, token: &AuthToken) -> bool {
+pub fn is_authorized(request: &HttpRequest, token: &HttpAuthToken) -> bool {
     let in_address = request.query_param("token").filter(|_| request.method == "GET");
     request.bearer.as_deref().or(in_address).is_some_and(|given| token.matches(given))
 }

@@ -1,7 +1,7 @@
 //! Starts `faultload` commands as child processes, so that the page checks and runs experiments as a terminal does.
 
 use crate::blocking::run_blocking;
-use crate::validation::ValidationOutcome;
+use crate::validation::EditorValidationResult;
 use anyhow::{Context, Result, bail, ensure};
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -28,7 +28,7 @@ impl FaultloadExecutable {
     }
 
     /// Runs `faultload validate` on `text` as if that were the content of the file at `path`.
-    pub async fn validate(&self, path: &Path, text: &str) -> Result<ValidationOutcome> {
+    pub async fn validate(&self, path: &Path, text: &str) -> Result<EditorValidationResult> {
         // The directory of a new experiment does not exist until the experiment is saved.
         let has_directory = path.parent().is_some_and(Path::is_dir);
         let path = if has_directory { path } else { Path::new(path.file_name().unwrap_or_default()) };

@@ -18,7 +18,7 @@ const ACTION_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The progress of a running experiment, as the control API's `GET /status` gives it.
 #[derive(Deserialize)]
-pub struct RunStatus {
+pub struct ExperimentProgress {
     /// The phase of the run: `starting`, `measuring` or `finishing`.
     pub state: String,
     /// The measured time so far, or `None` while the nodes are starting.
@@ -26,36 +26,36 @@ pub struct RunStatus {
     pub duration_s: f64,
     pub operations: u64,
     pub ok: u64,
-    pub nodes: Vec<NodeReference>,
+    pub nodes: Vec<ControlApiNodeEntry>,
 }
 
 /// An entry in a control API response that names a node.
 #[derive(Deserialize)]
-pub struct NodeReference {
+pub struct ControlApiNodeEntry {
     pub node: String,
 }
 
 /// The state of one fault of a running experiment, as the control API gives it.
 #[derive(Deserialize)]
-pub struct FaultStatus {
+pub struct ControlApiFaultStatus {
     pub number: u32,
     pub kind: String,
     pub name: Option<String>,
     /// Whether the fault came through the control API, and not from the experiment file.
     pub from_outside: bool,
-    pub state: FaultState,
+    pub state: LiveFaultProgress,
     /// The reasons why the fault could not be applied or undone.
     pub failures: Vec<String>,
     /// The nodes that the fault has hit. Only [`ControlApiClient::fault`] fills this in.
     #[serde(default)]
-    pub hits: Vec<NodeReference>,
+    pub hits: Vec<ControlApiNodeEntry>,
 }
 
 /// How far a fault of a running experiment has got.
 #[derive(Clone, Copy, PartialEq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub enum FaultState {
+pub enum LiveFaultProgress {
     Waiting,
     Fired,
     Over,
@@ -63,7 +63,7 @@ pub enum FaultState {
 
 /// The body with which the control API refuses a request.
 #[derive(Deserialize)]
-struct ErrorBody {
+struct ControlApiErrorBody {
     error: String,
 }
 
@@ -79,16 +79,16 @@ impl ControlApiClient {
         Ok(serde_json::from_slice(&std::fs::read(control_file)?)?)
     }
 
-    pub async fn status(&self) -> Result<RunStatus> {
+    pub async fn status(&self) -> Result<ExperimentProgress> {
         self.request(Method::GET, "/status", String::new()).await
     }
 
     /// Lists all of the run's faults, without the nodes that they have hit.
-    pub async fn faults(&self) -> Result<Vec<FaultStatus>> {
+    pub async fn faults(&self) -> Result<Vec<ControlApiFaultStatus>> {
         self.request(Method::GET, "/faults", String::new()).await
     }
 
-    pub async fn fault(&self, number: u32) -> Result<FaultStatus> {
+    pub async fn fault(&self, number: u32) -> Result<ControlApiFaultStatus> {
         self.request(Method::GET, &format!("/faults/{number}"), String::new()).await
     }
 
@@ -120,7 +120,7 @@ impl ControlApiClient {
         };
         if response.status() != StatusCode::OK {
             match serde_json::from_slice(response.body()) {
-                Ok(ErrorBody { error }) => bail!(error),
+                Ok(ControlApiErrorBody { error }) => bail!(error),
                 Err(_) => bail!("the run has refused"),
             }
         }

@@ -18,4 +18,4 @@ mod validation;
 mod workspace;
 
 pub use server::WebUiServer;
-pub use validation::ValidationOutcome;
+pub use validation::EditorValidationResult;

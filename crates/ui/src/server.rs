@@ -2,7 +2,7 @@
 
 use crate::cli::FaultloadExecutable;
 use crate::state::WebAppState;
-use crate::workspace::ServedDirectory;
+use crate::workspace::WebUiWorkspace;
 use crate::{auth, pages, routes};
 use anyhow::{Context, Result};
 use std::cell::RefCell;
@@ -13,7 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use web::AuthToken;
+use web::HttpAuthToken;
 
 const DEFAULT_PORT: u16 = 8470;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ impl WebUiServer {
     /// the default one, or any free port if that is in use.
     pub fn start(directory: &Path, port: Option<u16>) -> Result<Self> {
         let cli = FaultloadExecutable::current()?;
-        let workspace = Arc::new(ServedDirectory::enter(directory)?);
+        let workspace = Arc::new(WebUiWorkspace::enter(directory)?);
         let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
         let wanted_port = port.unwrap_or(DEFAULT_PORT);
         let listener = match bind(wanted_port) {
@@ -38,7 +38,7 @@ impl WebUiServer {
         };
         let listener =
             listener.with_context(|| format!("cannot listen on port {wanted_port}; choose another --port"))?;
-        let app = WebAppState { token: AuthToken::new()?, cli, workspace, latest_run: RefCell::default() };
+        let app = WebAppState { token: HttpAuthToken::new()?, cli, workspace, latest_run: RefCell::default() };
         Ok(Self { listener, app: Rc::new(app) })
     }
 

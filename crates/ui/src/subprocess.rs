@@ -4,8 +4,8 @@ use crate::cli::FaultloadExecutable;
 use crate::control_client::ControlApiClient;
 use anyhow::{Context, Result};
 use experiment::ExperimentFile;
-use report::html::LiveRunView;
-use results::{DEFAULT_DIRECTORY, ResultsFileSeries};
+use report::html::LiveRunHtmlView;
+use results::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 use serde::Deserialize;
 use std::cell::{Cell, RefCell};
 use std::fs;
@@ -44,7 +44,7 @@ pub enum RunProcessExit {
 }
 
 /// A `faultload run` child process that the web page has started.
-pub struct ExperimentSubprocess {
+pub struct WebLaunchedRun {
     /// The name that the experiment file gives the experiment.
     pub name: String,
     /// The path of the experiment file, relative to the served directory.
@@ -53,14 +53,14 @@ pub struct ExperimentSubprocess {
     pub results_name: String,
     pub is_service: bool,
     pub accepts_manual_faults: bool,
-    pub live_view: Arc<Mutex<LiveRunView>>,
+    pub live_view: Arc<Mutex<LiveRunHtmlView>>,
     pub is_stopping: Cell<bool>,
     child: RefCell<Child>,
     /// The directory that holds the run's control file and its captured output.
     scratch: TempDir,
 }
 
-impl ExperimentSubprocess {
+impl WebLaunchedRun {
     /// Starts `faultload run` on an experiment file, which the caller must have validated.
     pub fn start(cli: &FaultloadExecutable, request: StartRunRequest) -> Result<Self> {
         let StartRunRequest { path, seed, repeat, by_hand } = request;
@@ -69,7 +69,8 @@ impl ExperimentSubprocess {
         let is_service = !file.variants[0].is_campaign();
         let accepts_manual_faults = is_service && by_hand;
         fs::create_dir_all(DEFAULT_DIRECTORY).with_context(|| format!("cannot make {DEFAULT_DIRECTORY}"))?;
-        let results_name = ResultsFileSeries::new(file.name.trim_start_matches('.')).next_path().display().to_string();
+        let results_name =
+            NumberedResultsFiles::new(file.name.trim_start_matches('.')).next_path().display().to_string();
         let output = File::create(scratch.path().join(OUTPUT_FILE))?;
         let mut command = cli.command("run");
         for (name, value) in [("out", &results_name), ("seed", &seed), ("repeat", &repeat)] {

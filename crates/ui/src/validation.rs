@@ -6,7 +6,7 @@ use spec::ExperimentFileError;
 
 /// The result of checking the text of an experiment file, in the form that the web page's editor shows.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct ValidationOutcome {
+pub struct EditorValidationResult {
     pub is_valid: bool,
     /// A description of the experiment if it is valid, and otherwise its first mistake.
     pub message: String,
@@ -14,7 +14,7 @@ pub struct ValidationOutcome {
     pub line: Option<usize>,
 }
 
-impl From<Result<String>> for ValidationOutcome {
+impl From<Result<String>> for EditorValidationResult {
     /// Takes the description of a valid experiment, or the error. The editor shows the file's path already, so the
     /// message about a line leaves it out.
     fn from(checked: Result<String>) -> Self {

@@ -22,10 +22,10 @@ const TARGET_KEYS: [&str; 4] = ["nodes", "program", "machine", "compose"];
 const TARGET_SPELLINGS: [&str; 4] = ["[nodes", "[program", "[machine", "compose ="];
 
 /// The directory whose experiments and results files the web page serves.
-pub struct ServedDirectory {
+pub struct WebUiWorkspace {
     pub root: PathBuf,
     /// The preview of each results file that has been read, by the file's name.
-    previews: Mutex<HashMap<String, CachedPreview>>,
+    previews: Mutex<HashMap<String, CachedReportPreview>>,
 }
 
 /// A file's modification time and size, which together show whether it has changed.
@@ -36,7 +36,7 @@ pub struct FileStamp {
 }
 
 /// A results file's preview, or the reason why it has none, valid for as long as the file keeps its stamp.
-struct CachedPreview {
+struct CachedReportPreview {
     stamp: FileStamp,
     preview: Result<ReportPreview, String>,
 }
@@ -72,7 +72,7 @@ fn is_experiment(name: &str) -> bool {
     name.ends_with(".toml") && input::read_text(name.as_ref(), experiment::MAX_FILE_MIB).is_ok_and(has_target)
 }
 
-impl ServedDirectory {
+impl WebUiWorkspace {
     /// Makes `directory` the working directory of the process, and serves it.
     pub fn enter(directory: &Path) -> Result<Self> {
         std::env::set_current_dir(directory).with_context(|| format!("cannot enter {}", directory.display()))?;
@@ -109,7 +109,7 @@ impl ServedDirectory {
         ResultsFile::open(self.checked_path(name)?)
     }
 
-    fn previews(&self) -> MutexGuard<'_, HashMap<String, CachedPreview>> {
+    fn previews(&self) -> MutexGuard<'_, HashMap<String, CachedReportPreview>> {
         self.previews.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -159,7 +159,7 @@ impl ServedDirectory {
             return cached.preview.clone();
         }
         let preview = self.read_preview(&file.name).map_err(|error| format!("{error:#}"));
-        self.previews().insert(file.name.clone(), CachedPreview { stamp: file.stamp, preview: preview.clone() });
+        self.previews().insert(file.name.clone(), CachedReportPreview { stamp: file.stamp, preview: preview.clone() });
         preview
     }
 

@@ -9,4 +9,4 @@ mod token;
 
 pub use message::{HttpRequest, HttpResponse, TEXT_PLAIN};
 pub use server::{serve, serve_with_filter};
-pub use token::AuthToken;
+pub use token::HttpAuthToken;

@@ -6,9 +6,9 @@ use std::io::{self, Read};
 
 /// A random 128-bit secret that HTTP clients must present to be served.
 #[derive(Clone)]
-pub struct AuthToken(String);
+pub struct HttpAuthToken(String);
 
-impl AuthToken {
+impl HttpAuthToken {
     pub fn new() -> io::Result<Self> {
         let mut secret = [0; 16];
         File::open("/dev/urandom")?.read_exact(&mut secret)?;
@@ -22,7 +22,7 @@ impl AuthToken {
     }
 }
 
-impl fmt::Display for AuthToken {
+impl fmt::Display for HttpAuthToken {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         output.write_str(&self.0)
     }

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{ConfigDuration, StringList};
-use spec::{KeyValidator, ValidationResult, require};
+use spec::{ExperimentKeyValidator, ValidationResult, require};
 use std::net::Ipv4Addr;
 
 /// The highest rate of a workload, in operations a second.
@@ -30,7 +30,7 @@ pub struct CommonWorkloadKeys {
 }
 
 impl CommonWorkloadKeys {
-    pub fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+    pub fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         let layout = validator.layout;
         validator.validate_host_names("workload/target", &self.target, false)?;
         require(

@@ -4,11 +4,11 @@ use crate::common_keys::CommonWorkloadKeys;
 use crate::control::WorkloadControl;
 use crate::kinds::WorkloadKind;
 use proxy::ProxyProtocol;
-use results::service::ConsistencyCheck;
+use results::service::ConsistencyCheckKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
-use spec::{ConfigError, ConfigTable, KeyValidator, ValidationResult, keys_of};
+use spec::layout::ExperimentHostList;
+use spec::{ConfigError, ConfigTable, ExperimentKeyValidator, ValidationResult, keys_of};
 
 /// The rate of a workload that gives none, in operations a second.
 const DEFAULT_RATE: f64 = 100.0;
@@ -16,14 +16,14 @@ const DEFAULT_RATE: f64 = 100.0;
 /// The clients that put load on the service. They run on a host of their own.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
-pub struct Workload {
+pub struct WorkloadConfig {
     #[serde(flatten)]
     pub(crate) kind: WorkloadKind,
     #[serde(flatten)]
     pub(crate) common: CommonWorkloadKeys,
 }
 
-impl Workload {
+impl WorkloadConfig {
     /// Reads the `[workload]` table, so that an error has the position of its key.
     pub fn from_table(mut table: ConfigTable) -> Result<Self, ConfigError> {
         let describe = |kind: &str| format!("the {kind} workload");
@@ -32,7 +32,7 @@ impl Workload {
     }
 
     /// Finds the mistakes that reading the table cannot, such as a target that is no node.
-    pub fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+    pub fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         self.common.validate(validator)?;
         self.kind.validate(validator)
     }
@@ -53,7 +53,7 @@ impl Workload {
     }
 
     /// The ports on which the workload's clients connect to `host`.
-    pub fn ports_on(&self, host: usize, layout: &HostLayout) -> impl Iterator<Item = u16> {
+    pub fn ports_on(&self, host: usize, layout: &ExperimentHostList) -> impl Iterator<Item = u16> {
         let servers = [(self.target(), self.port())].into_iter().chain(self.kind.other_servers());
         servers.filter(move |(names, port)| *port != 0 && layout.resolve(names).contains(&host)).map(|(_, port)| port)
     }
@@ -64,14 +64,14 @@ impl Workload {
     }
 
     /// The check that is applied to the recorded operations after the run, if there is one.
-    pub fn consistency_check(&self) -> Option<ConsistencyCheck> {
+    pub fn consistency_check(&self) -> Option<ConsistencyCheckKind> {
         self.kind.operation_mix().consistency_check()
     }
 }
 
 impl WorkloadControl {
     /// The state at the start of a run: the file's rate, every node down, and all but the spare ones members.
-    pub fn new(workload: Option<&Workload>, layout: &HostLayout) -> Self {
+    pub fn new(workload: Option<&WorkloadConfig>, layout: &ExperimentHostList) -> Self {
         Self::with_rate(workload.and_then(|workload| workload.common.rate).unwrap_or(DEFAULT_RATE), layout)
     }
 }

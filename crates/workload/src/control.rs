@@ -2,7 +2,7 @@
 
 use crate::common_keys::MAX_RATE;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 
 /// The change that a `rate` fault makes to the workload's rate.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum RateChange {
+pub enum WorkloadRateChange {
     /// Sets the rate, in operations a second.
     To(f64),
     /// Multiplies the rate.
@@ -22,7 +22,7 @@ pub struct WorkloadControl {
     /// The rate that the file gives, in operations a second.
     base_rate: f64,
     /// The active changes of rate, by the id of the fault firing that made each, and so in the order of time.
-    changes: Mutex<BTreeMap<u64, RateChange>>,
+    changes: Mutex<BTreeMap<u64, WorkloadRateChange>>,
     /// Whether each host belongs to the service and so gets operations. A node that is only down still belongs.
     members: Vec<AtomicBool>,
     /// Whether each host is running and ready.
@@ -32,7 +32,7 @@ pub struct WorkloadControl {
 }
 
 impl WorkloadControl {
-    pub(crate) fn with_rate(base_rate: f64, layout: &HostLayout) -> Self {
+    pub(crate) fn with_rate(base_rate: f64, layout: &ExperimentHostList) -> Self {
         let members = layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
         let are_up = layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
         Self { base_rate, changes: Mutex::default(), members, are_up, operations: 0.into(), ok: 0.into() }
@@ -40,15 +40,15 @@ impl WorkloadControl {
 
     /// The current rate, in operations a second, with every active change applied.
     pub fn rate(&self) -> f64 {
-        let apply = |rate: f64, change: &RateChange| match *change {
-            RateChange::To(new) => new,
-            RateChange::Times(factor) => rate * factor,
+        let apply = |rate: f64, change: &WorkloadRateChange| match *change {
+            WorkloadRateChange::To(new) => new,
+            WorkloadRateChange::Times(factor) => rate * factor,
         };
         self.changes.lock().unwrap_or_else(PoisonError::into_inner).values().fold(self.base_rate, apply).min(MAX_RATE)
     }
 
     /// Applies the change of one fault firing, or undoes it if `change` is `None`. Returns the new rate.
-    pub fn change_rate(&self, firing: u64, change: Option<RateChange>) -> f64 {
+    pub fn change_rate(&self, firing: u64, change: Option<WorkloadRateChange>) -> f64 {
         let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
         match change {
             Some(change) => changes.insert(firing, change),

@@ -4,10 +4,10 @@ use crate::common_keys::CommonWorkloadKeys;
 use crate::control::WorkloadControl;
 use anyhow::{Result, bail};
 use node::NodeAgentClient;
-use results::service::{ConsistencyCheck, OperationAction, ResultsRecorder};
+use results::service::{ConsistencyCheckKind, ExperimentRecorderHandle, OperationAction};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::{ValidationResult, require};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub enum WorkloadCheckKind {
 
 /// The operations that the load generator sends.
 #[derive(Clone, Copy, PartialEq)]
-pub enum OperationMix {
+pub enum WorkloadOperationFamily {
     /// Independent requests, each judged by its own answer.
     Requests,
     /// Additions of distinct numbers to a set, which is read back after the run.
@@ -39,7 +39,7 @@ pub enum OperationMix {
     Registers { count: u32 },
 }
 
-impl OperationMix {
+impl WorkloadOperationFamily {
     /// The mix that a workload's keys `check` and `keys` ask for.
     pub fn from_keys(check: Option<WorkloadCheckKind>, keys: Option<u32>) -> Self {
         match check.unwrap_or(WorkloadCheckKind::Set) {
@@ -50,11 +50,11 @@ impl OperationMix {
     }
 
     /// The check that is applied to a history of these operations.
-    pub fn consistency_check(self) -> Option<ConsistencyCheck> {
+    pub fn consistency_check(self) -> Option<ConsistencyCheckKind> {
         match self {
             Self::Requests => None,
-            Self::SetAdditions => Some(ConsistencyCheck::Set),
-            Self::Registers { .. } => Some(ConsistencyCheck::Register),
+            Self::SetAdditions => Some(ConsistencyCheckKind::Set),
+            Self::Registers { .. } => Some(ConsistencyCheckKind::Register),
         }
     }
 }
@@ -72,20 +72,20 @@ pub fn validate_store_keys(check: Option<WorkloadCheckKind>, keys: Option<u32>) 
 
 /// What every workload driver is given: the keys common to all workloads, the hosts, and the run's shared state.
 #[derive(Clone)]
-pub struct DriverContext {
+pub struct WorkloadDriverContext {
     pub keys: CommonWorkloadKeys,
     /// The port that the targets listen on.
     pub port: u16,
-    pub mix: OperationMix,
-    pub layout: HostLayout,
+    pub mix: WorkloadOperationFamily,
+    pub layout: ExperimentHostList,
     /// The node agent of the workload's own host, which starts the user's client programs.
     pub host: NodeAgentClient,
     pub seed: u64,
     pub control: Arc<WorkloadControl>,
-    pub recorder: ResultsRecorder,
+    pub recorder: ExperimentRecorderHandle,
 }
 
-impl DriverContext {
+impl WorkloadDriverContext {
     /// The address at which the workload reaches a node. It is the floating address, if the file gives one.
     pub fn address(&self, node: usize) -> SocketAddr {
         (self.keys.address.unwrap_or(self.layout.hosts[node].address), self.port).into()
@@ -98,7 +98,7 @@ impl DriverContext {
 
 /// The service's answer to one operation of the workload.
 #[derive(Debug, PartialEq)]
-pub enum OperationResult {
+pub enum WorkloadOperationResult {
     Success,
     /// A read returned this value, or `None` if the register is empty.
     Value(Option<i64>),
@@ -110,7 +110,7 @@ pub enum OperationResult {
     Wrong(String),
 }
 
-impl OperationResult {
+impl WorkloadOperationResult {
     /// The result of a read that found `text` in the register. Anything but a number is wrong data.
     pub fn from_register(text: Option<&str>) -> Self {
         let Some(text) = text else { return Self::Value(None) };
@@ -128,9 +128,9 @@ impl OperationResult {
 
 /// An error in preparing the workload that retrying cannot fix.
 #[derive(Debug)]
-pub struct PermanentError(pub String);
+pub struct FatalWorkloadSetupError(pub String);
 
-impl fmt::Display for PermanentError {
+impl fmt::Display for FatalWorkloadSetupError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         self.0.fmt(output)
     }
@@ -140,7 +140,7 @@ impl fmt::Display for PermanentError {
 ///
 /// Nodes are identified by their index among the hosts. The generator drops a connection after an I/O error on it, and
 /// when it cancels a future that uses it.
-pub trait WorkloadDriver: 'static {
+pub trait WorkloadProtocolDriver: 'static {
     type Connection;
     /// The most connections to each node, unless the file sets `connections`.
     const DEFAULT_CONNECTIONS: usize = 512;
@@ -170,7 +170,7 @@ pub trait WorkloadDriver: 'static {
         connection: &mut Self::Connection,
         node: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult>;
+    ) -> io::Result<WorkloadOperationResult>;
 
     /// Reads every member of the workload's set from one node, as text. A corrupted member may not be a number.
     async fn read_set(&self, _connection: &mut Self::Connection) -> Result<Vec<String>> {

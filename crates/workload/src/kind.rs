@@ -1,22 +1,22 @@
 //! The trait that each kind of workload implements on the struct of its keys.
 
-use crate::driver::{DriverContext, OperationMix};
-use crate::generator::WorkloadGenerator;
+use crate::driver::{WorkloadDriverContext, WorkloadOperationFamily};
+use crate::generator::DynLoadGenerator;
 use anyhow::Result;
 use proxy::ProxyProtocol;
-use spec::{KeyValidator, ValidationResult};
+use spec::{ExperimentKeyValidator, ValidationResult};
 use std::rc::Rc;
 
 /// What an experiment needs to know about one kind of workload, and the way to start its driver.
-pub trait WorkloadDefinition {
+pub trait WorkloadKindBehavior {
     /// The port that this kind's servers usually listen on, or 0 if there is no such port.
     fn default_port(&self) -> u16;
 
     /// Which operations the generator sends, and so which consistency check applies.
-    fn operation_mix(&self) -> OperationMix;
+    fn operation_mix(&self) -> WorkloadOperationFamily;
 
     /// Finds mistakes in this kind's own keys.
-    fn validate(&self, validator: &KeyValidator) -> ValidationResult;
+    fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult;
 
     /// The protocol in which the fault proxy can read this kind's messages, for `message` faults.
     fn proxy_protocol(&self) -> Option<ProxyProtocol> {
@@ -29,5 +29,5 @@ pub trait WorkloadDefinition {
     }
 
     /// Builds this kind's driver, and wraps it in a load generator with [`new_generator`](crate::generator::new_generator).
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>>;
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>>;
 }

@@ -18,7 +18,7 @@ mod kind;
 mod kinds;
 mod thread;
 
-pub use config::Workload;
-pub use control::{RateChange, WorkloadControl};
-pub use generator::WorkloadCommand;
-pub use thread::{WorkloadHandle, WorkloadStartConfig};
+pub use config::WorkloadConfig;
+pub use control::{WorkloadControl, WorkloadRateChange};
+pub use generator::WorkloadStepRequest;
+pub use thread::{WorkloadHandle, WorkloadStartContext};

@@ -1,41 +1,41 @@
 //! The thread on which the workload runs, and the handle by which the experiment's runner directs it.
 
-use crate::config::Workload;
+use crate::config::WorkloadConfig;
 use crate::control::WorkloadControl;
-use crate::driver::DriverContext;
-use crate::generator::WorkloadCommand;
+use crate::driver::WorkloadDriverContext;
+use crate::generator::WorkloadStepRequest;
 use anyhow::{Context, Result};
 use linux::process;
 use node::NodeAgentClient;
-use results::service::ResultsRecorder;
-use spec::layout::HostLayout;
+use results::service::ExperimentRecorderHandle;
+use spec::layout::ExperimentHostList;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 /// Everything that is needed to start a workload in one run of an experiment.
-pub struct WorkloadStartConfig {
-    pub workload: Workload,
-    pub layout: HostLayout,
+pub struct WorkloadStartContext {
+    pub workload: WorkloadConfig,
+    pub layout: ExperimentHostList,
     /// The node agent of the workload's own host, which starts the user's client programs.
     pub host: NodeAgentClient,
     pub seed: u64,
     pub control: Arc<WorkloadControl>,
-    pub recorder: ResultsRecorder,
+    pub recorder: ExperimentRecorderHandle,
 }
 
 /// A command for the workload's thread, with the channel for its result.
-struct PendingCommand {
-    command: WorkloadCommand,
+struct PendingWorkloadCommand {
+    command: WorkloadStepRequest,
     reply: oneshot::Sender<Result<()>>,
 }
 
 /// Sends commands to the workload's thread. The thread ends when the handle is dropped.
-pub struct WorkloadHandle(mpsc::UnboundedSender<PendingCommand>);
+pub struct WorkloadHandle(mpsc::UnboundedSender<PendingWorkloadCommand>);
 
 impl WorkloadHandle {
     /// Starts the workload's thread in the network namespace `network`.
-    pub fn start(config: WorkloadStartConfig, network: OwnedFd) -> Result<Self> {
+    pub fn start(config: WorkloadStartContext, network: OwnedFd) -> Result<Self> {
         let (sender, mut commands) = mpsc::unbounded_channel();
         std::thread::Builder::new().name("workload".into()).spawn(move || {
             // An error in setting up becomes the result of the first command.
@@ -49,15 +49,15 @@ impl WorkloadHandle {
     }
 
     /// Has the workload's thread carry out a command, and waits until it is done.
-    pub async fn execute(&self, command: WorkloadCommand) -> Result<()> {
+    pub async fn execute(&self, command: WorkloadStepRequest) -> Result<()> {
         let (reply, result) = oneshot::channel();
         // If the thread has ended, `reply` is dropped here and the wait below fails.
-        let _ = self.0.send(PendingCommand { command, reply });
+        let _ = self.0.send(PendingWorkloadCommand { command, reply });
         result.await.context("the workload has failed")?
     }
 }
 
-impl PendingCommand {
+impl PendingWorkloadCommand {
     fn finish(self, result: Result<()>) {
         // Nobody waits for the result once the run has ended for another reason.
         let _ = self.reply.send(result);
@@ -65,13 +65,13 @@ impl PendingCommand {
 }
 
 fn serve_commands(
-    config: WorkloadStartConfig,
+    config: WorkloadStartContext,
     network: OwnedFd,
-    commands: &mut mpsc::UnboundedReceiver<PendingCommand>,
+    commands: &mut mpsc::UnboundedReceiver<PendingWorkloadCommand>,
 ) -> Result<()> {
     process::enter_network_namespace(network).context("cannot enter the workload's host")?;
-    let WorkloadStartConfig { workload, layout, host, seed, control, recorder } = config;
-    let context = DriverContext {
+    let WorkloadStartContext { workload, layout, host, seed, control, recorder } = config;
+    let context = WorkloadDriverContext {
         keys: workload.common.clone(),
         port: workload.port(),
         mix: workload.kind.operation_mix(),

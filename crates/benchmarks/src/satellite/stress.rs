@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// A kind of stress on the operating system: an action that a number of threads repeat until they are stopped.
 #[derive(Clone, Copy)]
-pub struct OsStressor {
+pub struct BenchmarkOsStressor {
     threads: usize,
     /// The name of what the action counts. The count is the evidence that the stress was applied.
     counter_label: &'static str,
@@ -18,11 +18,11 @@ pub struct OsStressor {
     action: fn(usize) -> u64,
 }
 
-pub const STRESSES: [(&str, OsStressor); 9] = [
-    ("none", OsStressor { threads: 1, counter_label: "idle waits", action: |_| pause(10) }),
+pub const STRESSES: [(&str, BenchmarkOsStressor); 9] = [
+    ("none", BenchmarkOsStressor { threads: 1, counter_label: "idle waits", action: |_| pause(10) }),
     (
         "hammer",
-        OsStressor {
+        BenchmarkOsStressor {
             threads: 8,
             counter_label: "requests for the sensors' semaphore",
             action: |_| SENSOR_SEMAPHORE.with_permit(|| 1),
@@ -30,11 +30,15 @@ pub const STRESSES: [(&str, OsStressor); 9] = [
     ),
     (
         "many",
-        OsStressor { threads: RING_THREADS, counter_label: "passes through other semaphores", action: pass_token },
+        BenchmarkOsStressor {
+            threads: RING_THREADS,
+            counter_label: "passes through other semaphores",
+            action: pass_token,
+        },
     ),
     (
         "hold",
-        OsStressor {
+        BenchmarkOsStressor {
             threads: 1,
             counter_label: "holds of 150 ms",
             action: |_| SENSOR_SEMAPHORE.with_permit(|| pause(150)) * pause(100),
@@ -42,13 +46,17 @@ pub const STRESSES: [(&str, OsStressor); 9] = [
     ),
     (
         "release",
-        OsStressor { threads: 1, counter_label: "releases of a semaphore that it did not hold", action: over_release },
+        BenchmarkOsStressor {
+            threads: 1,
+            counter_label: "releases of a semaphore that it did not hold",
+            action: over_release,
+        },
     ),
-    ("deadlock", OsStressor { threads: 1, counter_label: "deadlocks", action: deadlock }),
-    ("threads", OsStressor { threads: 4, counter_label: "threads started", action: start_threads }),
+    ("deadlock", BenchmarkOsStressor { threads: 1, counter_label: "deadlocks", action: deadlock }),
+    ("threads", BenchmarkOsStressor { threads: 4, counter_label: "threads started", action: start_threads }),
     (
         "memory",
-        OsStressor {
+        BenchmarkOsStressor {
             threads: 2,
             counter_label: "MiB mapped and filled",
             action: |_| black_box(vec![1u8; 64 << 20]).len() as u64 >> 20,
@@ -56,7 +64,7 @@ pub const STRESSES: [(&str, OsStressor); 9] = [
     ),
     (
         "scheduling",
-        OsStressor {
+        BenchmarkOsStressor {
             threads: 32,
             counter_label: "busy loops",
             action: |_| (0..100_000).map(black_box).max().map_or(0, |_| 1),
@@ -120,15 +128,15 @@ fn start_threads(_: usize) -> u64 {
 }
 
 /// The threads of an operating-system stress that is under way.
-pub struct RunningStressor {
+pub struct SatelliteStressThreads {
     counter_label: &'static str,
     threads: Vec<JoinHandle<()>>,
 }
 
 static ACTION_COUNT: AtomicU64 = AtomicU64::new(0);
 
-impl OsStressor {
-    pub fn start(self) -> io::Result<RunningStressor> {
+impl BenchmarkOsStressor {
+    pub fn start(self) -> io::Result<SatelliteStressThreads> {
         SHOULD_STOP.store(false, Relaxed);
         let work = move |number| {
             let mut count = 0;
@@ -138,11 +146,11 @@ impl OsStressor {
             ACTION_COUNT.fetch_add(count, Relaxed);
         };
         let threads = (0..self.threads).map(|number| thread::Builder::new().spawn(move || work(number)));
-        Ok(RunningStressor { counter_label: self.counter_label, threads: threads.collect::<io::Result<_>>()? })
+        Ok(SatelliteStressThreads { counter_label: self.counter_label, threads: threads.collect::<io::Result<_>>()? })
     }
 }
 
-impl RunningStressor {
+impl SatelliteStressThreads {
     /// Stops the stress, and returns a summary of what it did. It is an error if it did nothing.
     pub fn stop(self) -> Result<String, String> {
         SHOULD_STOP.store(true, Relaxed);

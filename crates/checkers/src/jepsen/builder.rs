@@ -1,8 +1,8 @@
 //! Builds a history from the entries of a Jepsen file, by joining each invocation to its completion.
 
 use super::entries::{EXAMPLE_ENTRY, JepsenEntryReader};
-use super::history::{JepsenEntryPosition, JepsenHistory, OperationSourceLocation};
-use crate::history::{RegisterAction, RegisterOperation, RegisterValue};
+use super::history::{JepsenEntryPosition, JepsenHistory, JepsenOperationOrigin};
+use crate::history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
 use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value as Json};
@@ -20,7 +20,7 @@ impl JepsenHistory {
 
 /// The `:f` of an entry in a Jepsen history of registers.
 #[derive(Clone, Copy, PartialEq)]
-enum JepsenOperationKind {
+enum JepsenRegisterFunction {
     Read,
     Write,
     Cas,
@@ -30,13 +30,13 @@ enum JepsenOperationKind {
 #[derive(Clone, Copy, PartialEq)]
 struct KeyedRegisterAction {
     key: Option<RegisterValue>,
-    action: RegisterAction,
+    action: HistoryRegisterAction,
 }
 
 /// An `:invoke` entry of a Jepsen history whose completion has not been read yet.
-struct PendingInvocation {
+struct PendingJepsenInvocation {
     position: JepsenEntryPosition,
-    function: JepsenOperationKind,
+    function: JepsenRegisterFunction,
     /// What was asked for. It is `None` for a read, whose key and value are taken from its completion.
     request: Option<KeyedRegisterAction>,
 }
@@ -46,7 +46,7 @@ struct PendingInvocation {
 struct JepsenHistoryBuilder {
     history: JepsenHistory,
     /// The invocation that each process has in flight.
-    open: FxHashMap<RegisterValue, PendingInvocation>,
+    open: FxHashMap<RegisterValue, PendingJepsenInvocation>,
     entries: u64,
     invocations: usize,
     /// The number of `:ok` and `:fail` entries.
@@ -88,9 +88,9 @@ impl JepsenHistoryBuilder {
             return Ok(());
         }
         let function = match keyword_name(needed(":f")?) {
-            Some("read") => JepsenOperationKind::Read,
-            Some("write") => JepsenOperationKind::Write,
-            Some("cas") => JepsenOperationKind::Cas,
+            Some("read") => JepsenRegisterFunction::Read,
+            Some("write") => JepsenRegisterFunction::Write,
+            Some("cas") => JepsenRegisterFunction::Cas,
             _ => bail!(":f is {}; a register's history has only read, write and cas", excerpt(needed(":f")?)),
         };
         let position =
@@ -119,18 +119,18 @@ impl JepsenHistoryBuilder {
     fn invoke(
         &mut self,
         process: RegisterValue,
-        function: JepsenOperationKind,
+        function: JepsenRegisterFunction,
         value: Option<&Json>,
         position: JepsenEntryPosition,
     ) -> Result<()> {
         let request = match (function, value) {
-            (JepsenOperationKind::Read, _) => None,
+            (JepsenRegisterFunction::Read, _) => None,
             (_, Some(value)) => Some(self.parse_request(function, value)?),
             (_, None) => bail!("the entry has no :value; it should be like {EXAMPLE_ENTRY}"),
         };
         self.invocations += 1;
-        match self.open.insert(process, PendingInvocation { position, function, request }) {
-            Some(PendingInvocation { position: JepsenEntryPosition { line, .. }, .. }) => bail!(
+        match self.open.insert(process, PendingJepsenInvocation { position, function, request }) {
+            Some(PendingJepsenInvocation { position: JepsenEntryPosition { line, .. }, .. }) => bail!(
                 "this process has not completed its operation of line {line}; add an :info entry if the outcome is unknown"
             ),
             None => Ok(()),
@@ -140,7 +140,7 @@ impl JepsenHistoryBuilder {
     fn complete_ok(
         &mut self,
         process: RegisterValue,
-        mut invocation: PendingInvocation,
+        mut invocation: PendingJepsenInvocation,
         value: &Json,
         position: JepsenEntryPosition,
     ) -> Result<()> {
@@ -157,9 +157,9 @@ impl JepsenHistoryBuilder {
     }
 
     /// Parses the `:value` of an entry. Values are scalars, so a pair around one can only be a key and a value.
-    fn parse_request(&mut self, function: JepsenOperationKind, value: &Json) -> Result<KeyedRegisterAction> {
+    fn parse_request(&mut self, function: JepsenRegisterFunction, value: &Json) -> Result<KeyedRegisterAction> {
         let (key, value) = match value.as_array().map(Vec::as_slice) {
-            Some([key, inner]) if function != JepsenOperationKind::Cas || inner.is_array() => (Some(key), inner),
+            Some([key, inner]) if function != JepsenRegisterFunction::Cas || inner.is_array() => (Some(key), inner),
             _ => (None, value),
         };
         ensure!(
@@ -168,12 +168,14 @@ impl JepsenHistoryBuilder {
         );
         let mut number = |scalar| self.history.values.intern(scalar);
         let action = match (function, value.as_array().map(Vec::as_slice)) {
-            (JepsenOperationKind::Read, _) => RegisterAction::Read(number(value)?),
-            (JepsenOperationKind::Write, _) => RegisterAction::Write(number(value)?),
-            (JepsenOperationKind::Cas, Some([from, to])) => {
-                RegisterAction::Cas { from: number(from)?, to: number(to)? }
+            (JepsenRegisterFunction::Read, _) => HistoryRegisterAction::Read(number(value)?),
+            (JepsenRegisterFunction::Write, _) => HistoryRegisterAction::Write(number(value)?),
+            (JepsenRegisterFunction::Cas, Some([from, to])) => {
+                HistoryRegisterAction::Cas { from: number(from)?, to: number(to)? }
             }
-            (JepsenOperationKind::Cas, _) => bail!("the :value of a cas is {}; it must be [old new]", excerpt(value)),
+            (JepsenRegisterFunction::Cas, _) => {
+                bail!("the :value of a cas is {}; it must be [old new]", excerpt(value))
+            }
         };
         Ok(KeyedRegisterAction { key: key.map(number).transpose()?, action })
     }
@@ -181,10 +183,10 @@ impl JepsenHistoryBuilder {
     fn record(
         &mut self,
         process: RegisterValue,
-        invocation: PendingInvocation,
+        invocation: PendingJepsenInvocation,
         completed: Option<JepsenEntryPosition>,
     ) {
-        let PendingInvocation { position: invoked, request: Some(KeyedRegisterAction { key, action }), .. } =
+        let PendingJepsenInvocation { position: invoked, request: Some(KeyedRegisterAction { key, action }), .. } =
             invocation
         else {
             self.history.ignored_operations += 1;
@@ -196,11 +198,11 @@ impl JepsenHistoryBuilder {
             completed: completed.map(|position| position.order),
             action,
         });
-        register.sources.push(OperationSourceLocation {
+        register.sources.push(JepsenOperationOrigin {
             process,
             invoked,
             completed,
-            read_nil: action == RegisterAction::Read(None),
+            read_nil: action == HistoryRegisterAction::Read(None),
         });
     }
 

@@ -1,16 +1,16 @@
 //! A parsed Jepsen history of registers, with the place in the file of each operation.
 
-use super::values::ValueInterner;
-use crate::history::{RegisterAction, RegisterOperation, RegisterValue};
+use super::values::JepsenValueInterner;
+use crate::history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
 use std::collections::BTreeMap;
 
 /// The register operations of a Jepsen history file, with each invocation joined to its completion.
 #[derive(Default)]
 pub struct JepsenHistory {
     /// The history of each register by its key. A file without keys has one register, under `None`.
-    pub registers: BTreeMap<Option<RegisterValue>, RegisterHistory>,
+    pub registers: BTreeMap<Option<RegisterValue>, JepsenRegisterHistory>,
     /// The file's own values, for which the operations hold numbers.
-    pub values: ValueInterner,
+    pub values: JepsenValueInterner,
     /// The value that every register holds at the start.
     pub initial: RegisterValue,
     /// The number of operations that say nothing about a register: failed ones, and reads without an answer.
@@ -21,14 +21,14 @@ pub struct JepsenHistory {
 
 /// The operations on one register of a Jepsen history. Their clock is the order of the file's entries, as in Jepsen.
 #[derive(Default)]
-pub struct RegisterHistory {
+pub struct JepsenRegisterHistory {
     pub operations: Vec<RegisterOperation>,
     /// Where each operation is in the file, at the same index as the operation.
-    pub sources: Vec<OperationSourceLocation>,
+    pub sources: Vec<JepsenOperationOrigin>,
 }
 
 /// The process that ran an operation of a Jepsen history, and the file's entries for it.
-pub struct OperationSourceLocation {
+pub struct JepsenOperationOrigin {
     pub process: RegisterValue,
     pub invoked: JepsenEntryPosition,
     pub completed: Option<JepsenEntryPosition>,
@@ -46,19 +46,21 @@ pub struct JepsenEntryPosition {
     pub(super) order: u64,
 }
 
-impl RegisterHistory {
+impl JepsenRegisterHistory {
     /// Turns reads of nil into reads of the initial value, unless some operation empties the register, and counts them.
     /// A store answers nil for a key that was never written, whatever value the test thinks it starts with.
     pub(super) fn equate_nil_with(&mut self, initial: RegisterValue) -> usize {
         let empties = |operation: &RegisterOperation| {
-            matches!(operation.action, RegisterAction::Write(None) | RegisterAction::Cas { to: None, .. })
+            matches!(operation.action, HistoryRegisterAction::Write(None) | HistoryRegisterAction::Cas { to: None, .. })
         };
         if initial.is_none() || self.operations.iter().any(empties) {
             return 0;
         }
         let mut nil_reads = 0;
-        for operation in self.operations.iter_mut().filter(|operation| operation.action == RegisterAction::Read(None)) {
-            operation.action = RegisterAction::Read(initial);
+        for operation in
+            self.operations.iter_mut().filter(|operation| operation.action == HistoryRegisterAction::Read(None))
+        {
+            operation.action = HistoryRegisterAction::Read(initial);
             nil_reads += 1;
         }
         nil_reads

@@ -6,5 +6,5 @@ mod entries;
 mod history;
 mod values;
 
-pub use history::{JepsenEntryPosition, JepsenHistory, OperationSourceLocation, RegisterHistory};
-pub use values::{ValueInterner, parse_value};
+pub use history::{JepsenEntryPosition, JepsenHistory, JepsenOperationOrigin, JepsenRegisterHistory};
+pub use values::{JepsenValueInterner, parse_value};

@@ -8,13 +8,13 @@ use serde_json::Value as Json;
 
 /// Gives each distinct scalar in a Jepsen history a number, and maps the numbers back for display.
 #[derive(Default)]
-pub struct ValueInterner {
+pub struct JepsenValueInterner {
     /// The number of each scalar, by its JSON text.
     ids: FxHashMap<String, i64>,
     scalars: Vec<Json>,
 }
 
-impl ValueInterner {
+impl JepsenValueInterner {
     pub(super) fn intern(&mut self, scalar: &Json) -> Result<RegisterValue> {
         let scalar = match scalar {
             Json::Null => return Ok(None),
@@ -51,6 +51,6 @@ pub fn parse_value(text: &str) -> Result<Json> {
         Ok(value) if edn.rest.is_empty() => value,
         _ => text.into(),
     };
-    ValueInterner::default().intern(&value)?;
+    JepsenValueInterner::default().intern(&value)?;
     Ok(value)
 }

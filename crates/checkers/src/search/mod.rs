@@ -10,11 +10,11 @@ mod sweep;
 mod window;
 
 use crate::algorithm::{LinearizabilityChecker, OrderFeasibility};
-use crate::limits::{BudgetExhausted, CheckerBudget, MAX_CHECKPOINT_BYTES};
+use crate::limits::{CheckerBudget, ExceededCheckerLimit, MAX_CHECKPOINT_BYTES};
 use crate::normalized::NormalizedHistory;
 use std::time::{Duration, Instant};
 use sweep::{BeamOverflowPolicy, LinearizationSweep};
-use window::{DeadlineRank, HistoryWindow};
+use window::{DeadlineRank, LinearizationSearchWindow};
 
 /// The number of states that the first sweep keeps. It is enough for most of a history from ten clients.
 const NARROW_WIDTH: usize = 8;
@@ -41,7 +41,7 @@ impl<'a> LinearizationSearch<'a> {
     /// Tries to prove that the required operations conflict. Returns them up to the one whose deadline cannot be met,
     /// or `None` if a sweep of this width does not show that in time.
     fn refute(&mut self, required: &[usize], width: usize, time: Duration) -> Option<Vec<usize>> {
-        let window = HistoryWindow::new(self.history, required);
+        let window = LinearizationSearchWindow::new(self.history, required);
         let mut sweep = LinearizationSweep::new(
             &window,
             BeamOverflowPolicy::Merge,
@@ -58,10 +58,10 @@ impl<'a> LinearizationSearch<'a> {
 }
 
 impl LinearizabilityChecker for LinearizationSearch<'_> {
-    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, BudgetExhausted> {
-        let window = HistoryWindow::new(self.history, &self.history.completed);
+    fn find_conflict(&mut self) -> Result<Option<Vec<usize>>, ExceededCheckerLimit> {
+        let window = LinearizationSearchWindow::new(self.history, &self.history.completed);
         let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Drop, NARROW_WIDTH, self.budget);
-        let mut checkpoints = SweepCheckpoints(vec![sweep.clone()]);
+        let mut checkpoints = LinearizationCheckpoints(vec![sweep.clone()]);
         let mut has_skimmed = false;
         while !checkpoints.advance(&mut sweep, window.end)? {
             let stuck = sweep.position;
@@ -90,9 +90,9 @@ impl LinearizabilityChecker for LinearizationSearch<'_> {
         Ok(None)
     }
 
-    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, BudgetExhausted> {
+    fn check_required(&self, required: &[usize]) -> Result<OrderFeasibility, ExceededCheckerLimit> {
         self.budget.check_time()?;
-        let window = HistoryWindow::new(self.history, required);
+        let window = LinearizationSearchWindow::new(self.history, required);
         let few = required.len() <= CHECKPOINT_INTERVAL;
         for width in [self.proof_width].into_iter().chain(few.then_some(SHRINKING_WIDTH)) {
             let mut sweep = LinearizationSweep::new(&window, BeamOverflowPolicy::Merge, width, self.budget);
@@ -123,11 +123,11 @@ fn escalation_schedule(stuck: DeadlineRank) -> impl Iterator<Item = (usize, usiz
 }
 
 /// Saved copies of a sweep to which the search can rewind. Older ones are sparser, and the first is at the start.
-struct SweepCheckpoints<'a>(Vec<LinearizationSweep<'a>>);
+struct LinearizationCheckpoints<'a>(Vec<LinearizationSweep<'a>>);
 
-impl<'a> SweepCheckpoints<'a> {
+impl<'a> LinearizationCheckpoints<'a> {
     /// Advances a sweep to `end`, saving checkpoints on the way. Returns whether it got there.
-    fn advance(&mut self, sweep: &mut LinearizationSweep<'a>, end: DeadlineRank) -> Result<bool, BudgetExhausted> {
+    fn advance(&mut self, sweep: &mut LinearizationSweep<'a>, end: DeadlineRank) -> Result<bool, ExceededCheckerLimit> {
         while sweep.position < end {
             if !sweep.advance_to(end.min((sweep.position + 1).next_multiple_of(CHECKPOINT_INTERVAL)))? {
                 return Ok(false);

@@ -13,12 +13,12 @@ pub type PendingSlotIndex = usize;
 /// An operation that has been invoked and has not reached its deadline. An optional one gets its slot only when it is
 /// first tried, so that thousands of them can wait at no cost.
 #[derive(Clone, Copy)]
-pub struct PendingOperation {
+pub struct PendingSearchOperation {
     pub rank: DeadlineRank,
     pub slot: Option<PendingSlotIndex>,
 }
 
-impl PendingOperation {
+impl PendingSearchOperation {
     pub fn is_in(&self, set: &BitSet) -> bool {
         self.slot.is_some_and(|slot| set.contains(slot))
     }
@@ -27,8 +27,8 @@ impl PendingOperation {
 /// Pending operations with the same action, sorted by deadline. They are interchangeable, so the earliest is used.
 #[derive(Clone, Default)]
 struct EquivalentOperations {
-    required: VecDeque<PendingOperation>,
-    optional: VecDeque<PendingOperation>,
+    required: VecDeque<PendingSearchOperation>,
+    optional: VecDeque<PendingSearchOperation>,
 }
 
 impl EquivalentOperations {
@@ -36,13 +36,13 @@ impl EquivalentOperations {
         self.required.is_empty() && self.optional.is_empty()
     }
 
-    fn first_unused(&self, state: &LinearizationState) -> Option<PendingOperation> {
+    fn first_unused(&self, state: &LinearizationState) -> Option<PendingSearchOperation> {
         let first =
-            |queue: &VecDeque<PendingOperation>| queue.iter().find(|entry| !entry.is_in(&state.applied)).copied();
+            |queue: &VecDeque<PendingSearchOperation>| queue.iter().find(|entry| !entry.is_in(&state.applied)).copied();
         first(&self.required).into_iter().chain(first(&self.optional)).min_by_key(|entry| entry.rank)
     }
 
-    fn first_outstanding(&self, state: &LinearizationState) -> Option<PendingOperation> {
+    fn first_outstanding(&self, state: &LinearizationState) -> Option<PendingSearchOperation> {
         self.required.iter().find(|entry| entry.is_in(&state.outstanding)).copied()
     }
 }
@@ -57,7 +57,7 @@ struct PendingReadsOfValue {
 
 /// All operations in flight at one point of a sweep, indexed by the values that they expect and write.
 #[derive(Clone)]
-pub struct PendingOperations<'a> {
+pub struct LinearizationPendingOperations<'a> {
     members: &'a [HistoryWindowEntry],
     observers: BTreeMap<ValueId, PendingReadsOfValue>,
     writes: FxHashMap<ValueId, EquivalentOperations>,
@@ -71,7 +71,7 @@ pub struct PendingOperations<'a> {
     pub unknown_slots: BitSet,
 }
 
-impl<'a> PendingOperations<'a> {
+impl<'a> LinearizationPendingOperations<'a> {
     pub fn new(members: &'a [HistoryWindowEntry]) -> Self {
         Self {
             members,
@@ -104,7 +104,7 @@ impl<'a> PendingOperations<'a> {
     }
 
     /// The queue of equivalent operations in which an operation belongs. Reads have none.
-    fn queue(&mut self, rank: DeadlineRank) -> Option<&mut VecDeque<PendingOperation>> {
+    fn queue(&mut self, rank: DeadlineRank) -> Option<&mut VecDeque<PendingSearchOperation>> {
         let HistoryWindowEntry { operation, required, .. } = self.members[rank];
         let written = operation.writes?;
         let equivalents = match operation.expects {
@@ -117,7 +117,7 @@ impl<'a> PendingOperations<'a> {
     pub fn add(&mut self, rank: DeadlineRank) {
         self.count += 1;
         if let Some(queue) = self.queue(rank) {
-            queue.insert(queue.partition_point(|entry| entry.rank < rank), PendingOperation { rank, slot: None });
+            queue.insert(queue.partition_point(|entry| entry.rank < rank), PendingSearchOperation { rank, slot: None });
         }
     }
 
@@ -184,7 +184,7 @@ impl<'a> PendingOperations<'a> {
 
     /// Lists the operations that could take effect next on the way to `due`. A write is listed only if it is due or
     /// could be observed.
-    pub fn all_moves(&self, state: &LinearizationState, due: PendingOperation) -> Vec<PendingOperation> {
+    pub fn all_moves(&self, state: &LinearizationState, due: PendingSearchOperation) -> Vec<PendingSearchOperation> {
         let observed = self
             .observers
             .iter()
@@ -193,7 +193,7 @@ impl<'a> PendingOperations<'a> {
     }
 
     /// Lists only the moves that are outstanding, or that write a value which an outstanding operation expects.
-    pub fn direct_moves(&self, state: &LinearizationState, due: PendingOperation) -> Vec<PendingOperation> {
+    pub fn direct_moves(&self, state: &LinearizationState, due: PendingSearchOperation) -> Vec<PendingSearchOperation> {
         let owed = state.outstanding.iter().filter_map(|slot| self.rank_in_slot(slot));
         let mut wanted = Vec::from_iter(owed.filter_map(|rank| self.members[rank].operation.expects));
         wanted.sort_unstable();
@@ -204,10 +204,10 @@ impl<'a> PendingOperations<'a> {
     fn moves(
         &self,
         state: &LinearizationState,
-        due: PendingOperation,
+        due: PendingSearchOperation,
         values_to_write: impl Iterator<Item = ValueId>,
         is_worth_a_cas: impl Fn(ValueId) -> bool,
-    ) -> Vec<PendingOperation> {
+    ) -> Vec<PendingSearchOperation> {
         let mut moves = Vec::new();
         for (&written, equivalents) in self.observers.get(&state.value).into_iter().flat_map(|observers| &observers.cas)
         {
@@ -247,7 +247,7 @@ impl<'a> PendingOperations<'a> {
     }
 
     /// Returns the state after a write or compare-and-set and the reads that it satisfies. Delaying a read gains nothing.
-    pub fn apply(&mut self, state: &LinearizationState, entry: PendingOperation) -> LinearizationState {
+    pub fn apply(&mut self, state: &LinearizationState, entry: PendingSearchOperation) -> LinearizationState {
         let slot = entry.slot.unwrap_or_else(|| self.assign_slot(entry.rank));
         let operation = self.members[entry.rank].operation;
         let mut next = state.clone();

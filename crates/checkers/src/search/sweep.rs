@@ -1,9 +1,9 @@
 //! Lowe's just-in-time linearization, breadth first: nothing takes effect until some operation's deadline comes.
 
-use super::pending::{PendingOperation, PendingOperations, PendingSlotIndex};
+use super::pending::{LinearizationPendingOperations, PendingSearchOperation, PendingSlotIndex};
 use super::state::{LinearizationState, StateAntichain};
-use super::window::{DeadlineRank, HistoryWindow};
-use crate::limits::{BudgetExhausted, CheckerBudget};
+use super::window::{DeadlineRank, LinearizationSearchWindow};
+use crate::limits::{CheckerBudget, ExceededCheckerLimit};
 use crate::normalized::ValueId;
 use rustc_hash::FxHashMap;
 
@@ -23,10 +23,10 @@ pub enum BeamOverflowPolicy {
 /// One pass through a history in order of deadline, which carries a bounded set of possible linearization states.
 #[derive(Clone)]
 pub struct LinearizationSweep<'a> {
-    window: &'a HistoryWindow,
+    window: &'a LinearizationSearchWindow,
     budget: CheckerBudget,
     overflow: BeamOverflowPolicy,
-    pending: PendingOperations<'a>,
+    pending: LinearizationPendingOperations<'a>,
     states: Vec<LinearizationState>,
     /// How many of the window's operations have been invoked so far.
     invoked: usize,
@@ -41,9 +41,14 @@ pub struct LinearizationSweep<'a> {
 }
 
 impl<'a> LinearizationSweep<'a> {
-    pub fn new(window: &'a HistoryWindow, overflow: BeamOverflowPolicy, width: usize, budget: CheckerBudget) -> Self {
+    pub fn new(
+        window: &'a LinearizationSearchWindow,
+        overflow: BeamOverflowPolicy,
+        width: usize,
+        budget: CheckerBudget,
+    ) -> Self {
         let states = window.initial_values.iter().map(|&value| LinearizationState::with_value(value)).collect();
-        let pending = PendingOperations::new(&window.members);
+        let pending = LinearizationPendingOperations::new(&window.members);
         let distances = FxHashMap::default();
         Self { window, budget, overflow, pending, states, distances, invoked: 0, position: 0, width, has_merged: false }
     }
@@ -53,7 +58,7 @@ impl<'a> LinearizationSweep<'a> {
     }
 
     /// Sweeps up to `end`, and returns whether any state is left. If none is, `position` is the deadline that failed.
-    pub fn advance_to(&mut self, end: DeadlineRank) -> Result<bool, BudgetExhausted> {
+    pub fn advance_to(&mut self, end: DeadlineRank) -> Result<bool, ExceededCheckerLimit> {
         while self.position < end {
             self.invoke_until(self.window.members[self.position].operation.deadline);
             if self.pending.is_still_pending(self.position) {
@@ -89,18 +94,22 @@ impl<'a> LinearizationSweep<'a> {
     }
 
     /// Replaces the states with those in which the due operation has taken effect, or does not need to.
-    fn resolve_deadline(&mut self, rank: DeadlineRank) -> Result<(), BudgetExhausted> {
+    fn resolve_deadline(&mut self, rank: DeadlineRank) -> Result<(), ExceededCheckerLimit> {
         let slot = self.pending.assign_slot(rank);
-        let due = PendingOperation { rank, slot: Some(slot) };
+        let due = PendingSearchOperation { rank, slot: Some(slot) };
         let (mut settled, unsettled): (Vec<_>, Vec<_>) =
             std::mem::take(&mut self.states).into_iter().partition(|state| self.has_taken_effect(due, state));
         settled.extend(unsettled.iter().filter(|state| !state.outstanding.contains(slot)).cloned());
         let is_hasty = self.overflow == BeamOverflowPolicy::Drop && self.width < THOROUGH_WIDTH;
-        let moves = if is_hasty { PendingOperations::direct_moves } else { PendingOperations::all_moves };
+        let moves = if is_hasty {
+            LinearizationPendingOperations::direct_moves
+        } else {
+            LinearizationPendingOperations::all_moves
+        };
         self.explore(unsettled.clone(), due, moves, &mut settled)?;
         if settled.is_empty() && self.overflow == BeamOverflowPolicy::Drop {
             self.distances = self.pending.distances_to(rank);
-            self.explore(unsettled, due, PendingOperations::all_moves, &mut settled)?;
+            self.explore(unsettled, due, LinearizationPendingOperations::all_moves, &mut settled)?;
             self.distances.clear();
         }
 
@@ -115,7 +124,7 @@ impl<'a> LinearizationSweep<'a> {
         Ok(())
     }
 
-    fn has_taken_effect(&self, due: PendingOperation, state: &LinearizationState) -> bool {
+    fn has_taken_effect(&self, due: PendingSearchOperation, state: &LinearizationState) -> bool {
         let changes_value = self.window.members[due.rank].operation.writes.is_some();
         if changes_value { due.is_in(&state.applied) } else { !due.is_in(&state.outstanding) }
     }
@@ -124,10 +133,14 @@ impl<'a> LinearizationSweep<'a> {
     fn explore(
         &mut self,
         mut layer: Vec<LinearizationState>,
-        due: PendingOperation,
-        moves: fn(&PendingOperations<'a>, &LinearizationState, PendingOperation) -> Vec<PendingOperation>,
+        due: PendingSearchOperation,
+        moves: fn(
+            &LinearizationPendingOperations<'a>,
+            &LinearizationState,
+            PendingSearchOperation,
+        ) -> Vec<PendingSearchOperation>,
         settled: &mut Vec<LinearizationState>,
-    ) -> Result<(), BudgetExhausted> {
+    ) -> Result<(), ExceededCheckerLimit> {
         let mut seen = StateAntichain::default();
         for _ in 0..self.max_depth() {
             if layer.is_empty() {
@@ -157,7 +170,7 @@ impl<'a> LinearizationSweep<'a> {
         &mut self,
         mut states: Vec<LinearizationState>,
         known: &mut StateAntichain,
-    ) -> Result<Vec<LinearizationState>, BudgetExhausted> {
+    ) -> Result<Vec<LinearizationState>, ExceededCheckerLimit> {
         states.sort_by_cached_key(|state| self.cost(state));
         let mut admitted = Vec::new();
         for (count, mut state) in states.into_iter().enumerate() {
@@ -183,7 +196,7 @@ impl<'a> LinearizationSweep<'a> {
     /// Ranks a state, with the most promising lowest. An operation with an unknown outcome never expires, so states
     /// that have used up fewer of those come first.
     fn cost(&self, state: &LinearizationState) -> (u32, u32, u32) {
-        let PendingOperations { write_slots, unknown_slots, .. } = &self.pending;
+        let LinearizationPendingOperations { write_slots, unknown_slots, .. } = &self.pending;
         let owed_writes = state.outstanding.intersection_count(write_slots);
         let owed_observers = state.outstanding.count() - owed_writes;
         let distance = self.distances.get(&state.value).copied().unwrap_or(u32::MAX);

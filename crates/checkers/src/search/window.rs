@@ -1,6 +1,6 @@
 //! Cuts a history down to the operations that can affect some required ones.
 
-use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedOperation, ValueId};
+use crate::normalized::{INITIAL_VALUE, NormalizedHistory, NormalizedRegisterOperation, ValueId};
 use rustc_hash::FxHashMap;
 
 /// The one id that stands for all values that no operation in the window expects.
@@ -12,7 +12,7 @@ const TRIMMING_ROUNDS: usize = 3;
 /// One operation in a window of a history.
 #[derive(Clone, Copy)]
 pub struct HistoryWindowEntry {
-    pub operation: NormalizedOperation,
+    pub operation: NormalizedRegisterOperation,
     /// Whether the operation must take effect. An optional one only may.
     pub required: bool,
     /// The operation's index in the whole history.
@@ -20,7 +20,7 @@ pub struct HistoryWindowEntry {
 }
 
 /// The required operations of a history, together with the optional writers that could affect them.
-pub struct HistoryWindow {
+pub struct LinearizationSearchWindow {
     /// The window's operations in order of deadline. An index into this list is a [`DeadlineRank`].
     pub members: Vec<HistoryWindowEntry>,
     /// The ranks of the window's operations, in order of invocation.
@@ -34,7 +34,7 @@ pub struct HistoryWindow {
 /// The position of an operation when those of a window are sorted by deadline.
 pub type DeadlineRank = usize;
 
-impl HistoryWindow {
+impl LinearizationSearchWindow {
     pub fn new(history: &NormalizedHistory, required: &[usize]) -> Self {
         let start = required.iter().map(|&index| history.operations[index].invoked).min().unwrap_or(0);
         let end = required.iter().map(|&index| history.operations[index].deadline).max().unwrap_or(0);

@@ -1,14 +1,16 @@
 //! Short sequences of calls whose state after a power loss is worked out by hand.
 
 use crate::support::{OWNER, new_file_system};
-use faultload_disk::{BLOCK_SIZE, MemoryFileSystem, PowerLoss, PowerLossReport, ROOT_INODE as ROOT, SECTOR_SIZE};
+use faultload_disk::{
+    BLOCK_SIZE, PowerLossMemoryFileSystem, PowerLossOptions, PowerLossReport, ROOT_INODE as ROOT, SECTOR_SIZE,
+};
 use libc::{EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFREG};
 use rng::SeededRng;
 use std::collections::BTreeSet;
 use std::path::Path;
 
 /// A file system with shorthand for the tests.
-struct Disk(MemoryFileSystem);
+struct Disk(PowerLossMemoryFileSystem);
 
 impl Disk {
     fn new() -> Self {
@@ -53,15 +55,16 @@ impl Disk {
     }
 
     fn lose_data(&mut self) -> PowerLossReport {
-        self.0.lose_power(PowerLoss::default())
+        self.0.lose_power(PowerLossOptions::default())
     }
 
     fn lose_data_and_entries(&mut self) -> PowerLossReport {
-        self.0.lose_power(PowerLoss { drops_entries: true, ..PowerLoss::default() })
+        self.0.lose_power(PowerLossOptions { drops_entries: true, ..PowerLossOptions::default() })
     }
 
     fn tear(&mut self, seed: u64) {
-        self.0.lose_power(PowerLoss { torn_writes: Some(SeededRng::new(seed, 0)), ..PowerLoss::default() });
+        self.0
+            .lose_power(PowerLossOptions { torn_writes: Some(SeededRng::new(seed, 0)), ..PowerLossOptions::default() });
     }
 
     fn read(&mut self, path: &str) -> Option<String> {
@@ -165,7 +168,7 @@ fn an_unsynced_deletion_is_undone_only_if_entries_are_dropped() {
         let mut disk = Disk::new();
         disk.create_durably(ROOT, "file", "data");
         disk.0.remove(ROOT, "file".as_ref()).unwrap();
-        disk.0.lose_power(PowerLoss { drops_entries, torn_writes: None });
+        disk.0.lose_power(PowerLossOptions { drops_entries, torn_writes: None });
         assert_eq!(disk.read("file").as_deref(), drops_entries.then_some("data"));
     }
 }

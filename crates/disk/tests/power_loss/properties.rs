@@ -2,7 +2,7 @@
 
 use crate::reference::{ReferenceFileSystem, ReferenceInode};
 use crate::support::{OWNER, new_file_system};
-use faultload_disk::{MemoryFileSystem, PowerLoss, ROOT_INODE, SECTOR_SIZE};
+use faultload_disk::{PowerLossMemoryFileSystem, PowerLossOptions, ROOT_INODE, SECTOR_SIZE};
 use libc::{RENAME_EXCHANGE, S_IFDIR, S_IFREG};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -44,7 +44,7 @@ fn calls() -> impl Strategy<Value = Vec<Call>> {
 
 /// The model and the reference, kept in step.
 struct Pair {
-    model: MemoryFileSystem,
+    model: PowerLossMemoryFileSystem,
     reference: ReferenceFileSystem,
 }
 
@@ -119,7 +119,7 @@ impl Pair {
                 self.reference.sync(number);
             }
             Call::LosePower { drops_entries } => {
-                self.model.lose_power(PowerLoss { drops_entries, torn_writes: None });
+                self.model.lose_power(PowerLossOptions { drops_entries, torn_writes: None });
                 self.reference.lose_power(drops_entries);
             }
         }
@@ -183,7 +183,7 @@ proptest! {
         }
         prop_assert_eq!(pair.model.inodes.len(), reachable.len());
         let torn_writes = Some(SeededRng::new(seed, 0));
-        let report = pair.model.lose_power(PowerLoss { torn_writes, drops_entries: true });
+        let report = pair.model.lose_power(PowerLossOptions { torn_writes, drops_entries: true });
         prop_assert_eq!((report.lost_bytes, report.reverted_entries), (0, Some(0)));
         pair.assert_equal();
     }
@@ -191,7 +191,7 @@ proptest! {
     #[test]
     fn each_sector_and_size_of_a_torn_file_is_old_or_new_and_then_durable(calls in calls(), seed: u64) {
         let mut pair = Pair::after(calls);
-        pair.model.lose_power(PowerLoss { torn_writes: Some(SeededRng::new(seed, 0)), drops_entries: false });
+        pair.model.lose_power(PowerLossOptions { torn_writes: Some(SeededRng::new(seed, 0)), drops_entries: false });
         for number in BTreeSet::from_iter(pair.reference.reachable()) {
             let torn = pair.model.inodes[&number].content.read(0, usize::MAX);
             let inode = &pair.reference.inodes[&number];
@@ -203,7 +203,7 @@ proptest! {
             prop_assert!(sectors.all(|(torn, (old, new))| torn == old || torn == new));
             pair.reference.current(number).bytes = torn;
         }
-        prop_assert_eq!(pair.model.lose_power(PowerLoss { drops_entries: true, torn_writes: None }).lost_bytes, 0);
+        prop_assert_eq!(pair.model.lose_power(PowerLossOptions { drops_entries: true, torn_writes: None }).lost_bytes, 0);
         pair.assert_equal();
     }
 }

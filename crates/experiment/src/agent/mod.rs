@@ -6,15 +6,17 @@ mod outbox;
 
 use crate::file::ExperimentVariant;
 use crate::injection::{ActiveHostFault, FaultScheduler};
-use crate::nodes::{NodeExitBeforeAnyFault, NodeSet, NodeState, restart_check};
-use crate::run::{RunPhase, RunState};
+use crate::nodes::{NodeExitBeforeAnyFault, NodeLifecycleState, RunNodeHandles, restart_check};
+use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::sensors;
-use crate::wire::{AgentChannel, AgentReport, ApplyOrUndo, ClockReading, ControllerMessage, RemoteAgentRequest};
+use crate::wire::{
+    AgentClockReading, AgentToControllerMessage, ApplyOrUndo, ControllerMessage, RemoteAgentChannel, RemoteAgentRequest,
+};
 use anyhow::Result;
-use faults::{Fault, FaultContext, HostFaultId, PlannedHostFault};
-use network::FrameTunnel;
-use outbox::AgentOutbox;
-use results::service::ExperimentRecord;
+use faults::{HostFaultFiringId, PlannedHostFault, ServiceFaultPrimitives, ServiceFaultSpec};
+use network::EthernetFrameTunnel;
+use outbox::RemoteAgentOutbox;
+use results::service::ServiceEventRecord;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 use std::cell::RefCell;
@@ -31,7 +33,7 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How far a remote agent has come with its part of a run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum AgentPhase {
+enum RemoteAgentPhase {
     SettingUp,
     /// The hosts are set up, so requests can be served.
     SetUp,
@@ -45,9 +47,9 @@ enum AgentPhase {
 pub struct ControllerLink {
     /// The number of the agent's machine.
     pub machine: usize,
-    pub tunnel: Arc<dyn FrameTunnel>,
-    channel: AgentChannel,
-    outbox: AgentOutbox,
+    pub tunnel: Arc<dyn EthernetFrameTunnel>,
+    channel: RemoteAgentChannel,
+    outbox: RemoteAgentOutbox,
 }
 
 impl ControllerLink {
@@ -55,46 +57,46 @@ impl ControllerLink {
         variant: &ExperimentVariant,
         machine: usize,
         socket: UnixStream,
-        tunnel: Arc<dyn FrameTunnel>,
+        tunnel: Arc<dyn EthernetFrameTunnel>,
     ) -> Result<Self> {
-        let channel = AgentChannel::new(socket, variant.heartbeat_timeout());
-        Ok(Self { machine, tunnel, channel, outbox: AgentOutbox::new(variant)? })
+        let channel = RemoteAgentChannel::new(socket, variant.heartbeat_timeout());
+        Ok(Self { machine, tunnel, channel, outbox: RemoteAgentOutbox::new(variant)? })
     }
 
     /// The callback through which the recorder has to pass every record, so that it reaches the controller.
-    pub fn record_observer(&self) -> impl Fn(&ExperimentRecord) + Send + Sync + use<> {
+    pub fn record_observer(&self) -> impl Fn(&ServiceEventRecord) + Send + Sync + use<> {
         let outbox = self.outbox.clone();
         move |record| outbox.add_record(record)
     }
 }
 
 /// Runs one machine's part of an experiment on behalf of the controller.
-pub struct RemoteAgent {
+pub struct RemoteAgentRunner {
     link: Box<ControllerLink>,
     scheduler: Rc<FaultScheduler>,
     /// The state of each node as the controller is known to have it.
-    reported_states: RefCell<Vec<Option<NodeState>>>,
+    reported_states: RefCell<Vec<Option<NodeLifecycleState>>>,
     /// The hits that the controller has had applied here, and may yet want undone.
-    active_hits: RefCell<FxHashMap<HostFaultId, ActiveHostFault>>,
-    phase: watch::Sender<AgentPhase>,
+    active_hits: RefCell<FxHashMap<HostFaultFiringId, ActiveHostFault>>,
+    phase: watch::Sender<RemoteAgentPhase>,
 }
 
-impl RemoteAgent {
+impl RemoteAgentRunner {
     pub fn new(link: Box<ControllerLink>, scheduler: Rc<FaultScheduler>) -> Self {
         Self {
             link,
-            reported_states: vec![Some(NodeState::default()); scheduler.injector.nodes.len()].into(),
+            reported_states: vec![Some(NodeLifecycleState::default()); scheduler.injector.nodes.len()].into(),
             scheduler,
             active_hits: RefCell::default(),
-            phase: watch::Sender::new(AgentPhase::SettingUp),
+            phase: watch::Sender::new(RemoteAgentPhase::SettingUp),
         }
     }
 
-    fn nodes(&self) -> &Rc<NodeSet> {
+    fn nodes(&self) -> &Rc<RunNodeHandles> {
         &self.scheduler.injector.nodes
     }
 
-    fn run(&self) -> &Rc<RunState> {
+    fn run(&self) -> &Rc<ExperimentRunContext> {
         &self.nodes().run
     }
 
@@ -114,12 +116,12 @@ impl RemoteAgent {
         let work = async {
             tokio::select! {
                 biased;
-                () = self.wait_for_phase(AgentPhase::Stopped) => {}
+                () = self.wait_for_phase(RemoteAgentPhase::Stopped) => {}
                 outcome = work => {
-                    self.send_reports(outcome.err().map(|error| AgentReport::Failed(format!("{error:#}"))))
+                    self.send_reports(outcome.err().map(|error| AgentToControllerMessage::Failed(format!("{error:#}"))))
                 }
             }
-            self.advance_phase(AgentPhase::Done);
+            self.advance_phase(RemoteAgentPhase::Done);
             pending().await
         };
         let report = async {
@@ -129,7 +131,7 @@ impl RemoteAgent {
                 tokio::select! {
                     _ = ticks.tick() => self.send_reports(None),
                     Some(NodeExitBeforeAnyFault { time_s, message }) = early_exits.recv() => {
-                        self.send_reports(Some(AgentReport::EarlyExit { time_s, message }))
+                        self.send_reports(Some(AgentToControllerMessage::EarlyExit { time_s, message }))
                     }
                 }
             }
@@ -145,34 +147,34 @@ impl RemoteAgent {
     /// Opens the agent to requests, and fires its own faults. It is called once the hosts are set up, and returns only
     /// with an error, since nodes can still fail after the last fault.
     pub async fn run_faults(&self) -> Result<()> {
-        self.advance_phase(AgentPhase::SetUp);
-        self.run().clock.wait_for_phase(RunPhase::Measuring).await;
+        self.advance_phase(RemoteAgentPhase::SetUp);
+        self.run().clock.wait_for_phase(ServiceRunPhase::Measuring).await;
         self.scheduler.run_all().await?;
-        self.advance_phase(AgentPhase::Done);
+        self.advance_phase(RemoteAgentPhase::Done);
         pending().await
     }
 
     /// Sends all that is due as one batch, which ends with `last` so that the controller knows the rest before that.
-    fn send_reports(&self, last: impl IntoIterator<Item = AgentReport>) {
+    fn send_reports(&self, last: impl IntoIterator<Item = AgentToControllerMessage>) {
         let mut reports = self.link.outbox.take_pending();
         for (node, reported) in self.nodes().iter().zip(&mut *self.reported_states.borrow_mut()) {
             let state = node.current_state();
             if reported.replace(state) != Some(state) {
-                reports.push(AgentReport::NodeState(node.index, state));
+                reports.push(AgentToControllerMessage::NodeState(node.index, state));
             }
         }
-        reports.extend(self.run().take_announcements().into_iter().map(AgentReport::Announcement));
+        reports.extend(self.run().take_announcements().into_iter().map(AgentToControllerMessage::Announcement));
         reports.extend(last);
         if !reports.is_empty() {
             self.link.channel.send(&reports);
         }
     }
 
-    fn advance_phase(&self, phase: AgentPhase) {
+    fn advance_phase(&self, phase: RemoteAgentPhase) {
         self.phase.send_modify(|current| *current = phase.max(*current));
     }
 
-    async fn wait_for_phase(&self, phase: AgentPhase) {
+    async fn wait_for_phase(&self, phase: RemoteAgentPhase) {
         // Waiting fails only without a sender, and `self` holds that.
         let _ = self.phase.subscribe().wait_for(|current| *current >= phase).await;
     }
@@ -181,22 +183,22 @@ impl RemoteAgent {
         match message {
             ControllerMessage::EnterPhase(phase) => self.run().clock.enter_phase(phase),
             ControllerMessage::FirstFaultFired => self.run().firings.note_remote_firing(),
-            ControllerMessage::Stop => self.advance_phase(AgentPhase::Stopped),
+            ControllerMessage::Stop => self.advance_phase(RemoteAgentPhase::Stopped),
             ControllerMessage::Request(id, request) => {
                 let agent = self.clone();
                 tokio::task::spawn_local(async move {
                     let reply = agent.handle_request(request).await.map_err(|error| format!("{error:#}"));
-                    agent.send_reports(Some(AgentReport::Reply(id, reply)));
+                    agent.send_reports(Some(AgentToControllerMessage::Reply(id, reply)));
                 });
             }
         }
     }
 
     async fn handle_request(&self, request: RemoteAgentRequest) -> Result<Value> {
-        self.wait_for_phase(AgentPhase::SetUp).await;
+        self.wait_for_phase(RemoteAgentPhase::SetUp).await;
         let injector = &self.scheduler.injector;
         Ok(match request {
-            RemoteAgentRequest::ReadClock => json!(ClockReading::now(self.run())),
+            RemoteAgentRequest::ReadClock => json!(AgentClockReading::now(self.run())),
             RemoteAgentRequest::Flush => Value::Null,
             RemoteAgentRequest::StartNode(node) => self.nodes().start_and_wait(node).await?.into(),
             RemoteAgentRequest::StartNodeForFault { host, may_fail } => {
@@ -215,7 +217,7 @@ impl RemoteAgent {
             }
             RemoteAgentRequest::SetLinkRule(id, rule) => injector.set_local_link_rule(id, rule)?.into(),
             RemoteAgentRequest::Finish => {
-                self.wait_for_phase(AgentPhase::Done).await;
+                self.wait_for_phase(RemoteAgentPhase::Done).await;
                 restart_check::wait_for_restarts(self.run(), self.nodes()).await;
                 self.nodes().record_notes();
                 injector.network.note_overflow(&self.run().recorder);
@@ -238,15 +240,15 @@ impl RemoteAgent {
         run.set_measurement_start(start);
         tokio::task::spawn_local(async move {
             sleep_until(start).await;
-            run.clock.enter_phase(RunPhase::Measuring);
+            run.clock.enter_phase(ServiceRunPhase::Measuring);
         });
     }
 
     /// Applies or undoes a hit of one of the controller's faults, and returns the evidence.
     async fn execute_step(
         &self,
-        id: HostFaultId,
-        fault: &Fault,
+        id: HostFaultFiringId,
+        fault: &ServiceFaultSpec,
         plan: PlannedHostFault,
         step: ApplyOrUndo,
     ) -> Result<String> {

@@ -2,10 +2,10 @@
 //! batch. The rest are spooled to a temporary file until the end of the run, so that they do not load the network.
 
 use crate::file::ExperimentVariant;
-use crate::trigger_placement::RecordForwardingFilter;
-use crate::wire::AgentReport;
+use crate::trigger_placement::AgentImmediateSendFilter;
+use crate::wire::AgentToControllerMessage;
 use anyhow::{Context, Result};
-use results::service::ExperimentRecord;
+use results::service::ServiceEventRecord;
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
@@ -17,29 +17,29 @@ const SPOOL_ERROR: &str = "cannot keep samples and logs in the temporary directo
 
 /// A remote agent's queue of reports for the controller. It can be cloned, and filled from any thread.
 #[derive(Clone)]
-pub struct AgentOutbox(Arc<Mutex<OutboxQueues>>);
+pub struct RemoteAgentOutbox(Arc<Mutex<AgentOutboxQueues>>);
 
 /// The reports that a remote agent holds: those for the next batch, and those in its spool file.
-struct OutboxQueues {
-    filter: RecordForwardingFilter,
+struct AgentOutboxQueues {
+    filter: AgentImmediateSendFilter,
     host_indices: FxHashMap<String, usize>,
-    pending: Vec<AgentReport>,
+    pending: Vec<AgentToControllerMessage>,
     spool_writer: BufWriter<File>,
     spool_reader: BufReader<File>,
 }
 
 /// Some of the records that a remote agent has spooled, to be sent in one batch.
-pub struct SpooledPage {
-    pub reports: Vec<AgentReport>,
+pub struct SpooledAgentReportBatch {
+    pub reports: Vec<AgentToControllerMessage>,
     /// Whether more records may follow in the spool.
     pub is_full: bool,
 }
 
-impl AgentOutbox {
+impl RemoteAgentOutbox {
     pub fn new(variant: &ExperimentVariant) -> Result<Self> {
         let spool = tempfile::NamedTempFile::new()?;
-        Ok(Self(Arc::new(Mutex::new(OutboxQueues {
-            filter: RecordForwardingFilter::for_variant(variant)?,
+        Ok(Self(Arc::new(Mutex::new(AgentOutboxQueues {
+            filter: AgentImmediateSendFilter::for_variant(variant)?,
             host_indices: variant.layout.hosts.iter().map(|host| host.name.clone()).zip(0..).collect(),
             pending: Vec::new(),
             spool_writer: BufWriter::new(spool.reopen()?),
@@ -47,15 +47,15 @@ impl AgentOutbox {
         }))))
     }
 
-    fn lock(&self) -> MutexGuard<'_, OutboxQueues> {
+    fn lock(&self) -> MutexGuard<'_, AgentOutboxQueues> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// OutboxQueues or spools a record of the run. If it cannot be spooled, the controller is told that the run has failed.
-    pub fn add_record(&self, record: &ExperimentRecord) {
+    pub fn add_record(&self, record: &ServiceEventRecord) {
         let mut queues = self.lock();
         if let Err(error) = queues.add_record(record) {
-            queues.pending.push(AgentReport::Failed(format!("{error:#}")));
+            queues.pending.push(AgentToControllerMessage::Failed(format!("{error:#}")));
         }
     }
 
@@ -63,36 +63,43 @@ impl AgentOutbox {
     pub fn add_if_awaited(&self, node: usize, line: &str) {
         let mut queues = self.lock();
         if queues.filter.log_patterns.is_match(line) {
-            queues.pending.push(AgentReport::MatchedLogLine(node, line.into()));
+            queues.pending.push(AgentToControllerMessage::MatchedLogLine(node, line.into()));
         }
     }
 
     /// Removes and returns the reports for the next batch.
-    pub fn take_pending(&self) -> Vec<AgentReport> {
+    pub fn take_pending(&self) -> Vec<AgentToControllerMessage> {
         std::mem::take(&mut self.lock().pending)
     }
 
     /// Reads the next page from the spool.
-    pub fn next_spooled_page(&self) -> Result<SpooledPage> {
+    pub fn next_spooled_page(&self) -> Result<SpooledAgentReportBatch> {
         self.lock().next_spooled_page().context(SPOOL_ERROR)
     }
 }
 
-impl OutboxQueues {
-    fn add_record(&mut self, record: &ExperimentRecord) -> Result<()> {
+impl AgentOutboxQueues {
+    fn add_record(&mut self, record: &ServiceEventRecord) -> Result<()> {
         // Times are rounded to microseconds, which are shorter in JSON.
         let round = |seconds: f64| (seconds * 1e6).round() / 1e6;
         let (report, is_urgent) = match record {
-            ExperimentRecord::Sample { time_s, node, sensor, value } => (
-                AgentReport::Sample(round(*time_s), self.host_indices[&**node], sensor.to_string(), *value),
+            ServiceEventRecord::Sample { time_s, node, sensor, value } => (
+                AgentToControllerMessage::Sample(
+                    round(*time_s),
+                    self.host_indices[&**node],
+                    sensor.to_string(),
+                    *value,
+                ),
                 self.filter.sensors.iter().any(|name| *name == **sensor),
             ),
-            ExperimentRecord::Log { time_s, node, line } => (
-                AgentReport::Log(round(*time_s), self.host_indices[&**node], line.clone()),
+            ServiceEventRecord::Log { time_s, node, line } => (
+                AgentToControllerMessage::Log(round(*time_s), self.host_indices[&**node], line.clone()),
                 self.filter.forwards_all_logs,
             ),
-            ExperimentRecord::Fault(row) => (AgentReport::FaultRow(row.clone().into()), true),
-            ExperimentRecord::Note { text, fails } => (AgentReport::Note { text: text.clone(), fails: *fails }, true),
+            ServiceEventRecord::Fault(row) => (AgentToControllerMessage::FaultRow(row.clone().into()), true),
+            ServiceEventRecord::Note { text, fails } => {
+                (AgentToControllerMessage::Note { text: text.clone(), fails: *fails }, true)
+            }
             // All other records are the controller's own to make.
             _ => return Ok(()),
         };
@@ -103,7 +110,7 @@ impl OutboxQueues {
         channel::send(&mut self.spool_writer, &report).context(SPOOL_ERROR)
     }
 
-    fn next_spooled_page(&mut self) -> io::Result<SpooledPage> {
+    fn next_spooled_page(&mut self) -> io::Result<SpooledAgentReportBatch> {
         self.spool_writer.flush()?;
         let mut reports = Vec::new();
         let mut page_bytes = 0;
@@ -114,6 +121,6 @@ impl OutboxQueues {
             let Some(report) = channel::decode(&line)? else { break };
             reports.push(report);
         }
-        Ok(SpooledPage { reports, is_full: page_bytes >= PAGE_BYTES })
+        Ok(SpooledAgentReportBatch { reports, is_full: page_bytes >= PAGE_BYTES })
     }
 }

@@ -1,13 +1,14 @@
 //! The controller's view of one remote agent. The states of the agent's nodes are mirrored on the controller, so that
 //! the rest of the run sees local and remote nodes alike.
 
-use crate::nodes::{NodeExitBeforeAnyFault, NodeSet, NodeState};
-use crate::run::{RunPhase, RunState};
+use crate::nodes::{NodeExitBeforeAnyFault, NodeLifecycleState, RunNodeHandles};
+use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::wire::{
-    AgentChannel, AgentReport, ChannelTrafficStats, ClockReading, ControllerMessage, RemoteAgentRequest,
+    AgentChannelTrafficStats, AgentClockReading, AgentToControllerMessage, ControllerMessage, RemoteAgentChannel,
+    RemoteAgentRequest,
 };
 use anyhow::{Result, anyhow};
-use results::service::{ExperimentRecord, FaultRecord, RemoteHostRecord};
+use results::service::{RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord};
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,7 +21,7 @@ use tokio::sync::{oneshot, watch};
 const CLOCK_SAMPLES: usize = 8;
 
 /// The connection to a remote agent that has been started, with what is known of its machine.
-pub struct AgentConnection {
+pub struct RemoteAgentConnection {
     /// The machine's number, from 1.
     pub machine: usize,
     pub name: String,
@@ -47,15 +48,15 @@ pub struct RemoteAgentHandle {
     memory: u64,
     /// The real one-way delay from the controller to the agent.
     delay: Duration,
-    pub channel: AgentChannel,
+    pub channel: RemoteAgentChannel,
     next_request_id: Cell<u64>,
     pending_replies: RefCell<FxHashMap<u64, oneshot::Sender<Result<Value, String>>>>,
     /// The offset of the agent's clocks at the start of the run.
     pub clock_offset: Cell<Option<AgentClockOffset>>,
     /// How much the agent's clock has gained by the end of the run.
     clock_drift_s: Cell<Option<f64>>,
-    traffic_before_measurement: OnceCell<ChannelTrafficStats>,
-    traffic_after_measurement: OnceCell<ChannelTrafficStats>,
+    traffic_before_measurement: OnceCell<AgentChannelTrafficStats>,
+    traffic_after_measurement: OnceCell<AgentChannelTrafficStats>,
     /// The run's id for each of the agent's own firings, by the agent's id.
     firing_ids: RefCell<FxHashMap<u64, u64>>,
     /// Why the run cannot go on, if the agent has reported that.
@@ -65,15 +66,15 @@ pub struct RemoteAgentHandle {
 }
 
 impl RemoteAgentHandle {
-    pub fn new(connection: AgentConnection, delay: Duration, heartbeat_timeout: Duration) -> Self {
-        let AgentConnection { machine, name, socket, cores, memory } = connection;
+    pub fn new(connection: RemoteAgentConnection, delay: Duration, heartbeat_timeout: Duration) -> Self {
+        let RemoteAgentConnection { machine, name, socket, cores, memory } = connection;
         Self {
             name,
             machine,
             cores,
             memory,
             delay,
-            channel: AgentChannel::new(socket, heartbeat_timeout),
+            channel: RemoteAgentChannel::new(socket, heartbeat_timeout),
             next_request_id: Cell::new(0),
             pending_replies: RefCell::default(),
             clock_offset: Cell::new(None),
@@ -109,11 +110,11 @@ impl RemoteAgentHandle {
 
     /// Measures the offset of the agent's clocks, as NTP does: a reading counts as made halfway through its round
     /// trip.
-    pub async fn measure_clock_offset(&self, run: &RunState) -> Result<AgentClockOffset> {
+    pub async fn measure_clock_offset(&self, run: &ExperimentRunContext) -> Result<AgentClockOffset> {
         let mut best = AgentClockOffset { uncertainty_s: f64::MAX, ..AgentClockOffset::default() };
         for _ in 0..CLOCK_SAMPLES {
-            let sent = ClockReading::now(run);
-            let remote: ClockReading = self.request(RemoteAgentRequest::ReadClock).await?;
+            let sent = AgentClockReading::now(run);
+            let remote: AgentClockReading = self.request(RemoteAgentRequest::ReadClock).await?;
             let one_way_s = (run.clock.uptime_s() - sent.uptime_s) / 2.0;
             if one_way_s < best.uncertainty_s {
                 best = AgentClockOffset {
@@ -127,39 +128,49 @@ impl RemoteAgentHandle {
     }
 
     /// Acts on one batch of the agent's reports. Early exits are returned, since judging them takes all agents.
-    pub fn handle_reports(&self, nodes: &NodeSet, reports: Vec<AgentReport>) -> Vec<NodeExitBeforeAnyFault> {
+    pub fn handle_reports(
+        &self,
+        nodes: &RunNodeHandles,
+        reports: Vec<AgentToControllerMessage>,
+    ) -> Vec<NodeExitBeforeAnyFault> {
         let run = &nodes.run;
         let ahead_s = self.clock_offset.get().map_or(0.0, |offset| offset.uptime_s);
         let mut records = Vec::new();
         let mut early_exits = Vec::new();
         for report in reports {
             match report {
-                AgentReport::Reply(id, reply) => {
+                AgentToControllerMessage::Reply(id, reply) => {
                     if let Some(requester) = self.pending_replies.borrow_mut().remove(&id) {
                         // The requester may have stopped waiting.
                         let _ = requester.send(reply);
                     }
                 }
-                AgentReport::NodeState(node, state) => mirror_node_state(nodes, node, state),
-                AgentReport::Sample(uptime_s, node, sensor, value) => records.push(ExperimentRecord::Sample {
-                    time_s: uptime_s - ahead_s,
-                    node: nodes[node].name.clone(),
-                    sensor: sensor.into(),
-                    value,
-                }),
-                AgentReport::Log(uptime_s, node, line) => {
-                    let node = nodes[node].name.clone();
-                    records.push(ExperimentRecord::Log { time_s: uptime_s - ahead_s, node, line });
+                AgentToControllerMessage::NodeState(node, state) => mirror_node_state(nodes, node, state),
+                AgentToControllerMessage::Sample(uptime_s, node, sensor, value) => {
+                    records.push(ServiceEventRecord::Sample {
+                        time_s: uptime_s - ahead_s,
+                        node: nodes[node].name.clone(),
+                        sensor: sensor.into(),
+                        value,
+                    })
                 }
-                AgentReport::MatchedLogLine(node, line) => nodes.notify_log_watchers(node, &line),
-                AgentReport::FaultRow(row) => records.push(ExperimentRecord::Fault(self.adopt_fault_row(run, *row))),
-                AgentReport::Note { text, fails } => records.push(ExperimentRecord::Note { text, fails }),
-                AgentReport::Announcement(line) => run.relay_announcement(line),
-                AgentReport::EarlyExit { time_s, message } => {
+                AgentToControllerMessage::Log(uptime_s, node, line) => {
+                    let node = nodes[node].name.clone();
+                    records.push(ServiceEventRecord::Log { time_s: uptime_s - ahead_s, node, line });
+                }
+                AgentToControllerMessage::MatchedLogLine(node, line) => nodes.notify_log_watchers(node, &line),
+                AgentToControllerMessage::FaultRow(row) => {
+                    records.push(ServiceEventRecord::Fault(self.adopt_fault_row(run, *row)))
+                }
+                AgentToControllerMessage::Note { text, fails } => {
+                    records.push(ServiceEventRecord::Note { text, fails })
+                }
+                AgentToControllerMessage::Announcement(line) => run.relay_announcement(line),
+                AgentToControllerMessage::EarlyExit { time_s, message } => {
                     early_exits
                         .push(NodeExitBeforeAnyFault { time_s, message: format!("on {}: {message}", self.name) });
                 }
-                AgentReport::Failed(reason) => {
+                AgentToControllerMessage::Failed(reason) => {
                     let message = format!("on {}: {reason}", self.name);
                     self.failure.set(Some(message.clone()));
                     run.fail(anyhow!(message));
@@ -171,14 +182,14 @@ impl RemoteAgentHandle {
     }
 
     /// Gives the row of a fault that the agent has fired an id of the whole run, and says where it was fired.
-    fn adopt_fault_row(&self, run: &RunState, row: FaultRecord) -> FaultRecord {
+    fn adopt_fault_row(&self, run: &ExperimentRunContext, row: ServiceFaultRecord) -> ServiceFaultRecord {
         let id = *self.firing_ids.borrow_mut().entry(row.id).or_insert_with(|| run.firings.next_id());
         let evidence = row.evidence.map(|evidence| format!("{evidence}; fired on {}", self.name));
-        FaultRecord { id, evidence, ..row }
+        ServiceFaultRecord { id, evidence, ..row }
     }
 
     /// Fetches the samples and logs that the agent has kept, and measures how far its clock has drifted.
-    pub async fn fetch_results(&self, run: &RunState) -> Result<()> {
+    pub async fn fetch_results(&self, run: &ExperimentRunContext) -> Result<()> {
         while self.request::<bool>(RemoteAgentRequest::FetchSpooled).await? {}
         let last = self.measure_clock_offset(run).await?;
         self.clock_drift_s.set(self.clock_offset.get().map(|first| last.uptime_s - first.uptime_s));
@@ -186,8 +197,8 @@ impl RemoteAgentHandle {
     }
 
     /// Remembers the channel's traffic as the run enters a phase, to find the traffic during the measured time.
-    pub fn snapshot_traffic(&self, phase: RunPhase) {
-        let snapshot = if phase > RunPhase::Measuring {
+    pub fn snapshot_traffic(&self, phase: ServiceRunPhase) {
+        let snapshot = if phase > ServiceRunPhase::Measuring {
             &self.traffic_after_measurement
         } else {
             &self.traffic_before_measurement
@@ -196,17 +207,17 @@ impl RemoteAgentHandle {
     }
 
     /// Lists the nodes on the agent's machine.
-    pub fn node_names(&self, run: &RunState) -> String {
+    pub fn node_names(&self, run: &ExperimentRunContext) -> String {
         let nodes = run.layout().nodes().iter().filter(|node| node.machine == self.machine);
         nodes.map(|node| &*node.name).collect::<Vec<_>>().join(", ")
     }
 
     /// Records the agent's machine in the results.
-    pub fn record_machine(&self, run: &RunState) {
+    pub fn record_machine(&self, run: &ExperimentRunContext) {
         let millis = |seconds: f64| 1e3 * seconds;
         let offset = self.clock_offset.get();
         let traffic = self.traffic_before_measurement.get().zip(self.traffic_after_measurement.get());
-        run.recorder.record(ExperimentRecord::RemoteHost(RemoteHostRecord {
+        run.recorder.record(ServiceEventRecord::RemoteHost(RemoteHostRecord {
             name: self.name.clone(),
             nodes: self.node_names(run),
             cores: self.cores,
@@ -224,7 +235,7 @@ impl RemoteAgentHandle {
 }
 
 /// Takes over the state of a remote node, and tells the workload whether to use the node.
-fn mirror_node_state(nodes: &NodeSet, node: usize, state: NodeState) {
+fn mirror_node_state(nodes: &RunNodeHandles, node: usize, state: NodeLifecycleState) {
     let workload = &nodes.run.workload;
     let was_ready = nodes[node].state.send_replace(state).is_ready;
     // A node that joins gets operations only once it is ready.

@@ -2,11 +2,11 @@
 //! and a real network that drops frames.
 
 use super::agent_handle::RemoteAgentHandle;
-use crate::run::RunState;
-use crate::wire::{ConnectionSilence, RemoteAgentRequest};
+use crate::run::ExperimentRunContext;
+use crate::wire::{AgentChannelSilence, RemoteAgentRequest};
 use anyhow::{Result, bail};
 use futures_util::future::try_join_all;
-use network::{FrameLossReport, FrameTunnel, SentFrameCount};
+use network::{EthernetFrameTunnel, RealNetworkLossReport, TunnelSentFrameCount};
 use serde::de::DeserializeOwned;
 use spec::layout::CONTROLLER;
 use std::cell::OnceCell;
@@ -21,7 +21,7 @@ const SILENCE_WARNING_THRESHOLD: Duration = Duration::from_secs(2);
 pub type AgentsByMachine = BTreeMap<usize, RemoteAgentHandle>;
 
 /// The measured time at an instant, in seconds. It is 0 before the measured time has begun.
-fn measured_s_at(run: &RunState, instant: Instant) -> f64 {
+fn measured_s_at(run: &ExperimentRunContext, instant: Instant) -> f64 {
     if !run.clock.has_measurement_begun() {
         return 0.0;
     }
@@ -29,8 +29,8 @@ fn measured_s_at(run: &RunState, instant: Instant) -> f64 {
 }
 
 /// Leaves a note in the results if the agent has been silent for long, without being lost.
-pub fn note_silence(run: &RunState, agent: &RemoteAgentHandle) {
-    let Some(ConnectionSilence { length, ended_at }) = agent.channel.longest_silence.get() else { return };
+pub fn note_silence(run: &ExperimentRunContext, agent: &RemoteAgentHandle) {
+    let Some(AgentChannelSilence { length, ended_at }) = agent.channel.longest_silence.get() else { return };
     if length > SILENCE_WARNING_THRESHOLD {
         run.recorder.note(format!(
             "Nothing was heard from the host {} for {length:.1?}, until {:.1} s. What went wrong in that time may be \
@@ -43,9 +43,9 @@ pub fn note_silence(run: &RunState, agent: &RemoteAgentHandle) {
 
 /// Remembers the first loss of a machine, which explains whatever else goes wrong in the run.
 #[derive(Default)]
-pub struct FirstMachineLoss(OnceCell<String>);
+pub struct FirstRemoteHostFailure(OnceCell<String>);
 
-impl FirstMachineLoss {
+impl FirstRemoteHostFailure {
     /// Fails with the message of the first loss, if there has been one.
     pub fn check(&self) -> Result<()> {
         match self.0.get() {
@@ -55,7 +55,7 @@ impl FirstMachineLoss {
     }
 
     /// Records that an agent has been lost since an instant.
-    pub fn mark_lost(&self, run: &RunState, agent: &RemoteAgentHandle, since: Instant, how: &str) {
+    pub fn mark_lost(&self, run: &ExperimentRunContext, agent: &RemoteAgentHandle, since: Instant, how: &str) {
         let time_s = measured_s_at(run, since);
         agent.lost_at_s.send_replace(Some(time_s));
         // An agent that gives up has reported why.
@@ -75,9 +75,9 @@ impl FirstMachineLoss {
     /// outages, the machine that was involved in most of them counts as lost.
     pub async fn check_frame_loss(
         &self,
-        run: &RunState,
+        run: &ExperimentRunContext,
         agents: &AgentsByMachine,
-        tunnel: &dyn FrameTunnel,
+        tunnel: &dyn EthernetFrameTunnel,
     ) -> Result<()> {
         let losses = count_lost_frames(agents, tunnel).await?;
         let frames: u64 = losses.values().map(|loss| loss.frames).sum();
@@ -86,7 +86,7 @@ impl FirstMachineLoss {
                 .note(format!("The real network between the hosts lost {frames} frames that no fault asked for."));
         }
         if self.0.get().is_none()
-            && let Some((machine, RealNetworkOutage { age, peer })) = worst_outage(&losses)
+            && let Some((machine, UnplannedNetworkOutage { age, peer })) = worst_outage(&losses)
         {
             let peer = agents.get(&peer).map_or("this machine", |agent| &agent.name);
             let how = format!("the real network between it and {peer} let no UDP through for a time");
@@ -113,10 +113,10 @@ async fn request_reachable<T: DeserializeOwned>(
 /// Finds the frames that each machine, including the controller, should have received and has not.
 async fn count_lost_frames(
     agents: &AgentsByMachine,
-    tunnel: &dyn FrameTunnel,
-) -> Result<BTreeMap<usize, FrameLossReport>> {
+    tunnel: &dyn EthernetFrameTunnel,
+) -> Result<BTreeMap<usize, RealNetworkLossReport>> {
     let sent_by_controller = tunnel.sent_frames();
-    let mut sent: BTreeMap<_, BTreeMap<usize, SentFrameCount>> =
+    let mut sent: BTreeMap<_, BTreeMap<usize, TunnelSentFrameCount>> =
         request_reachable(agents, |_| RemoteAgentRequest::CountSentFrames).await?;
     sent.insert(CONTROLLER, sent_by_controller);
     let sent_to =
@@ -128,19 +128,19 @@ async fn count_lost_frames(
 
 /// A period in which the real network let nothing through between a machine and one of its peers.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct RealNetworkOutage {
+struct UnplannedNetworkOutage {
     /// How long ago the outage began.
     age: Duration,
     peer: usize,
 }
 
 /// The agent's machine that was involved in most outages, with the earliest of them.
-fn worst_outage(losses: &BTreeMap<usize, FrameLossReport>) -> Option<(usize, RealNetworkOutage)> {
-    let mut outages = BTreeMap::<usize, Vec<RealNetworkOutage>>::new();
+fn worst_outage(losses: &BTreeMap<usize, RealNetworkLossReport>) -> Option<(usize, UnplannedNetworkOutage)> {
+    let mut outages = BTreeMap::<usize, Vec<UnplannedNetworkOutage>>::new();
     for (&receiver, loss) in losses {
         for &(sender, age) in &loss.outages {
-            outages.entry(sender).or_default().push(RealNetworkOutage { age, peer: receiver });
-            outages.entry(receiver).or_default().push(RealNetworkOutage { age, peer: sender });
+            outages.entry(sender).or_default().push(UnplannedNetworkOutage { age, peer: receiver });
+            outages.entry(receiver).or_default().push(UnplannedNetworkOutage { age, peer: sender });
         }
     }
     outages.remove(&CONTROLLER);

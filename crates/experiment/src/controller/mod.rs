@@ -4,5 +4,5 @@ mod agent_handle;
 mod host_failures;
 mod pool;
 
-pub use agent_handle::AgentConnection;
-pub use pool::{AgentPool, DeployedAgents};
+pub use agent_handle::RemoteAgentConnection;
+pub use pool::{DeployedAgents, RemoteAgentPool};

@@ -1,18 +1,18 @@
 //! What the controller does with all remote agents together.
 
-use super::agent_handle::{AgentConnection, RemoteAgentHandle};
-use super::host_failures::{self, AgentsByMachine, FirstMachineLoss};
+use super::agent_handle::{RemoteAgentConnection, RemoteAgentHandle};
+use super::host_failures::{self, AgentsByMachine, FirstRemoteHostFailure};
 use crate::file::{ExperimentFile, ExperimentVariant};
-use crate::nodes::{NodeExitBeforeAnyFault, NodeSet};
-use crate::run::{RunPhase, RunState};
+use crate::nodes::{NodeExitBeforeAnyFault, RunNodeHandles};
+use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::wire::{AgentAssignment, ControllerMessage, RemoteAgentRequest};
 use anyhow::{Result, anyhow, ensure};
-use faults::HostFaultId;
+use faults::HostFaultFiringId;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
-use network::{FrameTunnel, LinkFaultRule};
+use network::{EthernetFrameTunnel, LinkFaultRule};
 use serde::de::DeserializeOwned;
-use spec::layout::{CONTROLLER, HostLayout};
+use spec::layout::{CONTROLLER, ExperimentHostList};
 use std::collections::BTreeMap;
 use std::io::{PipeReader, Read};
 use std::rc::Rc;
@@ -28,27 +28,27 @@ const START_MARGIN: Duration = Duration::from_millis(50);
 
 /// The remote agents that have been started for a run, and the placement of the hosts on their machines.
 pub struct DeployedAgents {
-    pub agents: Vec<AgentConnection>,
+    pub agents: Vec<RemoteAgentConnection>,
     /// The number of the machine that each host of the layout is on.
     pub placement: Vec<usize>,
     /// The real one-way delays, by the sending and then the receiving machine.
     pub delays: Vec<Vec<Duration>>,
-    pub tunnel: Arc<dyn FrameTunnel>,
+    pub tunnel: Arc<dyn EthernetFrameTunnel>,
     /// Notes about the deployment, for the results.
     pub notes: Vec<String>,
 }
 
 /// The controller's connections to all remote agents of a run.
-pub struct AgentPool {
-    pub tunnel: Arc<dyn FrameTunnel>,
+pub struct RemoteAgentPool {
+    pub tunnel: Arc<dyn EthernetFrameTunnel>,
     agents: AgentsByMachine,
-    testbed_failure: FirstMachineLoss,
+    testbed_failure: FirstRemoteHostFailure,
     notes: Vec<String>,
     /// The pipe that gets a byte when the user interrupts the run.
     interrupt_pipe: PipeReader,
 }
 
-impl AgentPool {
+impl RemoteAgentPool {
     /// Queues each agent's assignment. The variant's layout must have its machines assigned.
     pub fn new(
         deployed: DeployedAgents,
@@ -74,11 +74,15 @@ impl AgentPool {
         }
         let network = variant.experiment.network.as_ref();
         notes.extend(network::excess_delay_warning(network, &variant.layout, seed, &delays));
-        Self { tunnel, agents, testbed_failure: FirstMachineLoss::default(), notes, interrupt_pipe }
+        Self { tunnel, agents, testbed_failure: FirstRemoteHostFailure::default(), notes, interrupt_pipe }
     }
 
     /// Handles the agents' reports while `phases` runs, and then fetches their results, however the run has ended.
-    pub async fn serve(self: &Rc<Self>, nodes: &Rc<NodeSet>, phases: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn serve(
+        self: &Rc<Self>,
+        nodes: &Rc<RunNodeHandles>,
+        phases: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         let run = &nodes.run;
         for &machine in self.agents.keys() {
             run.spawn(self.clone().listen_until_lost(machine, nodes.clone()));
@@ -92,7 +96,7 @@ impl AgentPool {
             _ = interrupted => Err(anyhow!("")),
         };
         for agent in self.agents.values() {
-            agent.snapshot_traffic(RunPhase::Recovering);
+            agent.snapshot_traffic(ServiceRunPhase::Recovering);
             agent.channel.send(&ControllerMessage::Stop);
             host_failures::note_silence(run, agent);
         }
@@ -110,7 +114,7 @@ impl AgentPool {
     }
 
     /// Handles one agent's reports. It returns only when the agent is lost, with an error that says how.
-    async fn listen_until_lost(self: Rc<Self>, machine: usize, nodes: Rc<NodeSet>) -> Result<()> {
+    async fn listen_until_lost(self: Rc<Self>, machine: usize, nodes: Rc<RunNodeHandles>) -> Result<()> {
         let run = &nodes.run;
         let agent = &self.agents[&machine];
         let on_reports = |reports| {
@@ -127,7 +131,7 @@ impl AgentPool {
     /// than the news of it.
     async fn fail_unless_fault_came_first(
         self: Rc<Self>,
-        run: Rc<RunState>,
+        run: Rc<ExperimentRunContext>,
         exit: NodeExitBeforeAnyFault,
     ) -> Result<()> {
         self.request_all(|| RemoteAgentRequest::Flush).await?;
@@ -139,7 +143,7 @@ impl AgentPool {
     }
 
     /// Waits until all agents have set up their hosts, and measures their clocks. It also records where the nodes are.
-    pub async fn sync_clocks(&self, run: &RunState) -> Result<()> {
+    pub async fn sync_clocks(&self, run: &ExperimentRunContext) -> Result<()> {
         for note in &self.notes {
             run.recorder.note(note.clone());
         }
@@ -154,7 +158,7 @@ impl AgentPool {
     }
 
     /// The agent that runs a host, unless the host is on the controller.
-    pub fn agent_of(&self, host: usize, layout: &HostLayout) -> Option<&RemoteAgentHandle> {
+    pub fn agent_of(&self, host: usize, layout: &ExperimentHostList) -> Option<&RemoteAgentHandle> {
         let machine = layout.hosts[host].machine;
         (machine != CONTROLLER).then(|| &self.agents[&machine])
     }
@@ -170,7 +174,7 @@ impl AgentPool {
 
     /// Agrees with all agents on one instant, a little ahead, at which the measured time begins. It returns that
     /// instant once it has come.
-    pub async fn start_measurement(&self, run: &RunState) -> Result<Instant> {
+    pub async fn start_measurement(&self, run: &ExperimentRunContext) -> Result<Instant> {
         let asked_at = Instant::now();
         self.request_all(|| RemoteAgentRequest::Flush).await?;
         let lead = START_MARGIN + 2 * asked_at.elapsed();
@@ -186,11 +190,11 @@ impl AgentPool {
     }
 
     /// Tells all agents that the run has entered a phase.
-    pub fn enter_phase(&self, phase: RunPhase) {
+    pub fn enter_phase(&self, phase: ServiceRunPhase) {
         for agent in self.agents.values() {
             agent.snapshot_traffic(phase);
             agent.channel.send(&ControllerMessage::EnterPhase(phase));
-            if phase == RunPhase::Measuring {
+            if phase == ServiceRunPhase::Measuring {
                 // A silence before the measured time does not affect the results.
                 agent.channel.longest_silence.take();
             }
@@ -208,8 +212,8 @@ impl AgentPool {
     /// so each gets only the paths that start there. Returns how many frames those paths have carried.
     pub async fn set_link_rule(
         &self,
-        layout: &HostLayout,
-        id: HostFaultId,
+        layout: &ExperimentHostList,
+        id: HostFaultFiringId,
         rule: &LinkFaultRule,
         is_active: bool,
     ) -> Result<u64> {

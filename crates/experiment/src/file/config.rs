@@ -1,16 +1,16 @@
 //! The tables and keys of an experiment file. Editors show these doc comments to users, through the JSON Schema.
 
 use super::hosts::RemoteHostsConfig;
-use faults::{Fault, FaultKind, FaultOrigin, FaultloadSchedule, ProxiedPorts, ServiceEndpoint};
+use faults::{FaultOrigin, ProxiedPorts, ServiceEndpoint, ServiceFaultKind, ServiceFaultSpec, WeightedFaultSchedule};
 use indexmap::IndexMap;
-use network::{LinkConditions, NetworkConfig};
+use network::{EmulatedNetworkConfig, LinkConditions};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use spec::layout::{HostLayout, WorkloadHost};
+use spec::layout::{ExperimentHostList, WorkloadHost};
 use spec::values::{ConfigDuration, ScalarValue, StringList};
-use spec::{ConfigError, ConfigTable, NodeGroup};
+use spec::{ConfigError, ConfigTable, NodeGroupConfig};
 use std::time::Duration;
-use workload::Workload;
+use workload::WorkloadConfig;
 
 /// A faultload experiment: a service made of nodes, or a campaign on one program or machine.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -39,17 +39,17 @@ pub struct ExperimentConfig {
     pub compose: StringList,
     /// The groups of nodes that make up the service.
     #[serde(default)]
-    pub nodes: IndexMap<String, NodeGroup>,
+    pub nodes: IndexMap<String, NodeGroupConfig>,
     pub hosts: Option<RemoteHostsConfig>,
-    pub network: Option<NetworkConfig>,
-    pub workload: Option<Workload>,
+    pub network: Option<EmulatedNetworkConfig>,
+    pub workload: Option<WorkloadConfig>,
     /// The user's own measurements of each node, by the name of their column in the `nodes` view.
     #[serde(default)]
     pub sensors: IndexMap<String, SensorConfig>,
     /// The faults to inject, each with its kind, target and trigger.
     #[serde(default)]
     #[schemars(skip_serializing_if = "Vec::is_empty")]
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ServiceFaultSpec>,
     /// The Debian packages that the experiment needs, each with a program or file that shows that it is installed.
     #[serde(default)]
     pub needs: IndexMap<String, String>,
@@ -58,7 +58,7 @@ pub struct ExperimentConfig {
     #[serde(default)]
     pub measures: IndexMap<String, String>,
     /// The time slots in which the faults that have a `weight` fire.
-    pub faultload: Option<FaultloadSchedule>,
+    pub faultload: Option<WeightedFaultSchedule>,
     /// Devices of this machine that the nodes get besides the harmless ones, such as "/dev/ttyUSB0".
     #[serde(default)]
     pub devices: StringList,
@@ -125,7 +125,7 @@ pub fn schema() -> serde_json::Value {
 
 /// Every value that a fault's `kind` can have.
 pub fn fault_kind_names() -> impl Iterator<Item = &'static str> {
-    FaultKind::NAMES.iter().copied()
+    ServiceFaultKind::NAMES.iter().copied()
 }
 
 impl ExperimentConfig {
@@ -134,18 +134,18 @@ impl ExperimentConfig {
         let fault_tables = root.remove_tables("faults")?;
         let workload_table = root.remove_table("workload")?;
         let mut config: Self = root.deserialize()?;
-        config.workload = workload_table.map(Workload::from_table).transpose()?;
+        config.workload = workload_table.map(WorkloadConfig::from_table).transpose()?;
         for (position, table) in fault_tables.into_iter().enumerate() {
-            config.faults.push(Fault::from_table(table, FaultOrigin { is_api: false, position })?);
+            config.faults.push(ServiceFaultSpec::from_table(table, FaultOrigin { is_api: false, position })?);
         }
         Ok(config)
     }
 
-    pub(super) fn layout(&self) -> HostLayout {
+    pub(super) fn layout(&self) -> ExperimentHostList {
         let topology = self.network.as_ref().and_then(|network| network.transit_stub.as_ref());
         let stubs = topology.map(network::stub_names).unwrap_or_default();
         let workload = self.workload.as_ref().map(|workload| WorkloadHost { site: workload.site() });
-        HostLayout::new(&self.nodes, workload, &stubs)
+        ExperimentHostList::new(&self.nodes, workload, &stubs)
     }
 
     /// The name of the table that holds the campaign, if the experiment is a campaign.
@@ -173,7 +173,7 @@ impl ExperimentConfig {
     }
 
     /// The ports that get a fault proxy before their nodes start.
-    pub fn proxied_ports(&self, layout: &HostLayout) -> ProxiedPorts {
+    pub fn proxied_ports(&self, layout: &ExperimentHostList) -> ProxiedPorts {
         let api_targets = match &self.workload {
             Some(workload) if self.has_control_api => layout.resolve(workload.target()),
             _ => Vec::new(),
@@ -195,7 +195,8 @@ impl ExperimentConfig {
         let network_is_per_packet = self.network.as_ref().is_some_and(|network| {
             network.over(ideal).is_per_packet() || network.links.iter().any(|link| link.over(ideal).is_per_packet())
         });
-        let fault_is_per_packet = |fault: &Fault| fault.kind.profile().links.is_some_and(|links| links.is_per_packet);
+        let fault_is_per_packet =
+            |fault: &ServiceFaultSpec| fault.kind.profile().links.is_some_and(|links| links.is_per_packet);
         // A frame for another machine has to fit into a datagram.
         self.has_control_api
             || self.hosts.is_some()

@@ -2,7 +2,7 @@
 
 use super::config::ExperimentConfig;
 use node::external::ComposeProject;
-use spec::{ExperimentSource, NodeGroup, ValidationError, ValidationResult, require, suggest_name};
+use spec::{ConfigKeyValidationError, ExperimentSource, NodeGroupConfig, ValidationResult, require, suggest_name};
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -22,7 +22,7 @@ pub fn add_external_groups(
         ComposeProject::new(&experiment.compose, directory, vars).filter(|_| experiment.campaign_table().is_none());
     let services = project.map(|project| project.services()).transpose();
     let services =
-        services.map_err(|error| ValidationError { key: "compose".into(), message: format!("{error:#}") })?;
+        services.map_err(|error| ConfigKeyValidationError { key: "compose".into(), message: format!("{error:#}") })?;
     for service in services.iter().flatten() {
         let group = experiment.nodes.entry(service.group.clone()).or_default();
         require(group.service.is_none(), "compose", format!("two services would both be called {}", service.group))?;
@@ -39,7 +39,7 @@ pub fn add_external_groups(
             (None, Some(selector), _) => (format!("a group with {selector}"), &[selector]),
             (None, None, Some(services)) if group.command.is_empty() => {
                 let suggestion = suggest_name(name, services.iter().map(|service| service.group.as_str()));
-                return Err(ValidationError {
+                return Err(ConfigKeyValidationError {
                     key: table,
                     message: format!("there is no service {name}; {suggestion}"),
                 });
@@ -58,7 +58,11 @@ pub fn add_external_groups(
 }
 
 /// Checks the value of a group's `selector` key, and counts the nodes that it names.
-fn count_selected_nodes(group: &NodeGroup, table: &str, selector: &str) -> Result<usize, ValidationError> {
+fn count_selected_nodes(
+    group: &NodeGroupConfig,
+    table: &str,
+    selector: &str,
+) -> Result<usize, ConfigKeyValidationError> {
     let key = format!("{table}/{selector}");
     let names = [&*group.container, &group.unit, &group.pid_file].concat();
     let names_something = group.is_external() && names.iter().all(|name| !name.is_empty());

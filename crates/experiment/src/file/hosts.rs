@@ -3,9 +3,9 @@
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::{ConfigDuration, StringList, parse_size};
-use spec::{KeyValidator, NodeGroup, ValidationError, ValidationResult, require};
+use spec::{ConfigKeyValidationError, ExperimentKeyValidator, NodeGroupConfig, ValidationResult, require};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -38,13 +38,13 @@ pub struct RemoteHostsConfig {
 
 /// What a variant of an experiment needs of the machines on which its nodes are placed.
 pub struct PlacementRequirements {
-    pub nodes: Vec<NodeRequirements>,
+    pub nodes: Vec<NodePlacementRequirements>,
     /// The one-way delays to emulate, by the sending and then the receiving host. The workload's host comes last.
     pub delays: Vec<Vec<Duration>>,
 }
 
 /// What one node needs of the machine on which it is placed.
-pub struct NodeRequirements {
+pub struct NodePlacementRequirements {
     pub cores: f64,
     /// The memory that the node needs, in bytes.
     pub memory: f64,
@@ -59,11 +59,11 @@ impl RemoteHostsConfig {
     }
 
     /// Checks the table's own keys, and that every node can be put on another machine.
-    pub(super) fn validate(&self, keys: &KeyValidator) -> ValidationResult {
+    pub(super) fn validate(&self, keys: &ExperimentKeyValidator) -> ValidationResult {
         if let Some(external) = keys.layout.nodes().iter().find(|node| node.external.is_some()) {
             let group = &external.group;
             let message = format!("only nodes with a command can be on other hosts, and {group} is on this one");
-            return Err(ValidationError { key: "hosts".into(), message });
+            return Err(ConfigKeyValidationError { key: "hosts".into(), message });
         }
         let names = self.names();
         require((1..=MAX_HOSTS).contains(&names.len()), "hosts/ssh", format!("ssh names 1 to {MAX_HOSTS} hosts"))?;
@@ -86,16 +86,16 @@ impl RemoteHostsConfig {
 
 /// What each node of the layout needs of a machine. `machines` holds the names that `[hosts]` lists.
 pub(super) fn node_requirements(
-    groups: &IndexMap<String, NodeGroup>,
-    layout: &HostLayout,
+    groups: &IndexMap<String, NodeGroupConfig>,
+    layout: &ExperimentHostList,
     machines: &[&str],
-) -> Vec<NodeRequirements> {
+) -> Vec<NodePlacementRequirements> {
     let mut requirements = Vec::new();
     for node in layout.nodes() {
         let group = &groups[&node.group];
         let pinned_name = group.host.iter().cycle().nth(node.number_in_group - 1);
         let pinned_index = pinned_name.and_then(|pinned| machines.iter().position(|name| name == pinned));
-        requirements.push(NodeRequirements {
+        requirements.push(NodePlacementRequirements {
             cores: group.cpu.unwrap_or(0.0),
             // Validation has parsed the size already.
             memory: group.memory.as_ref().and_then(|memory| parse_size(memory).ok()).unwrap_or(0.0),
@@ -107,9 +107,9 @@ pub(super) fn node_requirements(
 
 /// Checks the keys `host`, `cpu` and `memory` of a group. `machines` holds the names that `[hosts]` lists.
 pub(super) fn validate_placement(
-    keys: &KeyValidator,
+    keys: &ExperimentKeyValidator,
     name: &str,
-    group: &NodeGroup,
+    group: &NodeGroupConfig,
     machines: &[&str],
 ) -> ValidationResult {
     let path = |key: &str| format!("nodes/{name}/{key}");
@@ -118,7 +118,7 @@ pub(super) fn validate_placement(
     }
     require(group.cpu.is_none_or(|cores| cores.is_finite() && cores >= 0.0), &path("cpu"), "cpu is a number of cores")?;
     if let Some(memory) = &group.memory {
-        parse_size(memory).map_err(|message| ValidationError { key: path("memory"), message })?;
+        parse_size(memory).map_err(|message| ConfigKeyValidationError { key: path("memory"), message })?;
     }
     for (key, is_given) in [("cpu", group.cpu.is_some()), ("memory", group.memory.is_some())] {
         let message = format!("{key} only helps to choose among [hosts]; a limit is a fault with kind = \"{key}\"");

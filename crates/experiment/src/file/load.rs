@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use results::DEFAULT_VARIANT;
 use serde::{Deserialize, Serialize};
 use spec::values::ScalarValue;
-use spec::{ExperimentSource, ValidationError, suggest_name};
+use spec::{ConfigKeyValidationError, ExperimentSource, suggest_name};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -31,7 +31,7 @@ pub struct ExperimentFile {
 
 /// All that another machine needs to resolve one variant of an experiment file for itself.
 #[derive(Serialize, Deserialize)]
-pub struct PortableVariant {
+pub struct PortableExperimentVariant {
     path: PathBuf,
     text: String,
     directory: PathBuf,
@@ -42,14 +42,14 @@ pub struct PortableVariant {
 
 /// The tables of an experiment file that declare variables. They are read first, to be expanded in the rest.
 #[derive(Deserialize)]
-struct VariableTables {
+struct ExperimentVariableTables {
     #[serde(default)]
     vars: IndexMap<String, ScalarValue>,
     #[serde(default)]
     variants: IndexMap<String, VariantConfig>,
 }
 
-impl VariableTables {
+impl ExperimentVariableTables {
     /// Fails for a `--set` whose name is near that of a declared variable, and is not used in the file. Any other
     /// unknown name is allowed, since a script may read it.
     fn reject_misspelt_settings(&self, settings: &[(String, String)], source: &ExperimentSource) -> Result<()> {
@@ -86,7 +86,7 @@ impl ExperimentFile {
     pub fn from_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
         let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
         let source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
-        let mut tables: VariableTables = source.deserialize(&BTreeMap::new())?;
+        let mut tables: ExperimentVariableTables = source.deserialize(&BTreeMap::new())?;
         spec::require_at_most(MAX_VARIANTS, "variants", tables.variants.len())
             .map_err(|error| source.locate_error(error))?;
         if tables.variants.is_empty() {
@@ -107,11 +107,11 @@ impl ExperimentFile {
     }
 
     /// Packs one of the file's variants for a remote agent.
-    pub(crate) fn to_portable(&self, variant: &ExperimentVariant) -> PortableVariant {
+    pub(crate) fn to_portable(&self, variant: &ExperimentVariant) -> PortableExperimentVariant {
         let is_own_path = |value: &str| std::env::current_exe().is_ok_and(|own| own.as_os_str() == value);
         let mut vars = variant.vars.clone();
         vars.retain(|name, value| name != EXECUTABLE_VAR || !is_own_path(value));
-        PortableVariant {
+        PortableExperimentVariant {
             path: self.source.path.clone(),
             text: self.source.text.clone(),
             directory: self.directory.clone(),
@@ -121,8 +121,8 @@ impl ExperimentFile {
     }
 
     /// Rebuilds the file on a remote agent's machine, with just the variant that is being run.
-    pub(crate) fn from_portable(portable: PortableVariant) -> Result<Self> {
-        let PortableVariant { path, text, directory, name, vars: given_vars } = portable;
+    pub(crate) fn from_portable(portable: PortableExperimentVariant) -> Result<Self> {
+        let PortableExperimentVariant { path, text, directory, name, vars: given_vars } = portable;
         ensure!(
             directory.is_dir() || !text.contains("EXPERIMENT_DIR"),
             "there is no {}; share it, or copy it to the same path",
@@ -179,7 +179,7 @@ impl ExperimentFile {
 
     /// Builds an error that names the line of a key, such as `program/model`.
     pub fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
-        self.source.locate_error(ValidationError { key: key.into(), message })
+        self.source.locate_error(ConfigKeyValidationError { key: key.into(), message })
     }
 }
 

@@ -10,6 +10,6 @@ mod variant;
 
 pub use api_fault::parse_api_fault;
 pub use config::{SensorConfig, fault_kind_names, schema};
-pub use hosts::{NodeRequirements, PlacementRequirements, RemoteHostsConfig};
-pub use load::{ExperimentFile, MAX_FILE_MIB, PortableVariant};
+pub use hosts::{NodePlacementRequirements, PlacementRequirements, RemoteHostsConfig};
+pub use load::{ExperimentFile, MAX_FILE_MIB, PortableExperimentVariant};
 pub use variant::ExperimentVariant;

@@ -2,11 +2,14 @@
 
 use super::config::{ExperimentConfig, SensorConfig};
 use super::hosts::{self, RemoteHostsConfig};
-use faults::{FaultValidator, ValidationInputs};
+use faults::{FaultValidationContext, ServiceFaultValidator};
 use results::SqlValidator;
 use results::service::BUILT_IN_SENSORS;
-use spec::layout::{HostLayout, WORKLOAD};
-use spec::{ExperimentSource, KeyValidator, NodeGroup, ValidationError, ValidationResult, require, require_at_most};
+use spec::layout::{ExperimentHostList, WORKLOAD};
+use spec::{
+    ConfigKeyValidationError, ExperimentKeyValidator, ExperimentSource, NodeGroupConfig, ValidationResult, require,
+    require_at_most,
+};
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
 
@@ -99,7 +102,11 @@ fn validate_column_names(experiment: &ExperimentConfig) -> ValidationResult {
 }
 
 /// Checks the SQL conditions in the list at `key`.
-pub(super) fn validate_expectations(keys: &KeyValidator, key: &str, conditions: &[String]) -> ValidationResult {
+pub(super) fn validate_expectations(
+    keys: &ExperimentKeyValidator,
+    key: &str,
+    conditions: &[String],
+) -> ValidationResult {
     for (index, condition) in conditions.iter().enumerate() {
         keys.explain_sql_error(&format!("{key}/{index}"), keys.sql_validator.validate_expectation(condition))?;
     }
@@ -107,7 +114,7 @@ pub(super) fn validate_expectations(keys: &KeyValidator, key: &str, conditions: 
 }
 
 /// Checks the tables of an experiment against each other, its hosts and its SQL views.
-pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &KeyValidator) -> ValidationResult {
+pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &ExperimentKeyValidator) -> ValidationResult {
     keys.validate_interval("sample_every", experiment.sample_every)?;
     for (name, group) in &experiment.nodes {
         validate_group(experiment, keys, name, group)?;
@@ -141,9 +148,12 @@ pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &KeyValidator
 }
 
 /// Builds the validator for the faults of an experiment.
-pub(super) fn fault_validator<'a>(experiment: &'a ExperimentConfig, keys: &'a KeyValidator<'a>) -> FaultValidator<'a> {
+pub(super) fn fault_validator<'a>(
+    experiment: &'a ExperimentConfig,
+    keys: &'a ExperimentKeyValidator<'a>,
+) -> ServiceFaultValidator<'a> {
     let benchmark = experiment.benchmark.as_ref().filter(|benchmark| !benchmark.internal);
-    FaultValidator::new(ValidationInputs {
+    ServiceFaultValidator::new(FaultValidationContext {
         keys,
         faults: &experiment.faults,
         faultload: experiment.faultload.as_ref(),
@@ -164,9 +174,9 @@ fn is_device_file(path: &str) -> bool {
 
 fn validate_group(
     experiment: &ExperimentConfig,
-    keys: &KeyValidator,
+    keys: &ExperimentKeyValidator,
     name: &str,
-    group: &NodeGroup,
+    group: &NodeGroupConfig,
 ) -> ValidationResult {
     let layout = keys.layout;
     let table = format!("nodes/{name}");
@@ -197,7 +207,7 @@ fn validate_group(
 }
 
 /// Whether following the `after` keys from a group leads back to it.
-fn waits_for_itself(experiment: &ExperimentConfig, layout: &HostLayout, group: &str) -> bool {
+fn waits_for_itself(experiment: &ExperimentConfig, layout: &ExperimentHostList, group: &str) -> bool {
     let mut reached = vec![group];
     for _ in 0..experiment.nodes.len() {
         let awaited = reached.iter().flat_map(|group| layout.resolve(&experiment.nodes[*group].after));
@@ -211,7 +221,7 @@ fn waits_for_itself(experiment: &ExperimentConfig, layout: &HostLayout, group: &
     false
 }
 
-fn validate_sensor(keys: &KeyValidator, table: &str, sensor: &SensorConfig) -> ValidationResult {
+fn validate_sensor(keys: &ExperimentKeyValidator, table: &str, sensor: &SensorConfig) -> ValidationResult {
     let path = |key: &str| format!("{table}/{key}");
     let (owner, own_keys): (_, &[&str]) = match (&sensor.command, sensor.port, &sensor.log) {
         (Some(_), None, None) => ("a sensor with a command", &["command", "pattern", "every", "timeout"]),
@@ -222,7 +232,7 @@ fn validate_sensor(keys: &KeyValidator, table: &str, sensor: &SensorConfig) -> V
         (None, None, Some(_)) => ("a sensor of the log", &["log"]),
         _ => {
             let message = "a sensor needs just one of command, port and log".into();
-            return Err(ValidationError { key: table.into(), message });
+            return Err(ConfigKeyValidationError { key: table.into(), message });
         }
     };
     keys.require_only_keys(table, owner, &[own_keys, &["nodes"]].concat())?;
@@ -234,7 +244,7 @@ fn validate_sensor(keys: &KeyValidator, table: &str, sensor: &SensorConfig) -> V
     keys.validate_regex(&path("log"), sensor.log.as_ref())
 }
 
-fn validate_network(experiment: &ExperimentConfig, keys: &KeyValidator) -> ValidationResult {
+fn validate_network(experiment: &ExperimentConfig, keys: &ExperimentKeyValidator) -> ValidationResult {
     let Some(network) = &experiment.network else { return Ok(()) };
     for (from, delays) in &network.latency {
         let sites: Vec<_> = delays.keys().chain([from]).cloned().collect();

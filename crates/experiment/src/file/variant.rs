@@ -4,11 +4,11 @@ use super::config::ExperimentConfig;
 use super::hosts::{self, PlacementRequirements, RemoteHostsConfig};
 use super::{external, validation};
 use anyhow::Result;
-use faults::Fault;
+use faults::ServiceFaultSpec;
 use results::SqlValidator;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::duration_or_millis;
-use spec::{ExperimentSource, KeyValidator, NodeGroup, ValidationResult, require};
+use spec::{ExperimentKeyValidator, ExperimentSource, NodeGroupConfig, ValidationResult, require};
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct ExperimentVariant {
     /// The SQL conditions that must hold for a run to pass.
     pub expect: Vec<String>,
     pub(crate) experiment: ExperimentConfig,
-    pub(crate) layout: HostLayout,
+    pub(crate) layout: ExperimentHostList,
 }
 
 impl ExperimentVariant {
@@ -49,7 +49,7 @@ impl ExperimentVariant {
             SqlValidator::for_service(&experiment.sensor_names(), &experiment.measure_names())?
         };
         let layout = experiment.layout();
-        let keys = KeyValidator { source, layout: &layout, variant: name, sql_validator };
+        let keys = ExperimentKeyValidator { source, layout: &layout, variant: name, sql_validator };
         validation::validate_expectations(&keys, &expect_key, &expect).map_err(locate)?;
         validation::validate_tables(&experiment, &keys).map_err(locate)?;
         experiment.faults.retain(|fault| fault.is_in_variant(name));
@@ -108,19 +108,19 @@ impl ExperimentVariant {
     }
 
     /// The group of a node. The workload's host has none, and must not be asked for.
-    pub(crate) fn group_of(&self, node: usize) -> &NodeGroup {
+    pub(crate) fn group_of(&self, node: usize) -> &NodeGroupConfig {
         &self.experiment.nodes[&self.layout.hosts[node].group]
     }
 
     /// Whether the host is an external node that Docker or systemd manages.
     pub(crate) fn is_managed(&self, host: usize) -> bool {
-        self.experiment.nodes.get(&self.layout.hosts[host].group).is_some_and(NodeGroup::is_managed)
+        self.experiment.nodes.get(&self.layout.hosts[host].group).is_some_and(NodeGroupConfig::is_managed)
     }
 }
 
 /// Fails if one of a variant's faults waits for a fault that the variant does not have.
-fn require_awaited_faults(faults: &[Fault], variant: &str) -> ValidationResult {
-    let names: HashSet<_> = faults.iter().filter_map(Fault::name).collect();
+fn require_awaited_faults(faults: &[ServiceFaultSpec], variant: &str) -> ValidationResult {
+    let names: HashSet<_> = faults.iter().filter_map(ServiceFaultSpec::name).collect();
     for fault in faults {
         for awaited in fault.schedule.awaited_faults() {
             let message = format!("the variant {variant} has this fault, and not {awaited} which it waits for");

@@ -1,14 +1,14 @@
 //! One firing of a fault, from the choice of its targets to its undo, with a row in the results for each host it hits.
 
 use super::injector::{ActiveHostFault, ServiceFaultInjector};
-use super::registry::RegisteredFault;
+use super::registry::RegisteredRunFault;
 use crate::nodes::NodeHandle;
-use crate::run::RunPhase;
+use crate::run::ServiceRunPhase;
 use crate::wire::ApplyOrUndo;
 use anyhow::{Result, anyhow, ensure};
-use faults::{FaultStepScope, HostFaultId, PlannedHostFault, UndoPlan, format_hosts, join_evidence};
+use faults::{FaultApplyOrUndoScope, HostFaultFiringId, PlannedHostFault, UndoPlan, format_hosts, join_evidence};
 use futures_util::future::join_all;
-use results::service::{ExperimentRecord, FaultRecord};
+use results::service::{ServiceEventRecord, ServiceFaultRecord};
 use rng::SeededRng;
 use std::rc::Rc;
 use tokio::sync::{broadcast, mpsc};
@@ -16,26 +16,26 @@ use tokio::time::{Instant, sleep};
 
 /// The news that a fault has been applied, for the faults that follow it with `on_fault`.
 #[derive(Clone)]
-pub struct AppliedFault {
+pub struct FaultAppliedEvent {
     /// The fault's index in the registry.
     pub index: usize,
     pub hosts: Vec<usize>,
 }
 
 /// A firing of a fault that is about to begin.
-pub struct PendingFiring {
+pub struct PendingFaultFiring {
     pub injector: Rc<ServiceFaultInjector>,
-    pub entry: Rc<RegisteredFault>,
+    pub entry: Rc<RegisteredRunFault>,
     /// The hosts whose log line or fault has fired this one, if the trigger is of that sort.
     pub cause: Option<Vec<usize>>,
     /// The firing's own stream of random numbers.
     pub rng: SeededRng,
-    pub applied_faults: broadcast::Sender<AppliedFault>,
+    pub applied_faults: broadcast::Sender<FaultAppliedEvent>,
     /// A token that is dropped as soon as the faults that come `after` this one can go ahead.
     pub unsettled: mpsc::Sender<()>,
 }
 
-impl PendingFiring {
+impl PendingFaultFiring {
     /// Carries out the firing. It returns when the fault has been undone, which for one without `for` is at the end
     /// of the run.
     pub async fn fire(mut self) {
@@ -56,14 +56,14 @@ impl PendingFiring {
         let host_names = format_hosts(&hosts, run.layout());
         run.announce(format!("{} {host_names}", fault.kind.name()));
         let begun_at = Instant::now();
-        let applying = (0..)
-            .zip(hits)
-            .map(|(index, hit)| RecordedHostFault::apply(&injector, &entry, HostFaultId { firing, index }, hit));
+        let applying = (0..).zip(hits).map(|(index, hit)| {
+            ActiveHostFaultWithRecord::apply(&injector, &entry, HostFaultFiringId { firing, index }, hit)
+        });
         let mut hits: Vec<_> = join_all(applying).await.into_iter().flatten().collect();
         entry.status.send_modify(|status| status.firing_ids.push(firing));
         if hits.iter().any(|hit| hit.row.applied) {
             // Sending fails if no fault is listening, which is usual.
-            let _ = applied_faults.send(AppliedFault { index: entry.index, hosts });
+            let _ = applied_faults.send(FaultAppliedEvent { index: entry.index, hosts });
         }
 
         let profile = fault.kind.profile();
@@ -73,7 +73,7 @@ impl PendingFiring {
             tokio::select! {
                 () = sleep(remaining) => run.announce(format!("{} of {host_names} ends", fault.kind.name())),
                 () = entry.wait_for_cancellation() => {}
-                () = run.clock.wait_for_phase(RunPhase::Recovering) => {}
+                () = run.clock.wait_for_phase(ServiceRunPhase::Recovering) => {}
             }
             for hit in &mut hits {
                 hit.fail_if_restarted_early();
@@ -81,7 +81,7 @@ impl PendingFiring {
             join_all(hits.iter_mut().map(|hit| hit.undo(UndoReason::FaultIsOver))).await;
         } else {
             drop(unsettled);
-            join_all(hits.iter_mut().map(RecordedHostFault::hold_until_end)).await;
+            join_all(hits.iter_mut().map(ActiveHostFaultWithRecord::hold_until_end)).await;
         }
         if profile.is_void_on_down_node() && !hits.iter().any(|hit| hit.active.context.has_node_run()) {
             for hit in hits.iter_mut().filter(|hit| hit.row.applied) {
@@ -120,23 +120,23 @@ enum UndoReason {
 }
 
 /// One hit of a fault, together with its row in the `faults` view.
-struct RecordedHostFault<'a> {
+struct ActiveHostFaultWithRecord<'a> {
     injector: &'a ServiceFaultInjector,
-    entry: &'a RegisteredFault,
+    entry: &'a RegisteredRunFault,
     active: ActiveHostFault,
     undo_plan: Option<UndoPlan>,
-    row: FaultRecord,
+    row: ServiceFaultRecord,
     /// Whether an external node's undo journal holds the user's undo command.
     is_undo_journalled: bool,
 }
 
-impl<'a> RecordedHostFault<'a> {
+impl<'a> ActiveHostFaultWithRecord<'a> {
     /// Records a hit with its undo, applies it, and records the outcome. If the hit's effect cannot even be built, that
     /// is recorded as a failure, and there is no hit.
     async fn apply(
         injector: &'a Rc<ServiceFaultInjector>,
-        entry: &'a RegisteredFault,
-        id: HostFaultId,
+        entry: &'a RegisteredRunFault,
+        id: HostFaultFiringId,
         plan: PlannedHostFault,
     ) -> Option<Self> {
         let run = injector.run();
@@ -151,7 +151,7 @@ impl<'a> RecordedHostFault<'a> {
             }
         };
         let undo_plan = active.effect.undo_plan();
-        let row = FaultRecord {
+        let row = ServiceFaultRecord {
             id: id.firing,
             hit: id.index,
             name: fault.common.name.clone(),
@@ -183,7 +183,7 @@ impl<'a> RecordedHostFault<'a> {
 
     /// Whether the fault keeps its node down, as its undo is to start the node.
     fn keeps_node_down(&self) -> bool {
-        self.undo_plan.as_ref().is_some_and(|plan| plan.scope == FaultStepScope::StartsNode)
+        self.undo_plan.as_ref().is_some_and(|plan| plan.scope == FaultApplyOrUndoScope::StartsNode)
     }
 
     /// Has an external node, which outlives the run, journal the user's undo command in case the run never gets to it.
@@ -212,7 +212,7 @@ impl<'a> RecordedHostFault<'a> {
         let generation = self.active.context.status_before.generation;
         let restarted = self.node().wait_for_state(|state| state.generation != generation && state.is_running);
         tokio::select! {
-            () = run.clock.wait_for_phase(RunPhase::Recovering) => self.undo(UndoReason::RunIsOver).await,
+            () = run.clock.wait_for_phase(ServiceRunPhase::Recovering) => self.undo(UndoReason::RunIsOver).await,
             () = self.entry.wait_for_cancellation() => self.undo(UndoReason::FaultIsOver).await,
             () = restarted, if has_ended_node => {
                 self.row.end_s = Some(run.clock.measured_s());
@@ -269,6 +269,6 @@ impl<'a> RecordedHostFault<'a> {
 
     /// Writes the row, in place of its earlier version.
     fn record_row(&self) {
-        self.injector.run().recorder.record(ExperimentRecord::Fault(self.row.clone()));
+        self.injector.run().recorder.record(ServiceEventRecord::Fault(self.row.clone()));
     }
 }

@@ -1,20 +1,21 @@
-//! Carries out the steps of faults: on this machine through the primitives of [`FaultContext`], and on other machines
+//! Carries out the steps of faults: on this machine through the primitives of [`ServiceFaultPrimitives`], and on other machines
 //! through their agents.
 
-use crate::controller::AgentPool;
-use crate::nodes::NodeSet;
-use crate::run::{RunNetwork, RunPhase, RunState};
+use crate::controller::RemoteAgentPool;
+use crate::nodes::RunNodeHandles;
+use crate::run::{ExperimentRunContext, RunNetworkEmulation, ServiceRunPhase};
 use crate::wire::{ApplyOrUndo, RemoteAgentRequest};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use faults::{
-    Fault, FaultContext, FaultEffect, FaultStepScope, HostFaultContext, HostFaultId, NodeStatus, PlannedHostFault,
+    FaultApplier, FaultApplyOrUndoScope, HostFaultContext, HostFaultFiringId, NodeStatus, PlannedHostFault,
+    ServiceFaultPrimitives, ServiceFaultSpec,
 };
 use network::{LinkConditions, LinkFaultRule};
 use node::NodeAgentClient;
 use proxy::ProxyEngineHandle;
-use results::service::ResultsRecorder;
-use spec::layout::HostLayout;
+use results::service::ExperimentRecorderHandle;
+use spec::layout::ExperimentHostList;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -22,39 +23,49 @@ use workload::WorkloadControl;
 
 /// Gives faults access to a run's nodes and network, wherever they are.
 pub struct ServiceFaultInjector {
-    pub nodes: Rc<NodeSet>,
-    pub network: RunNetwork,
+    pub nodes: Rc<RunNodeHandles>,
+    pub network: RunNetworkEmulation,
     /// The remote agents, if this machine is the controller of a run across several.
-    pub pool: Option<Rc<AgentPool>>,
+    pub pool: Option<Rc<RemoteAgentPool>>,
 }
 
 /// One hit of a fault on a host, from before its apply until after its undo.
 pub struct ActiveHostFault {
     pub context: HostFaultContext,
-    pub effect: Box<dyn FaultEffect>,
+    pub effect: Box<dyn FaultApplier>,
     plan: PlannedHostFault,
 }
 
 impl ServiceFaultInjector {
-    pub fn run(&self) -> &Rc<RunState> {
+    pub fn run(&self) -> &Rc<ExperimentRunContext> {
         &self.nodes.run
     }
 
     /// Builds the effect of a planned hit, and remembers the state of its node. Nothing is applied yet.
-    pub fn prepare(self: &Rc<Self>, fault: &Fault, id: HostFaultId, plan: PlannedHostFault) -> Result<ActiveHostFault> {
+    pub fn prepare(
+        self: &Rc<Self>,
+        fault: &ServiceFaultSpec,
+        id: HostFaultFiringId,
+        plan: PlannedHostFault,
+    ) -> Result<ActiveHostFault> {
         let effect = fault.kind.effect(&plan)?;
         Ok(ActiveHostFault { context: HostFaultContext::new(self.clone(), plan.host, id), effect, plan })
     }
 
     /// Applies or undoes a hit, and returns the evidence. A step on a remote node is sent to that node's agent, which
     /// builds the same effect from the fault and the plan.
-    pub async fn execute(&self, fault: &Fault, hit: &mut ActiveHostFault, step: ApplyOrUndo) -> Result<String> {
+    pub async fn execute(
+        &self,
+        fault: &ServiceFaultSpec,
+        hit: &mut ActiveHostFault,
+        step: ApplyOrUndo,
+    ) -> Result<String> {
         let scope = match step {
             ApplyOrUndo::Apply => hit.effect.scope(),
             ApplyOrUndo::Undo => hit.effect.undo_plan().context("it cannot be taken back")?.scope,
         };
         let HostFaultContext { host, id, .. } = hit.context;
-        if scope != FaultStepScope::Service
+        if scope != FaultApplyOrUndoScope::Service
             && let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout()))
         {
             self.anticipate_remote_state(host, scope);
@@ -70,31 +81,31 @@ impl ServiceFaultInjector {
 
     /// Updates the mirrored state of a remote node ahead of a step. The agent's own report would come too late for
     /// other faults that choose their targets just now.
-    fn anticipate_remote_state(&self, host: usize, scope: FaultStepScope) {
+    fn anticipate_remote_state(&self, host: usize, scope: FaultApplyOrUndoScope) {
         match scope {
-            FaultStepScope::EndsNode => self.nodes.mark_terminating(host, false),
-            FaultStepScope::RemovesNode => {
+            FaultApplyOrUndoScope::EndsNode => self.nodes.mark_terminating(host, false),
+            FaultApplyOrUndoScope::RemovesNode => {
                 self.workload().set_member(host, false);
                 self.nodes.mark_terminating(host, false);
             }
-            FaultStepScope::StartsNode => self.nodes[host].state.send_modify(|state| state.is_member = true),
-            FaultStepScope::Node | FaultStepScope::Service => {}
+            FaultApplyOrUndoScope::StartsNode => self.nodes[host].state.send_modify(|state| state.is_member = true),
+            FaultApplyOrUndoScope::Node | FaultApplyOrUndoScope::Service => {}
         }
     }
 
     /// Adds a rule to this machine's switch, or with `None` removes it. Returns how many frames its paths have carried.
-    pub fn set_local_link_rule(&self, id: HostFaultId, rule: Option<LinkFaultRule>) -> Result<u64> {
+    pub fn set_local_link_rule(&self, id: HostFaultFiringId, rule: Option<LinkFaultRule>) -> Result<u64> {
         Ok(self.network.switch()?.set_rule((id.firing, id.index), rule))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultContext for ServiceFaultInjector {
-    fn layout(&self) -> &HostLayout {
+impl ServiceFaultPrimitives for ServiceFaultInjector {
+    fn layout(&self) -> &ExperimentHostList {
         self.run().layout()
     }
 
-    fn recorder(&self) -> &ResultsRecorder {
+    fn recorder(&self) -> &ExperimentRecorderHandle {
         &self.run().recorder
     }
 
@@ -126,7 +137,7 @@ impl FaultContext for ServiceFaultInjector {
         Ok(self.network.switch()?.conditions(path))
     }
 
-    async fn set_link_rule(&self, id: HostFaultId, rule: &LinkFaultRule, is_active: bool) -> Result<u64> {
+    async fn set_link_rule(&self, id: HostFaultFiringId, rule: &LinkFaultRule, is_active: bool) -> Result<u64> {
         let mut frames = self.set_local_link_rule(id, is_active.then(|| rule.clone()))?;
         if let Some(pool) = &self.pool {
             frames += pool.set_link_rule(self.layout(), id, rule, is_active).await?;
@@ -136,7 +147,7 @@ impl FaultContext for ServiceFaultInjector {
 
     async fn start_node(&self, host: usize, may_fail: bool) -> Result<String> {
         if let Some(agent) = self.pool.as_ref().and_then(|pool| pool.agent_of(host, self.layout())) {
-            self.anticipate_remote_state(host, FaultStepScope::StartsNode);
+            self.anticipate_remote_state(host, FaultApplyOrUndoScope::StartsNode);
             return agent.request(RemoteAgentRequest::StartNodeForFault { host, may_fail }).await;
         }
         let node = &self.nodes[host];
@@ -172,6 +183,6 @@ impl FaultContext for ServiceFaultInjector {
     }
 
     async fn wait_for_end_of_run(&self) {
-        self.run().clock.wait_for_phase(RunPhase::Recovering).await
+        self.run().clock.wait_for_phase(ServiceRunPhase::Recovering).await
     }
 }

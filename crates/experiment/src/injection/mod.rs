@@ -9,5 +9,5 @@ mod registry;
 mod scheduler;
 
 pub use injector::{ActiveHostFault, ServiceFaultInjector};
-pub use registry::RegisteredFault;
+pub use registry::RegisteredRunFault;
 pub use scheduler::FaultScheduler;

@@ -1,14 +1,14 @@
 //! The faults of a run, and how far each has come.
 
-use faults::Fault;
-use results::service::{ExperimentRecord, ResultsRecorder};
+use faults::ServiceFaultSpec;
+use results::service::{ExperimentRecorderHandle, ServiceEventRecord};
 use std::cell::RefCell;
 use std::rc::Rc;
 use tokio::sync::watch;
 
 /// How far one fault of a running experiment has come.
 #[derive(Clone, Default)]
-pub struct FaultStatus {
+pub struct ServiceFaultProgress {
     /// The ids of the fault's firings that have been applied, or have failed to be.
     pub firing_ids: Vec<u64>,
     /// The messages about all that has gone wrong with the fault.
@@ -22,21 +22,21 @@ pub struct FaultStatus {
 }
 
 /// A fault of a running experiment, with its status.
-pub struct RegisteredFault {
+pub struct RegisteredRunFault {
     /// The fault's position among the run's faults, which selects its streams of random numbers.
     pub index: usize,
-    pub fault: Fault,
-    pub status: watch::Sender<FaultStatus>,
+    pub fault: ServiceFaultSpec,
+    pub status: watch::Sender<ServiceFaultProgress>,
 }
 
-impl RegisteredFault {
+impl RegisteredRunFault {
     /// Records that something has gone wrong with the fault. This fails the run, unless the fault is optional.
-    pub fn record_failure(&self, recorder: &ResultsRecorder, text: String) {
+    pub fn record_failure(&self, recorder: &ExperimentRecorderHandle, text: String) {
         self.status.send_modify(|status| status.failures.push(text.clone()));
-        recorder.record(ExperimentRecord::Note { text, fails: !self.fault.common.optional });
+        recorder.record(ServiceEventRecord::Note { text, fails: !self.fault.common.optional });
     }
 
-    pub async fn wait_for_status(&self, condition: impl FnMut(&FaultStatus) -> bool) {
+    pub async fn wait_for_status(&self, condition: impl FnMut(&ServiceFaultProgress) -> bool) {
         // Waiting fails only without a sender, and `self` holds that.
         let _ = self.status.subscribe().wait_for(condition).await;
     }
@@ -48,25 +48,25 @@ impl RegisteredFault {
 
 /// The faults of a run: first those of the file, and then those that come through the control API.
 #[derive(Default)]
-pub struct FaultRegistry(RefCell<Vec<Rc<RegisteredFault>>>);
+pub struct RunFaultRegistry(RefCell<Vec<Rc<RegisteredRunFault>>>);
 
-impl FaultRegistry {
-    pub fn add(&self, fault: Fault) -> Rc<RegisteredFault> {
+impl RunFaultRegistry {
+    pub fn add(&self, fault: ServiceFaultSpec) -> Rc<RegisteredRunFault> {
         let mut entries = self.0.borrow_mut();
-        let entry = Rc::new(RegisteredFault { index: entries.len(), fault, status: watch::Sender::default() });
+        let entry = Rc::new(RegisteredRunFault { index: entries.len(), fault, status: watch::Sender::default() });
         entries.push(entry.clone());
         entry
     }
 
-    pub fn get(&self, index: usize) -> Option<Rc<RegisteredFault>> {
+    pub fn get(&self, index: usize) -> Option<Rc<RegisteredRunFault>> {
         self.0.borrow().get(index).cloned()
     }
 
-    pub fn all(&self) -> Vec<Rc<RegisteredFault>> {
+    pub fn all(&self) -> Vec<Rc<RegisteredRunFault>> {
         self.0.borrow().clone()
     }
 
-    pub fn find(&self, name: &str) -> Option<Rc<RegisteredFault>> {
+    pub fn find(&self, name: &str) -> Option<Rc<RegisteredRunFault>> {
         self.0.borrow().iter().find(|entry| entry.fault.name() == Some(name)).cloned()
     }
 }

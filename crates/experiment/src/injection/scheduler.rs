@@ -1,12 +1,12 @@
 //! Watches the triggers of a run's faults, and fires them.
 
-use super::firing::{AppliedFault, PendingFiring};
+use super::firing::{FaultAppliedEvent, PendingFaultFiring};
 use super::injector::ServiceFaultInjector;
-use super::registry::{FaultRegistry, RegisteredFault};
-use crate::run::{RunPhase, RunState};
+use super::registry::{RegisteredRunFault, RunFaultRegistry};
+use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::trigger_placement::trigger_machine;
 use anyhow::{Context, Result};
-use faults::{Fault, Trigger, TriggerProgress};
+use faults::{FaultScheduleProgress, ServiceFaultSpec, ServiceFaultTrigger};
 use futures_util::future::try_join_all;
 use regex::Regex;
 use results::Value;
@@ -25,8 +25,8 @@ const MAX_APPLIED_BACKLOG: usize = 4096;
 /// Fires the faults of a run when their triggers say so.
 pub struct FaultScheduler {
     pub injector: Rc<ServiceFaultInjector>,
-    pub registry: FaultRegistry,
-    applied_faults: broadcast::Sender<AppliedFault>,
+    pub registry: RunFaultRegistry,
+    applied_faults: broadcast::Sender<FaultAppliedEvent>,
     /// The number of this machine, if the run is spread over several. Each machine then fires only some faults.
     machine: Option<usize>,
 }
@@ -34,14 +34,14 @@ pub struct FaultScheduler {
 impl FaultScheduler {
     /// Registers the faults of the file.
     pub fn new(injector: Rc<ServiceFaultInjector>, machine: Option<usize>) -> Self {
-        let registry = FaultRegistry::default();
+        let registry = RunFaultRegistry::default();
         for fault in &injector.run().variant.experiment.faults {
             registry.add(fault.clone());
         }
         Self { injector, registry, applied_faults: broadcast::Sender::new(MAX_APPLIED_BACKLOG), machine }
     }
 
-    pub fn run(&self) -> &RunState {
+    pub fn run(&self) -> &ExperimentRunContext {
         self.injector.run()
     }
 
@@ -50,7 +50,7 @@ impl FaultScheduler {
         let file_faults = self.registry.all().into_iter().filter(|entry| !entry.fault.origin.is_api);
         try_join_all(file_faults.map(|entry| self.run_fault(entry))).await?;
         // More faults can come through the control API until the measured time is over.
-        self.run().clock.wait_for_phase(RunPhase::Draining).await;
+        self.run().clock.wait_for_phase(ServiceRunPhase::Draining).await;
         for entry in self.registry.all() {
             entry.wait_for_status(|status| status.is_done).await;
         }
@@ -58,7 +58,7 @@ impl FaultScheduler {
     }
 
     /// Registers a fault from the control API, and runs it in the background.
-    pub fn add(self: &Rc<Self>, fault: Fault) -> Rc<RegisteredFault> {
+    pub fn add(self: &Rc<Self>, fault: ServiceFaultSpec) -> Rc<RegisteredRunFault> {
         let entry = self.registry.add(fault);
         let scheduler = self.clone();
         let added = entry.clone();
@@ -68,29 +68,29 @@ impl FaultScheduler {
 
     /// Fires one fault as often as its schedule says, and reports it if the schedule was not met. It returns when all
     /// the fault's firings are undone.
-    async fn run_fault(&self, entry: Rc<RegisteredFault>) -> Result<()> {
+    async fn run_fault(&self, entry: Rc<RegisteredRunFault>) -> Result<()> {
         let run = self.run();
         let fault = &entry.fault;
         if self.machine.is_some_and(|machine| machine != trigger_machine(fault, &run.variant)) {
             entry.status.send_modify(|status| status.is_done = true);
             return Ok(());
         }
-        let mut watch = TriggerWatch {
+        let mut watch = FaultTriggerWatcher {
             scheduler: self,
             entry: &entry,
-            progress: TriggerProgress::default(),
+            progress: FaultScheduleProgress::default(),
             firings: JoinSet::new(),
         };
         tokio::select! {
             biased;
-            () = run.clock.wait_for_phase(RunPhase::Draining) => {}
+            () = run.clock.wait_for_phase(ServiceRunPhase::Draining) => {}
             () = entry.wait_for_cancellation() => {}
             outcome = watch.run_until_settled() => {
                 outcome.with_context(|| fault.display_name())?;
                 entry.status.send_modify(|status| status.is_settled = watch.progress.firings > 0);
             }
         }
-        let TriggerWatch { progress, firings, .. } = watch;
+        let FaultTriggerWatcher { progress, firings, .. } = watch;
         let is_settled = |name: &str| self.registry.find(name).is_some_and(|other| other.status.borrow().is_settled);
         let is_cancelled = entry.status.borrow().is_cancelled;
         if !is_cancelled && let Some(shortfall) = fault.schedule.shortfall(progress, is_settled) {
@@ -105,26 +105,26 @@ impl FaultScheduler {
     }
 
     /// Finds a fault that another one waits for.
-    fn find_fault(&self, name: &str) -> Result<Rc<RegisteredFault>> {
+    fn find_fault(&self, name: &str) -> Result<Rc<RegisteredRunFault>> {
         self.registry.find(name).with_context(|| format!("there is no fault with the name {name}"))
     }
 }
 
 /// Follows the trigger of one fault, and holds the tasks of the firings that it has begun.
-struct TriggerWatch<'a> {
+struct FaultTriggerWatcher<'a> {
     scheduler: &'a FaultScheduler,
-    entry: &'a Rc<RegisteredFault>,
-    progress: TriggerProgress,
+    entry: &'a Rc<RegisteredRunFault>,
+    progress: FaultScheduleProgress,
     firings: JoinSet<()>,
 }
 
-impl TriggerWatch<'_> {
+impl FaultTriggerWatcher<'_> {
     /// Fires the fault as often as it is to. It returns when every firing that has a `for` is over, and every other one
     /// has been applied.
     async fn run_until_settled(&mut self) -> Result<()> {
         let scheduler = self.scheduler;
         let run = scheduler.run();
-        let Fault { schedule, origin, .. } = &self.entry.fault;
+        let ServiceFaultSpec { schedule, origin, .. } = &self.entry.fault;
         let mut applied_faults = scheduler.applied_faults.subscribe();
         let mut start = run.clock.instant_at(schedule.at.unwrap_or_default());
         if origin.is_api {
@@ -164,7 +164,7 @@ impl TriggerWatch<'_> {
     async fn fire_repeatedly(
         &mut self,
         start: Instant,
-        mut applied_faults: broadcast::Receiver<AppliedFault>,
+        mut applied_faults: broadcast::Receiver<FaultAppliedEvent>,
         unsettled: mpsc::Sender<()>,
     ) -> Result<()> {
         let Self { scheduler, entry, .. } = *self;
@@ -190,24 +190,29 @@ impl TriggerWatch<'_> {
                 sleep_until(run.clock.instant_at(slots[self.progress.firings as usize])).await;
             }
             let cause = match &schedule.trigger {
-                Trigger::OnFault(follow_up) => {
+                ServiceFaultTrigger::OnFault(follow_up) => {
                     Some(next_hosts_hit_by(scheduler.find_fault(&follow_up.fault)?.index, &mut applied_faults).await?)
                 }
-                Trigger::OnLog(_) | Trigger::OnMark(_) => logging_nodes.recv().await.map(|node| vec![node]),
-                Trigger::When(query) => {
+                ServiceFaultTrigger::OnLog(_) | ServiceFaultTrigger::OnMark(_) => {
+                    logging_nodes.recv().await.map(|node| vec![node])
+                }
+                ServiceFaultTrigger::When(query) => {
                     if !is_first {
                         wait_for_query(run, &query.sql, false).await?;
                     }
                     wait_for_query(run, &query.sql, true).await?;
                     None
                 }
-                Trigger::Once | Trigger::Every(_) | Trigger::Random(_) | Trigger::Slots(_) => None,
+                ServiceFaultTrigger::Once
+                | ServiceFaultTrigger::Every(_)
+                | ServiceFaultTrigger::Random(_)
+                | ServiceFaultTrigger::Slots(_) => None,
             };
             if let Some(wait) = schedule.wait {
                 sleep(wait).await;
             }
             self.progress.firings += 1;
-            let firing = PendingFiring {
+            let firing = PendingFaultFiring {
                 injector: scheduler.injector.clone(),
                 entry: entry.clone(),
                 cause,
@@ -254,7 +259,10 @@ impl TriggerWatch<'_> {
 }
 
 /// Waits until the fault with this index has been applied, and returns the hosts that it hit.
-async fn next_hosts_hit_by(index: usize, applied_faults: &mut broadcast::Receiver<AppliedFault>) -> Result<Vec<usize>> {
+async fn next_hosts_hit_by(
+    index: usize,
+    applied_faults: &mut broadcast::Receiver<FaultAppliedEvent>,
+) -> Result<Vec<usize>> {
     loop {
         let applied = applied_faults.recv().await.context("the faults that it follows come faster than its wait")?;
         if applied.index == index {
@@ -264,14 +272,14 @@ async fn next_hosts_hit_by(index: usize, applied_faults: &mut broadcast::Receive
 }
 
 /// Whether the first cell of a query's result is neither NULL nor zero. A result without rows is false.
-async fn is_query_true(run: &RunState, sql: &str) -> Result<bool> {
+async fn is_query_true(run: &ExperimentRunContext, sql: &str) -> Result<bool> {
     let table = run.recorder.query(sql).await?;
     let first_cell = table.rows.first().and_then(|row| row.first());
     Ok(!matches!(first_cell, None | Some(Value::Null | Value::Integer(0) | Value::Real(0.0))))
 }
 
 /// Polls a query until it is as true or false as `wanted`.
-async fn wait_for_query(run: &RunState, sql: &str, wanted: bool) -> Result<()> {
+async fn wait_for_query(run: &ExperimentRunContext, sql: &str, wanted: bool) -> Result<()> {
     while is_query_true(run, sql).await? != wanted {
         sleep(SQL_POLL_INTERVAL).await;
     }

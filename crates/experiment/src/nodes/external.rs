@@ -2,7 +2,7 @@
 
 use super::handle::NodeHandle;
 use super::readiness::is_restarted_by_manager;
-use crate::run::RunState;
+use crate::run::ExperimentRunContext;
 use anyhow::{Context, Result, bail};
 use futures_util::future::try_join_all;
 use ipnet::IpNet;
@@ -14,14 +14,14 @@ use tokio::time::timeout;
 const MAX_MANAGER_BACKOFF: Duration = Duration::from_secs(70);
 
 /// Whether traffic has to pass the emulator or a proxy, so that external nodes must be routed through them.
-fn is_traffic_intercepted(run: &RunState) -> bool {
+fn is_traffic_intercepted(run: &ExperimentRunContext) -> bool {
     let experiment = &run.variant.experiment;
     experiment.is_network_emulated() || !experiment.proxied_ports(run.layout()).is_empty()
 }
 
 /// Tells every external node that one of them has started with these addresses, which may have been another's before.
 pub(super) async fn update_routes(
-    run: &RunState,
+    run: &ExperimentRunContext,
     nodes: &[NodeHandle],
     started: &NodeHandle,
     addresses: Vec<IpNet>,
@@ -47,7 +47,7 @@ pub(super) async fn update_routes(
 
 /// Waits for the nodes that their manager restarts. Such a node may have failed until the others were ready, and its
 /// manager waits longer after each failure.
-pub async fn wait_for_managed_nodes(run: &RunState, nodes: &[NodeHandle]) -> Result<()> {
+pub async fn wait_for_managed_nodes(run: &ExperimentRunContext, nodes: &[NodeHandle]) -> Result<()> {
     for node in nodes.iter().filter(|node| is_restarted_by_manager(&run.variant, node.index)) {
         let is_back = node.wait_for_state(|state| state.is_ready || (!state.is_running && state.exit_status == 0));
         if timeout(MAX_MANAGER_BACKOFF, is_back).await.is_err() {
@@ -59,7 +59,7 @@ pub async fn wait_for_managed_nodes(run: &RunState, nodes: &[NodeHandle]) -> Res
 }
 
 /// Leaves a note for each external node whose traffic with other external nodes no fault can reach.
-pub fn note_shared_networks(run: &RunState) {
+pub fn note_shared_networks(run: &ExperimentRunContext) {
     let external = || run.layout().hosts.iter().filter_map(|host| Some((&host.name, host.external?)));
     if external().count() < 2 || !is_traffic_intercepted(run) {
         return;

@@ -1,6 +1,6 @@
 //! One host of a run, and the state of its node.
 
-use super::log_tail::LogTail;
+use super::log_tail::NodeLogTailAndExits;
 use anyhow::Result;
 use faults::NodeStatus;
 use ipnet::IpNet;
@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 /// Where a node is in its life cycle. The controller has a copy of it for each node on another machine.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct NodeState {
+pub struct NodeLifecycleState {
     pub is_running: bool,
     /// Whether the node has passed its readiness probe since it last started.
     pub is_ready: bool,
@@ -63,7 +63,7 @@ pub(super) struct PendingNodeKill {
     pub may_restart: bool,
 }
 
-impl NodeState {
+impl NodeLifecycleState {
     /// Whether a fault has begun to end the node.
     pub fn is_terminating(&self) -> bool {
         self.termination.is_some()
@@ -87,10 +87,10 @@ pub struct NodeHandle {
     pub index: usize,
     pub name: Arc<str>,
     pub agent: NodeAgentClient,
-    pub state: watch::Sender<NodeState>,
+    pub state: watch::Sender<NodeLifecycleState>,
     /// The addresses that an external node has in its own networks.
     pub addresses: RefCell<Vec<IpNet>>,
-    pub(super) log_tail: RefCell<LogTail>,
+    pub(super) log_tail: RefCell<NodeLogTailAndExits>,
 }
 
 impl NodeHandle {
@@ -105,11 +105,11 @@ impl NodeHandle {
         }
     }
 
-    pub fn current_state(&self) -> NodeState {
+    pub fn current_state(&self) -> NodeLifecycleState {
         *self.state.borrow()
     }
 
-    pub async fn wait_for_state(&self, condition: impl FnMut(&NodeState) -> bool) {
+    pub async fn wait_for_state(&self, condition: impl FnMut(&NodeLifecycleState) -> bool) {
         // Waiting fails only without a sender, and `self` holds that.
         let _ = self.state.subscribe().wait_for(condition).await;
     }

@@ -11,19 +11,19 @@ const TAIL_LINE_CHARS: usize = 300;
 
 /// The last lines of a node's log, and the exits that no fault caused.
 #[derive(Default)]
-pub struct LogTail {
+pub struct NodeLogTailAndExits {
     line_count: u64,
     tail: VecDeque<String>,
-    exits: Vec<SpontaneousExit>,
+    exits: Vec<SpontaneousNodeExit>,
 }
 
 /// An exit of a node that no fault asked for.
-struct SpontaneousExit {
+struct SpontaneousNodeExit {
     time_s: f64,
     status: i32,
 }
 
-impl LogTail {
+impl NodeLogTailAndExits {
     /// Adds a line of the log. Returns whether the results still have room for it.
     pub fn push(&mut self, line: &str) -> bool {
         self.line_count += 1;
@@ -36,7 +36,7 @@ impl LogTail {
 
     /// Remembers that the node has ended by itself, at this point of the measured time.
     pub fn add_exit(&mut self, time_s: f64, status: i32) {
-        self.exits.push(SpontaneousExit { time_s, status });
+        self.exits.push(SpontaneousNodeExit { time_s, status });
     }
 
     /// The end of the log, as a clause for an error message.
@@ -48,7 +48,7 @@ impl LogTail {
     /// What a reader of the results should know about the node with this name.
     pub fn notes(&self, name: &str) -> Vec<String> {
         let mut notes = Vec::new();
-        if let Some(SpontaneousExit { time_s, status }) = self.exits.last() {
+        if let Some(SpontaneousNodeExit { time_s, status }) = self.exits.last() {
             let count = self.exits.len();
             let times = if count > 1 { format!(" {count} times, last") } else { String::new() };
             notes.push(format!("{name} ended by itself{times} at {time_s:.1} s, with {}.", describe_status(*status)));

@@ -8,5 +8,5 @@ pub mod restart_check;
 pub mod samples;
 mod set;
 
-pub use handle::{NodeHandle, NodeState};
-pub use set::{NodeExitBeforeAnyFault, NodeSet};
+pub use handle::{NodeHandle, NodeLifecycleState};
+pub use set::{NodeExitBeforeAnyFault, RunNodeHandles};

@@ -4,9 +4,9 @@ use super::handle::NodeHandle;
 use crate::file::ExperimentVariant;
 use anyhow::{Result, bail, ensure};
 use node::describe_status;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use spec::values::duration_or_millis;
-use spec::{NodeGroup, ReadinessProbe, RestartPolicy};
+use spec::{NodeGroupConfig, ReadinessProbe, RestartPolicy};
 use std::net::Ipv4Addr;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
@@ -19,7 +19,7 @@ const PORT_DIAGNOSIS_TIMEOUT: Duration = Duration::from_millis(200);
 const COMMAND_DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How long a node of this group may take to become ready.
-pub fn ready_timeout(group: &NodeGroup) -> Duration {
+pub fn ready_timeout(group: &NodeGroupConfig) -> Duration {
     duration_or_millis(group.ready.as_ref().and_then(|ready| ready.timeout), 30_000)
 }
 
@@ -33,8 +33,8 @@ pub async fn probe_until_ready(variant: &ExperimentVariant, node: &NodeHandle) {
     let Some(ready) = &variant.group_of(node.index).ready else { return };
     node.wait_for_state(|state| ready.log.is_none() || state.has_logged_ready).await;
     let address = variant.layout.hosts[node.index].address;
-    let port_probe = ready.port.map(|port| NodeJob::AwaitPort((address, port).into()));
-    let command_probe = ready.command.clone().map(NodeJob::Shell);
+    let port_probe = ready.port.map(|port| NodeAgentJob::AwaitPort((address, port).into()));
+    let command_probe = ready.command.clone().map(NodeAgentJob::Shell);
     for job in port_probe.into_iter().chain(command_probe) {
         while !matches!(timeout(PROBE_TIMEOUT, node.agent.spawn_job(job.clone()).wait()).await, Ok(Ok(_))) {
             sleep(PROBE_INTERVAL).await;
@@ -64,7 +64,7 @@ pub async fn wait_until_ready(variant: &ExperimentVariant, node: &NodeHandle) ->
 async fn diagnose(node: &NodeHandle, ready: &ReadinessProbe, address: Ipv4Addr) -> Option<String> {
     if let Some(port) = ready.port {
         let is_listening_on = async |address: Ipv4Addr| {
-            let job = node.agent.spawn_job(NodeJob::AwaitPort((address, port).into()));
+            let job = node.agent.spawn_job(NodeAgentJob::AwaitPort((address, port).into()));
             timeout(PORT_DIAGNOSIS_TIMEOUT, job.wait()).await.is_ok()
         };
         let (on_loopback, on_address) = tokio::join!(is_listening_on(Ipv4Addr::LOCALHOST), is_listening_on(address));
@@ -75,7 +75,7 @@ async fn diagnose(node: &NodeHandle, ready: &ReadinessProbe, address: Ipv4Addr) 
             return Some(format!("nothing listens on port {port}"));
         }
     }
-    let job = node.agent.spawn_job(NodeJob::Shell(ready.command.clone()?));
+    let job = node.agent.spawn_job(NodeAgentJob::Shell(ready.command.clone()?));
     let Ok(Err(error)) = timeout(COMMAND_DIAGNOSIS_TIMEOUT, job.wait()).await else { return None };
     Some(format!("its ready command gives {error}"))
 }

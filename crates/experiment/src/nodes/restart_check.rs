@@ -1,11 +1,11 @@
 //! Checks that nodes which are started again, by a fault or by their restart policy, really come back.
 
-use super::handle::{NodeHandle, NodeState};
+use super::handle::{NodeHandle, NodeLifecycleState};
 use super::readiness::ready_timeout;
-use crate::run::RunState;
+use crate::run::ExperimentRunContext;
 use futures_util::future::join_all;
 use node::describe_status;
-use results::service::ExperimentRecord;
+use results::service::ServiceEventRecord;
 use std::time::Duration;
 use tokio::time::{sleep_until, timeout_at};
 
@@ -13,7 +13,12 @@ use tokio::time::{sleep_until, timeout_at};
 const MIN_UPTIME: Duration = Duration::from_secs(1);
 
 /// Updates the count of failed starts when a node has ended by itself. `before` is its state just before the exit.
-pub(super) fn count_failed_start(run: &RunState, node: &NodeHandle, before: NodeState, status: i32) {
+pub(super) fn count_failed_start(
+    run: &ExperimentRunContext,
+    node: &NodeHandle,
+    before: NodeLifecycleState,
+    status: i32,
+) {
     let Some(restarted_at) = before.restarted_at else { return };
     let has_probe = run.variant.group_of(node.index).ready.is_some();
     let has_failed = if has_probe { !before.is_ready } else { status != 0 && restarted_at.elapsed() < MIN_UPTIME };
@@ -27,18 +32,18 @@ pub(super) fn count_failed_start(run: &RunState, node: &NodeHandle, before: Node
 
 /// Waits at the end of the run for the nodes that are still starting. A node that cannot start fails the run, unless a
 /// fault has misconfigured it.
-pub async fn wait_for_restarts(run: &RunState, hosts: &[NodeHandle]) {
+pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle]) {
     let check = async |node: &NodeHandle| {
         if let Some(failure) = restart_failure(run, node).await {
             let text = format!("A node could not start again: {}", node.message_with_log(&failure));
-            run.recorder.record(ExperimentRecord::Note { text, fails: !node.current_state().may_fail_to_start });
+            run.recorder.record(ServiceEventRecord::Note { text, fails: !node.current_state().may_fail_to_start });
         }
     };
     join_all(hosts[..run.variant.node_count()].iter().map(&check)).await;
 }
 
 /// Waits until a node's restart has succeeded or failed, and says how it has failed.
-async fn restart_failure(run: &RunState, node: &NodeHandle) -> Option<String> {
+async fn restart_failure(run: &ExperimentRunContext, node: &NodeHandle) -> Option<String> {
     let group = run.variant.group_of(node.index);
     let initial = node.current_state();
     let restarted_at = initial.restarted_at.filter(|_| initial.is_member && !initial.was_ended_by_fault)?;
@@ -46,8 +51,9 @@ async fn restart_failure(run: &RunState, node: &NodeHandle) -> Option<String> {
     let limit = ready_timeout(group);
     // What kept the node from starting may have been undone only now, so its restart policy gets another try.
     let max_failed_starts = initial.failed_starts + 1 + u32::from(initial.is_running);
-    let has_given_up =
-        |state: &NodeState| !state.is_running && (!state.will_restart || state.failed_starts >= max_failed_starts);
+    let has_given_up = |state: &NodeLifecycleState| {
+        !state.is_running && (!state.will_restart || state.failed_starts >= max_failed_starts)
+    };
     loop {
         let settled = node.wait_for_state(|state| state.is_ready || has_given_up(state));
         let has_timed_out = timeout_at(last_start() + limit, settled).await.is_err();

@@ -1,14 +1,14 @@
 //! Starts and ends the nodes of a run, and reacts to what their agents report.
 
-use super::handle::{NodeHandle, NodeState, PendingNodeKill, UnexpectedRestart};
+use super::handle::{NodeHandle, NodeLifecycleState, PendingNodeKill, UnexpectedRestart};
 use super::{external, readiness, restart_check, samples};
-use crate::run::RunState;
+use crate::run::ExperimentRunContext;
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::try_join_all;
-use node::protocol::{NodeAgentEvent, NodeJob};
+use node::protocol::{NodeAgentEvent, NodeAgentJob};
 use node::{NodeAgentClient, describe_status};
 use regex::Regex;
-use results::service::ExperimentRecord;
+use results::service::ServiceEventRecord;
 use spec::RestartPolicy;
 use spec::values::duration_or_millis;
 use std::cell::RefCell;
@@ -33,15 +33,15 @@ pub struct NodeExitBeforeAnyFault {
 }
 
 /// All hosts of a run, by their index in the layout. Its methods act on the nodes on this machine.
-pub struct NodeSet {
-    pub run: Rc<RunState>,
+pub struct RunNodeHandles {
+    pub run: Rc<ExperimentRunContext>,
     handles: Vec<NodeHandle>,
     log_watchers: RefCell<Vec<LogWatcher>>,
     /// Where a remote agent sends early exits. Elsewhere they end the run at once.
     early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
 }
 
-impl Deref for NodeSet {
+impl Deref for RunNodeHandles {
     type Target = [NodeHandle];
 
     fn deref(&self) -> &[NodeHandle] {
@@ -49,10 +49,10 @@ impl Deref for NodeSet {
     }
 }
 
-impl NodeSet {
+impl RunNodeHandles {
     /// Takes the client of each host's node agent, in the order of the layout.
     pub fn new(
-        run: Rc<RunState>,
+        run: Rc<ExperimentRunContext>,
         agents: Vec<NodeAgentClient>,
         early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
     ) -> Self {
@@ -95,7 +95,7 @@ impl NodeSet {
         for line in text.lines() {
             self.notify_log_watchers(node.index, line);
             if node.log_tail.borrow_mut().push(line) {
-                records.push(ExperimentRecord::Log { time_s, node: node.name.clone(), line: line.into() });
+                records.push(ServiceEventRecord::Log { time_s, node: node.name.clone(), line: line.into() });
             }
         }
         self.run.recorder.record_all(records);
@@ -106,7 +106,7 @@ impl NodeSet {
         let node = &self[index];
         let before = node.current_state();
         let was_ended_by_fault = before.is_terminating();
-        node.state.send_replace(NodeState {
+        node.state.send_replace(NodeLifecycleState {
             is_running: false,
             is_ready: false,
             pause_count: 0,
@@ -143,7 +143,7 @@ impl NodeSet {
 
     /// Ends the run if a node has failed before any fault, or its command could not be run at all. Whatever was
     /// measured from then on would belong to another experiment than the one that was asked for.
-    fn fail_if_no_fault_explains_exit(&self, node: &NodeHandle, before: NodeState, status: i32) {
+    fn fail_if_no_fault_explains_exit(&self, node: &NodeHandle, before: NodeLifecycleState, status: i32) {
         let run = &self.run;
         let could_not_run = before.generation == 1 && COMMAND_NOT_RUN.contains(&status);
         if run.firings.has_any_fired() && !could_not_run {
@@ -241,13 +241,13 @@ impl NodeSet {
         // The state is read anew each time, since two faults can start a node at the same moment.
         let is_set_up = || node.current_state().is_set_up;
         for command in variant.group_of(node.index).setup.iter().filter(|_| !is_set_up()) {
-            let outcome = node.agent.spawn_job(NodeJob::LoggedShell(command.clone())).wait().await;
+            let outcome = node.agent.spawn_job(NodeAgentJob::LoggedShell(command.clone())).wait().await;
             outcome.map_err(|error| anyhow!(node.message_with_log(&format!("could not be set up: {error}"))))?;
         }
         let disk = || faults::node_features(&variant.experiment.faults, &variant.layout, node.index).disk;
         if !is_set_up() && disk().is_some_and(|disk| disk.loses_power) {
             // A real machine was set up long before it loses power.
-            let synced = node.agent.spawn_job(NodeJob::Sync).wait().await;
+            let synced = node.agent.spawn_job(NodeAgentJob::Sync).wait().await;
             synced.with_context(|| format!("cannot sync the disk of {}", node.name))?;
         }
         Ok(())
@@ -313,7 +313,7 @@ impl NodeSet {
             let node = &self[index];
             for command in self.run.variant.group_of(index).before_run.iter() {
                 if node.current_state().is_running
-                    && let Err(error) = node.agent.spawn_job(NodeJob::LoggedShell(command.clone())).wait().await
+                    && let Err(error) = node.agent.spawn_job(NodeAgentJob::LoggedShell(command.clone())).wait().await
                 {
                     return Err(anyhow!(node.message_with_log(&format!("failed in before_run with {error}"))));
                 }

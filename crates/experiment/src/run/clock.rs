@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 /// The phases of a run of a service experiment, in order.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub enum RunPhase {
+pub enum ServiceRunPhase {
     /// The nodes are starting, and the workload is storing its initial data.
     Starting,
     /// The workload is running and faults fire.
@@ -20,16 +20,16 @@ pub enum RunPhase {
 }
 
 /// Keeps a run's phase and its two time scales: the uptime since the run began, and the measured time.
-pub struct RunClock {
+pub struct ServiceRunClock {
     started_at: Instant,
     measurement_start: Cell<Instant>,
-    phase: watch::Sender<RunPhase>,
+    phase: watch::Sender<ServiceRunPhase>,
 }
 
-impl RunClock {
+impl ServiceRunClock {
     pub fn start() -> Self {
         let now = Instant::now();
-        Self { started_at: now, measurement_start: now.into(), phase: watch::Sender::new(RunPhase::Starting) }
+        Self { started_at: now, measurement_start: now.into(), phase: watch::Sender::new(ServiceRunPhase::Starting) }
     }
 
     /// The seconds since the run began on this machine.
@@ -58,24 +58,24 @@ impl RunClock {
         start - self.started_at
     }
 
-    pub fn phase(&self) -> RunPhase {
+    pub fn phase(&self) -> ServiceRunPhase {
         *self.phase.borrow()
     }
 
     /// Whether the measured time has begun. It may be over.
     pub fn has_measurement_begun(&self) -> bool {
-        self.phase() > RunPhase::Starting
+        self.phase() > ServiceRunPhase::Starting
     }
 
     /// Advances this machine to a phase. It never goes back to an earlier one.
-    pub fn enter_phase(&self, phase: RunPhase) {
+    pub fn enter_phase(&self, phase: ServiceRunPhase) {
         if phase > self.phase() {
             self.phase.send_replace(phase);
         }
     }
 
     /// Waits until the run has reached this phase or a later one.
-    pub async fn wait_for_phase(&self, phase: RunPhase) {
+    pub async fn wait_for_phase(&self, phase: ServiceRunPhase) {
         // Waiting fails only without a sender, and `self` holds that.
         let _ = self.phase.subscribe().wait_for(|current| *current >= phase).await;
     }

@@ -4,6 +4,6 @@ mod clock;
 mod network;
 mod state;
 
-pub use clock::RunPhase;
-pub use network::{NodeProxies, RunNetwork};
-pub use state::{FiringCounter, RunState};
+pub use clock::ServiceRunPhase;
+pub use network::{NodeProxies, RunNetworkEmulation};
+pub use state::{ExperimentRunContext, FiringCounter};

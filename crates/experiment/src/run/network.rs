@@ -4,12 +4,12 @@ use crate::file::ExperimentVariant;
 use anyhow::{Context, Result, anyhow};
 use linux::process;
 use linux::redirect::PortRedirect;
-use network::{EmulatedSwitch, FrameTunnel, NetworkEmulator};
-use node::SpawnedHost;
+use network::{EmulatedSwitch, EthernetFrameTunnel, NetworkEmulator};
+use node::SpawnedNodeAgent;
 use proxy::{ProxyEngineHandle, ProxyProtocol, ProxySpec};
-use results::service::ResultsRecorder;
+use results::service::ExperimentRecorderHandle;
 use rustc_hash::FxHashMap;
-use spec::layout::HostInfo;
+use spec::layout::ExperimentHost;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
@@ -21,18 +21,18 @@ use std::thread;
 const FIRST_PROXY_PORT: u16 = 64_900;
 
 /// The network emulator and the fault proxies of one machine in a run.
-pub struct RunNetwork {
+pub struct RunNetworkEmulation {
     emulator: Option<NetworkEmulator>,
     pub proxies: NodeProxies,
 }
 
-impl RunNetwork {
+impl RunNetworkEmulation {
     /// Starts the emulator, if the experiment needs it. Frames for other machines go through the tunnel.
     pub fn start(
         variant: &ExperimentVariant,
         seed: u64,
         proxies: NodeProxies,
-        tunnel: Option<Arc<dyn FrameTunnel>>,
+        tunnel: Option<Arc<dyn EthernetFrameTunnel>>,
     ) -> Result<Self> {
         let ExperimentVariant { experiment, layout, .. } = variant;
         let emulator = if experiment.is_network_emulated() {
@@ -49,7 +49,7 @@ impl RunNetwork {
     }
 
     /// Leaves a note in the results if the emulator has lost frames for lack of room.
-    pub fn note_overflow(&self, recorder: &ResultsRecorder) {
+    pub fn note_overflow(&self, recorder: &ExperimentRecorderHandle) {
         let frames = self.emulator.as_ref().map_or(0, |emulator| emulator.switch().overflow);
         if frames > 0 {
             recorder.note(format!(
@@ -65,7 +65,7 @@ pub struct NodeProxies(FxHashMap<usize, ProxyEngineHandle>);
 
 impl NodeProxies {
     /// Starts the proxies of the hosts on this machine.
-    pub fn start(variant: &ExperimentVariant, hosts: &[SpawnedHost], seed: u64) -> Result<Self> {
+    pub fn start(variant: &ExperimentVariant, hosts: &[SpawnedNodeAgent], seed: u64) -> Result<Self> {
         let layout = &variant.layout;
         let mut engines = FxHashMap::default();
         for (host, ports) in variant.experiment.proxied_ports(layout) {
@@ -90,7 +90,7 @@ impl NodeProxies {
 /// namespace.
 fn start_engine(
     namespace: &OwnedFd,
-    host: &HostInfo,
+    host: &ExperimentHost,
     ports: BTreeMap<u16, ProxyProtocol>,
     seed: u64,
 ) -> Result<ProxyEngineHandle> {

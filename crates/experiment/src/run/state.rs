@@ -1,10 +1,10 @@
 //! What every part of a run needs: the experiment, the clock, the recorder, and the way to end the run.
 
-use super::clock::RunClock;
+use super::clock::ServiceRunClock;
 use crate::file::ExperimentVariant;
 use anyhow::{Error, Result};
-use results::service::{ExperimentRecord, ResultsRecorder};
-use spec::layout::HostLayout;
+use results::service::{ExperimentRecorderHandle, ServiceEventRecord};
+use spec::layout::ExperimentHostList;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use tokio::sync::mpsc;
@@ -12,11 +12,11 @@ use tokio::time::Instant;
 use workload::WorkloadControl;
 
 /// The services that all tasks of one run of an experiment use.
-pub struct RunState {
+pub struct ExperimentRunContext {
     pub variant: ExperimentVariant,
     pub seed: u64,
-    pub clock: RunClock,
-    pub recorder: ResultsRecorder,
+    pub clock: ServiceRunClock,
+    pub recorder: ExperimentRecorderHandle,
     pub workload: Arc<WorkloadControl>,
     pub firings: FiringCounter,
     /// Lines for the terminal that have not been shown yet.
@@ -24,29 +24,29 @@ pub struct RunState {
     fatal_errors: mpsc::UnboundedSender<Error>,
 }
 
-impl RunState {
+impl ExperimentRunContext {
     /// Starts the run's clock. The receiver gets the errors that are to end the run.
     pub fn new(
         variant: ExperimentVariant,
         seed: u64,
-        recorder: ResultsRecorder,
+        recorder: ExperimentRecorderHandle,
         firings: FiringCounter,
     ) -> (Self, mpsc::UnboundedReceiver<Error>) {
         let (fatal_errors, receiver) = mpsc::unbounded_channel();
         let workload = Arc::new(WorkloadControl::new(variant.experiment.workload.as_ref(), &variant.layout));
-        let clock = RunClock::start();
+        let clock = ServiceRunClock::start();
         let announcements = RefCell::default();
         (Self { variant, seed, clock, recorder, workload, firings, announcements, fatal_errors }, receiver)
     }
 
-    pub fn layout(&self) -> &HostLayout {
+    pub fn layout(&self) -> &ExperimentHostList {
         &self.variant.layout
     }
 
     /// Sets when the measured time begins, and records that.
     pub fn set_measurement_start(&self, start: Instant) {
         let uptime = self.clock.set_measurement_start(start);
-        self.recorder.record(ExperimentRecord::MeasurementStart(uptime.as_secs_f64()));
+        self.recorder.record(ServiceEventRecord::MeasurementStart(uptime.as_secs_f64()));
     }
 
     /// Runs a task in the background. If it fails, the run ends with its error.

@@ -22,31 +22,31 @@ const STARTUP_ALLOWANCE: Duration = Duration::from_secs(60);
 
 /// The messages and bytes that a connection to a remote agent has carried, in both directions together.
 #[derive(Clone, Copy, Default)]
-pub struct ChannelTrafficStats {
+pub struct AgentChannelTrafficStats {
     pub messages: u64,
     pub bytes: u64,
 }
 
 /// A period in which nothing was received from the other machine.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConnectionSilence {
+pub struct AgentChannelSilence {
     pub length: Duration,
     pub ended_at: Instant,
 }
 
 /// A connection between the controller and a remote agent, with heartbeats by which each notices the other's loss.
-pub struct AgentChannel {
+pub struct RemoteAgentChannel {
     socket: UnixStream,
     /// How long the other end may be silent before it counts as lost.
     heartbeat_timeout: Duration,
     send_buffer: RefCell<Vec<u8>>,
     send_ready: Notify,
-    pub traffic: Cell<ChannelTrafficStats>,
+    pub traffic: Cell<AgentChannelTrafficStats>,
     pub last_received: Cell<Instant>,
-    pub longest_silence: Cell<Option<ConnectionSilence>>,
+    pub longest_silence: Cell<Option<AgentChannelSilence>>,
 }
 
-impl AgentChannel {
+impl RemoteAgentChannel {
     pub fn new(socket: UnixStream, heartbeat_timeout: Duration) -> Self {
         Self {
             socket,
@@ -105,7 +105,7 @@ impl AgentChannel {
             let read = read.map_err(|_| anyhow!("it was silent for {limit:?}"))?;
             ensure!(matches!(read, Ok(1..)), "its agent has ended, or the connection to NATS has");
             let now = Instant::now();
-            let silence = ConnectionSilence { length: now - self.last_received.replace(now), ended_at: now };
+            let silence = AgentChannelSilence { length: now - self.last_received.replace(now), ended_at: now };
             if !is_first_line {
                 self.longest_silence.update(|longest| longest.max(Some(silence)));
             }
@@ -120,7 +120,7 @@ impl AgentChannel {
     }
 
     fn count_message(&self, length: usize) {
-        let ChannelTrafficStats { messages, bytes } = self.traffic.get();
-        self.traffic.set(ChannelTrafficStats { messages: messages + 1, bytes: bytes + length as u64 });
+        let AgentChannelTrafficStats { messages, bytes } = self.traffic.get();
+        self.traffic.set(AgentChannelTrafficStats { messages: messages + 1, bytes: bytes + length as u64 });
     }
 }

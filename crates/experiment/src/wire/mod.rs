@@ -3,5 +3,7 @@
 mod channel;
 mod messages;
 
-pub use channel::{AgentChannel, ChannelTrafficStats, ConnectionSilence};
-pub use messages::{AgentAssignment, AgentReport, ApplyOrUndo, ClockReading, ControllerMessage, RemoteAgentRequest};
+pub use channel::{AgentChannelSilence, AgentChannelTrafficStats, RemoteAgentChannel};
+pub use messages::{
+    AgentAssignment, AgentClockReading, AgentToControllerMessage, ApplyOrUndo, ControllerMessage, RemoteAgentRequest,
+};

@@ -10,10 +10,12 @@ use anyhow::{Result, ensure};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use results::service::{
-    self, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction, OperationRecord,
+    self, OperationAction, OperationFailureMode, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata,
+    WorkloadOperationRow,
 };
 use results::{
-    CampaignMetadata, GoldenRunCost, InjectionModel, InjectionOutcome, InjectionRecord, MemoryRegion, ResultsFile,
+    CampaignMetadata, GoldenRunCost, InjectionOutcome, InjectionRecord, MemoryRegionKind, RecordedFaultModelKind,
+    ResultsFile,
 };
 use std::path::Path;
 use std::process::Command;
@@ -28,8 +30,8 @@ const CRASH: &str = "SIGSEGV (page fault)";
 
 /// Generates the fields of a row that describe its fault: a bit flip in a register, the heap or a static variable.
 fn fault(below: &mut impl FnMut(u64) -> u64) -> InjectionRecord {
-    let in_memory = |region: MemoryRegion, address: u64, bit: u64| InjectionRecord {
-        model: InjectionModel::Mem,
+    let in_memory = |region: MemoryRegionKind, address: u64, bit: u64| InjectionRecord {
+        model: RecordedFaultModelKind::Mem,
         fault: format!("{} {address:#x} bit {bit}", region.name()),
         region: Some(region),
         memory_address: Some(address),
@@ -41,7 +43,7 @@ fn fault(below: &mut impl FnMut(u64) -> u64) -> InjectionRecord {
             let register = format!("r{}", 8 + below(8));
             let bit = below(64) as u32;
             InjectionRecord {
-                model: InjectionModel::Reg,
+                model: RecordedFaultModelKind::Reg,
                 fault: format!("{register} bit {bit} before `add r8,qword ptr [rsp+8]`"),
                 register: Some(register),
                 bit: Some(bit),
@@ -49,9 +51,9 @@ fn fault(below: &mut impl FnMut(u64) -> u64) -> InjectionRecord {
                 ..InjectionRecord::default()
             }
         }
-        1 => in_memory(MemoryRegion::Heap, 0x5555_5556_0000 + below(1 << 24), below(8)),
+        1 => in_memory(MemoryRegionKind::Heap, 0x5555_5556_0000 + below(1 << 24), below(8)),
         _ => {
-            let record = in_memory(MemoryRegion::Static, 0x40_4000 + below(1 << 16), below(8));
+            let record = in_memory(MemoryRegionKind::Static, 0x40_4000 + below(1 << 16), below(8));
             let offset = below(1 << 16);
             InjectionRecord {
                 fault: format!("{} (table+{offset})", record.fault),
@@ -123,7 +125,7 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     let mut file = ResultsFile::create_for_service(path, &[], &[], false)?;
     let nodes = NODES.map(|node| (node, "db", None, String::new())).into();
     let duration_s = SECONDS as f64;
-    file.add_service(&ExperimentMetadata {
+    file.add_service(&ServiceRunMetadata {
         variant: results::DEFAULT_VARIANT,
         name: "subject",
         seed: 1,
@@ -138,8 +140,8 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
     for number in 0..ROWS {
         let time_s = number as f64 * duration_s / ROWS as f64;
         let node = NODES[number as usize % NODES.len()];
-        let mode = (victim(time_s) == Some(node)).then_some(FailureMode::Error);
-        file.record(ExperimentRecord::Operation(OperationRecord {
+        let mode = (victim(time_s) == Some(node)).then_some(OperationFailureMode::Error);
+        file.record(ServiceEventRecord::Operation(WorkloadOperationRow {
             start_s: time_s,
             sent_s: Some(time_s),
             latency_ms: 1.0 + f64::from(rng.next_u32() % 5000) / 1000.0,
@@ -151,11 +153,11 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
         }))?;
         if number % 50 < 5 {
             let line = format!("INFO request {number} was served from the cache, and its log record is on the disk");
-            file.record(ExperimentRecord::Log { time_s, node: node.into(), line })?;
+            file.record(ServiceEventRecord::Log { time_s, node: node.into(), line })?;
         }
         for sensor in service::BUILT_IN_SENSORS.into_iter().filter(|_| number % 2500 < 5) {
             let value = if sensor == "up" { f64::from(mode.is_none()) } else { f64::from(rng.next_u32() % 1000) };
-            file.record(ExperimentRecord::Sample {
+            file.record(ServiceEventRecord::Sample {
                 time_s,
                 node: node.into(),
                 sensor: sensor.into(),
@@ -164,7 +166,7 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
         }
     }
     for (id, start_s) in (1..).zip((10..SECONDS).step_by(20).map(|time| time as f64)) {
-        file.record(ExperimentRecord::Fault(FaultRecord {
+        file.record(ServiceEventRecord::Fault(ServiceFaultRecord {
             id,
             hit: 0,
             name: Default::default(),
@@ -178,8 +180,8 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
             undo: Default::default(),
         }))?;
     }
-    file.record(ExperimentRecord::MeasuredSeconds(duration_s))?;
-    file.record(ExperimentRecord::Finished)?;
+    file.record(ServiceEventRecord::MeasuredSeconds(duration_s))?;
+    file.record(ServiceEventRecord::Finished)?;
     file.commit().and_then(|()| file.compute_measures())
 }
 

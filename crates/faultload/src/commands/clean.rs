@@ -3,7 +3,7 @@
 use super::{CliExitStatus, print, print_error};
 use anyhow::Result;
 use clap::Args;
-use node::external::UndoOutcome;
+use node::external::UndoJournalEntryResult;
 
 /// Undoes the faults that killed runs have left on containers, systemd units and processes
 #[derive(Args)]
@@ -23,7 +23,7 @@ impl CleanArgs {
             print("There is nothing to undo.\n")?;
         }
         let state = if self.dry_run { "to do" } else { "done" };
-        for UndoOutcome { description, error } in &outcomes {
+        for UndoJournalEntryResult { description, error } in &outcomes {
             match error {
                 None => print(format!("{state}  {}\n", report::escape_control(description)))?,
                 Some(error) if self.forget => print_error(&format!("forgot {description}: {error}")),

@@ -100,7 +100,7 @@ pub fn conclude_service_run(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use results::VerdictReason::{ExpectationFailed, FailingNote, NothingInjected};
+    use results::RunFailureReason::{ExpectationFailed, FailingNote, NothingInjected};
 
     #[test]
     fn only_a_finished_run_with_nothing_against_it_exits_with_0() {

@@ -2,8 +2,11 @@
 
 use super::{CliExitStatus, print, print_json};
 use anyhow::{Context, Result};
-use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, RegisterHistory, parse_value};
-use checkers::{BudgetExhausted, Counterexample, RegisterAction, RegisterValue, TimeBudget, check_registers};
+use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, JepsenRegisterHistory, parse_value};
+use checkers::{
+    ExceededCheckerLimit, HistoryRegisterAction, LinearizabilityCounterexample, LinearizabilityTimeLimit,
+    RegisterValue, check_registers,
+};
 use clap::Args;
 use results::{QueryResult, Value as Cell};
 use serde_json::{Value as Json, json};
@@ -36,7 +39,7 @@ pub struct JudgeHistoryArgs {
 enum LinearizabilityVerdict<'a> {
     Linearizable,
     Violated(LinearizabilityViolation<'a>),
-    Unknown(BudgetExhausted),
+    Unknown(ExceededCheckerLimit),
 }
 
 /// A counterexample to linearizability, with the history that is needed to print it.
@@ -44,8 +47,8 @@ struct LinearizabilityViolation<'a> {
     history: &'a JepsenHistory,
     /// The key of the register that is not linearizable, if the history has keys.
     key: Option<RegisterValue>,
-    register: &'a RegisterHistory,
-    counterexample: Counterexample,
+    register: &'a JepsenRegisterHistory,
+    counterexample: LinearizabilityCounterexample,
 }
 
 impl JudgeHistoryArgs {
@@ -74,7 +77,7 @@ impl JudgeHistoryArgs {
     }
 
     fn to_text(&self, history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> String {
-        let OperationCounts { operations, unknown } = count_operations(history);
+        let CheckedOperationCounts { operations, unknown } = count_operations(history);
         let keys = history.registers.keys().flatten().count();
         let keys = if keys == 0 { String::new() } else { format!(", keys: {keys}") };
         let sizes =
@@ -84,13 +87,13 @@ impl JudgeHistoryArgs {
             LinearizabilityVerdict::Violated(violation) => {
                 format!("Not linearizable. {sizes}\n\n{}", violation.to_text())
             }
-            LinearizabilityVerdict::Unknown(BudgetExhausted::Time) => {
+            LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Time) => {
                 format!(
                     "No verdict within {}; try a longer --budget. {sizes}\n",
                     humantime::format_duration(self.budget)
                 )
             }
-            LinearizabilityVerdict::Unknown(BudgetExhausted::Memory) => {
+            LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Memory) => {
                 format!("No verdict within 1 GiB of memory; test with unique values or fewer clients. {sizes}\n")
             }
         }
@@ -99,7 +102,7 @@ impl JudgeHistoryArgs {
 
 fn check_linearizability(history: &JepsenHistory, budget: Duration) -> LinearizabilityVerdict<'_> {
     let registers = history.registers.iter().map(|(key, register)| (*key, &register.operations[..]));
-    let findings = check_registers(registers, history.initial, TimeBudget::Total(budget));
+    let findings = check_registers(registers, history.initial, LinearizabilityTimeLimit::Total(budget));
     match (findings.violation, findings.undecided.last()) {
         (Some((key, counterexample)), _) => {
             let register = &history.registers[&key];
@@ -111,16 +114,16 @@ fn check_linearizability(history: &JepsenHistory, budget: Duration) -> Lineariza
 }
 
 /// The size of a history, as the verdict reports it.
-struct OperationCounts {
+struct CheckedOperationCounts {
     /// The number of operations that were checked.
     operations: usize,
     /// How many of the checked operations have an unknown outcome.
     unknown: usize,
 }
 
-fn count_operations(history: &JepsenHistory) -> OperationCounts {
+fn count_operations(history: &JepsenHistory) -> CheckedOperationCounts {
     let all = || history.registers.values().flat_map(|register| &register.operations);
-    OperationCounts {
+    CheckedOperationCounts {
         operations: all().count(),
         unknown: all().filter(|operation| operation.completed.is_none()).count(),
     }
@@ -128,7 +131,7 @@ fn count_operations(history: &JepsenHistory) -> OperationCounts {
 
 /// Lists what the user should know about a history before trusting the verdict on it.
 fn history_notes(history: &JepsenHistory) -> Vec<String> {
-    let OperationCounts { operations, unknown } = count_operations(history);
+    let CheckedOperationCounts { operations, unknown } = count_operations(history);
     let mut notes = Vec::new();
     if operations == unknown {
         notes.push("no operation succeeded, so this history says nothing about the register".into());
@@ -141,12 +144,12 @@ fn history_notes(history: &JepsenHistory) -> Vec<String> {
 }
 
 fn to_json(history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> Json {
-    let OperationCounts { operations, unknown } = count_operations(history);
+    let CheckedOperationCounts { operations, unknown } = count_operations(history);
     let (linearizable, counterexample, exhausted) = match verdict {
         LinearizabilityVerdict::Linearizable => (Some(true), None, None),
         LinearizabilityVerdict::Violated(violation) => (Some(false), Some(violation.to_json()), None),
-        LinearizabilityVerdict::Unknown(BudgetExhausted::Time) => (None, None, Some("time")),
-        LinearizabilityVerdict::Unknown(BudgetExhausted::Memory) => (None, None, Some("memory")),
+        LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Time) => (None, None, Some("time")),
+        LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Memory) => (None, None, Some("memory")),
     };
     json!({
         "linearizable": linearizable,
@@ -178,10 +181,10 @@ impl LinearizabilityViolation<'_> {
     fn function_and_value(&self, index: usize) -> (&'static str, Json) {
         let scalar = |value| self.history.values.resolve(value).clone();
         match self.register.operations[index].action {
-            RegisterAction::Read(_) if self.register.sources[index].read_nil => ("read", Json::Null),
-            RegisterAction::Read(value) => ("read", scalar(value)),
-            RegisterAction::Write(value) => ("write", scalar(value)),
-            RegisterAction::Cas { from, to } => ("cas", json!([scalar(from), scalar(to)])),
+            HistoryRegisterAction::Read(_) if self.register.sources[index].read_nil => ("read", Json::Null),
+            HistoryRegisterAction::Read(value) => ("read", scalar(value)),
+            HistoryRegisterAction::Write(value) => ("write", scalar(value)),
+            HistoryRegisterAction::Cas { from, to } => ("cas", json!([scalar(from), scalar(to)])),
         }
     }
 

@@ -6,7 +6,7 @@ use super::output::print_json;
 use anyhow::Result;
 use clap::Args;
 use machine::MachineManifest;
-use program::ProgramManifest;
+use program::ProgramCampaignManifest;
 use results::ResultsFile;
 use std::path::{Path, PathBuf};
 
@@ -43,7 +43,7 @@ impl MergeShardsArgs {
         let file = if self.files.first().is_some_and(|path| holds_machine_campaign(path)) {
             campaign::merge::<MachineManifest>(&self.files, &self.out, self.overwrite)?
         } else {
-            campaign::merge::<ProgramManifest>(&self.files, &self.out, self.overwrite)?
+            campaign::merge::<ProgramCampaignManifest>(&self.files, &self.out, self.overwrite)?
         };
         let (status, summary) = conclude_campaign(&file, &self.expect, !self.json)?;
         if self.json {

@@ -4,7 +4,7 @@ use super::CliExitStatus;
 use super::output::print_with;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use report::QueryExport;
+use report::QueryOutputBuilder;
 use results::ResultsFile;
 use std::path::PathBuf;
 
@@ -35,9 +35,9 @@ impl QueryArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let format = if self.json { QueryOutputFormat::Json } else { self.format };
         let mut export = match format {
-            QueryOutputFormat::Table => QueryExport::text(),
-            QueryOutputFormat::Csv => QueryExport::Csv(Vec::new()),
-            QueryOutputFormat::Json => QueryExport::Json(String::new()),
+            QueryOutputFormat::Table => QueryOutputBuilder::text(),
+            QueryOutputFormat::Csv => QueryOutputBuilder::Csv(Vec::new()),
+            QueryOutputFormat::Json => QueryOutputBuilder::Json(String::new()),
         };
         // All rows are read before any is printed, or a slow reader of stdout would lock a running campaign out of its
         // results file.

@@ -25,7 +25,7 @@ pub struct ReplayArgs {
 
 /// The fault and the outcome that a campaign recorded for one injection.
 #[derive(Deserialize)]
-struct RecordedInjection {
+struct RecordedFaultAndOutcome {
     fault: String,
     outcome: InjectionOutcome,
 }
@@ -34,7 +34,7 @@ impl ReplayArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let mut file = ResultsFile::open(&self.file)?;
         let number = file.select_variant_of_fault(self.id)?;
-        let recorded: Option<RecordedInjection> =
+        let recorded: Option<RecordedFaultAndOutcome> =
             file.optional_row(&format!("SELECT fault, outcome FROM injections WHERE id = {}", self.id))?;
         let is_machine = machine::is_machine_campaign(&file);
         if self.gdb {

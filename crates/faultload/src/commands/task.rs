@@ -4,7 +4,7 @@ use super::CliExitStatus;
 use anyhow::{Context, Result};
 use campaign::TaskCompletion;
 use clap::Args;
-use program::ProgramBackend;
+use program::ProgramCampaignBackend;
 
 /// Runs one shard of `inject --on`, as a task that a cluster scheduler has started
 #[derive(Args)]
@@ -21,7 +21,7 @@ impl ShardTaskArgs {
             given if given.is_empty() => std::io::read_to_string(std::io::stdin()).context("cannot read stdin")?,
             given => given,
         };
-        Ok(match campaign::serve_task::<ProgramBackend>(&assignment, self.index)? {
+        Ok(match campaign::serve_task::<ProgramCampaignBackend>(&assignment, self.index)? {
             TaskCompletion::Finished => CliExitStatus::Success,
             TaskCompletion::Interrupted => CliExitStatus::Interrupted,
         })

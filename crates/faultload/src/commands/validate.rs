@@ -50,7 +50,7 @@ impl ValidateArgs {
         match &self.source {
             None => print_json(&full_schema())?,
             Some(source) if self.for_editor => {
-                print_json(&serde_json::to_value(ui::ValidationOutcome::from(self.check(source)))?)?
+                print_json(&serde_json::to_value(ui::EditorValidationResult::from(self.check(source)))?)?
             }
             Some(source) => print(self.check(source)? + "\n")?,
         }

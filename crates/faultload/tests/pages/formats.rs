@@ -4,7 +4,7 @@ use crate::looks::MARKUP;
 use crate::services::write_service_results;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 use results::ResultsFile;
-use results::service::ExperimentMetadata;
+use results::service::ServiceRunMetadata;
 use serde_json::{Value, json};
 
 /// Reads a file's JUnit report with Python's XML parser. It returns the name and the messages of each test case, and
@@ -62,7 +62,7 @@ fn many_runs_are_all_named_and_still_fit_a_comment() {
     let mut file = ResultsFile::create_for_service(&env.path("many.db"), &[], &[], false).unwrap();
     let experiment = &"# a long file\n".repeat(1000);
     for variant in (1..=30).map(|number| format!("v{number}")) {
-        let about = ExperimentMetadata {
+        let about = ServiceRunMetadata {
             variant: &variant,
             name: "many",
             seed: 1,

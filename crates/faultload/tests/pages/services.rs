@@ -5,8 +5,8 @@ use crate::looks::{MARKUP, browser};
 use crate::support::{TestEnvironment, assert_contains_all};
 use results::ResultsFile;
 use results::service::{
-    ConsistencyCheck, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction,
-    OperationOutcome, OperationRecord,
+    ConsistencyCheckKind, OperationAction, OperationFailureMode, OperationOutcome, ServiceEventRecord,
+    ServiceFaultRecord, ServiceRunMetadata, WorkloadOperationRow,
 };
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ fn is_up(node: &str, time_s: f64) -> bool {
 }
 
 /// Makes up 200 operations a second, which alternately write and read one register. Those on a dead node fail.
-fn operations(has_stale_read: bool) -> Vec<ExperimentRecord> {
+fn operations(has_stale_read: bool) -> Vec<ServiceEventRecord> {
     let mut records = Vec::new();
     let mut latest_write = None;
     for number in 0..2000 {
@@ -39,13 +39,13 @@ fn operations(has_stale_read: bool) -> Vec<ExperimentRecord> {
         } else {
             OperationAction::Read { key: 0, value: latest_write }
         };
-        records.push(ExperimentRecord::Operation(OperationRecord {
+        records.push(ServiceEventRecord::Operation(WorkloadOperationRow {
             start_s,
             sent_s: Some(start_s),
             latency_ms: 2.0,
             node: Some(node.into()),
             outcome: if is_ok { OperationOutcome::Ok } else { OperationOutcome::Failed },
-            mode: (!is_ok).then_some(FailureMode::Error),
+            mode: (!is_ok).then_some(OperationFailureMode::Error),
             action,
             detail: (!is_ok).then(|| MARKUP.into()),
         }));
@@ -54,16 +54,16 @@ fn operations(has_stale_read: bool) -> Vec<ExperimentRecord> {
 }
 
 /// Makes up ten samples of two sensors a second on each node, and a log line with each sample of a live node.
-fn samples_and_logs() -> Vec<ExperimentRecord> {
+fn samples_and_logs() -> Vec<ServiceEventRecord> {
     let mut records = Vec::new();
     for time_s in (0..100).map(|tenth| f64::from(tenth) / 10.0) {
         for node in NODES {
             let is_up = is_up(node, time_s);
             for (sensor, value) in [("up", Some(f64::from(is_up))), ("depth", is_up.then_some(time_s))] {
-                records.push(ExperimentRecord::Sample { time_s, node: node.into(), sensor: sensor.into(), value });
+                records.push(ServiceEventRecord::Sample { time_s, node: node.into(), sensor: sensor.into(), value });
             }
             if is_up {
-                records.push(ExperimentRecord::Log {
+                records.push(ServiceEventRecord::Log {
                     time_s,
                     node: node.into(),
                     line: format!("at {time_s} {MARKUP}"),
@@ -76,25 +76,25 @@ fn samples_and_logs() -> Vec<ExperimentRecord> {
 
 /// Records a made-up run of ten seconds on two nodes, one of which is killed for two seconds.
 fn record(file: &mut ResultsFile, variant: &str, has_stale_read: bool) {
-    let metadata = ExperimentMetadata {
+    let metadata = ServiceRunMetadata {
         variant,
         name: "store",
         seed: 5,
         experiment: MARKUP,
         vars: "{}".into(),
         duration_s: 10.0,
-        check: Some(ConsistencyCheck::Register),
+        check: Some(ConsistencyCheckKind::Register),
         nodes: NODES.iter().map(|&name| (name, "db", None, String::new())).collect(),
     };
     file.add_service(&metadata).unwrap();
     let mut records = vec![
-        ExperimentRecord::MeasurementStart(0.0),
-        ExperimentRecord::MeasuredSeconds(10.0),
-        ExperimentRecord::Finished,
+        ServiceEventRecord::MeasurementStart(0.0),
+        ServiceEventRecord::MeasuredSeconds(10.0),
+        ServiceEventRecord::Finished,
     ];
     records.extend(operations(has_stale_read));
     records.extend(samples_and_logs());
-    records.push(ExperimentRecord::Fault(FaultRecord {
+    records.push(ServiceEventRecord::Fault(ServiceFaultRecord {
         id: 1,
         hit: 0,
         name: None,

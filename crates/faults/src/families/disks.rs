@@ -2,14 +2,14 @@
 
 use super::files;
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, UndoPlan, join_evidence};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, require};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
-use node::disk::{DiskAccessKind, DiskCommand, DiskFault, DiskFaultKind, DiskFeatures};
-use node::protocol::NodeJob;
+use node::disk::{DiskAccessKind, DiskFaultCommand, DiskFaultKind, DiskFaultRequirements, FuseDiskFaultRule};
+use node::protocol::NodeAgentJob;
 use spec::suggest_name;
 use spec::values::Fraction;
 
@@ -23,7 +23,7 @@ const ACCESSES: [(&str, DiskAccessKind); 4] = [
 
 /// The profile of a fault that changes how a node's disk answers for as long as it lasts.
 pub fn profile() -> FaultRequirements<'static> {
-    let disk = DiskFeatures { has_io_faults: true, ..DiskFeatures::default() };
+    let disk = DiskFaultRequirements { has_io_faults: true, ..DiskFaultRequirements::default() };
     FaultRequirements { disk: Some(disk), ..FaultRequirements::default() }
 }
 
@@ -33,17 +33,17 @@ pub fn lookup_by_name<T: Copy>(key: &str, given: &str, known: &[(&str, T)]) -> F
         return Ok(*value);
     }
     let suggestion = suggest_name(given, known.iter().map(|(name, _)| *name));
-    Err(FaultKeyError::new(key, format!("a disk has no {given}; {suggestion}")))
+    Err(FaultConfigError::new(key, format!("a disk has no {given}; {suggestion}")))
 }
 
 /// Fails if the node keeps its data outside its directory, where a disk fault would miss it.
 pub async fn check_data_location(hit: &HostFaultContext) -> Result<String> {
-    hit.agent().spawn_job(NodeJob::CheckDisk).wait().await
+    hit.agent().spawn_job(NodeAgentJob::CheckDisk).wait().await
 }
 
 /// The keys that narrow a disk fault to some accesses. The default selects all.
 #[derive(Default)]
-pub struct AccessFilter<'a> {
+pub struct DiskAccessFilter<'a> {
     pub path: &'a [String],
     pub on: &'a [String],
     pub share: Option<Fraction>,
@@ -51,30 +51,30 @@ pub struct AccessFilter<'a> {
 
 /// The effect that makes a node's disk misbehave. Its undo fails if the fault should have affected an access and
 /// did not.
-pub struct DiskEffect(DiskFault);
+pub struct DiskFaultApplier(FuseDiskFaultRule);
 
-impl DiskEffect {
+impl DiskFaultApplier {
     /// Builds the effect, and checks the keys of the filter.
     pub fn boxed(
         kind: DiskFaultKind,
-        filter: AccessFilter,
+        filter: DiskAccessFilter,
         hit: &PlannedHostFault,
-    ) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    ) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let access_names = filter.on.iter().flat_map(|list| list.split(','));
         let accesses = access_names.map(|name| lookup_by_name("on", name, &ACCESSES)).collect::<FaultKeyResult<_>>()?;
         let paths = files::checked_globs(filter.path)?;
         let are_relative = paths.iter().all(|path| !path.starts_with('/'));
         require(are_relative, "path", "a disk fault hits only the node's directory; give a path from there")?;
         let share = filter.share.map_or(1.0, |share| share.0);
-        Ok(Box::new(Self(DiskFault { kind, paths, accesses, share, seed: hit.seed })))
+        Ok(Box::new(Self(FuseDiskFaultRule { kind, paths, accesses, share, seed: hit.seed })))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for DiskEffect {
+impl FaultApplier for DiskFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = check_data_location(hit).await?;
-        let command = DiskCommand::Activate { firing: hit.id.firing, fault: self.0.clone() };
+        let command = DiskFaultCommand::Activate { firing: hit.id.firing, fault: self.0.clone() };
         Ok(join_evidence([checked, hit.agent().disk(command).await?]))
     }
 
@@ -83,6 +83,6 @@ impl FaultEffect for DiskEffect {
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        hit.agent().disk(DiskCommand::Deactivate { firing: hit.id.firing }).await
+        hit.agent().disk(DiskFaultCommand::Deactivate { firing: hit.id.firing }).await
     }
 }

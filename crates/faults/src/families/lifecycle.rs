@@ -1,11 +1,11 @@
 //! What the faults that end and start nodes have in common.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use spec::values::ConfigDuration;
 use std::time::Duration;
 
@@ -31,7 +31,7 @@ pub fn departure_profile() -> FaultRequirements<'static> {
 }
 
 /// The effect that ends a node, and starts it again when it is undone.
-pub struct NodeTermination {
+pub struct NodeTerminationFaultApplier {
     /// How long the node gets after `SIGTERM`. Without it, the node is killed at once.
     pub grace: Option<Duration>,
     /// Whether the node's restart policy may bring it back.
@@ -39,9 +39,9 @@ pub struct NodeTermination {
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for NodeTermination {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::EndsNode
+impl FaultApplier for NodeTerminationFaultApplier {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::EndsNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -81,7 +81,7 @@ pub async fn restart_node(
         hit.run.terminate_node(hit.host, Some(grace), false).await?;
     }
     if let Some(command) = repair {
-        hit.run_job(NodeJob::LoggedShell(command.into())).await?;
+        hit.run_job(NodeAgentJob::LoggedShell(command.into())).await?;
     }
     hit.run.start_node(hit.host, may_fail).await
 }

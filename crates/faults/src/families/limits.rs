@@ -1,12 +1,12 @@
 //! What the faults that limit a node's resources have in common. A limit holds one value, or ramps to it in steps.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, UndoPlan, join_evidence};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, require};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use node::{LimitedResource, NodeJobHandle};
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
@@ -44,12 +44,12 @@ pub fn parse_limit(resource: LimitedResource, key: &str, given: &ScalarValue) ->
     };
     value
         .filter(|value| range.contains(value))
-        .ok_or_else(|| FaultKeyError::new(key, format!("{given} is not {expected}")))
+        .ok_or_else(|| FaultConfigError::new(key, format!("{given} is not {expected}")))
 }
 
 /// The keys of the faults whose limit on a resource can change over time.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct LimitKeys {
+pub struct NodeLimitFaultKeys {
     /// The limit: a share of a core for `cpu`, a size for `memory`, a size per second for `io`, and otherwise a count.
     pub limit: ScalarValue,
     /// The value at which the limit starts. It then moves to `limit` in the time `over`.
@@ -60,9 +60,9 @@ pub struct LimitKeys {
     pub steps: Option<u32>,
 }
 
-impl LimitKeys {
+impl NodeLimitFaultKeys {
     /// Checks that a ramp has both its first value and its duration.
-    pub fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    pub fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         if self.from.is_some() || self.over.is_some() || self.steps.is_some() {
             validator.require_key(self.from.is_some(), "from")?;
             validator.require_key(self.over.is_some(), "over")?;
@@ -71,11 +71,11 @@ impl LimitKeys {
     }
 
     /// Builds the effect that limits `resource` as these keys say.
-    pub fn effect(&self, resource: LimitedResource, hit: &PlannedHostFault) -> FaultKeyResult<LimitEffect> {
+    pub fn effect(&self, resource: LimitedResource, hit: &PlannedHostFault) -> FaultKeyResult<NodeLimitFaultApplier> {
         let to = parse_limit(resource, "limit", &self.limit)?;
         let from = self.from.as_ref().map(|from| parse_limit(resource, "from", from)).transpose()?;
         let (Some(from), Some(ConfigDuration(duration))) = (from, self.over) else {
-            return Ok(LimitEffect::constant(resource, to));
+            return Ok(NodeLimitFaultApplier::constant(resource, to));
         };
         let lasts_long_enough = hit.length.is_none_or(|length| length >= duration);
         require(lasts_long_enough, "over", "the fault would end before it came to its limit; make for longer")?;
@@ -83,7 +83,7 @@ impl LimitKeys {
         let max_steps = MAX_STEP_FACTOR * smooth_steps;
         let steps = self.steps.unwrap_or(smooth_steps);
         require((1..=max_steps).contains(&steps), "steps", format!("steps is from 1 to {max_steps}"))?;
-        Ok(LimitEffect { resource, ramp: LimitRamp { from, to, duration, steps }, running: None })
+        Ok(NodeLimitFaultApplier { resource, ramp: LimitRamp { from, to, duration, steps }, running: None })
     }
 }
 
@@ -110,19 +110,19 @@ impl LimitRamp {
 }
 
 /// The background task that moves a limit along its ramp.
-struct RampTask {
+struct LimitRampTask {
     started_at: Instant,
     task: JoinHandle<()>,
 }
 
 /// The effect that limits one resource of a node. Its undo reports the counter of how often the limit was reached.
-pub struct LimitEffect {
+pub struct NodeLimitFaultApplier {
     resource: LimitedResource,
     ramp: LimitRamp,
-    running: Option<RampTask>,
+    running: Option<LimitRampTask>,
 }
 
-impl LimitEffect {
+impl NodeLimitFaultApplier {
     /// A limit that keeps one value.
     pub fn constant(resource: LimitedResource, value: f64) -> Self {
         let ramp = LimitRamp { from: value, to: value, duration: Duration::ZERO, steps: 0 };
@@ -131,7 +131,7 @@ impl LimitEffect {
 
     /// Stops the ramp. If it has not come to its last value, this leaves a note and returns evidence of how far it got.
     fn stop_ramp(&mut self, hit: &HostFaultContext) -> String {
-        let Some(RampTask { started_at, task }) = self.running.take() else { return String::new() };
+        let Some(LimitRampTask { started_at, task }) = self.running.take() else { return String::new() };
         task.abort();
         let elapsed = started_at.elapsed();
         if elapsed >= self.ramp.duration {
@@ -145,7 +145,7 @@ impl LimitEffect {
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for LimitEffect {
+impl FaultApplier for NodeLimitFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let Self { resource, ramp, .. } = *self;
         let firing = hit.id.firing;
@@ -163,7 +163,7 @@ impl FaultEffect for LimitEffect {
                 }
             }
         });
-        self.running = Some(RampTask { started_at, task });
+        self.running = Some(LimitRampTask { started_at, task });
         let from = if ramp.steps > 0 { format!("from {} ", resource.describe(ramp.from)) } else { String::new() };
         Ok(format!("limited {from}to {}", resource.describe(ramp.to)))
     }
@@ -179,20 +179,20 @@ impl FaultEffect for LimitEffect {
 }
 
 /// The effect that limits a resource of a node, and runs a job in the node's cgroup that competes for it.
-pub struct StressorEffect {
-    limit: LimitEffect,
-    job: NodeJob,
+pub struct StressorFaultApplier {
+    limit: NodeLimitFaultApplier,
+    job: NodeAgentJob,
     running: Option<NodeJobHandle>,
 }
 
-impl StressorEffect {
-    pub fn new(limit: LimitEffect, job: NodeJob) -> Self {
+impl StressorFaultApplier {
+    pub fn new(limit: NodeLimitFaultApplier, job: NodeAgentJob) -> Self {
         Self { limit, job, running: None }
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for StressorEffect {
+impl FaultApplier for StressorFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let evidence = self.limit.apply(hit).await?;
         self.running = Some(hit.agent().spawn_job(self.job.clone()));

@@ -1,10 +1,10 @@
 //! What the faults that act on network links have in common.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
-use crate::hit::{LinkSelection, PlannedHostFault, TargetedFaultFiring, format_hosts};
-use crate::kind::{FaultKeyResult, KindValidator, require};
-use crate::profile::{EligibleHosts, FaultRequirements, LinkNeeds};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
+use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, require};
+use crate::profile::{EligibleHosts, FaultRequirements, LinkFaultRequirements};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use network::{LinkConditions, LinkFaultRule, with_link_keys};
@@ -15,7 +15,7 @@ use spec::values::StringList;
 /// Which way the affected traffic flows, as seen from the fault's target.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum TrafficDirection {
+pub enum TargetTrafficDirection {
     #[default]
     Both,
     Out,
@@ -27,14 +27,14 @@ pub fn profile(peers: &[String], is_per_packet: bool) -> FaultRequirements<'_> {
     FaultRequirements {
         eligible_hosts: EligibleHosts::AnyHost,
         targets_all_by_default: true,
-        links: Some(LinkNeeds { peers, is_per_packet }),
+        links: Some(LinkFaultRequirements { peers, is_per_packet }),
         ..FaultRequirements::default()
     }
 }
 
 /// Plans a hit for each host that has any affected path. Fails if none has.
 pub fn plan_hits(
-    firing: &mut TargetedFaultFiring,
+    firing: &mut FiringWithChosenTargets,
     selections: Vec<(usize, LinkSelection)>,
 ) -> Result<Vec<PlannedHostFault>> {
     let affected = selections.into_iter().filter(|(_, links)| !links.paths.is_empty());
@@ -48,20 +48,20 @@ pub fn plan_hits(
 
 /// Plans a fault on the traffic between each target and the `peers`, which are all hosts if none is named.
 pub fn plan_traffic(
-    mut firing: TargetedFaultFiring,
+    mut firing: FiringWithChosenTargets,
     peers: &[String],
-    direction: TrafficDirection,
+    direction: TargetTrafficDirection,
 ) -> Result<Vec<PlannedHostFault>> {
-    let TargetedFaultFiring { targets, layout, .. } = firing;
+    let FiringWithChosenTargets { targets, layout, .. } = firing;
     let peers = if peers.is_empty() { (0..layout.hosts.len()).collect() } else { layout.resolve(peers) };
     let select = |host: usize| {
         let others: Vec<_> = peers.iter().copied().filter(|&peer| peer != host).collect();
         let outgoing = others.iter().map(|&peer| (host, peer));
         let incoming = others.iter().map(|&peer| (peer, host));
         let (paths, preposition) = match direction {
-            TrafficDirection::Out => (outgoing.collect(), "to"),
-            TrafficDirection::In => (incoming.collect(), "from"),
-            TrafficDirection::Both => {
+            TargetTrafficDirection::Out => (outgoing.collect(), "to"),
+            TargetTrafficDirection::In => (incoming.collect(), "from"),
+            TargetTrafficDirection::Both => {
                 // A path from another target is among that target's outgoing paths, and must not be hit twice.
                 let is_covered = |sender: &usize| targets.contains(sender) && peers.contains(&host);
                 (outgoing.chain(incoming.filter(|(sender, _)| !is_covered(sender))).collect(), "with")
@@ -73,14 +73,14 @@ pub fn plan_traffic(
 }
 
 /// The effect that adds conditions to some paths of the emulated network. Its evidence is a count of frames.
-pub struct LinkEffect {
+pub struct LinkFaultApplier {
     rule: LinkFaultRule,
     description: String,
     /// How many frames the paths had carried when the rule was added.
     frames_before: u64,
 }
 
-impl LinkEffect {
+impl LinkFaultApplier {
     pub fn new(hit: &PlannedHostFault, conditions: LinkConditions) -> Self {
         let LinkSelection { paths, description } = hit.links.clone();
         Self { rule: LinkFaultRule { paths, conditions }, description, frames_before: 0 }
@@ -88,9 +88,9 @@ impl LinkEffect {
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for LinkEffect {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::Service
+impl FaultApplier for LinkFaultApplier {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::Service
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -105,7 +105,7 @@ impl FaultEffect for LinkEffect {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: FaultStepScope::Service, ..UndoPlan::new("remove the rule from its links") })
+        Some(UndoPlan { scope: FaultApplyOrUndoScope::Service, ..UndoPlan::new("remove the rule from its links") })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -121,24 +121,24 @@ with_link_keys! {
     /// The keys of the faults that impair links. Each such kind requires the condition that it is named after, and
     /// may add any of the others.
     #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-    pub struct ImpairmentKeys {
+    pub struct LinkImpairmentKeys {
         /// The hosts at the far end of the affected links; by default all others, including the workload's.
         #[serde(default)]
         pub peers: StringList,
         /// Whether traffic to the target (`in`), from it (`out`) or both is affected.
         #[serde(default)]
-        pub direction: TrafficDirection,
+        pub direction: TargetTrafficDirection,
     }
 }
 
-impl ImpairmentKeys {
+impl LinkImpairmentKeys {
     /// The conditions that the fault adds to its links.
     pub fn conditions(&self) -> LinkConditions {
         self.over(LinkConditions::default())
     }
 
     /// Checks the keys. `has_own_key` says whether the condition that the kind is named after was given.
-    pub fn validate(&self, validator: &KindValidator, has_own_key: bool) -> FaultKeyResult {
+    pub fn validate(&self, validator: &FaultKindValidationContext, has_own_key: bool) -> FaultKeyResult {
         let kind = validator.kind_name;
         validator.validate_peers(&self.peers)?;
         require(has_own_key, "", format!("a {kind} fault needs the key {kind}"))?;
@@ -146,29 +146,29 @@ impl ImpairmentKeys {
     }
 }
 
-/// Declares a kind of fault that has the [`ImpairmentKeys`] and requires one of them.
+/// Declares a kind of fault that has the [`LinkImpairmentKeys`] and requires one of them.
 macro_rules! impairment_fault {
     ($(#[$meta:meta])* pub struct $name:ident requires $key:ident;) => {
         $(#[$meta])*
         #[derive(Clone, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(transparent)]
-        pub struct $name(pub $crate::families::links::ImpairmentKeys);
+        pub struct $name(pub $crate::families::links::LinkImpairmentKeys);
 
-        impl $crate::kind::ServiceFault for $name {
+        impl $crate::kind::ServiceFaultBehavior for $name {
             fn profile(&self) -> $crate::profile::FaultRequirements<'_> {
                 $crate::families::links::profile(&self.0.peers, self.0.conditions().is_per_packet())
             }
 
-            fn validate(&self, validator: &$crate::kind::KindValidator) -> $crate::kind::FaultKeyResult {
+            fn validate(&self, validator: &$crate::kind::FaultKindValidationContext) -> $crate::kind::FaultKeyResult {
                 self.0.validate(validator, self.0.$key.is_some())
             }
 
-            fn plan(&self, firing: $crate::hit::TargetedFaultFiring) -> anyhow::Result<Vec<$crate::hit::PlannedHostFault>> {
+            fn plan(&self, firing: $crate::hit::FiringWithChosenTargets) -> anyhow::Result<Vec<$crate::hit::PlannedHostFault>> {
                 $crate::families::links::plan_traffic(firing, &self.0.peers, self.0.direction)
             }
 
-            fn effect(&self, hit: &$crate::hit::PlannedHostFault) -> $crate::kind::FaultKeyResult<Box<dyn $crate::effect::FaultEffect>> {
-                Ok(Box::new($crate::families::links::LinkEffect::new(hit, self.0.conditions())))
+            fn effect(&self, hit: &$crate::hit::PlannedHostFault) -> $crate::kind::FaultKeyResult<Box<dyn $crate::effect::FaultApplier>> {
+                Ok(Box::new($crate::families::links::LinkFaultApplier::new(hit, self.0.conditions())))
             }
         }
     };
@@ -180,12 +180,12 @@ pub(crate) use impairment_fault;
 mod tests {
     use super::*;
     use rng::SeededRng;
-    use spec::layout::HostLayout;
+    use spec::layout::ExperimentHostList;
 
     /// The paths of all hits, among the three hosts a-1, a-2 and a-3.
-    fn paths(targets: &[usize], peers: &[String], direction: TrafficDirection) -> Result<Vec<(usize, usize)>> {
-        let layout = HostLayout::new(&serde_json::from_str(r#"{ "a": { "count": 3 } }"#).unwrap(), None, &[]);
-        let firing = TargetedFaultFiring { targets, layout: &layout, length: None, rng: &mut SeededRng::new(0, 0) };
+    fn paths(targets: &[usize], peers: &[String], direction: TargetTrafficDirection) -> Result<Vec<(usize, usize)>> {
+        let layout = ExperimentHostList::new(&serde_json::from_str(r#"{ "a": { "count": 3 } }"#).unwrap(), None, &[]);
+        let firing = FiringWithChosenTargets { targets, layout: &layout, length: None, rng: &mut SeededRng::new(0, 0) };
         let hits = plan_traffic(firing, peers, direction)?;
         let mut paths: Vec<_> = hits.into_iter().flat_map(|hit| hit.links.paths).collect();
         paths.sort();
@@ -195,14 +195,14 @@ mod tests {
     #[test]
     fn a_path_between_two_targets_is_hit_once() {
         let expected = [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)];
-        assert_eq!(paths(&[0, 1], &[], TrafficDirection::Both).unwrap(), expected);
-        assert_eq!(paths(&[0, 1], &["a-2".into()], TrafficDirection::Both).unwrap(), [(0, 1), (1, 0)]);
+        assert_eq!(paths(&[0, 1], &[], TargetTrafficDirection::Both).unwrap(), expected);
+        assert_eq!(paths(&[0, 1], &["a-2".into()], TargetTrafficDirection::Both).unwrap(), [(0, 1), (1, 0)]);
     }
 
     #[test]
     fn the_direction_is_seen_from_the_target_and_a_host_is_not_its_own_peer() {
-        assert_eq!(paths(&[0], &[], TrafficDirection::Out).unwrap(), [(0, 1), (0, 2)]);
-        assert_eq!(paths(&[0], &[], TrafficDirection::In).unwrap(), [(1, 0), (2, 0)]);
-        assert!(paths(&[0], &["a-1".into()], TrafficDirection::Both).is_err());
+        assert_eq!(paths(&[0], &[], TargetTrafficDirection::Out).unwrap(), [(0, 1), (0, 2)]);
+        assert_eq!(paths(&[0], &[], TargetTrafficDirection::In).unwrap(), [(1, 0), (2, 0)]);
+        assert!(paths(&[0], &["a-1".into()], TargetTrafficDirection::Both).is_err());
     }
 }

@@ -1,9 +1,9 @@
 //! The `bad-blocks` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -20,15 +20,15 @@ pub struct BadBlocksFault {
     path: StringList,
 }
 
-impl ServiceFault for BadBlocksFault {
+impl ServiceFaultBehavior for BadBlocksFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let blocks = self.blocks.unwrap_or(1);
         require(blocks > 0, "blocks", "blocks is from 1")?;
-        let filter = AccessFilter { path: &self.path, ..AccessFilter::default() };
-        DiskEffect::boxed(DiskFaultKind::BadBlocks(blocks), filter, hit)
+        let filter = DiskAccessFilter { path: &self.path, ..DiskAccessFilter::default() };
+        DiskFaultApplier::boxed(DiskFaultKind::BadBlocks(blocks), filter, hit)
     }
 }

@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that limits the bandwidth of a host's links.
-    pub struct BandwidthFault requires bandwidth;
+    pub struct LinkBandwidthFault requires bandwidth;
 }

@@ -1,16 +1,16 @@
 //! The `churn` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::values::TargetCount;
+use spec::values::TargetNodeCountOrShare;
 use std::time::Duration;
 
 /// A fault that kills a node and empties its directory, and then starts the node of its group that has been away
@@ -18,24 +18,24 @@ use std::time::Duration;
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ChurnFault {}
 
-impl ServiceFault for ChurnFault {
+impl ServiceFaultBehavior for ChurnFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
-            default_pick: Some(TargetCount::Count(1)),
+            default_pick: Some(TargetNodeCountOrShare::Count(1)),
             default_length: Some(Duration::ZERO),
             ..lifecycle::departure_profile()
         }
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for ChurnFault {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::RemovesNode
+impl FaultApplier for ChurnFault {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::RemovesNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -43,7 +43,11 @@ impl FaultEffect for ChurnFault {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: FaultStepScope::Service, runs_at_end: false, ..UndoPlan::new("start a replacement") })
+        Some(UndoPlan {
+            scope: FaultApplyOrUndoScope::Service,
+            runs_at_end: false,
+            ..UndoPlan::new("start a replacement")
+        })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {

@@ -1,9 +1,9 @@
 //! The `clock` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan};
+use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
@@ -36,15 +36,16 @@ pub struct ClockFault {
     drift: Option<ScalarValue>,
 }
 
-impl ServiceFault for ClockFault {
+impl ServiceFaultBehavior for ClockFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { skews_clock: true, ..FaultRequirements::default() }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let offset = self.offset.map_or(0, |shift| shift.nanoseconds);
         let jump = self.jump.map_or(0, |shift| shift.nanoseconds);
-        let drift = self.drift.as_ref().map_or(Ok(0.0), parse_ratio).map_err(|why| FaultKeyError::new("drift", why))?;
+        let drift =
+            self.drift.as_ref().map_or(Ok(0.0), parse_ratio).map_err(|why| FaultConfigError::new("drift", why))?;
         let changes_wall = self.clock != AffectedClocks::Monotonic;
         let changes_monotonic = self.clock != AffectedClocks::Wall;
         let is_reversible = offset != 0 || drift != 0.0;
@@ -55,19 +56,19 @@ impl ServiceFault for ClockFault {
         let message = "a jump is for good; use offset for one that is taken back";
         require(is_reversible || hit.length.is_none(), "for", message)?;
         let change = ClockChange { clocks: [changes_wall, changes_monotonic], offset, jump, drift };
-        Ok(Box::new(ClockEffect { change, is_reversible }))
+        Ok(Box::new(ClockFaultApplier { change, is_reversible }))
     }
 }
 
 /// The effect that changes what a node reads from its clocks.
-struct ClockEffect {
+struct ClockFaultApplier {
     change: ClockChange,
     /// Whether there is an offset or a drift to take back. A jump stays.
     is_reversible: bool,
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for ClockEffect {
+impl FaultApplier for ClockFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.agent().set_clock(hit.id.firing, Some(self.change)).await
     }

@@ -1,13 +1,13 @@
 //! The `command` fault.
 
 use crate::context::{HostFaultContext, last_line};
-use crate::effect::{FaultEffect, UndoPlan};
+use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::{EligibleHosts, FaultRequirements};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub struct CommandFault {
     undo: Option<String>,
 }
 
-impl ServiceFault for CommandFault {
+impl ServiceFaultBehavior for CommandFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::AnyHost,
@@ -32,23 +32,23 @@ impl ServiceFault for CommandFault {
         }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         require(hit.length.is_none() || self.undo.is_some(), "for", "for needs an undo command")?;
-        Ok(Box::new(CommandEffect { keys: self.clone(), length: hit.length }))
+        Ok(Box::new(CommandFaultApplier { keys: self.clone(), length: hit.length }))
     }
 }
 
 /// The effect that runs a shell command, which may keep running for as long as the fault lasts.
-struct CommandEffect {
+struct CommandFaultApplier {
     keys: CommandFault,
     length: Option<Duration>,
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for CommandEffect {
+impl FaultApplier for CommandFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         // Dropping the job kills the command.
-        let job = hit.agent().spawn_job(NodeJob::Shell(self.keys.command.clone()));
+        let job = hit.agent().spawn_job(NodeAgentJob::Shell(self.keys.command.clone()));
         Ok(tokio::select! {
             output = job.wait() => last_line(&output?),
             () = sleep(self.length.unwrap_or_default()), if self.length.is_some() => {
@@ -64,6 +64,6 @@ impl FaultEffect for CommandEffect {
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        hit.run_job(NodeJob::Shell(self.keys.undo.clone().context("it has no undo command")?)).await
+        hit.run_job(NodeAgentJob::Shell(self.keys.undo.clone().context("it has no undo command")?)).await
     }
 }

@@ -1,9 +1,9 @@
 //! The `congestion` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::links::{self, LinkEffect, TrafficDirection};
-use crate::hit::{PlannedHostFault, TargetedFaultFiring};
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::effect::FaultApplier;
+use crate::families::links::{self, LinkFaultApplier, TargetTrafficDirection};
+use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use network::LinkConditions;
@@ -23,7 +23,7 @@ pub struct CongestionFault {
     peers: StringList,
     /// Whether traffic to the target (`in`), from it (`out`) or both is affected.
     #[serde(default)]
-    direction: TrafficDirection,
+    direction: TargetTrafficDirection,
 }
 
 impl CongestionFault {
@@ -36,12 +36,12 @@ impl CongestionFault {
     }
 }
 
-impl ServiceFault for CongestionFault {
+impl ServiceFaultBehavior for CongestionFault {
     fn profile(&self) -> FaultRequirements<'_> {
         links::profile(&self.peers, self.conditions().is_per_packet())
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         let network_has_bandwidth = validator.network.is_some_and(|network| {
             network.bandwidth.is_some() || network.links.iter().any(|link| link.bandwidth.is_some())
@@ -52,11 +52,11 @@ impl ServiceFault for CongestionFault {
         require(self.conditions().cross_traffic > 0.0, "traffic", message)
     }
 
-    fn plan(&self, firing: TargetedFaultFiring) -> Result<Vec<PlannedHostFault>> {
+    fn plan(&self, firing: FiringWithChosenTargets) -> Result<Vec<PlannedHostFault>> {
         links::plan_traffic(firing, &self.peers, self.direction)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        Ok(Box::new(LinkEffect::new(hit, self.conditions())))
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        Ok(Box::new(LinkFaultApplier::new(hit, self.conditions())))
     }
 }

@@ -1,9 +1,9 @@
 //! The `corrupt-file` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::files::{self, FileEffect};
+use crate::effect::FaultApplier;
+use crate::families::files::{self, FileFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
@@ -21,22 +21,22 @@ pub struct CorruptFileFault {
     truncate: Option<Fraction>,
 }
 
-impl ServiceFault for CorruptFileFault {
+impl ServiceFaultBehavior for CorruptFileFault {
     fn profile(&self) -> FaultRequirements<'_> {
         files::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let damage = match (self.truncate, self.bits) {
             (Some(kept), None) => FileFaultKind::Truncate(kept.0),
             (None, None) => FileFaultKind::FlipBits(1),
             (None, Some(bits @ 1..=1_000_000)) => FileFaultKind::FlipBits(bits),
-            _ => return Err(FaultKeyError::new("bits", "give either bits, from 1 to a million, or truncate")),
+            _ => return Err(FaultConfigError::new("bits", "give either bits, from 1 to a million, or truncate")),
         };
-        Ok(Box::new(FileEffect::new(damage, &self.path, hit)?))
+        Ok(Box::new(FileFaultApplier::new(damage, &self.path, hit)?))
     }
 }

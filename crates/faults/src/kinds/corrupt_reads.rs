@@ -1,9 +1,9 @@
 //! The `corrupt-reads` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -12,7 +12,7 @@ use spec::values::{Fraction, StringList};
 
 /// A fault that flips one bit of each block as it is read from a node's disk. The stored data stays correct.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct CorruptReadsFault {
+pub struct CorruptDiskReadsFault {
     /// Globs for the affected files, within $NODE_DIR; all files by default.
     #[serde(default)]
     path: StringList,
@@ -20,13 +20,13 @@ pub struct CorruptReadsFault {
     share: Option<Fraction>,
 }
 
-impl ServiceFault for CorruptReadsFault {
+impl ServiceFaultBehavior for CorruptDiskReadsFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        let filter = AccessFilter { path: &self.path, share: self.share, ..AccessFilter::default() };
-        DiskEffect::boxed(DiskFaultKind::CorruptReads, filter, hit)
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        let filter = DiskAccessFilter { path: &self.path, share: self.share, ..DiskAccessFilter::default() };
+        DiskFaultApplier::boxed(DiskFaultKind::CorruptReads, filter, hit)
     }
 }

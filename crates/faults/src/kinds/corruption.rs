@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that flips a bit in a fraction of the packets on a host's links.
-    pub struct CorruptionFault requires corruption;
+    pub struct PacketCorruptionFault requires corruption;
 }

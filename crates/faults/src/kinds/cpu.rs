@@ -1,9 +1,9 @@
 //! The `cpu` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::limits::LimitKeys;
+use crate::effect::FaultApplier;
+use crate::families::limits::NodeLimitFaultKeys;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
@@ -13,18 +13,18 @@ use serde::{Deserialize, Serialize};
 /// A fault that limits a node to a share of one core.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct CpuFault(LimitKeys);
+pub struct NodeCpuLimitFault(NodeLimitFaultKeys);
 
-impl ServiceFault for CpuFault {
+impl ServiceFaultBehavior for NodeCpuLimitFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { cgroup_controller: Some(CgroupController::Cpu), ..FaultRequirements::default() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.0.effect(LimitedResource::Cgroup(CgroupController::Cpu), hit)?))
     }
 }

@@ -1,12 +1,12 @@
 //! The `cpu-load` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
+use crate::effect::FaultApplier;
+use crate::families::limits::{NodeLimitFaultApplier, StressorFaultApplier, parse_limit};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use node::LimitedResource;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,16 +24,19 @@ pub struct CpuLoadFault {
     workers: Option<usize>,
 }
 
-impl ServiceFault for CpuLoadFault {
+impl ServiceFaultBehavior for CpuLoadFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { cgroup_controller: Some(CgroupController::Cpu), ..FaultRequirements::default() }
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let resource = LimitedResource::Cgroup(CgroupController::Cpu);
         let cores = self.limit.as_ref().map_or(Ok(1.0), |limit| parse_limit(resource, "limit", limit))?;
         let threads = self.workers.unwrap_or(DEFAULT_WORKERS);
         require((1..=MAX_WORKERS).contains(&threads), "workers", format!("workers is from 1 to {MAX_WORKERS}"))?;
-        Ok(Box::new(StressorEffect::new(LimitEffect::constant(resource, cores), NodeJob::BurnCpu { threads })))
+        Ok(Box::new(StressorFaultApplier::new(
+            NodeLimitFaultApplier::constant(resource, cores),
+            NodeAgentJob::BurnCpu { threads },
+        )))
     }
 }

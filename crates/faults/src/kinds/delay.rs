@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that delays the packets on a host's links.
-    pub struct DelayFault requires delay;
+    pub struct LinkDelayFault requires delay;
 }

@@ -1,9 +1,9 @@
 //! The `delete` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::files::{self, FileEffect};
+use crate::effect::FaultApplier;
+use crate::families::files::{self, FileFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
@@ -12,21 +12,21 @@ use spec::values::StringList;
 
 /// A fault that removes some of a node's files and directories.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct DeleteFault {
+pub struct FileDeletionFault {
     /// Globs for the affected files. A relative path starts in $NODE_DIR.
     path: StringList,
 }
 
-impl ServiceFault for DeleteFault {
+impl ServiceFaultBehavior for FileDeletionFault {
     fn profile(&self) -> FaultRequirements<'_> {
         files::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        Ok(Box::new(FileEffect::new(FileFaultKind::Delete, &self.path, hit)?))
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        Ok(Box::new(FileFaultApplier::new(FileFaultKind::Delete, &self.path, hit)?))
     }
 }

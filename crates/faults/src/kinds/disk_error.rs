@@ -1,9 +1,9 @@
 //! The `disk-error` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -39,15 +39,15 @@ pub struct DiskErrorFault {
     share: Option<Fraction>,
 }
 
-impl ServiceFault for DiskErrorFault {
+impl ServiceFaultBehavior for DiskErrorFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         require(self.errors.len() <= 1, "errors", "give one error, and another fault for the next")?;
         let errno = disks::lookup_by_name("errors", self.errors.first().map_or("EIO", String::as_str), &ERRORS)?;
-        let filter = AccessFilter { path: &self.path, on: &self.on, share: self.share };
-        DiskEffect::boxed(DiskFaultKind::Errors(errno), filter, hit)
+        let filter = DiskAccessFilter { path: &self.path, on: &self.on, share: self.share };
+        DiskFaultApplier::boxed(DiskFaultKind::Errors(errno), filter, hit)
     }
 }

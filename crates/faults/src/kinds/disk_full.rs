@@ -1,9 +1,9 @@
 //! The `disk-full` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault};
+use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -17,14 +17,14 @@ pub struct DiskFullFault {
     limit: Option<ScalarValue>,
 }
 
-impl ServiceFault for DiskFullFault {
+impl ServiceFaultBehavior for DiskFullFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let free_bytes =
-            self.limit.as_ref().map_or(Ok(0.0), parse_size).map_err(|why| FaultKeyError::new("limit", why))?;
-        DiskEffect::boxed(DiskFaultKind::Full(free_bytes as u64), AccessFilter::default(), hit)
+            self.limit.as_ref().map_or(Ok(0.0), parse_size).map_err(|why| FaultConfigError::new("limit", why))?;
+        DiskFaultApplier::boxed(DiskFaultKind::Full(free_bytes as u64), DiskAccessFilter::default(), hit)
     }
 }

@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that delivers a fraction of the packets on a host's links twice.
-    pub struct DuplicationFault requires duplication;
+    pub struct PacketDuplicationFault requires duplication;
 }

@@ -1,15 +1,15 @@
 //! The `flip` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan};
+use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use models::FaultModelName;
 use models::live::LiveBitFlip;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::StringList;
@@ -17,7 +17,7 @@ use spec::values::StringList;
 /// Where in a running process a fault flips bits: in a register, in memory or in code.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum BitFlipModel {
+enum BitFlipTargetKind {
     Reg,
     #[default]
     Mem,
@@ -26,10 +26,10 @@ enum BitFlipModel {
 
 /// A fault that flips bits in one of a node's processes, with the fault models of campaigns.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct FlipFault {
+pub struct NodeBitFlipFault {
     /// Whether the bits are in memory (the default), in a register or in code.
     #[serde(default)]
-    model: BitFlipModel,
+    model: BitFlipTargetKind,
     /// The memory regions to choose from with the model `mem`, as in a campaign.
     #[serde(default)]
     region: StringList,
@@ -40,31 +40,35 @@ pub struct FlipFault {
     bits: Option<u32>,
 }
 
-impl ServiceFault for FlipFault {
+impl ServiceFaultBehavior for NodeBitFlipFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let bits = self.bits.unwrap_or(1);
         require(hit.length.is_none(), "for", "a flip cannot be taken back; leave out for")?;
-        require(self.region.is_empty() || self.model == BitFlipModel::Mem, "region", "region is for model = \"mem\"")?;
+        require(
+            self.region.is_empty() || self.model == BitFlipTargetKind::Mem,
+            "region",
+            "region is for model = \"mem\"",
+        )?;
         require((1..=64).contains(&bits), "bits", "bits is from 1 to 64")?;
         let model = match self.model {
-            BitFlipModel::Reg => FaultModelName::Reg,
-            BitFlipModel::Mem => FaultModelName::Mem,
-            BitFlipModel::Code => FaultModelName::Code,
+            BitFlipTargetKind::Reg => FaultModelName::Reg,
+            BitFlipTargetKind::Mem => FaultModelName::Mem,
+            BitFlipTargetKind::Code => FaultModelName::Code,
         };
         let flip = LiveBitFlip { model, regions: self.region.to_vec(), scope: self.scope.to_vec(), bits };
-        Ok(Box::new(FlipEffect(NodeJob::FlipBits { flip, seed: hit.seed })))
+        Ok(Box::new(FlipFaultApplier(NodeAgentJob::FlipBits { flip, seed: hit.seed })))
     }
 }
 
 /// The effect that runs the job which flips bits in a node's process.
-struct FlipEffect(NodeJob);
+struct FlipFaultApplier(NodeAgentJob);
 
 #[async_trait(?Send)]
-impl FaultEffect for FlipEffect {
+impl FaultApplier for FlipFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run_job(self.0.clone()).await
     }

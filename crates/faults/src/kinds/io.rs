@@ -1,11 +1,11 @@
 //! The `io` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, UndoPlan, join_evidence};
 use crate::families::disks;
-use crate::families::limits::{LimitEffect, LimitKeys};
+use crate::families::limits::{NodeLimitFaultApplier, NodeLimitFaultKeys};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
@@ -16,27 +16,27 @@ use serde::{Deserialize, Serialize};
 /// A fault that limits the rate of reads and writes on a node's disk.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct IoFault(LimitKeys);
+pub struct DiskRateLimitFault(NodeLimitFaultKeys);
 
-impl ServiceFault for IoFault {
+impl ServiceFaultBehavior for DiskRateLimitFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        Ok(Box::new(DiskThrottle(self.0.effect(LimitedResource::Transfer, hit)?)))
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        Ok(Box::new(DiskThrottleFaultApplier(self.0.effect(LimitedResource::Transfer, hit)?)))
     }
 }
 
 /// The effect that limits a disk's transfer rate, once the node is known to keep its data on that disk.
-struct DiskThrottle(LimitEffect);
+struct DiskThrottleFaultApplier(NodeLimitFaultApplier);
 
 #[async_trait(?Send)]
-impl FaultEffect for DiskThrottle {
+impl FaultApplier for DiskThrottleFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = disks::check_data_location(hit).await?;
         Ok(join_evidence([checked, self.0.apply(hit).await?]))

@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that makes the delay of the packets on a host's links vary at random.
-    pub struct JitterFault requires jitter;
+    pub struct LinkJitterFault requires jitter;
 }

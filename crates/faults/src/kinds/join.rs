@@ -1,10 +1,10 @@
 //! The `join` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::{EligibleHosts, FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 
 /// A fault that starts a node which is spare or has left the service. The node leaves again when the fault is undone.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct JoinFault {}
+pub struct NodeJoinFault {}
 
-impl ServiceFault for JoinFault {
+impl ServiceFaultBehavior for NodeJoinFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::AbsentNode,
@@ -26,15 +26,15 @@ impl ServiceFault for JoinFault {
         }
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for JoinFault {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::StartsNode
+impl FaultApplier for NodeJoinFault {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::StartsNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -43,7 +43,7 @@ impl FaultEffect for JoinFault {
 
     fn undo_plan(&self) -> Option<UndoPlan> {
         Some(UndoPlan {
-            scope: FaultStepScope::RemovesNode,
+            scope: FaultApplyOrUndoScope::RemovesNode,
             runs_at_end: false,
             ..UndoPlan::new("make the node leave")
         })

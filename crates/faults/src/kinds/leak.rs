@@ -1,12 +1,12 @@
 //! The `leak` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::limits::{LimitEffect, StressorEffect, parse_limit};
+use crate::effect::FaultApplier;
+use crate::families::limits::{NodeLimitFaultApplier, StressorFaultApplier, parse_limit};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use node::LimitedResource;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,20 +20,20 @@ const DEFAULT_SECONDS_TO_LIMIT: f64 = 5.0;
 
 /// A fault that limits a node's memory, and leaks memory beside the node until the kernel kills one of its processes.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct LeakFault {
+pub struct NodeMemoryLeakFault {
     /// The memory limit, of 24MiB or more.
     limit: ScalarValue,
     /// The bytes that leak per second; by default the limit is reached in 5s.
     speed: Option<ScalarValue>,
 }
 
-impl ServiceFault for LeakFault {
+impl ServiceFaultBehavior for NodeMemoryLeakFault {
     fn profile(&self) -> FaultRequirements<'_> {
         let cgroup_controller = Some(CgroupController::Memory);
         FaultRequirements { cgroup_controller, may_end_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let resource = LimitedResource::Cgroup(CgroupController::Memory);
         let limit = parse_limit(resource, "limit", &self.limit)?;
         let message = "under 24MiB the kernel may kill the leak and not the node; use more, or oom";
@@ -42,7 +42,7 @@ impl ServiceFault for LeakFault {
             Some(speed) => parse_limit(LimitedResource::Transfer, "speed", speed)?,
             None => limit / DEFAULT_SECONDS_TO_LIMIT,
         };
-        let leak = NodeJob::LeakMemory { bytes_per_second };
-        Ok(Box::new(StressorEffect::new(LimitEffect::constant(resource, limit), leak)))
+        let leak = NodeAgentJob::LeakMemory { bytes_per_second };
+        Ok(Box::new(StressorFaultApplier::new(NodeLimitFaultApplier::constant(resource, limit), leak)))
     }
 }

@@ -1,10 +1,10 @@
 //! The `leave` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
@@ -14,25 +14,25 @@ use spec::values::ConfigDuration;
 
 /// A fault that takes a node out of the service in good order, and empties its directory.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct LeaveFault {
+pub struct NodeLeaveFault {
     /// How long the node gets to end by itself after SIGTERM, before it is killed; 10s by default.
     grace: Option<ConfigDuration>,
 }
 
-impl ServiceFault for LeaveFault {
+impl ServiceFaultBehavior for NodeLeaveFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { makes_node_absent: true, ..lifecycle::departure_profile() }
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for LeaveFault {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::RemovesNode
+impl FaultApplier for NodeLeaveFault {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::RemovesNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {

@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that drops a fraction of the packets on a host's links.
-    pub struct LossFault requires loss;
+    pub struct PacketLossFault requires loss;
 }

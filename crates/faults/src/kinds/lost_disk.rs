@@ -1,9 +1,9 @@
 //! The `lost-disk` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LostDiskFault {}
 
-impl ServiceFault for LostDiskFault {
+impl ServiceFaultBehavior for LostDiskFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        DiskEffect::boxed(DiskFaultKind::Lost, AccessFilter::default(), hit)
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        DiskFaultApplier::boxed(DiskFaultKind::Lost, DiskAccessFilter::default(), hit)
     }
 }

@@ -1,9 +1,9 @@
 //! The `memory` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::limits::LimitKeys;
+use crate::effect::FaultApplier;
+use crate::families::limits::NodeLimitFaultKeys;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 /// A fault that limits a node's memory. Above the limit, the kernel kills the node's largest process.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct MemoryFault(LimitKeys);
+pub struct NodeMemoryLimitFault(NodeLimitFaultKeys);
 
-impl ServiceFault for MemoryFault {
+impl ServiceFaultBehavior for NodeMemoryLimitFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             cgroup_controller: Some(CgroupController::Memory),
@@ -24,11 +24,11 @@ impl ServiceFault for MemoryFault {
         }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.0.effect(LimitedResource::Cgroup(CgroupController::Memory), hit)?))
     }
 }

@@ -1,20 +1,22 @@
 //! The `message` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan};
-use crate::families::links::TrafficDirection;
+use crate::effect::{FaultApplier, UndoPlan};
+use crate::families::links::TargetTrafficDirection;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, PROVISIONING_HINT, ServiceFault, require};
-use crate::profile::{FaultRequirements, ProxyNeeds};
+use crate::kind::{
+    FaultConfigError, FaultKeyResult, FaultKindValidationContext, PROVISIONING_HINT, ServiceFaultBehavior, require,
+};
+use crate::profile::{FaultProxyRequirement, FaultRequirements};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use proxy::{
-    MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyProtocol, ProxyTrafficStats, RuleHitCounts,
-    StreamDirection,
+    MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyProtocol, ProxyRuleHitCounts, ProxyStreamDirection,
+    ProxyTrafficStats,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::{ConfigDuration, Fraction, ScalarValue, StringList};
 
 /// A fault that acts on single requests or replies, through a rule of the fault proxy in front of a node's port.
@@ -33,7 +35,7 @@ pub struct MessageFault {
     #[serde(default, rename = "match")]
     matching: MessageMatchPatterns,
     /// Whether requests (`in`, the default) or replies (`out`) are hit.
-    direction: Option<TrafficDirection>,
+    direction: Option<TargetTrafficDirection>,
     /// The hosts whose connections are affected; all by default.
     #[serde(default)]
     peers: StringList,
@@ -57,11 +59,11 @@ pub struct MessageFault {
 impl MessageFault {
     /// The proxy's rule. The proxy seeds the rule's random choices with its name.
     fn rule(&self, name: String, peer_addresses: Vec<String>) -> MessageRuleSpec {
-        let is_for_replies = self.direction == Some(TrafficDirection::Out);
+        let is_for_replies = self.direction == Some(TargetTrafficDirection::Out);
         MessageRuleSpec {
             name,
             action: self.action.unwrap_or_default(),
-            direction: if is_for_replies { StreamDirection::Out } else { StreamDirection::In },
+            direction: if is_for_replies { ProxyStreamDirection::Out } else { ProxyStreamDirection::In },
             matching: self.matching.clone(),
             peers: peer_addresses,
             nth: self.nth,
@@ -75,23 +77,23 @@ impl MessageFault {
     }
 
     /// The peers' addresses in the experiment's network.
-    fn peer_addresses(&self, layout: &HostLayout) -> Vec<String> {
+    fn peer_addresses(&self, layout: &ExperimentHostList) -> Vec<String> {
         layout.resolve(&self.peers).into_iter().map(|host| layout.hosts[host].address.to_string()).collect()
     }
 }
 
-impl ServiceFault for MessageFault {
+impl ServiceFaultBehavior for MessageFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
-            proxy: Some(ProxyNeeds { port: self.port, protocol: self.protocol }),
+            proxy: Some(FaultProxyRequirement { port: self.port, protocol: self.protocol }),
             ..FaultRequirements::default()
         }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         require(self.action.is_some(), "", "a message fault needs the key action, such as \"error\"")?;
-        let has_one_direction = self.direction != Some(TrafficDirection::Both);
+        let has_one_direction = self.direction != Some(TargetTrafficDirection::Both);
         require(has_one_direction, "direction", "direction is \"in\" for requests or \"out\" for replies")?;
         let message = "messages are struck on TCP ports; for datagrams use loss, delay and the other faults of links";
         require(self.protocol != Some(ProxyProtocol::Datagram), "protocol", message)?;
@@ -108,30 +110,30 @@ impl ServiceFault for MessageFault {
                 } else {
                     "needs its protocol: http, grpc, redis, postgres or giop".into()
                 };
-                return Err(FaultKeyError::new("port", format!("port {port} of {name} {problem}")));
+                return Err(FaultConfigError::new("port", format!("port {port} of {name} {problem}")));
             };
             let message = format!("port {port} of {name} is taken to speak {} already", protocol.name());
             require(self.protocol.is_none_or(|given| given == protocol), "protocol", message)?;
-            rule.validate(protocol).map_err(|error| FaultKeyError::new("", error.to_string()))?;
+            rule.validate(protocol).map_err(|error| FaultConfigError::new("", error.to_string()))?;
         }
         Ok(())
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let traffic_before = ProxyTrafficStats::default();
-        Ok(Box::new(MessageEffect { keys: self.clone(), rule_name: hit.seed.to_string(), traffic_before }))
+        Ok(Box::new(MessageFaultApplier { keys: self.clone(), rule_name: hit.seed.to_string(), traffic_before }))
     }
 }
 
 /// The effect that adds a rule to a node's fault proxy. Its undo fails if the rule hit no message.
-struct MessageEffect {
+struct MessageFaultApplier {
     keys: MessageFault,
     rule_name: String,
     /// The proxy's counters at the moment when the rule was added.
     traffic_before: ProxyTrafficStats,
 }
 
-impl MessageEffect {
+impl MessageFaultApplier {
     /// The name of the proxy, which is the port that it stands in front of.
     fn proxy_name(&self, hit: &HostFaultContext) -> Result<String> {
         Ok(self.keys.port.or(hit.run.workload_port()).context("it has no port")?.to_string())
@@ -139,7 +141,7 @@ impl MessageEffect {
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for MessageEffect {
+impl FaultApplier for MessageFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let layout = hit.run.layout();
         let mut peers = self.keys.peer_addresses(layout);
@@ -166,7 +168,7 @@ impl FaultEffect for MessageEffect {
         let rule_name = self.rule_name.clone();
         let removed =
             engine.call(move |proxies| Ok((proxies.remove_rule(&proxy, &rule_name)?, proxies.traffic(&proxy)?)));
-        let (RuleHitCounts { matched, hits, missed }, traffic) = removed.await?;
+        let (ProxyRuleHitCounts { matched, hits, missed }, traffic) = removed.await?;
 
         let action = self.keys.action.unwrap_or_default().name();
         let messages = traffic.messages - self.traffic_before.messages;

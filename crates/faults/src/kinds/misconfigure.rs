@@ -1,11 +1,11 @@
 //! The `misconfigure` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan, join_evidence};
-use crate::families::files::{self, FileEffect};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan, join_evidence};
+use crate::families::files::{self, FileFaultApplier};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -28,33 +28,33 @@ pub struct MisconfigureFault {
     grace: Option<ConfigDuration>,
 }
 
-impl ServiceFault for MisconfigureFault {
+impl ServiceFaultBehavior for MisconfigureFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { may_end_node: true, starts_node: WhenFaultStartsNode::Always, ..files::profile() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.require_key(!self.path.is_empty(), "path")?;
         Ok(validator.keys.validate_regex("replace", Some(&self.replace))?)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let edit = FileFaultKind::Substitute { pattern: self.replace.clone(), replacement: self.with.clone() };
-        let edit = FileEffect::new(edit, &self.path, hit)?;
-        Ok(Box::new(MisconfigureEffect { edit, grace: lifecycle::grace_or_default(self.grace) }))
+        let edit = FileFaultApplier::new(edit, &self.path, hit)?;
+        Ok(Box::new(MisconfigureFaultApplier { edit, grace: lifecycle::grace_or_default(self.grace) }))
     }
 }
 
 /// The effect that restarts a node after editing its files, and again after restoring them.
-struct MisconfigureEffect {
-    edit: FileEffect,
+struct MisconfigureFaultApplier {
+    edit: FileFaultApplier,
     grace: Duration,
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for MisconfigureEffect {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::EndsNode
+impl FaultApplier for MisconfigureFaultApplier {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::EndsNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -65,8 +65,10 @@ impl FaultEffect for MisconfigureEffect {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        let plan =
-            UndoPlan { scope: FaultStepScope::EndsNode, ..UndoPlan::new("restore the files, and restart the node") };
+        let plan = UndoPlan {
+            scope: FaultApplyOrUndoScope::EndsNode,
+            ..UndoPlan::new("restore the files, and restart the node")
+        };
         self.edit.undo_plan().and(Some(plan))
     }
 

@@ -1,9 +1,9 @@
 //! The `partition` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::links::{self, LinkEffect};
-use crate::hit::{LinkSelection, PlannedHostFault, TargetedFaultFiring, format_hosts};
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::effect::FaultApplier;
+use crate::families::links::{self, LinkFaultApplier};
+use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::profile::FaultRequirements;
 use anyhow::{Result, ensure};
 use network::LinkConditions;
@@ -69,19 +69,19 @@ pub struct PartitionFault {
     peers: StringList,
 }
 
-impl ServiceFault for PartitionFault {
+impl ServiceFaultBehavior for PartitionFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { targets_all_by_default: self.shape.splits_targets(), ..links::profile(&self.peers, false) }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         validator.validate_peers(&self.peers)?;
         let has_needless_peers = self.shape.splits_targets() && !self.peers.is_empty();
         require(!has_needless_peers, "peers", "this shape splits its target, and has no peers")
     }
 
-    fn plan(&self, mut firing: TargetedFaultFiring) -> Result<Vec<PlannedHostFault>> {
-        let TargetedFaultFiring { targets, layout, .. } = firing;
+    fn plan(&self, mut firing: FiringWithChosenTargets) -> Result<Vec<PlannedHostFault>> {
+        let FiringWithChosenTargets { targets, layout, .. } = firing;
         let min_targets = self.shape.min_targets();
         ensure!(targets.len() >= min_targets, "this shape needs at least {min_targets} nodes");
         let mut peers = layout.resolve_or_all_nodes(&self.peers);
@@ -100,8 +100,8 @@ impl ServiceFault for PartitionFault {
         links::plan_hits(&mut firing, selections)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        Ok(Box::new(LinkEffect::new(hit, LinkConditions { loss: 1.0, ..LinkConditions::default() })))
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        Ok(Box::new(LinkFaultApplier::new(hit, LinkConditions { loss: 1.0, ..LinkConditions::default() })))
     }
 }
 

@@ -1,9 +1,9 @@
 //! The `pause` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan};
+use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
@@ -12,20 +12,20 @@ use serde::{Deserialize, Serialize};
 
 /// A fault that freezes a node's processes with `SIGSTOP`. They continue when the last such fault on the node ends.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct PauseFault {}
+pub struct NodePauseFault {}
 
-impl ServiceFault for PauseFault {
+impl ServiceFaultBehavior for NodePauseFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements::for_running_node()
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for PauseFault {
+impl FaultApplier for NodePauseFault {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         hit.run.adjust_pause_count(hit.host, 1);
         Ok(format!("{} stopped", hit.run.signal_node(hit.host, libc::SIGSTOP).await?))

@@ -1,14 +1,14 @@
 //! The `power-loss` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan, join_evidence};
 use crate::families::{disks, lifecycle};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
-use node::disk::{DiskCommand, DiskFeatures};
+use node::disk::{DiskFaultCommand, DiskFaultRequirements};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,29 +23,30 @@ pub struct PowerLossFault {
     entries: bool,
 }
 
-impl ServiceFault for PowerLossFault {
+impl ServiceFaultBehavior for PowerLossFault {
     fn profile(&self) -> FaultRequirements<'_> {
-        let disk = DiskFeatures { loses_power: true, loses_entries: self.entries, has_io_faults: false };
+        let disk = DiskFaultRequirements { loses_power: true, loses_entries: self.entries, has_io_faults: false };
         FaultRequirements { disk: Some(disk), ..lifecycle::termination_profile() }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        let data_loss = DiskCommand::LosePower { tears: self.tear.then_some(hit.seed), drops_entries: self.entries };
-        Ok(Box::new(PowerLossEffect { data_loss, may_restart: hit.length.is_none() }))
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        let data_loss =
+            DiskFaultCommand::LosePower { tears: self.tear.then_some(hit.seed), drops_entries: self.entries };
+        Ok(Box::new(PowerLossFaultApplier { data_loss, may_restart: hit.length.is_none() }))
     }
 }
 
 /// The effect that kills a node and then tells its disk to forget unsynced data.
-struct PowerLossEffect {
-    data_loss: DiskCommand,
+struct PowerLossFaultApplier {
+    data_loss: DiskFaultCommand,
     /// Whether the node's restart policy may bring it back.
     may_restart: bool,
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for PowerLossEffect {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::EndsNode
+impl FaultApplier for PowerLossFaultApplier {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::EndsNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {

@@ -1,9 +1,9 @@
 //! The `processes` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::limits::LimitKeys;
+use crate::effect::FaultApplier;
+use crate::families::limits::NodeLimitFaultKeys;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, KindValidator, ServiceFault};
+use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
@@ -13,18 +13,18 @@ use serde::{Deserialize, Serialize};
 /// A fault that refuses a node new processes and threads beyond a number.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct ProcessesFault(LimitKeys);
+pub struct NodeProcessLimitFault(NodeLimitFaultKeys);
 
-impl ServiceFault for ProcessesFault {
+impl ServiceFaultBehavior for NodeProcessLimitFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { cgroup_controller: Some(CgroupController::Pids), ..FaultRequirements::default() }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         self.0.validate(validator)
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         Ok(Box::new(self.0.effect(LimitedResource::Cgroup(CgroupController::Pids), hit)?))
     }
 }

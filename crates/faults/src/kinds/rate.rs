@@ -1,26 +1,26 @@
 //! The `rate` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, KindValidator, ServiceFault, require};
+use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::profile::{EligibleHosts, FaultRequirements};
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use workload::RateChange;
+use workload::WorkloadRateChange;
 
 /// A fault that changes the rate at which the workload sends operations.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct RateFault {
+pub struct WorkloadRateFault {
     /// The workload's new rate, in operations per second.
     rate: Option<f64>,
     /// The factor by which the workload's rate is multiplied, in place of `rate`.
     factor: Option<f64>,
 }
 
-impl ServiceFault for RateFault {
+impl ServiceFaultBehavior for WorkloadRateFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::Workload,
@@ -29,26 +29,28 @@ impl ServiceFault for RateFault {
         }
     }
 
-    fn validate(&self, validator: &KindValidator) -> FaultKeyResult {
+    fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         require(validator.keys.layout.workload_host().is_some(), "", "there is no [workload] whose rate could change")
     }
 
-    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         match (self.rate, self.factor) {
-            (Some(rate @ 0.0..1e9), None) => Ok(Box::new(RateEffect(RateChange::To(rate)))),
-            (None, Some(factor @ 0.0..1e9)) => Ok(Box::new(RateEffect(RateChange::Times(factor)))),
-            _ => Err(FaultKeyError::new("", "a rate fault needs either rate or factor, from 0 up")),
+            (Some(rate @ 0.0..1e9), None) => Ok(Box::new(WorkloadRateFaultApplier(WorkloadRateChange::To(rate)))),
+            (None, Some(factor @ 0.0..1e9)) => {
+                Ok(Box::new(WorkloadRateFaultApplier(WorkloadRateChange::Times(factor))))
+            }
+            _ => Err(FaultConfigError::new("", "a rate fault needs either rate or factor, from 0 up")),
         }
     }
 }
 
 /// The effect that changes the workload's rate until it is undone.
-struct RateEffect(RateChange);
+struct WorkloadRateFaultApplier(WorkloadRateChange);
 
 #[async_trait(?Send)]
-impl FaultEffect for RateEffect {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::Service
+impl FaultApplier for WorkloadRateFaultApplier {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::Service
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
@@ -57,7 +59,7 @@ impl FaultEffect for RateEffect {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: FaultStepScope::Service, ..UndoPlan::new("restore the workload's rate") })
+        Some(UndoPlan { scope: FaultApplyOrUndoScope::Service, ..UndoPlan::new("restore the workload's rate") })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {

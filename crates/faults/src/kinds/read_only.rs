@@ -1,9 +1,9 @@
 //! The `read-only` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 
 /// A fault that makes every change to a node's disk fail with `EROFS`.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct ReadOnlyFault {}
+pub struct DiskReadOnlyFault {}
 
-impl ServiceFault for ReadOnlyFault {
+impl ServiceFaultBehavior for DiskReadOnlyFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        DiskEffect::boxed(DiskFaultKind::ReadOnly, AccessFilter::default(), hit)
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        DiskFaultApplier::boxed(DiskFaultKind::ReadOnly, DiskAccessFilter::default(), hit)
     }
 }

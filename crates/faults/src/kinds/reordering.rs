@@ -4,5 +4,5 @@ use crate::families::links::impairment_fault;
 
 impairment_fault! {
     /// A fault that holds back a fraction of the packets on a host's links, so that later ones overtake them.
-    pub struct ReorderingFault requires reordering;
+    pub struct PacketReorderingFault requires reordering;
 }

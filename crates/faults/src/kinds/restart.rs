@@ -1,10 +1,10 @@
 //! The `restart` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, FaultStepScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault, require};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
 use crate::profile::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
@@ -21,7 +21,7 @@ pub struct RestartFault {
     command: Option<String>,
 }
 
-impl ServiceFault for RestartFault {
+impl ServiceFaultBehavior for RestartFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             may_end_node: true,
@@ -30,16 +30,16 @@ impl ServiceFault for RestartFault {
         }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         require(hit.length.is_none(), "for", "a restart is over at once; use stop")?;
         Ok(Box::new(self.clone()))
     }
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for RestartFault {
-    fn scope(&self) -> FaultStepScope {
-        FaultStepScope::EndsNode
+impl FaultApplier for RestartFault {
+    fn scope(&self) -> FaultApplyOrUndoScope {
+        FaultApplyOrUndoScope::EndsNode
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {

@@ -1,9 +1,9 @@
 //! The `slow-disk` fault.
 
-use crate::effect::FaultEffect;
-use crate::families::disks::{self, AccessFilter, DiskEffect};
+use crate::effect::FaultApplier;
+use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyResult, ServiceFault};
+use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
@@ -25,13 +25,13 @@ pub struct SlowDiskFault {
     share: Option<Fraction>,
 }
 
-impl ServiceFault for SlowDiskFault {
+impl ServiceFaultBehavior for SlowDiskFault {
     fn profile(&self) -> FaultRequirements<'_> {
         disks::profile()
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
-        let filter = AccessFilter { path: &self.path, on: &self.on, share: self.share };
-        DiskEffect::boxed(DiskFaultKind::Slow(self.delay.0), filter, hit)
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
+        let filter = DiskAccessFilter { path: &self.path, on: &self.on, share: self.share };
+        DiskFaultApplier::boxed(DiskFaultKind::Slow(self.delay.0), filter, hit)
     }
 }

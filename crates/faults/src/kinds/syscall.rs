@@ -1,24 +1,24 @@
 //! The `syscall` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultEffect, UndoPlan};
+use crate::effect::{FaultApplier, UndoPlan};
 use crate::families::files;
 use crate::hit::PlannedHostFault;
-use crate::kind::{FaultKeyError, FaultKeyResult, ServiceFault};
+use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior};
 use crate::profile::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use models::CallFaultOptions;
 use models::live::LiveSyscallFault;
 use node::NodeJobHandle;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{Fraction, StringList};
 
 /// A fault that makes a node's system calls fail for as long as it lasts.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct SyscallFault {
+pub struct NodeSyscallFault {
     /// The calls or families of calls that fail, as in a campaign; `io` by default.
     #[serde(default)]
     calls: StringList,
@@ -40,12 +40,12 @@ fn split_names(given: &[String], default: &str) -> Vec<String> {
     given.iter().flat_map(|text| text.split(',')).map(|name| name.trim().to_owned()).collect()
 }
 
-impl ServiceFault for SyscallFault {
+impl ServiceFaultBehavior for NodeSyscallFault {
     fn profile(&self) -> FaultRequirements<'_> {
         FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 
-    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultEffect>> {
+    fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         let calls = CallFaultOptions {
             names: split_names(&self.calls, "io"),
             errors: split_names(&self.errors, "EIO"),
@@ -53,19 +53,19 @@ impl ServiceFault for SyscallFault {
             ..CallFaultOptions::default()
         };
         let fault = LiveSyscallFault { calls, share: self.share.map_or(1.0, |share| share.0) };
-        fault.check().map_err(|error| FaultKeyError::new(error.key(), error.reason))?;
-        Ok(Box::new(SyscallEffect { job: NodeJob::FailSyscalls { fault, seed: hit.seed }, running: None }))
+        fault.check().map_err(|error| FaultConfigError::new(error.key(), error.reason))?;
+        Ok(Box::new(SyscallFaultApplier { job: NodeAgentJob::FailSyscalls { fault, seed: hit.seed }, running: None }))
     }
 }
 
 /// The effect that traces a node and fails its system calls. Its undo fails if no call was hit.
-struct SyscallEffect {
-    job: NodeJob,
+struct SyscallFaultApplier {
+    job: NodeAgentJob,
     running: Option<NodeJobHandle>,
 }
 
 #[async_trait(?Send)]
-impl FaultEffect for SyscallEffect {
+impl FaultApplier for SyscallFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         self.running = Some(hit.agent().spawn_job(self.job.clone()));
         Ok(String::new())

@@ -8,13 +8,13 @@ use std::ffi::{c_char, c_void};
 pub type CWorkCallback = unsafe extern "C" fn(*const c_void, *mut c_void);
 
 /// A Rust type that has a spelling in C declarations.
-pub trait CTypeName {
+pub trait HasCTypeSpelling {
     /// The C type, followed by a space unless it ends in `*`.
     const IN_C: &str;
 }
 
 macro_rules! c_type_names {
-    ($($type:ty => $text:literal,)*) => { $(impl CTypeName for $type { const IN_C: &str = $text; })* };
+    ($($type:ty => $text:literal,)*) => { $(impl HasCTypeSpelling for $type { const IN_C: &str = $text; })* };
 }
 
 c_type_names! {
@@ -53,7 +53,7 @@ macro_rules! functions {
         )*
 
         fn prototypes() -> String {
-            use declare::CTypeName;
+            use declare::HasCTypeSpelling;
             [$(declare::prototype(
                 &[$($comment),*],
                 <$result>::IN_C,

@@ -1,7 +1,7 @@
 //! The handling of fatal signals as detected errors, and recovery points from which a program can continue after one.
 
 use super::{check_errno, pages, preserving_errno};
-use crate::handling::{AtomicHandlingPolicy, Detected, Handling, handle_detection};
+use crate::handling::{AtomicGuardHandling, Detected, Handling, handle_detection};
 use libc::*;
 use std::cell::Cell;
 use std::{io, mem, ptr};
@@ -17,19 +17,19 @@ const FATAL_SIGNALS: [(c_int, &str); 6] = [
 const HANDLER_STACK_SIZE: usize = 64 << 10;
 const DIRECTION_FLAG: i64 = 1 << 10;
 
-static POLICY: AtomicHandlingPolicy = AtomicHandlingPolicy::new();
+static POLICY: AtomicGuardHandling = AtomicGuardHandling::new();
 
 /// The stack pointer and instruction pointer with which an [`attempt`] resumes after a fatal signal.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct SignalRecoveryPoint {
+struct GuardSignalRecoveryPoint {
     stack_pointer: i64,
     instruction_pointer: i64,
 }
 
 thread_local! {
     /// The recovery point of the thread's innermost attempt, or null.
-    static RECOVERY_POINT: Cell<*const SignalRecoveryPoint> = const { Cell::new(ptr::null()) };
+    static RECOVERY_POINT: Cell<*const GuardSignalRecoveryPoint> = const { Cell::new(ptr::null()) };
 }
 
 /// # Safety
@@ -94,7 +94,7 @@ unsafe extern "C" fn handle_fatal_signal(signal: c_int, details: *mut siginfo_t,
     let mechanism = if signal == SIGSEGV && pages::is_locked(address) { "write-protection" } else { "signal" };
     let name = FATAL_SIGNALS.iter().find(|(number, _)| *number == signal).map_or("a signal", |(_, name)| name);
     preserving_errno(|| handle_detection(handling, mechanism, format_args!("{name} at {address:#x}")));
-    if let Some(SignalRecoveryPoint { stack_pointer, instruction_pointer }) = recovery_point {
+    if let Some(GuardSignalRecoveryPoint { stack_pointer, instruction_pointer }) = recovery_point {
         registers[REG_RSP as usize] = stack_pointer;
         registers[REG_RIP as usize] = instruction_pointer;
         registers[REG_RAX as usize] = signal.into();
@@ -111,7 +111,7 @@ pub type CAttemptCallback = unsafe extern "C" fn(*mut c_void);
 unsafe extern "C" fn call_with_recovery_point(
     context: *mut c_void,
     body: CAttemptCallback,
-    recovery_point: *mut SignalRecoveryPoint,
+    recovery_point: *mut GuardSignalRecoveryPoint,
 ) -> c_int {
     std::arch::naked_asm!(
         ".cfi_startproc",
@@ -142,7 +142,7 @@ unsafe extern "C" fn call_with_recovery_point(
 ///
 /// It must be sound to call `body` with `context`, and to abandon it at any instruction.
 pub unsafe fn attempt_in_c(body: CAttemptCallback, context: *mut c_void) -> c_int {
-    let mut recovery_point = SignalRecoveryPoint::default();
+    let mut recovery_point = GuardSignalRecoveryPoint::default();
     let recovery_point = &raw mut recovery_point;
     let outer = RECOVERY_POINT.replace(recovery_point);
     // SAFETY: the caller guarantees that `body` may be called and abandoned, and the recovery point outlives the call.

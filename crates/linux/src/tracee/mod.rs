@@ -18,8 +18,8 @@ mod watchdog;
 
 pub use attached::AttachedProcesses;
 pub use events::{AllTraceesExited, TraceeEvent, TraceeSet};
-pub use registers::{Registers, XsaveState};
-pub use remote::SyscallBlockedError;
+pub use registers::{GeneralPurposeRegisters, XsaveState};
+pub use remote::SyscallWouldBlockError;
 pub use stop::{SignalInfo, TraceeStop};
 pub use thread::Tracee;
 pub use tool_area::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, TOOL_AREA, TRAP_SYSCALL};

@@ -1,6 +1,6 @@
 //! The ptrace requests that faultload makes, each behind a safe function that owns or borrows the request's buffer.
 
-use super::{Registers, SignalInfo};
+use super::{GeneralPurposeRegisters, SignalInfo};
 use crate::check_errno;
 use crate::process::Pid;
 use libc::c_void;
@@ -88,13 +88,13 @@ pub fn is_stopped(pid: Pid) -> bool {
     event_message(pid).is_ok()
 }
 
-pub fn read_registers(pid: Pid, registers: &mut Registers) -> io::Result<()> {
-    // SAFETY: `Registers` has the layout of the `user_regs_struct` that the kernel writes, and holds only integers.
+pub fn read_registers(pid: Pid, registers: &mut GeneralPurposeRegisters) -> io::Result<()> {
+    // SAFETY: `GeneralPurposeRegisters` has the layout of the `user_regs_struct` that the kernel writes, and holds only integers.
     unsafe { request(libc::PTRACE_GETREGS, pid, ptr::null(), ptr::from_mut(registers).cast()) }.map(drop)
 }
 
-pub fn write_registers(pid: Pid, registers: &Registers) -> io::Result<()> {
-    // SAFETY: `Registers` has the layout of the `user_regs_struct` that the kernel reads.
+pub fn write_registers(pid: Pid, registers: &GeneralPurposeRegisters) -> io::Result<()> {
+    // SAFETY: `GeneralPurposeRegisters` has the layout of the `user_regs_struct` that the kernel reads.
     unsafe { request(libc::PTRACE_SETREGS, pid, ptr::null(), ptr::from_ref(registers).cast()) }.map(drop)
 }
 

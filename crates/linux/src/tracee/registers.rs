@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 /// A thread's general-purpose registers, in the layout of the kernel's `user_regs_struct`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Registers {
+pub struct GeneralPurposeRegisters {
     pub r15: u64,
     pub r14: u64,
     pub r13: u64,
@@ -40,9 +40,9 @@ pub struct Registers {
 /// The results from `-ERESTART_RESTARTBLOCK` to `-ERESTARTSYS`, which only the kernel and a tracer ever see.
 const KERNEL_RESTART_CODES: std::ops::RangeInclusive<i64> = -516..=-512;
 
-const _: () = assert!(size_of::<Registers>() == size_of::<libc::user_regs_struct>());
+const _: () = assert!(size_of::<GeneralPurposeRegisters>() == size_of::<libc::user_regs_struct>());
 
-impl Registers {
+impl GeneralPurposeRegisters {
     pub const TRAP_FLAG: u64 = 1 << 8;
     pub const DIRECTION_FLAG: u64 = 1 << 10;
     const RESUME_FLAG: u64 = 1 << 16;

@@ -2,7 +2,7 @@
 //!
 //! The tracer points the thread at a few instructions, the gadget, that make the call and then trap back to the tracer.
 
-use super::{Registers, SCRATCH, SCRATCH_SIZE, TOOL_AREA, TRAP_SYSCALL, Tracee, TraceeStop, ptrace};
+use super::{GeneralPurposeRegisters, SCRATCH, SCRATCH_SIZE, TOOL_AREA, TRAP_SYSCALL, Tracee, TraceeStop, ptrace};
 use crate::process::{self, Pid};
 use crate::status::ProcStatus;
 use crate::{PAGE_SIZE, seccomp};
@@ -25,15 +25,15 @@ const PROBE_WRITE_GADGET: u64 = TOOL_AREA.start + 15;
 
 /// The error of an injected system call that would block for ever.
 #[derive(Debug)]
-pub struct SyscallBlockedError;
+pub struct SyscallWouldBlockError;
 
-impl fmt::Display for SyscallBlockedError {
+impl fmt::Display for SyscallWouldBlockError {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a system call waits for ever")
     }
 }
 
-impl std::error::Error for SyscallBlockedError {}
+impl std::error::Error for SyscallWouldBlockError {}
 
 impl Tracee {
     /// Maps the gadget and the scratch buffer into a program that has just been loaded, which makes remote system calls
@@ -79,7 +79,7 @@ impl Tracee {
         self.registers.set_syscall_arguments(std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0)));
         self.registers.rip = gadget;
         self.registers.rax = number as u64;
-        self.registers.flags &= !Registers::TRAP_FLAG;
+        self.registers.flags &= !GeneralPurposeRegisters::TRAP_FLAG;
         let mut was_stopped = false;
         loop {
             match self.resume()? {
@@ -87,7 +87,7 @@ impl Tracee {
                 // A second filter may trace what the first allows.
                 TraceeStop::SyscallEntry { .. } | TraceeStop::Paused => {}
                 TraceeStop::Signal(libc::SIGSTOP) => was_stopped = true,
-                TraceeStop::Blocked => bail!(SyscallBlockedError),
+                TraceeStop::Blocked => bail!(SyscallWouldBlockError),
                 other => bail!("remote system call {number} ended with {other:?}"),
             }
         }

@@ -2,7 +2,7 @@
 
 use super::ptrace::{self, PtraceRestartMode, event_of};
 use super::watchdog::POLL_INTERVAL;
-use super::{Registers, SignalInfo, TRAP_SYSCALL, TraceeStop, TraceeWatchdog, XsaveState};
+use super::{GeneralPurposeRegisters, SignalInfo, TRAP_SYSCALL, TraceeStop, TraceeWatchdog, XsaveState};
 use crate::process::{self, Pid};
 use crate::seccomp;
 use anyhow::{Context, Result, anyhow, bail};
@@ -17,9 +17,9 @@ use std::io::{self, Read, Write};
 pub struct Tracee {
     pub(super) pid: Pid,
     /// The registers as of the latest stop. Changes reach the kernel when the thread resumes.
-    pub registers: Registers,
+    pub registers: GeneralPurposeRegisters,
     /// The registers as the kernel has them, which saves writing them back when nothing has changed.
-    kernel_registers: Registers,
+    kernel_registers: GeneralPurposeRegisters,
     /// Whether the thread is stopped inside a system call that has not returned yet.
     in_syscall: bool,
     /// The raw wait status, once the thread has exited.
@@ -89,8 +89,8 @@ impl Tracee {
     pub(super) fn from_stopped(pid: Pid) -> Self {
         Self {
             pid,
-            registers: Registers::default(),
-            kernel_registers: Registers::default(),
+            registers: GeneralPurposeRegisters::default(),
+            kernel_registers: GeneralPurposeRegisters::default(),
             in_syscall: false,
             exit_status: None,
             memory: OnceCell::new(),

@@ -13,7 +13,7 @@ static XML_ELEMENT: LazyLock<Regex> = LazyLock::new(|| {
 
 /// One register of a machine's processor, as the debug server describes it.
 #[derive(Clone)]
-pub struct RegisterDescription {
+pub struct GdbRegisterDescription {
     /// The register's name in lower case.
     pub name: String,
     /// The number by which GDB's remote protocol refers to the register.
@@ -26,7 +26,7 @@ pub struct RegisterDescription {
 #[derive(Clone, Default)]
 pub struct ProcessorDescription {
     pub architecture: String,
-    pub registers: Vec<RegisterDescription>,
+    pub registers: Vec<GdbRegisterDescription>,
 }
 
 fn attribute<'a>(attributes: &'a str, name: &str) -> Option<&'a str> {
@@ -52,7 +52,7 @@ impl ProcessorDescription {
             match kind {
                 "architecture" => self.architecture = text.trim().into(),
                 "xi:include" => self.include(attribute(attributes, "href").unwrap_or_default(), fetch, depth + 1)?,
-                "reg" => self.registers.push(RegisterDescription {
+                "reg" => self.registers.push(GdbRegisterDescription {
                     name: attribute(attributes, "name").unwrap_or_default().to_lowercase(),
                     number: number("regnum").unwrap_or(self.registers.last().map_or(0, |last| last.number + 1)),
                     bits: number("bitsize").unwrap_or(0),
@@ -63,19 +63,19 @@ impl ProcessorDescription {
         Ok(())
     }
 
-    pub fn find_register(&self, name: &str) -> Result<&RegisterDescription> {
+    pub fn find_register(&self, name: &str) -> Result<&GdbRegisterDescription> {
         self.registers.iter().find(|register| register.name.eq_ignore_ascii_case(name)).with_context(|| {
             let near = input::did_you_mean(name, self.registers.iter().map(|register| register.name.clone()));
             format!("the processor has no register {name}{}", near.map(|near| format!("; {near}")).unwrap_or_default())
         })
     }
 
-    pub fn pc_register(&self) -> Result<&RegisterDescription> {
+    pub fn pc_register(&self) -> Result<&GdbRegisterDescription> {
         self.find_register("rip").or(self.find_register("eip")).or(self.find_register("pc"))
     }
 
     /// Returns the general-purpose registers, which on x86, Arm and RISC-V are those before the program counter.
-    pub fn general_registers(&self) -> Vec<RegisterDescription> {
+    pub fn general_registers(&self) -> Vec<GdbRegisterDescription> {
         let pc_number = self.pc_register().map_or(0, |register| register.number);
         self.registers.iter().take_while(|register| register.number != pc_number).cloned().collect()
     }

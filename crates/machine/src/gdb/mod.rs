@@ -3,7 +3,7 @@
 mod description;
 mod packets;
 
-pub use description::{ProcessorDescription, RegisterDescription};
+pub use description::{GdbRegisterDescription, ProcessorDescription};
 
 use crate::console::poll_readable;
 use anyhow::{Context, Result, bail, ensure};
@@ -180,13 +180,13 @@ impl GdbClient {
         Ok(index as u32 + 1)
     }
 
-    pub fn read_register(&mut self, register: &RegisterDescription) -> Result<Vec<u8>> {
+    pub fn read_register(&mut self, register: &GdbRegisterDescription) -> Result<Vec<u8>> {
         let value = from_hex(&self.request(&format!("p{:x}", register.number))?).filter(|value| !value.is_empty());
         value.with_context(|| format!("the debug server does not give the register {}", register.name))
     }
 
     /// Writes a register, and returns whether the server accepted the write.
-    pub fn write_register(&mut self, register: &RegisterDescription, value: &[u8]) -> Result<bool> {
+    pub fn write_register(&mut self, register: &GdbRegisterDescription, value: &[u8]) -> Result<bool> {
         self.request_ok(&format!("P{:x}={}", register.number, to_hex(value)))
     }
 

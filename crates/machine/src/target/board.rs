@@ -1,9 +1,9 @@
 //! A hardware board behind a debug server such as OpenOCD, with its console on a serial port.
 
-use super::session::{MachineHardware, MachineSession};
+use super::session::{MachineSession, MachineSessionTarget};
 use crate::console::SerialConsole;
 use crate::gdb::GdbClient;
-use crate::spec::MachineConfig;
+use crate::spec::MachineCampaignConfig;
 use anyhow::{Context, Result, bail};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::termios::{self, BaudRate, ControlFlags, SetArg};
@@ -53,15 +53,15 @@ fn open_serial_port(path: &Path, baud: u32) -> Result<File> {
 
 /// The connections to a real board's debug server and serial port. They stay open for the whole campaign, because
 /// opening a port resets some boards and loses the first bytes of others.
-pub struct HardwareBoard {
+pub struct HardwareBoardConnection {
     server: File,
     serial: File,
     reset_commands: Vec<String>,
 }
 
-impl HardwareBoard {
+impl HardwareBoardConnection {
     /// Connects to the board, or returns `None` if the machine is a QEMU guest.
-    pub fn from_config(config: &MachineConfig, directory: &Path) -> Result<Option<Self>> {
+    pub fn from_config(config: &MachineCampaignConfig, directory: &Path) -> Result<Option<Self>> {
         let Some((server, serial)) = config.gdb.as_ref().zip(config.serial.as_ref()) else { return Ok(None) };
         let is_network_address = serial.contains(':') && !serial.contains('/');
         let console = if is_network_address {
@@ -86,7 +86,7 @@ impl HardwareBoard {
         std::thread::sleep(RESET_SETTLE_TIME);
         console.read_available()?;
         console.text.clear();
-        let hardware = MachineHardware::Board { reset_commands: self.reset_commands.clone(), patches: Vec::new() };
+        let hardware = MachineSessionTarget::Board { reset_commands: self.reset_commands.clone(), patches: Vec::new() };
         Ok(MachineSession::new(gdb, console, hardware, None))
     }
 }

@@ -9,7 +9,7 @@ mod session;
 pub use disk::BLOCK_SIZE;
 pub use session::{MachineEvent, MachineSession, ensure_not_interrupted};
 
-use crate::spec::{MachineConfig, compile_pattern};
+use crate::spec::{MachineCampaignConfig, compile_pattern};
 use crate::symbols::MachineSymbolTable;
 use anyhow::{Context, Result, bail};
 use std::path::{Path, PathBuf};
@@ -21,20 +21,20 @@ const START_SEARCH_OVERLAP_LINES: usize = 20;
 
 /// The QEMU guest or hardware board that faults are injected into, with its symbols.
 pub struct TargetMachine {
-    pub config: MachineConfig,
+    pub config: MachineCampaignConfig,
     pub symbols: MachineSymbolTable,
     /// The directory that the paths in the settings are relative to.
     directory: PathBuf,
-    board: Option<board::HardwareBoard>,
+    board: Option<board::HardwareBoardConnection>,
     /// The guest's state at the start point. A board has no snapshot, and is reset instead.
     snapshot: Option<qemu::QemuSnapshot>,
 }
 
 impl TargetMachine {
     /// Boots the machine to its start point, collects the symbols that it prints on the way, and snapshots a guest.
-    pub fn prepare(config: MachineConfig, directory: &Path) -> Result<Self> {
+    pub fn prepare(config: MachineCampaignConfig, directory: &Path) -> Result<Self> {
         let symbols = MachineSymbolTable::load(&config.symbols, directory)?;
-        let board = board::HardwareBoard::from_config(&config, directory)?;
+        let board = board::HardwareBoardConnection::from_config(&config, directory)?;
         let mut target = Self { config, board, symbols, directory: directory.into(), snapshot: None };
         let mut session = target.boot()?;
         target.symbols.add_kallsyms(&session.console.text, "the console");

@@ -2,10 +2,10 @@
 
 use super::disk::{CopyOnWriteDiskImage, NbdDiskServer};
 use super::qemu_process::{QEMU_TIMEOUT, QemuProcess};
-use super::session::{MachineHardware, MachineSession};
+use super::session::{MachineSession, MachineSessionTarget};
 use crate::console::SerialConsole;
 use crate::gdb::GdbClient;
-use crate::spec::MachineConfig;
+use crate::spec::MachineCampaignConfig;
 use anyhow::{Context, Result, bail, ensure};
 use std::fs::File;
 use std::io::{Read, Write};
@@ -20,7 +20,7 @@ use tempfile::TempDir;
 const MONITOR_POLL_INTERVAL: Duration = Duration::from_millis(3);
 
 /// A private temporary directory for Unix sockets, which is needed only until QEMU has connected to them.
-struct SocketDirectory {
+struct QemuSocketDirectory {
     directory: TempDir,
     opened: File,
 }
@@ -31,7 +31,7 @@ struct QemuSocket {
     path: String,
 }
 
-impl SocketDirectory {
+impl QemuSocketDirectory {
     fn new() -> Result<Self> {
         let directory = tempfile::Builder::new().prefix("faultload").tempdir()?;
         let opened = File::open(directory.path())?;
@@ -49,12 +49,12 @@ impl SocketDirectory {
 
 /// Starts QEMU with its guest halted, and connects to it. The guest is loaded from `saved_state` if that is given.
 fn launch(
-    config: &MachineConfig,
+    config: &MachineCampaignConfig,
     directory: &Path,
     image: Option<CopyOnWriteDiskImage>,
     saved_state: Option<&[u8]>,
 ) -> Result<MachineSession> {
-    let sockets = SocketDirectory::new()?;
+    let sockets = QemuSocketDirectory::new()?;
     let gdb_socket = sockets.listen("gdb")?;
     let serial_socket = sockets.listen("serial")?;
     let disk_socket = sockets.listen("disk")?;
@@ -88,7 +88,7 @@ fn launch(
             Ok((gdb, console, disk))
         };
         match connect() {
-            Ok((gdb, console, disk)) => Ok(MachineSession::new(gdb, console, MachineHardware::Guest(qemu), disk)),
+            Ok((gdb, console, disk)) => Ok(MachineSession::new(gdb, console, MachineSessionTarget::Guest(qemu), disk)),
             Err(error) => {
                 let error = qemu.explain_error(error);
                 // Killing QEMU ends the write to its stdin, which the scope waits for.
@@ -122,7 +122,7 @@ fn poll_monitor_until(gdb: &mut GdbClient, command: &str, is_awaited: impl Fn(&s
 }
 
 /// Starts a guest that is halted before its first instruction.
-pub fn boot(config: &MachineConfig, directory: &Path) -> Result<MachineSession> {
+pub fn boot(config: &MachineCampaignConfig, directory: &Path) -> Result<MachineSession> {
     let image = config.disk.as_ref().map(|path| CopyOnWriteDiskImage::open(&directory.join(path))).transpose()?;
     launch(config, directory, image, None)
 }
@@ -150,10 +150,10 @@ pub struct QemuSnapshot {
 impl QemuSnapshot {
     /// Saves the state of a halted guest.
     pub fn capture(session: &mut MachineSession) -> Result<Self> {
-        let MachineSession { gdb, hardware: MachineHardware::Guest(qemu), disk, .. } = session else {
+        let MachineSession { gdb, hardware: MachineSessionTarget::Guest(qemu), disk, .. } = session else {
             bail!("it is no guest")
         };
-        let sockets = SocketDirectory::new()?;
+        let sockets = QemuSocketDirectory::new()?;
         let QemuSocket { listener, path } = sockets.listen("state")?;
         gdb.monitor("migrate_set_parameter max-bandwidth 100G")?;
         let complaint = gdb.monitor(&format!("migrate -d unix:{path}"))?;
@@ -169,7 +169,7 @@ impl QemuSnapshot {
     }
 
     /// Starts a new guest from the snapshot, halted.
-    pub fn restore(&self, config: &MachineConfig, directory: &Path) -> Result<MachineSession> {
+    pub fn restore(&self, config: &MachineCampaignConfig, directory: &Path) -> Result<MachineSession> {
         let mut session = launch(config, directory, self.image.clone(), Some(&self.state))?;
         if session.disk.is_some() {
             // QEMU activates its disks only on its monitor's `cont`. A breakpoint keeps the guest in place meanwhile.

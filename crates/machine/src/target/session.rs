@@ -26,24 +26,24 @@ pub enum MachineEvent {
 }
 
 /// What a machine session is connected to: an emulated guest, or a real board that must be restored afterwards.
-pub enum MachineHardware {
+pub enum MachineSessionTarget {
     Guest(QemuProcess),
     Board {
         /// The debug server's commands that reset the board.
         reset_commands: Vec<String>,
-        patches: Vec<MemoryPatch>,
+        patches: Vec<BoardMemoryPatch>,
     },
 }
 
 /// A change to a board's memory, recorded so that it can be undone.
-pub struct MemoryPatch {
+pub struct BoardMemoryPatch {
     address: u64,
     old: Vec<u8>,
     new: Vec<u8>,
 }
 
 /// Measures a machine's running time, without its halts and without the time that QEMU waited for a host CPU.
-struct RunStopwatch {
+struct GuestRunStopwatch {
     /// The running time up to the last halt.
     accumulated: Duration,
     resumed_at: Instant,
@@ -56,10 +56,10 @@ pub struct MachineSession {
     pub gdb: GdbClient,
     pub console: SerialConsole,
     pub disk: Option<NbdDiskServer>,
-    pub(super) hardware: MachineHardware,
+    pub(super) hardware: MachineSessionTarget,
     /// The text to type on the console when the machine is next resumed.
     pending_input: Option<String>,
-    stopwatch: RunStopwatch,
+    stopwatch: GuestRunStopwatch,
 }
 
 /// Fails if the user has pressed Ctrl-C. The first call installs the signal handler.
@@ -80,10 +80,10 @@ impl MachineSession {
     pub(super) fn new(
         gdb: GdbClient,
         console: SerialConsole,
-        hardware: MachineHardware,
+        hardware: MachineSessionTarget,
         disk: Option<NbdDiskServer>,
     ) -> Self {
-        let stopwatch = RunStopwatch {
+        let stopwatch = GuestRunStopwatch {
             accumulated: Duration::ZERO,
             resumed_at: Instant::now(),
             run_queue_wait_at_resume: Duration::ZERO,
@@ -104,13 +104,13 @@ impl MachineSession {
 
     /// Returns whether the session is connected to a QEMU guest and not to a hardware board.
     pub fn is_guest(&self) -> bool {
-        matches!(self.hardware, MachineHardware::Guest(_))
+        matches!(self.hardware, MachineSessionTarget::Guest(_))
     }
 
     fn run_queue_wait(&self) -> Duration {
         match &self.hardware {
-            MachineHardware::Guest(qemu) => qemu.run_queue_wait(),
-            MachineHardware::Board { .. } => Duration::ZERO,
+            MachineSessionTarget::Guest(qemu) => qemu.run_queue_wait(),
+            MachineSessionTarget::Board { .. } => Duration::ZERO,
         }
     }
 
@@ -150,13 +150,13 @@ impl MachineSession {
             (Ok(MachineStopReason::Trapped), _) => {
                 return Ok(Some(MachineEvent::Breakpoint(self.gdb.program_counter()?)));
             }
-            (Ok(MachineStopReason::Other(_)), MachineHardware::Guest(_)) => {
+            (Ok(MachineStopReason::Other(_)), MachineSessionTarget::Guest(_)) => {
                 MachineCrash::new("the machine reset itself or powered off")
             }
-            (Ok(MachineStopReason::Other(signal)), MachineHardware::Board { .. }) => {
+            (Ok(MachineStopReason::Other(signal)), MachineSessionTarget::Board { .. }) => {
                 MachineCrash::new(format!("the processor halted with signal {signal}"))
             }
-            (Err(error), MachineHardware::Guest(qemu)) if error.is::<DebugServerDisconnected>() => {
+            (Err(error), MachineSessionTarget::Guest(qemu)) if error.is::<DebugServerDisconnected>() => {
                 let crash = qemu.wait_for_exit()?;
                 self.console.read_available()?;
                 crash
@@ -192,18 +192,18 @@ impl MachineSession {
     /// Overwrites memory, and returns whether it then holds the new bytes. A reset does not reload a board's memory, so
     /// on a board the old bytes are put back when the session ends.
     pub fn patch_memory(&mut self, address: u64, old: &[u8], new: &[u8]) -> Result<bool> {
-        if let MachineHardware::Board { patches, .. } = &mut self.hardware {
-            patches.push(MemoryPatch { address, old: old.into(), new: new.into() });
+        if let MachineSessionTarget::Board { patches, .. } = &mut self.hardware {
+            patches.push(BoardMemoryPatch { address, old: old.into(), new: new.into() });
         }
         self.gdb.write_memory(address, new)
     }
 
     /// Removes the session's breakpoints and memory patches from a board, and resets it.
     fn restore_board(&mut self) -> Result<()> {
-        let MachineHardware::Board { reset_commands, patches } = &self.hardware else { return Ok(()) };
+        let MachineSessionTarget::Board { reset_commands, patches } = &self.hardware else { return Ok(()) };
         self.gdb.halt()?;
         self.gdb.clear_breakpoints()?;
-        for MemoryPatch { address, old, new } in patches {
+        for BoardMemoryPatch { address, old, new } in patches {
             // Memory that the board has overwritten since no longer holds the fault.
             if self.gdb.read_memory(*address, new.len())?.as_ref() == Some(new) {
                 self.gdb.write_memory(*address, old)?;

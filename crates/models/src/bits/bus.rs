@@ -2,31 +2,36 @@
 
 use super::flip::format_bits;
 use super::label::planned_bit_fault;
-use super::{BusPin, BusPinFault};
-use crate::details::{FaultDetails, lowest_bit};
-use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
+use super::{BusPinKind, MemoryBusPinFault};
+use crate::details::{FaultHitLocation, lowest_bit};
+use crate::{
+    FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel, SeededRng,
+};
 use anyhow::Result;
-use translator::DecodedInstruction;
+use translator::DecodedX86Instruction;
 
 const MAX_FAULTY_ACCESSES: u64 = 4;
 
 /// The model that emulates pin-level faults on the processor's memory bus.
-pub struct BusFaultModel(pub FaultModelContext);
+pub struct MemoryBusFaultModel(pub FaultModelContext);
 
-impl RandomFaultModel for BusFaultModel {
-    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+impl RandomSiteFaultModel for MemoryBusFaultModel {
+    fn choose_fault(&self, target: &FaultTargetThread, rng: &mut SeededRng) -> Result<Option<PlannedProgramFault>> {
         let spec = &*self.0.spec;
-        let pins = if spec.bits.pins.is_empty() { &BusPin::ALL[..] } else { &spec.bits.pins };
+        let pins = if spec.bits.pins.is_empty() { &BusPinKind::ALL[..] } else { &spec.bits.pins };
         let Some((&pin, _)) = rng.choose_weighted(pins, |pin| pin.weight()) else { return Ok(None) };
         let bits = rng.sample((0..pin.line_count()).collect(), spec.bits.count as usize);
-        let fault = BusPinFault {
+        let fault = MemoryBusPinFault {
             pin,
             lines: bits.iter().map(|bit| 1 << bit).sum(),
             accesses: 1 + rng.below(MAX_FAULTY_ACCESSES) as u32,
         };
-        let instruction = DecodedInstruction::decode_next(target.tracee)?;
-        let details =
-            FaultDetails { bit: lowest_bit(&bits), opcode: Some(instruction.opcode()), ..FaultDetails::default() };
+        let instruction = DecodedX86Instruction::decode_next(target.tracee)?;
+        let details = FaultHitLocation {
+            bit: lowest_bit(&bits),
+            opcode: Some(instruction.opcode()),
+            ..FaultHitLocation::default()
+        };
         let description = format!(
             "{}{} for {} access{} from `{}`",
             pin.name(),
@@ -35,7 +40,7 @@ impl RandomFaultModel for BusFaultModel {
             if fault.accesses > 1 { "es" } else { "" },
             instruction,
         );
-        let mut planned = planned_bit_fault(FaultAction::Bus(fault), &description, details, spec);
+        let mut planned = planned_bit_fault(ProgramFaultAction::Bus(fault), &description, details, spec);
         planned.label.kind = Some(pin.name().into());
         Ok(Some(planned))
     }

@@ -3,22 +3,22 @@
 //! Software cannot reach the real bus, so the run is stepped one instruction at a time. Before each instruction, memory
 //! is changed to what the processor would have read, and afterwards to what it would have left there.
 
-use super::BusPin;
+use super::BusPinKind;
 use super::flip::corrupt;
-use crate::CampaignSpec;
+use crate::ProgramCampaignSpec;
 use anyhow::Result;
 use linux::tracee::{Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
-use translator::{DecodedInstruction, MemoryTransfer, StopCondition};
+use tracer::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
+use translator::{DecodedX86Instruction, InstructionMemoryAccess, TranslatorStopCondition};
 
 /// The number of instructions after which a bus fault expires, even if too few accesses have used its pin.
 const MAX_INSTRUCTIONS: u32 = 1000;
 
 /// A fault on one pin of the memory bus, which lasts for a few accesses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct BusPinFault {
-    pub(super) pin: BusPin,
+pub struct MemoryBusPinFault {
+    pub(super) pin: BusPinKind,
     /// The mask of the faulty data or address lines. It is 0 for a control pin.
     pub(super) lines: u64,
     /// The number of accesses that the fault has yet to corrupt.
@@ -27,15 +27,15 @@ pub struct BusPinFault {
 
 /// The hook that applies a bus pin fault to a run, one instruction at a time.
 #[derive(Clone)]
-pub struct ActiveBusFault {
-    fault: BusPinFault,
+pub struct MemoryBusFaultHook {
+    fault: MemoryBusPinFault,
     stuck_at: Option<bool>,
     /// The number of instructions at which the fault has been active.
     instructions: u32,
     /// The corrupted accesses of the current instruction, each with the bytes that memory held before it.
-    affected_transfers: Vec<(MemoryTransfer, Vec<u8>)>,
+    affected_transfers: Vec<(InstructionMemoryAccess, Vec<u8>)>,
     /// The latest access that the fault did not affect. Its data becomes `bus_data` once the instruction has run.
-    previous_transfer: Option<MemoryTransfer>,
+    previous_transfer: Option<InstructionMemoryAccess>,
     /// The data that is left on the bus, which a stale read returns.
     bus_data: Vec<u8>,
 }
@@ -57,8 +57,8 @@ fn splice_lower_half(transferred: &[u8], kept: &[u8]) -> Vec<u8> {
     [&transferred[..length], &kept[length..]].concat()
 }
 
-impl ActiveBusFault {
-    pub fn new(fault: BusPinFault, spec: &CampaignSpec) -> Self {
+impl MemoryBusFaultHook {
+    pub fn new(fault: MemoryBusPinFault, spec: &ProgramCampaignSpec) -> Self {
         Self {
             fault,
             stuck_at: spec.bits.stuck_at,
@@ -80,15 +80,15 @@ impl ActiveBusFault {
         bytes
     }
 
-    fn corrupt_address(&self, transfer: MemoryTransfer) -> u64 {
+    fn corrupt_address(&self, transfer: InstructionMemoryAccess) -> u64 {
         corrupt(transfer.address, self.fault.lines, self.stuck_at)
     }
 
-    fn affects(&self, transfer: MemoryTransfer) -> bool {
+    fn affects(&self, transfer: InstructionMemoryAccess) -> bool {
         self.fault.accesses > 0
             && match self.fault.pin {
-                BusPin::LostWrite => transfer.writes,
-                BusPin::StaleRead => transfer.reads && !self.bus_data.is_empty(),
+                BusPinKind::LostWrite => transfer.writes,
+                BusPinKind::StaleRead => transfer.reads && !self.bus_data.is_empty(),
                 _ => true,
             }
     }
@@ -97,14 +97,14 @@ impl ActiveBusFault {
     /// address is not accessible.
     fn before_transfer(
         &mut self,
-        transfer: MemoryTransfer,
-        run: &mut InjectableRunState,
+        transfer: InstructionMemoryAccess,
+        run: &mut ExactRunInjectionContext,
     ) -> Result<Option<TraceeStop>> {
-        let MemoryTransfer { address, size, reads, writes } = transfer;
+        let InstructionMemoryAccess { address, size, reads, writes } = transfer;
         let Some(old) = read_bytes(run.tracee, address, size) else { return Ok(None) };
         self.fault.accesses -= 1;
         let seen = match self.fault.pin {
-            BusPin::Address => {
+            BusPinKind::Address => {
                 let wrong_address = self.corrupt_address(transfer);
                 for byte in [wrong_address, wrong_address + size as u64 - 1] {
                     if let Some(stop) = run.tracee.probe_access(byte, writes)? {
@@ -113,10 +113,10 @@ impl ActiveBusFault {
                 }
                 read_bytes(run.tracee, wrong_address, size).unwrap_or(old.clone())
             }
-            BusPin::Data | BusPin::Fetch => self.corrupt_data(&old),
-            BusPin::StaleRead => self.bus_data.iter().copied().cycle().take(size).collect(),
-            BusPin::Width => splice_lower_half(&old, &vec![0; size]),
-            BusPin::LostWrite => old.clone(),
+            BusPinKind::Data | BusPinKind::Fetch => self.corrupt_data(&old),
+            BusPinKind::StaleRead => self.bus_data.iter().copied().cycle().take(size).collect(),
+            BusPinKind::Width => splice_lower_half(&old, &vec![0; size]),
+            BusPinKind::LostWrite => old.clone(),
         };
         run.effects.applied |= reads && overwrite_memory(run.tracee, address, &old, &seen);
         self.affected_transfers.push((transfer, old));
@@ -125,32 +125,32 @@ impl ActiveBusFault {
 
     /// Puts into memory what the access would have left there with the faulty pin. `old` is the content before the
     /// access.
-    fn after_transfer(&self, transfer: MemoryTransfer, old: Vec<u8>, run: &mut InjectableRunState) {
+    fn after_transfer(&self, transfer: InstructionMemoryAccess, old: Vec<u8>, run: &mut ExactRunInjectionContext) {
         let mut current = vec![0; transfer.size];
         if !run.tracee.peek(transfer.address, &mut current).is_ok_and(|length| length == current.len()) {
             return;
         }
         let final_bytes = match self.fault.pin {
             _ if !transfer.writes => old,
-            BusPin::Address if self.corrupt_address(transfer) != transfer.address => {
+            BusPinKind::Address if self.corrupt_address(transfer) != transfer.address => {
                 let wrong_address = self.corrupt_address(transfer);
                 run.effects.applied |= overwrite_memory(run.tracee, transfer.address, &current, &old);
                 let overwritten = read_bytes(run.tracee, wrong_address, current.len()).unwrap_or_default();
                 run.effects.applied |= overwrite_memory(run.tracee, wrong_address, &overwritten, &current);
                 return;
             }
-            BusPin::Data if !transfer.reads => self.corrupt_data(&current),
-            BusPin::LostWrite => old,
-            BusPin::Width => splice_lower_half(&current, &old),
+            BusPinKind::Data if !transfer.reads => self.corrupt_data(&current),
+            BusPinKind::LostWrite => old,
+            BusPinKind::Width => splice_lower_half(&current, &old),
             _ => return,
         };
         run.effects.applied |=
             overwrite_memory(run.tracee, transfer.address, &current, &final_bytes) && transfer.writes;
     }
 
-    fn finish_instruction(&mut self, run: &mut InjectableRunState) {
+    fn finish_instruction(&mut self, run: &mut ExactRunInjectionContext) {
         // A read that was stale has put nothing new on the bus.
-        if let Some(MemoryTransfer { address, size, .. }) = self.previous_transfer.take() {
+        if let Some(InstructionMemoryAccess { address, size, .. }) = self.previous_transfer.take() {
             self.bus_data = read_bytes(run.tracee, address, size).unwrap_or_default();
         }
         while let Some((transfer, old)) = self.affected_transfers.pop() {
@@ -159,17 +159,17 @@ impl ActiveBusFault {
     }
 }
 
-impl InjectionHook for ActiveBusFault {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+impl InjectionHook for MemoryBusFaultHook {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         self.finish_instruction(run);
         self.instructions += 1;
         run.effects.reached = true;
         if self.fault.accesses == 0 || self.instructions > MAX_INSTRUCTIONS {
-            return Ok(FaultContinuation::Done);
+            return Ok(FaultHookNextAction::Done);
         }
-        let instruction = DecodedInstruction::decode_next(run.tracee)?;
-        let is_fetch_fault = self.fault.pin == BusPin::Fetch;
-        let fetch = MemoryTransfer {
+        let instruction = DecodedX86Instruction::decode_next(run.tracee)?;
+        let is_fetch_fault = self.fault.pin == BusPinKind::Fetch;
+        let fetch = InstructionMemoryAccess {
             address: run.tracee.registers.rip,
             size: instruction.size().max(1),
             reads: true,
@@ -185,12 +185,12 @@ impl InjectionHook for ActiveBusFault {
                 }
                 self.finish_instruction(run);
                 run.effects.applied = true;
-                return Ok(FaultContinuation::HandleStop(stop));
+                return Ok(FaultHookNextAction::HandleStop(stop));
             }
         }
-        Ok(FaultContinuation::TriggerAgain(StopCondition {
+        Ok(FaultHookNextAction::TriggerAgain(TranslatorStopCondition {
             single_step: is_fetch_fault,
-            ..StopCondition::instructions(run.instructions() + 1)
+            ..TranslatorStopCondition::instructions(run.instructions() + 1)
         }))
     }
 }

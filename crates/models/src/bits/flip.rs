@@ -1,10 +1,10 @@
 //! Bit flips and stuck-at faults within one 64-bit word of a register or of memory.
 
-use crate::{CampaignSpec, FaultPersistence, SeededRng};
+use crate::{FaultPersistence, ProgramCampaignSpec, SeededRng};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
-use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
+use tracer::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
 use translator::{RegisterId, RegisterOperand, RegisterOrMemoryWord, StuckBits};
 
 /// A fault in one or more bits of a 64-bit word of a register or of memory.
@@ -84,27 +84,27 @@ pub(super) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
 
 /// The hook that applies a bit flip or a stuck-at fault to a run.
 #[derive(Clone)]
-pub struct ActiveBitFlip {
+pub struct BitFlipHook {
     flip: WordBitFlip,
     stuck_at: Option<bool>,
     is_permanent: bool,
 }
 
-impl ActiveBitFlip {
-    pub fn new(flip: WordBitFlip, spec: &CampaignSpec) -> Self {
+impl BitFlipHook {
+    pub fn new(flip: WordBitFlip, spec: &ProgramCampaignSpec) -> Self {
         Self { flip, stuck_at: spec.bits.stuck_at, is_permanent: spec.persistence == Some(FaultPersistence::Permanent) }
     }
 }
 
-impl InjectionHook for ActiveBitFlip {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+impl InjectionHook for BitFlipHook {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         if std::mem::take(&mut self.flip.afterwards) {
-            return Ok(FaultContinuation::after(1, run));
+            return Ok(FaultHookNextAction::after(1, run));
         }
         let WordBitFlip { word, bits, .. } = self.flip;
         // When an intermittent fault recurs, its memory may have been unmapped.
         if matches!(word, RegisterOrMemoryWord::Memory(address) if run.tracee.peek(address, &mut [0])? == 0) {
-            return Ok(FaultContinuation::Done);
+            return Ok(FaultHookNextAction::Done);
         }
         let [old, value] = word.modify(run.tracee, |old| self.flip.corrupt(old, self.stuck_at))?;
         run.effects.reached = true;
@@ -115,7 +115,7 @@ impl InjectionHook for ActiveBitFlip {
         if self.is_permanent && word != RegisterOrMemoryWord::Register(RegisterId::ProgramCounter, 0) {
             run.translator.set_stuck_bits(run.translator_state, Some(StuckBits { word, mask: bits, value }));
         }
-        Ok(FaultContinuation::Done)
+        Ok(FaultHookNextAction::Done)
     }
 }
 

@@ -2,10 +2,11 @@
 
 use super::WordBitFlip;
 use super::label::{full_description, planned_bit_fault};
-use super::list_file::{EXAMPLES, FaultListEntry, parse_number};
+use super::list_file::{BitFaultFileEntry, EXAMPLES, parse_number};
 use crate::{
-    EnumeratedFaultModel, FaultAction, FaultDetails, FaultListing, FaultModelContext, FaultModelName, FaultPersistence,
-    ListedFault, LoadedObjectPaths, PlannedFault, TargetThread, VariableOffset, scope,
+    EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultHitLocation, FaultModelContext,
+    FaultModelName, FaultPersistence, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction,
+    VariableOffset, scope,
 };
 use anyhow::{Context, Result, bail, ensure};
 use linux::elf::ElfSymbolKind;
@@ -13,9 +14,10 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use tracer::backtrace::Backtracer;
 use tracer::objects;
-use tracer::run::{AdvanceOutcome, ExactRun, Termination};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
 use translator::{
-    DecodedInstruction, FaultSiteFilter, RegisterId, RegisterOperand, RegisterOrMemoryWord, StopCondition, Translator,
+    DecodedX86Instruction, FaultSiteFilter, RegisterId, RegisterOperand, RegisterOrMemoryWord, Translator,
+    TranslatorStopCondition,
 };
 
 /// The model that injects the bit faults which the user has listed in a file.
@@ -27,7 +29,7 @@ pub struct FaultListModel {
 }
 
 /// The instruction, variable or address that an entry of the fault list names.
-struct MemoryTarget {
+struct FaultListMemoryTarget {
     /// The model that the fault's row names.
     model: FaultModelName,
     address: u64,
@@ -42,7 +44,7 @@ impl FaultListModel {
     }
 
     /// Turns an entry of the list into a fault, in a run that is stopped at the entry's injection point.
-    fn resolve_entry(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<ListedFault> {
+    fn resolve_entry(&self, entry: &BitFaultFileEntry, run: &ExactModeRun) -> Result<EnumeratedProgramFault> {
         let spec = &*self.context.spec;
         let place = entry.place.to_lowercase();
         let (model, locations): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
@@ -62,7 +64,7 @@ impl FaultListModel {
                 (FaultModelName::Reg, entry.bits.iter().map(find).collect::<Result<_>>()?)
             }
             None => {
-                let MemoryTarget { model, address, size } = self.resolve_memory(entry, run)?;
+                let FaultListMemoryTarget { model, address, size } = self.resolve_memory(entry, run)?;
                 let is_inside = |&bit: &u16| entry.offset.saturating_add(u64::from(bit) / 8) < size;
                 ensure!(entry.bits.iter().all(is_inside), "{} has only {size} bytes", entry.place);
                 let address = address.wrapping_add(entry.offset);
@@ -76,19 +78,20 @@ impl FaultListModel {
         };
         let flip = WordBitFlip::from_bits(locations.into_iter(), entry.afterwards)
             .context("its bits must lie in one aligned 64-bit word")?;
-        let mut planned = planned_bit_fault(FaultAction::Flip(flip), &entry.text, FaultDetails::default(), spec);
+        let mut planned =
+            planned_bit_fault(ProgramFaultAction::Flip(flip), &entry.text, FaultHitLocation::default(), spec);
         planned.label.model = Some(model);
-        Ok(ListedFault { moment: run.instructions(), fault: planned })
+        Ok(EnumeratedProgramFault { moment: run.instructions(), fault: planned })
     }
 
     /// Finds the memory that an entry names, if the entry does not name a register.
-    fn resolve_memory(&self, entry: &FaultListEntry, run: &ExactRun) -> Result<MemoryTarget> {
+    fn resolve_memory(&self, entry: &BitFaultFileEntry, run: &ExactModeRun) -> Result<FaultListMemoryTarget> {
         if entry.place.eq_ignore_ascii_case("code") {
-            let size = DecodedInstruction::decode_next(&run.tracee)?.size() as u64;
-            return Ok(MemoryTarget { model: FaultModelName::Code, address: run.tracee.registers.rip, size });
+            let size = DecodedX86Instruction::decode_next(&run.tracee)?.size() as u64;
+            return Ok(FaultListMemoryTarget { model: FaultModelName::Code, address: run.tracee.registers.rip, size });
         }
         if let Some(address) = parse_number(&entry.place) {
-            return Ok(MemoryTarget { model: FaultModelName::Mem, address, size: u64::MAX });
+            return Ok(FaultListMemoryTarget { model: FaultModelName::Mem, address, size: u64::MAX });
         }
         let loaded = self.context.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);
         let data = || {
@@ -99,7 +102,7 @@ impl FaultListModel {
             let suggestion = input::did_you_mean(&entry.place, data().map(|(symbol, _)| objects::short_name(symbol)));
             bail!("{} is no register or variable; {}", entry.place, suggestion.unwrap_or(format!("write {EXAMPLES}")));
         };
-        Ok(MemoryTarget {
+        Ok(FaultListMemoryTarget {
             model: FaultModelName::Mem,
             address: symbol.range.start.wrapping_add(shift),
             size: symbol.range.end - symbol.range.start,
@@ -108,29 +111,29 @@ impl FaultListModel {
 }
 
 impl EnumeratedFaultModel for FaultListModel {
-    fn details(&self, fault: &PlannedFault, target: &TargetThread) -> Result<FaultDetails> {
+    fn details(&self, fault: &PlannedProgramFault, target: &FaultTargetThread) -> Result<FaultHitLocation> {
         let index =
             self.entries_by_description.get(&fault.label.fault).context("a planned fault is not in the list")?;
         let entry = &self.context.spec.bits.list[*index];
         if let (
             Some(FaultModelName::Mem),
-            &FaultAction::Flip(WordBitFlip { word: RegisterOrMemoryWord::Memory(word), bits, .. }),
+            &ProgramFaultAction::Flip(WordBitFlip { word: RegisterOrMemoryWord::Memory(word), bits, .. }),
         ) = (fault.label.model, &fault.action)
         {
             let address = word + u64::from(bits.trailing_zeros() / 8);
-            return Ok(FaultDetails {
+            return Ok(FaultHitLocation {
                 bit: Some(bits.trailing_zeros() % 8),
                 memory_address: Some(address),
                 area: entry.area(),
                 variable: VariableOffset::find(address, &self.context.objects.all_loaded(target.mappings)),
-                ..FaultDetails::default()
+                ..FaultHitLocation::default()
             });
         }
-        Ok(FaultDetails {
+        Ok(FaultHitLocation {
             register: (fault.label.model == Some(FaultModelName::Reg)).then(|| entry.place.to_lowercase()),
             bit: entry.bits.iter().min().map(|&bit| 8 * entry.offset as u32 + u32::from(bit)),
-            opcode: Some(DecodedInstruction::decode_next(target.tracee)?.opcode()),
-            ..FaultDetails::default()
+            opcode: Some(DecodedX86Instruction::decode_next(target.tracee)?.opcode()),
+            ..FaultHitLocation::default()
         })
     }
 
@@ -144,12 +147,12 @@ impl EnumeratedFaultModel for FaultListModel {
 
     fn list_faults(
         &self,
-        run: &mut ExactRun,
+        run: &mut ExactModeRun,
         translator: &mut Translator,
         files: &LoadedObjectPaths,
-    ) -> Result<(FaultListing, Termination)> {
+    ) -> Result<(EnumeratedModelFaults, ProgramTermination)> {
         let entries = &self.context.spec.bits.list;
-        let at_line = |entry: &FaultListEntry| format!("--faults: line {}", entry.line);
+        let at_line = |entry: &BitFaultFileEntry| format!("--faults: line {}", entry.line);
         // The indexes of the unresolved entries, by function and then by call number. Entries without a function are
         // keyed by their instruction count.
         let mut waiting = BTreeMap::<Option<&str>, BTreeMap<u64, Vec<usize>>>::new();
@@ -167,9 +170,10 @@ impl EnumeratedFaultModel for FaultListModel {
         let mut backtracer = Backtracer::new(&self.context.objects);
         let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
-            if let AdvanceOutcome::Ended(termination) =
-                run.advance(translator, StopCondition { site, ..StopCondition::instructions(instructions) })?
-            {
+            if let ExactRunStopReason::Ended(termination) = run.advance(
+                translator,
+                TranslatorStopCondition { site, ..TranslatorStopCondition::instructions(instructions) },
+            )? {
                 break termination;
             }
             let mut due = Vec::new();
@@ -195,7 +199,7 @@ impl EnumeratedFaultModel for FaultListModel {
                     .insert(index, self.resolve_entry(&entries[index], run).with_context(|| at_line(&entries[index]))?);
             }
         };
-        if matches!(termination, Termination::Exit(_))
+        if matches!(termination, ProgramTermination::Exit(_))
             && let Some((_, entry)) = entries.iter().enumerate().find(|(index, _)| !found.contains_key(index))
         {
             let reach = match entry.function.as_deref() {
@@ -204,6 +208,9 @@ impl EnumeratedFaultModel for FaultListModel {
             };
             bail!("{}: the golden run {reach}", at_line(entry));
         }
-        Ok((FaultListing { faults: found.into_values().collect(), ..FaultListing::default() }, termination))
+        Ok((
+            EnumeratedModelFaults { faults: found.into_values().collect(), ..EnumeratedModelFaults::default() },
+            termination,
+        ))
     }
 }

@@ -1,6 +1,6 @@
 //! Reads the CSV file that `--faults` names.
 
-use crate::{MemoryArea, OptionError};
+use crate::{CliOptionError, MemoryArea};
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
 
 /// One line of a `--faults` file: which bits to corrupt, and at which point of the run.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct FaultListEntry {
+pub struct BitFaultFileEntry {
     pub(super) line: u64,
     /// The function at whose entry the fault is injected, or `None` if the line gives an instruction count.
     pub(super) function: Option<String>,
@@ -47,13 +47,13 @@ pub(super) fn parse_number(text: &str) -> Option<u64> {
 }
 
 /// Reads a CSV file that has the column `fault`, and either `instruction` or `function` and `hit`.
-pub fn read_fault_list(path: &Path) -> Result<Vec<FaultListEntry>> {
+pub fn read_fault_list(path: &Path) -> Result<Vec<BitFaultFileEntry>> {
     input::read_text(path, MAX_FILE_MIB)
         .and_then(|text| parse(&text))
-        .with_context(|| OptionError::sentence("--faults", path.display().to_string()))
+        .with_context(|| CliOptionError::sentence("--faults", path.display().to_string()))
 }
 
-fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
+fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
     // A comment needs a space after `#`, so that a spreadsheet's error such as `#N/A` is not skipped as one.
     let lines = text.lines();
     let text =
@@ -73,7 +73,7 @@ fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
     let parse_record = |record: &csv::StringRecord, line: u64| {
         ensure!(record.iter().skip(names.len()).all(str::is_empty), "too many cells; put quotes around a list of bits");
         let cell = |name| record.get(column(name)?).filter(|cell| !cell.is_empty());
-        FaultListEntry::new(
+        BitFaultFileEntry::new(
             line,
             [cell("instruction"), cell("function"), cell("hit")],
             cell("fault").unwrap_or_default(),
@@ -88,7 +88,7 @@ fn parse(text: &str) -> Result<Vec<FaultListEntry>> {
     Ok(entries)
 }
 
-impl FaultListEntry {
+impl BitFaultFileEntry {
     /// The area of memory that the user wrote before the place, if any.
     pub(super) fn area(&self) -> Option<MemoryArea> {
         MemoryArea::from_name(FAULT_PATTERN.captures(&self.text)?.name("area")?.as_str())
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     fn summary(text: &str) -> Vec<String> {
-        let line = |entry: &FaultListEntry| {
+        let line = |entry: &BitFaultFileEntry| {
             format!(
                 "{:?} {} {}+{} {:?} {}",
                 entry.function, entry.count, entry.place, entry.offset, entry.bits, entry.afterwards

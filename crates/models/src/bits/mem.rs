@@ -3,9 +3,10 @@
 use super::flip::{WordBitFlip, format_bits};
 use super::java;
 use super::label::planned_bit_fault;
-use crate::details::{FaultDetails, MemoryArea, VariableOffset, lowest_bit};
+use crate::details::{FaultHitLocation, MemoryArea, VariableOffset, lowest_bit};
 use crate::{
-    FaultAction, FaultModelContext, LoadedObjectPaths, PlannedFault, RandomFaultModel, SeededRng, TargetThread,
+    FaultModelContext, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction,
+    RandomSiteFaultModel, SeededRng,
 };
 use anyhow::{Result, bail, ensure};
 use linux::PAGE_SIZE;
@@ -62,7 +63,7 @@ impl MemoryFaultModel {
     }
 }
 
-impl RandomFaultModel for MemoryFaultModel {
+impl RandomSiteFaultModel for MemoryFaultModel {
     fn validate(&self, files: &LoadedObjectPaths) -> Result<()> {
         let loaded: Vec<_> = files.iter().filter_map(|file| self.context.objects.open(file)).collect();
         let data = || loaded.iter().flat_map(|elf| &elf.symbols).filter(|symbol| symbol.kind == ElfSymbolKind::Data);
@@ -84,7 +85,7 @@ impl RandomFaultModel for MemoryFaultModel {
         Ok(())
     }
 
-    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &FaultTargetThread, rng: &mut SeededRng) -> Result<Option<PlannedProgramFault>> {
         let spec = &*self.context.spec;
         let mappings = target.mappings;
         let mappings_where = |keep: fn(&MemoryMapping) -> bool| {
@@ -148,20 +149,23 @@ impl RandomFaultModel for MemoryFaultModel {
         if let Some(VariableOffset { name, offset }) = &variable {
             description += &format!(" ({name}+{offset})");
         }
-        let details = FaultDetails {
+        let details = FaultHitLocation {
             bit: lowest_bit(&bits),
             memory_address: Some(address),
             area: Some(area),
             variable,
-            ..FaultDetails::default()
+            ..FaultHitLocation::default()
         };
-        Ok(Some(planned_bit_fault(FaultAction::Flip(flip), &description, details, spec)))
+        Ok(Some(planned_bit_fault(ProgramFaultAction::Flip(flip), &description, details, spec)))
     }
 }
 
 /// Returns the live part of a thread's stack. While the program runs on another stack, such as a signal stack, all of
 /// its main stack counts as live.
-fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, has_threads: bool) -> Range<u64> {
+fn stack_in_use(
+    FaultTargetThread { tracee, mappings, stack_base }: &FaultTargetThread,
+    has_threads: bool,
+) -> Range<u64> {
     let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
     let is_thread_stack =
         |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
@@ -178,7 +182,7 @@ fn stack_in_use(TargetThread { tracee, mappings, stack_base }: &TargetThread, ha
 
 /// Returns the parts of `ranges` that are resident. Runtimes and thread stacks reserve many pages that they never
 /// touch.
-fn resident_ranges(target: &TargetThread, ranges: &AddressRanges) -> Result<AddressRanges> {
+fn resident_ranges(target: &FaultTargetThread, ranges: &AddressRanges) -> Result<AddressRanges> {
     let mut touched = Vec::new();
     for range in ranges {
         let pages = range.start / PAGE_SIZE * PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);

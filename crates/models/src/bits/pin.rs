@@ -8,7 +8,7 @@ const ADDRESS_LINES: u64 = 47;
 
 /// A kind of processor pin that a `bus` fault can hit. Control pins are named after the effect of their fault.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum BusPin {
+pub enum BusPinKind {
     /// A data line, which corrupts the value that is read or written.
     Data,
     /// An address line, which sends the access to another address.
@@ -23,7 +23,7 @@ pub enum BusPin {
     Width,
 }
 
-impl BusPin {
+impl BusPinKind {
     pub const ALL: [Self; 6] = [Self::Data, Self::Address, Self::Fetch, Self::LostWrite, Self::StaleRead, Self::Width];
 
     pub fn name(self) -> &'static str {

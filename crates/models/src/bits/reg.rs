@@ -2,22 +2,24 @@
 
 use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
-use crate::details::{FaultDetails, lowest_bit};
-use crate::{FaultAction, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread};
+use crate::details::{FaultHitLocation, lowest_bit};
+use crate::{
+    FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel, SeededRng,
+};
 use anyhow::Result;
-use translator::{DecodedInstruction, OperandAccess, RegisterOperand};
+use translator::{DecodedX86Instruction, OperandAccess, RegisterOperand};
 
 /// The model that flips bits of an instruction's register operands.
 pub struct RegisterFaultModel(pub FaultModelContext);
 
-impl RandomFaultModel for RegisterFaultModel {
+impl RandomSiteFaultModel for RegisterFaultModel {
     fn needs_operands(&self) -> bool {
         !self.0.spec.bits.program_counter
     }
 
-    fn choose_fault(&self, target: &TargetThread, rng: &mut SeededRng) -> Result<Option<PlannedFault>> {
+    fn choose_fault(&self, target: &FaultTargetThread, rng: &mut SeededRng) -> Result<Option<PlannedProgramFault>> {
         let spec = &*self.0.spec;
-        let instruction = DecodedInstruction::decode_next(target.tracee)?;
+        let instruction = DecodedX86Instruction::decode_next(target.tracee)?;
         let mut operands = instruction.operands();
         if spec.bits.program_counter {
             operands.push(RegisterOperand::program_counter());
@@ -30,16 +32,16 @@ impl RandomFaultModel for RegisterFaultModel {
             return Ok(None);
         };
         let afterwards = operand.access == OperandAccess::Write;
-        let details = FaultDetails {
+        let details = FaultHitLocation {
             register: Some(operand.name.clone()),
             bit: lowest_bit(&bits),
             opcode: Some(instruction.opcode()),
-            ..FaultDetails::default()
+            ..FaultHitLocation::default()
         };
         let bits = format_bits(bits.into_iter());
         let description =
             format!("{} {bits} {} `{instruction}`", operand.name, if afterwards { "after" } else { "before" });
-        let action = FaultAction::Flip(WordBitFlip { afterwards, ..flip });
+        let action = ProgramFaultAction::Flip(WordBitFlip { afterwards, ..flip });
         Ok(Some(planned_bit_fault(action, &description, details, spec)))
     }
 }

@@ -1,29 +1,29 @@
 //! Several different bit faults in one run.
 
-use crate::{CampaignSpec, RandomFaultModel, SeededRng, TargetThread};
+use crate::{FaultTargetThread, ProgramCampaignSpec, RandomSiteFaultModel, SeededRng};
 use anyhow::Result;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
-use translator::StopCondition;
+use tracer::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
+use translator::TranslatorStopCondition;
 
 /// The hook that injects several faults into one run, for `--per-run`. Each later fault is chosen in the state that the
 /// earlier ones have left.
-pub struct FaultSequence {
+pub struct MultiFaultInjectionHook {
     /// The hook of the fault that is being applied, or `None` between two faults.
     pub current: Option<Box<dyn InjectionHook>>,
     /// The numbers of the fault sites at which the later faults are injected, in ascending order.
     pub remaining_sites: VecDeque<u64>,
-    pub model: Rc<dyn RandomFaultModel>,
+    pub model: Rc<dyn RandomSiteFaultModel>,
     pub rng: SeededRng,
-    pub spec: Rc<CampaignSpec>,
+    pub spec: Rc<ProgramCampaignSpec>,
 }
 
-impl InjectionHook for FaultSequence {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+impl InjectionHook for MultiFaultInjectionHook {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         if self.current.is_none() {
             let mappings = linux::maps::read(run.tracee.pid())?;
-            let target = TargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };
+            let target = FaultTargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };
             if let Some(planned) = self.model.choose_fault(&target, &mut self.rng)? {
                 run.effects.description_suffix += &format!("; at {}, {}", run.instructions(), planned.label.fault);
                 // These faults are transient, so they do not need the golden run's length.
@@ -32,15 +32,15 @@ impl InjectionHook for FaultSequence {
         }
         let continuation = match &mut self.current {
             Some(fault) => fault.on_trigger(run)?,
-            None => FaultContinuation::Done,
+            None => FaultHookNextAction::Done,
         };
-        if !matches!(continuation, FaultContinuation::Done) {
+        if !matches!(continuation, FaultHookNextAction::Done) {
             return Ok(continuation);
         }
         self.current = None;
         Ok(match self.remaining_sites.pop_front() {
-            Some(site) => FaultContinuation::TriggerAgain(StopCondition::site(site)),
-            None => FaultContinuation::Done,
+            Some(site) => FaultHookNextAction::TriggerAgain(TranslatorStopCondition::site(site)),
+            None => FaultHookNextAction::Done,
         })
     }
 }

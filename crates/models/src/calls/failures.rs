@@ -2,14 +2,14 @@
 
 use super::request::{DecodedSyscall, IoBackingKind};
 use super::signatures::SyscallFamily;
-use crate::{CampaignSpec, OptionError};
+use crate::{CliOptionError, ProgramCampaignSpec};
 use libc::*;
 use nix::errno::Errno;
 use std::fmt;
 
 /// A way for a system call to fail: with an error number, with a short transfer, or after a delay.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SyscallFailure {
+pub enum SyscallFailureKind {
     Error(i32),
     Short,
     Delay,
@@ -17,15 +17,15 @@ pub enum SyscallFailure {
 
 /// The failures that the kernel could give one particular system call.
 #[derive(Default)]
-pub struct PossibleSyscallFailures {
+pub struct FailureChoicesForSyscall {
     /// The failures that are injected unless `--errors` is given.
-    pub by_default: Vec<SyscallFailure>,
+    pub by_default: Vec<SyscallFailureKind>,
     /// The failures that are injected only if `--errors` names them, because they presume another environment than the
     /// golden run's, such as a missing file.
-    pub opt_in: Vec<SyscallFailure>,
+    pub opt_in: Vec<SyscallFailureKind>,
 }
 
-impl fmt::Display for SyscallFailure {
+impl fmt::Display for SyscallFailureKind {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::Error(errno) => write!(output, "{:?}", Errno::from_raw(errno)),
@@ -35,15 +35,15 @@ impl fmt::Display for SyscallFailure {
     }
 }
 
-impl SyscallFailure {
+impl SyscallFailureKind {
     /// Parses the failures that `--errors` names.
-    pub fn from_spec(spec: &CampaignSpec) -> Result<Vec<Self>, OptionError> {
+    pub fn from_spec(spec: &ProgramCampaignSpec) -> Result<Vec<Self>, CliOptionError> {
         let known = || (1..=EHWPOISON).map(Self::Error).chain([Self::Short, Self::Delay]);
         let find = |name: &String| {
             known().find(|failure| failure.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
                 let advice = input::did_you_mean(&name.to_uppercase(), known().map(|failure| failure.to_string()));
                 let advice = advice.unwrap_or("give an error such as ENOSPC, or short or delay".into());
-                OptionError::new("--errors", format!("there is no failure {name}; {advice}"))
+                CliOptionError::new("--errors", format!("there is no failure {name}; {advice}"))
             })
         };
         spec.calls.errors.iter().map(find).collect()
@@ -63,22 +63,22 @@ pub fn is_resource_exhaustion(errno: i32) -> bool {
     matches!(errno, ENOSPC | EDQUOT | EROFS | EMFILE | ENFILE | ENOMEM)
 }
 
-impl PossibleSyscallFailures {
+impl FailureChoicesForSyscall {
     fn add_errors(&mut self, is_default: bool, errors: &[i32]) {
-        self.add(is_default, &errors.iter().map(|&errno| SyscallFailure::Error(errno)).collect::<Vec<_>>());
+        self.add(is_default, &errors.iter().map(|&errno| SyscallFailureKind::Error(errno)).collect::<Vec<_>>());
     }
 
-    fn add(&mut self, is_default: bool, failures: &[SyscallFailure]) {
+    fn add(&mut self, is_default: bool, failures: &[SyscallFailureKind]) {
         let list = if is_default { &mut self.by_default } else { &mut self.opt_in };
         list.extend(failures);
     }
 
-    pub fn contains(&self, failure: SyscallFailure) -> bool {
+    pub fn contains(&self, failure: SyscallFailureKind) -> bool {
         self.by_default.contains(&failure) || self.opt_in.contains(&failure)
     }
 
     /// Lists the failures that a call can have. `handlers` decides whether a signal could interrupt it.
-    pub fn for_request(request: &DecodedSyscall, handlers: InstalledSignalHandlers) -> Self {
+    pub fn for_request(request: &DecodedSyscall, handlers: TraceeSignalHandlerFlags) -> Self {
         let mut possible = Self::default();
         match request.family() {
             SyscallFamily::Read | SyscallFamily::Write => possible.add_transfer_failures(request, handlers),
@@ -95,7 +95,7 @@ impl PossibleSyscallFailures {
             SyscallFamily::Lock if request.arguments[1] as i32 & LOCK_UN == 0 => possible.add_errors(true, &[ENOLCK]),
             SyscallFamily::Connect if request.medium == IoBackingKind::Tcp => {
                 possible.add_errors(true, &[ECONNREFUSED, ETIMEDOUT]);
-                possible.add(true, &[SyscallFailure::Delay]);
+                possible.add(true, &[SyscallFailureKind::Delay]);
             }
             SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => possible.add_errors(true, &[EADDRINUSE]),
             SyscallFamily::Accept => possible.add_errors(true, &[EMFILE, ENFILE]),
@@ -110,14 +110,16 @@ impl PossibleSyscallFailures {
             SyscallFamily::Spawn => possible.add_errors(true, &[EAGAIN, ENOMEM]),
             SyscallFamily::Exec => possible.add_errors(true, &[EIO, ENOMEM, EACCES]),
             // Requests of up to 256 bytes are always met in full.
-            SyscallFamily::Random if request.arguments[1] > 256 => possible.add(handlers.any, &[SyscallFailure::Short]),
+            SyscallFamily::Random if request.arguments[1] > 256 => {
+                possible.add(handlers.any, &[SyscallFailureKind::Short])
+            }
             family if request.medium == IoBackingKind::Disk => possible.add_disk_failures(family, request),
             _ => {}
         }
         possible
     }
 
-    fn add_transfer_failures(&mut self, request: &DecodedSyscall, handlers: InstalledSignalHandlers) {
+    fn add_transfer_failures(&mut self, request: &DecodedSyscall, handlers: TraceeSignalHandlerFlags) {
         let writes = request.family() == SyscallFamily::Write;
         let blocks = request.flags & O_NONBLOCK == 0;
         match request.medium {
@@ -130,15 +132,15 @@ impl PossibleSyscallFailures {
                     self.add_errors(true, &[EIO]);
                 }
                 if request.flags & O_DIRECT == 0 {
-                    self.add(true, &[SyscallFailure::Short]);
+                    self.add(true, &[SyscallFailureKind::Short]);
                 }
             }
             // A program that polls for readiness rightly takes these failures to mean that no more can be transferred
             // yet.
             IoBackingKind::Pipe | IoBackingKind::Tcp if !blocks => {
-                self.add(false, &[SyscallFailure::Short, SyscallFailure::Error(EAGAIN)])
+                self.add(false, &[SyscallFailureKind::Short, SyscallFailureKind::Error(EAGAIN)])
             }
-            IoBackingKind::Pipe | IoBackingKind::Tcp => self.add(true, &[SyscallFailure::Short]),
+            IoBackingKind::Pipe | IoBackingKind::Tcp => self.add(true, &[SyscallFailureKind::Short]),
         }
         if request.medium == IoBackingKind::Tcp {
             self.add_errors(true, &[ECONNRESET, ETIMEDOUT]);
@@ -146,7 +148,7 @@ impl PossibleSyscallFailures {
         if blocks || request.medium == IoBackingKind::Disk {
             // Disk I/O can block interruptibly too, on FUSE and network file systems.
             self.add_errors(handlers.interrupting, &[EINTR]);
-            self.add(true, &[SyscallFailure::Delay]);
+            self.add(true, &[SyscallFailureKind::Delay]);
         }
     }
 
@@ -161,7 +163,7 @@ impl PossibleSyscallFailures {
                 self.add_errors(true, &[EROFS]);
             }
             self.add_errors(false, &[ENOENT, EPERM, EINTR]);
-            self.add(true, &[SyscallFailure::Delay]);
+            self.add(true, &[SyscallFailureKind::Delay]);
         }
     }
 
@@ -182,7 +184,7 @@ impl PossibleSyscallFailures {
         };
         self.add_errors(true, errors);
         if family == SyscallFamily::Sync {
-            self.add(true, &[SyscallFailure::Delay]);
+            self.add(true, &[SyscallFailureKind::Delay]);
         }
         if request.by_path {
             self.add_errors(true, &[EACCES]);
@@ -196,7 +198,7 @@ impl PossibleSyscallFailures {
 
 /// The kinds of signal handlers that a process has installed, which decide whether its calls can fail with `EINTR`.
 #[derive(Clone, Copy, Default)]
-pub struct InstalledSignalHandlers {
+pub struct TraceeSignalHandlerFlags {
     /// Whether the process has a handler for any asynchronous signal.
     pub any: bool,
     /// Whether one of the handlers was installed without `SA_RESTART`.

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
-use tracer::hook::{FaultContinuation, InjectableRunState, InjectionHook};
-use translator::{DecodedInstruction, RegisterId, RegisterOrMemoryWord};
+use tracer::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
+use translator::{DecodedX86Instruction, RegisterId, RegisterOrMemoryWord};
 
 const INT3: u8 = 0xcc;
 
@@ -58,7 +58,7 @@ fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
     let mut result = None;
     tracee.registers.rip = function;
     for _ in 0..MAX_STEPS {
-        result = DecodedInstruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
+        result = DecodedX86Instruction::decode_next(tracee)?.is_return().then_some(tracee.registers.rax);
         if result.is_some() || tracee.step()?.is_some() {
             break;
         }
@@ -68,15 +68,15 @@ fn call_in_tracee(tracee: &mut Tracee, function: u64) -> Result<Option<u64>> {
 }
 
 impl InjectionHook for FunctionReturnFault {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         // The run can be at another address only if the program is not deterministic.
         run.effects.applied = run.tracee.registers.rip == self.address && self.force_return(run.tracee)?;
         if !(self.lasts && run.effects.applied) {
-            return Ok(FaultContinuation::Done);
+            return Ok(FaultHookNextAction::Done);
         }
         run.tracee.poke(self.address, &[INT3])?;
         run.record_memory_write(self.address..self.address + 1)?;
-        Ok(FaultContinuation::StayArmed)
+        Ok(FaultHookNextAction::StayArmed)
     }
 
     fn handle_breakpoint(&mut self, tracee: &mut Tracee) -> Result<bool> {

@@ -1,14 +1,15 @@
 //! The `call` model: a function skips its body and returns a given value or error. By default, the model faults the
 //! functions that allocate memory.
 
-use super::failures::SyscallFailure;
+use super::failures::SyscallFailureKind;
 use super::function_fault::{FunctionReturnFault, InjectedReturnValue};
 use super::options::{path_globs, persistence_modes};
-use super::sampling::CallSiteSampler;
+use super::sampling::PerSiteCallSampler;
 use super::signatures::families_named;
 use crate::{
-    CampaignSpec, EnumeratedFaultModel, FaultAction, FaultLabel, FaultListing, FaultModelContext, FaultModelName,
-    ListedFault, LoadedObjectPaths, OptionError, PlannedFault, scope,
+    CliOptionError, EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns,
+    FaultModelContext, FaultModelName, LoadedObjectPaths, PlannedProgramFault, ProgramCampaignSpec, ProgramFaultAction,
+    scope,
 };
 use anyhow::{Context, Result, ensure};
 use libc::{AT_FDCWD, EIO, EMFILE, ENOMEM};
@@ -19,8 +20,8 @@ use std::path::PathBuf;
 use tracer::backtrace::Backtracer;
 use tracer::kernel::fd_path;
 use tracer::objects;
-use tracer::run::{AdvanceOutcome, ExactRun, Termination};
-use translator::{FaultSiteFilter, StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
+use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
 
 const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
 
@@ -46,7 +47,7 @@ fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
 fn parse_value(text: &str) -> Option<InjectedReturnValue> {
     let (sign, digits) = text.strip_prefix('-').map_or((1, text), |digits| (-1, digits));
     let errno =
-        (1..=libc::EHWPOISON).find(|&errno| SyscallFailure::Error(errno).to_string() == digits).map(u64::try_from);
+        (1..=libc::EHWPOISON).find(|&errno| SyscallFailureKind::Error(errno).to_string() == digits).map(u64::try_from);
     let whole = match digits.to_lowercase().as_str() {
         "null" | "false" => Some(0),
         "true" => Some(1),
@@ -59,10 +60,10 @@ fn parse_value(text: &str) -> Option<InjectedReturnValue> {
 }
 
 /// Parses the values that `--returns` gives.
-pub fn parse_return_values(spec: &CampaignSpec) -> Result<Vec<InjectedReturnValue>, OptionError> {
+pub fn parse_return_values(spec: &ProgramCampaignSpec) -> Result<Vec<InjectedReturnValue>, CliOptionError> {
     let parse = |text: &String| {
         parse_value(text).ok_or_else(|| {
-            OptionError::new("--returns", format!("{text} is not a value, such as -1, NULL, ENOMEM or 0.5"))
+            CliOptionError::new("--returns", format!("{text} is not a value, such as -1, NULL, ENOMEM or 0.5"))
         })
     };
     spec.calls.returns.iter().map(parse).collect()
@@ -96,16 +97,16 @@ impl FunctionFaultModel {
         if names.is_empty() {
             names = ALLOCATORS.map(String::from).into();
         }
-        let named = SyscallFailure::from_spec(spec)?;
+        let named = SyscallFailureKind::from_spec(spec)?;
         let errors: Vec<_> = named
             .iter()
-            .filter_map(|failure| if let SyscallFailure::Error(errno) = *failure { Some(errno) } else { None })
+            .filter_map(|failure| if let SyscallFailureKind::Error(errno) = *failure { Some(errno) } else { None })
             .collect();
         ensure!(shares_names || errors.len() == named.len(), "--errors: short and delay are for --model syscall");
         Ok(Self { context, names, errors })
     }
 
-    fn faults(&self, call: &ObservedFunctionCall) -> Vec<ListedFault> {
+    fn faults(&self, call: &ObservedFunctionCall) -> Vec<EnumeratedProgramFault> {
         let spec = &self.context.spec;
         let name = &self.names[call.function];
         let (usual_value, usual_errno) = known_failure(name).unzip();
@@ -124,9 +125,10 @@ impl FunctionFaultModel {
         for (text, value) in texts.into_iter().filter_map(|text| Some((text, parse_value(text)?))) {
             for errno in errors.iter().map(|errno| errno.zip(call.errno_function)) {
                 for &is_persistent in persistence_modes(spec) {
-                    let error =
-                        errno.map(|(errno, _)| format!(" with {}", SyscallFailure::Error(errno))).unwrap_or_default();
-                    let label = FaultLabel {
+                    let error = errno
+                        .map(|(errno, _)| format!(" with {}", SyscallFailureKind::Error(errno)))
+                        .unwrap_or_default();
+                    let label = FaultDescriptionColumns {
                         fault: format!(
                             "{name} returns {text}{error}{}",
                             if is_persistent { " from then on" } else { "" }
@@ -134,15 +136,18 @@ impl FunctionFaultModel {
                         kind: Some(format!("{text}{error}")),
                         call: Some(name.clone()),
                         path: call.path.clone(),
-                        ..FaultLabel::default()
+                        ..FaultDescriptionColumns::default()
                     };
-                    let action = FaultAction::Return(FunctionReturnFault {
+                    let action = ProgramFaultAction::Return(FunctionReturnFault {
                         address: call.address,
                         value,
                         errno,
                         lasts: is_persistent,
                     });
-                    faults.push(ListedFault { moment: call.moment, fault: PlannedFault { label, action } });
+                    faults.push(EnumeratedProgramFault {
+                        moment: call.moment,
+                        fault: PlannedProgramFault { label, action },
+                    });
                 }
             }
         }
@@ -177,24 +182,26 @@ impl EnumeratedFaultModel for FunctionFaultModel {
 
     fn list_faults(
         &self,
-        run: &mut ExactRun,
+        run: &mut ExactModeRun,
         translator: &mut Translator,
         files: &LoadedObjectPaths,
-    ) -> Result<(FaultListing, Termination)> {
+    ) -> Result<(EnumeratedModelFaults, ProgramTermination)> {
         let FaultModelContext { spec, objects, .. } = &self.context;
         for name in self.names.iter().filter(|name| spec.calls.names.contains(name)) {
             scope::validate_function(name, files, objects, false).context("--calls")?;
         }
-        let mut sampler = CallSiteSampler::new(&self.context);
+        let mut sampler = PerSiteCallSampler::new(&self.context);
         let mut backtracer = Backtracer::new(objects);
         let paths = path_globs(spec)?;
         // A function keeps its address while its library is loaded, so what is found out about it is cached.
         let mut functions_by_address = rustc_hash::FxHashMap::default();
         let mut exec_count = run.exec_count;
         for site in 0.. {
-            if let AdvanceOutcome::Ended(termination) = run.advance(translator, StopCondition::site(site))? {
+            if let ExactRunStopReason::Ended(termination) =
+                run.advance(translator, TranslatorStopCondition::site(site))?
+            {
                 return Ok((
-                    FaultListing { calls: site, ..sampler.list_faults(|call| self.faults(call)) },
+                    EnumeratedModelFaults { calls: site, ..sampler.list_faults(|call| self.faults(call)) },
                     termination,
                 ));
             }

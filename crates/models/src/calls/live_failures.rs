@@ -1,31 +1,33 @@
 //! Chooses which system calls of a running service fail, among those that the kernel could really fail in the requested
 //! way.
 
-use super::failures::{InstalledSignalHandlers, PossibleSyscallFailures, SyscallFailure};
+use super::failures::{FailureChoicesForSyscall, SyscallFailureKind, TraceeSignalHandlerFlags};
 use super::options::path_globs;
 use super::request::DecodedSyscall;
 use super::signatures::{SyscallFamily, SyscallSignature, families_named};
 use super::validate_call_options;
 use crate::globs::PathGlobs;
-use crate::{CampaignSpec, OptionError, SeededRng};
+use crate::{CliOptionError, ProgramCampaignSpec, SeededRng};
 use linux::tracee::Tracee;
 
 /// The system calls, files and error numbers that a live `syscall` fault selects.
-pub struct LiveSyscallFailures {
+pub struct LiveSyscallFaultFilter {
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
     errors: Vec<i32>,
 }
 
-impl LiveSyscallFailures {
+impl LiveSyscallFaultFilter {
     /// Checks and compiles the call options of `spec`. Short transfers and delays are refused.
-    pub fn new(spec: &CampaignSpec) -> Result<Self, OptionError> {
+    pub fn new(spec: &ProgramCampaignSpec) -> Result<Self, CliOptionError> {
         validate_call_options(spec)?;
         let errno = |failure| match failure {
-            SyscallFailure::Error(errno) => Ok(errno),
-            other => Err(OptionError::new("--errors", format!("{other} is for campaigns; give an error such as EIO"))),
+            SyscallFailureKind::Error(errno) => Ok(errno),
+            other => {
+                Err(CliOptionError::new("--errors", format!("{other} is for campaigns; give an error such as EIO")))
+            }
         };
-        let errors = SyscallFailure::from_spec(spec)?.into_iter().map(errno).collect::<Result<_, _>>()?;
+        let errors = SyscallFailureKind::from_spec(spec)?.into_iter().map(errno).collect::<Result<_, _>>()?;
         Ok(Self {
             families: spec.calls.names.iter().flat_map(|name| families_named(name)).collect(),
             paths: path_globs(spec)?,
@@ -42,11 +44,11 @@ impl LiveSyscallFailures {
             .filter(|call| self.families.contains(&call.family));
         let request = Some(DecodedSyscall::decode(tracee, signature.filter(can_fail)?))
             .filter(|request| request.matches_paths(&self.paths))?;
-        let possible = PossibleSyscallFailures::for_request(&request, InstalledSignalHandlers::default());
-        let errors = self.errors.iter().copied().filter(|&errno| possible.contains(SyscallFailure::Error(errno)));
+        let possible = FailureChoicesForSyscall::for_request(&request, TraceeSignalHandlerFlags::default());
+        let errors = self.errors.iter().copied().filter(|&errno| possible.contains(SyscallFailureKind::Error(errno)));
         let errno = rng.sample(errors.collect(), 1).pop()?;
         let file =
             request.paths.first().map(|name| format!("({})", self.paths.relative(name).display())).unwrap_or_default();
-        Some((errno, format!("{}{file} with {}", request.signature.name(), SyscallFailure::Error(errno))))
+        Some((errno, format!("{}{file} with {}", request.signature.name(), SyscallFailureKind::Error(errno))))
     }
 }

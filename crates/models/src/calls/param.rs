@@ -1,9 +1,9 @@
 //! The `param` model: one parameter of a system call gets a flipped bit, or a value that is invalid for its type.
 
 use super::signatures::SyscallParameterType;
-use super::syscall_fault::SyscallFaultEffect;
-use super::{ObservedSyscall, SyscallFault, SyscallFaultModel};
-use crate::{FaultAction, FaultLabel, PlannedFault};
+use super::syscall_fault::SyscallFaultAction;
+use super::{ObservedSyscall, ProgramSyscallFault, SyscallFaultModel};
+use crate::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
 
 /// The model that corrupts the parameters of system calls.
 pub struct SyscallParameterModel;
@@ -12,7 +12,7 @@ pub struct SyscallParameterModel;
 const UNMAPPED_ADDRESS: u64 = 0x10;
 
 /// Returns the effects that give the parameter at `index` an invalid value, each with a description of the value.
-fn invalid_values(kind: SyscallParameterType, index: usize) -> Vec<(SyscallFaultEffect, &'static str)> {
+fn invalid_values(kind: SyscallParameterType, index: usize) -> Vec<(SyscallFaultAction, &'static str)> {
     let values: &[(u64, &str)] = match kind {
         SyscallParameterType::Descriptor => {
             &[(u64::MAX, "-1"), (1000, "a closed descriptor"), (i32::MAX as u64, "INT_MAX")]
@@ -28,37 +28,37 @@ fn invalid_values(kind: SyscallParameterType, index: usize) -> Vec<(SyscallFault
         }
     };
     let texts = [
-        (SyscallFaultEffect::Text(index, 0), "an empty path"),
-        (SyscallFaultEffect::Text(index, 2 * libc::PATH_MAX as usize), "too long a path"),
+        (SyscallFaultAction::Text(index, 0), "an empty path"),
+        (SyscallFaultAction::Text(index, 2 * libc::PATH_MAX as usize), "too long a path"),
     ];
-    let numbers = values.iter().map(|&(value, name)| (SyscallFaultEffect::Set(index, value), name));
+    let numbers = values.iter().map(|&(value, name)| (SyscallFaultAction::Set(index, value), name));
     numbers.chain(texts.into_iter().filter(|_| kind == SyscallParameterType::Path)).collect()
 }
 
 impl SyscallFaultModel for SyscallParameterModel {
-    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault> {
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedProgramFault> {
         let mut planned_faults = Vec::new();
         for (index, name, kind) in call.request.signature.parameters() {
             let width =
                 if matches!(kind, SyscallParameterType::Descriptor | SyscallParameterType::Int) { 32 } else { 64 };
             let mut add = |effect, kind: &str, change: String| {
-                let label = FaultLabel {
+                let label = FaultDescriptionColumns {
                     fault: format!("{} {name} {change}", call.describe()),
                     kind: Some(kind.into()),
-                    ..FaultLabel::default()
+                    ..FaultDescriptionColumns::default()
                 };
-                planned_faults.push(PlannedFault {
+                planned_faults.push(PlannedProgramFault {
                     label,
-                    action: FaultAction::SystemCall(SyscallFault::new(&call.request, effect, false)),
+                    action: ProgramFaultAction::SystemCall(ProgramSyscallFault::new(&call.request, effect, false)),
                 });
             };
             for bit in 0..width {
-                add(SyscallFaultEffect::Flip(index, bit), "bit flip", format!("bit {bit}"));
+                add(SyscallFaultAction::Flip(index, bit), "bit flip", format!("bit {bit}"));
             }
             // A value that equals the original in the bits which the kernel reads would be no fault.
             let is_new = |value: u64| (value ^ call.request.arguments[index]) << (64 - width) != 0;
             for (effect, value) in invalid_values(kind, index) {
-                if !matches!(effect, SyscallFaultEffect::Set(_, value) if !is_new(value)) {
+                if !matches!(effect, SyscallFaultAction::Set(_, value) if !is_new(value)) {
                     add(effect, "invalid value", format!("is {value}"));
                 }
             }

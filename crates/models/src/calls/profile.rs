@@ -1,13 +1,15 @@
 //! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
-use super::failures::InstalledSignalHandlers;
+use super::failures::TraceeSignalHandlerFlags;
 use super::options::path_globs;
 use super::request::{DecodedSyscall, FileId, WriteUndoRecord};
-use super::sampling::CallSiteSampler;
+use super::sampling::PerSiteCallSampler;
 use super::signatures;
 use super::signatures::{SyscallFamily, SyscallSignature};
 use crate::globs::PathGlobs;
-use crate::{FaultAction, FaultListing, FaultModelContext, ListedFault, PlannedFault};
+use crate::{
+    EnumeratedModelFaults, EnumeratedProgramFault, FaultModelContext, PlannedProgramFault, ProgramFaultAction,
+};
 use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::Tracee;
@@ -18,8 +20,8 @@ use std::rc::Rc;
 use tracer::backtrace::Backtracer;
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
-use tracer::run::{AdvanceOutcome, ExactRun, Termination};
-use translator::{StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
+use translator::{Translator, TranslatorStopCondition};
 
 /// The results with which a system call reports an error.
 const ERROR_RESULTS: std::ops::Range<i64> = -4095..0;
@@ -29,7 +31,7 @@ const SYSCALL_INSTRUCTION_SIZE: u64 = 2;
 pub struct ObservedSyscall {
     pub request: DecodedSyscall,
     pub result: i64,
-    pub handlers: InstalledSignalHandlers,
+    pub handlers: TraceeSignalHandlerFlags,
     /// For a call that syncs or closes a file, the undo record of the latest buffered write since the file was last
     /// flushed.
     pub unflushed: Option<WriteUndoRecord>,
@@ -40,7 +42,7 @@ pub struct ObservedSyscall {
 }
 
 /// A system call that is about to be made, with the identity by which timed mode recognises it in another run.
-pub struct IdentifiedSyscall {
+pub struct SyscallWithMatchKey {
     pub request: DecodedSyscall,
     /// A hash of the call's number, its files and the program that makes it.
     pub match_key: u64,
@@ -57,13 +59,13 @@ struct HandledSignals {
 }
 
 /// The state that the profile keeps for one process between two calls of `execve`.
-struct ProcessImageState {
+struct SyscallRecorderProcessState {
     backtracer: Backtracer,
     signals: HandledSignals,
 }
 
 /// A system call in progress, with the updates to make to the profile if it succeeds.
-struct PendingSyscall {
+struct PendingSyscallProfileUpdate {
     /// The key of the call site and the call itself, if the options select the call for faults.
     candidate: Option<(u64, ObservedSyscall)>,
     /// The file that the call writes to or flushes, with the write that is left unflushed afterwards, if any.
@@ -71,21 +73,21 @@ struct PendingSyscall {
 }
 
 /// A recorder of a run's system calls, which keeps a sample of the successful ones for each call site.
-pub struct SyscallProfile {
+pub struct SyscallRecorder {
     context: FaultModelContext,
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
-    images: FxHashMap<u64, ProcessImageState>,
+    images: FxHashMap<u64, SyscallRecorderProcessState>,
     /// The latest buffered write to each file that has not been flushed since.
     unflushed: FxHashMap<FileId, WriteUndoRecord>,
-    pending: FxHashMap<Pid, PendingSyscall>,
+    pending: FxHashMap<Pid, PendingSyscallProfileUpdate>,
     /// The number of calls so far with each match key.
     counts: FxHashMap<u64, u64>,
-    sampler: CallSiteSampler<ObservedSyscall>,
+    sampler: PerSiteCallSampler<ObservedSyscall>,
     calls: u64,
 }
 
-impl SyscallProfile {
+impl SyscallRecorder {
     pub fn new(context: &FaultModelContext) -> Result<Self> {
         let names = &context.spec.calls.names;
         let families = match names.is_empty() {
@@ -100,7 +102,7 @@ impl SyscallProfile {
             unflushed: FxHashMap::default(),
             pending: FxHashMap::default(),
             counts: FxHashMap::default(),
-            sampler: CallSiteSampler::new(context),
+            sampler: PerSiteCallSampler::new(context),
             calls: 0,
         })
     }
@@ -121,12 +123,13 @@ impl SyscallProfile {
         needed.map(|call| call.number).chain([libc::SYS_rt_sigaction]).collect()
     }
 
-    fn image(&mut self, caller: CallingThread) -> &mut ProcessImageState {
+    fn image(&mut self, caller: CallingThread) -> &mut SyscallRecorderProcessState {
         let signals =
             self.images.get(&caller.parent_image).map_or_else(HandledSignals::default, |parent| parent.signals);
-        self.images
-            .entry(caller.image)
-            .or_insert_with(|| ProcessImageState { backtracer: Backtracer::new(&self.context.objects), signals })
+        self.images.entry(caller.image).or_insert_with(|| SyscallRecorderProcessState {
+            backtracer: Backtracer::new(&self.context.objects),
+            signals,
+        })
     }
 
     /// Replaces the temporary components of a path with as many `X`s, in timed mode. The C library derives such names
@@ -151,7 +154,7 @@ impl SyscallProfile {
         tracee: &Tracee,
         caller: CallingThread,
         number: i64,
-    ) -> Result<Option<IdentifiedSyscall>> {
+    ) -> Result<Option<SyscallWithMatchKey>> {
         let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces_family(call.family))
         else {
             return Ok(None);
@@ -165,7 +168,7 @@ impl SyscallProfile {
         let match_key =
             FxBuildHasher.hash_one((number, names.map(|name| self.normalize_path(name)).collect::<Vec<_>>()));
         let earlier_matches = *self.counts.entry(match_key).and_modify(|count| *count += 1).or_insert(0);
-        Ok(Some(IdentifiedSyscall { request, match_key, earlier_matches }))
+        Ok(Some(SyscallWithMatchKey { request, match_key, earlier_matches }))
     }
 
     /// Records a call that a thread is entering. `instructions` is the count so far, or `None` in timed mode. Returns
@@ -181,7 +184,8 @@ impl SyscallProfile {
         if number == libc::SYS_rt_sigaction {
             self.image(caller).record_sigaction(tracee);
         }
-        let Some(IdentifiedSyscall { request, match_key, earlier_matches }) = self.identify(tracee, caller, number)?
+        let Some(SyscallWithMatchKey { request, match_key, earlier_matches }) =
+            self.identify(tracee, caller, number)?
         else {
             return Ok(false);
         };
@@ -202,7 +206,7 @@ impl SyscallProfile {
             let image = self.image(caller);
             let frames = image.backtracer.backtrace(tracee)?;
             let handlers =
-                InstalledSignalHandlers { any: image.signals.any != 0, interrupting: image.signals.interrupting != 0 };
+                TraceeSignalHandlerFlags { any: image.signals.any != 0, interrupting: image.signals.interrupting != 0 };
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
             let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
             if let Some(site) = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some())) {
@@ -212,13 +216,13 @@ impl SyscallProfile {
                 candidate = Some((site, observed));
             }
         }
-        self.pending.insert(tracee.pid(), PendingSyscall { candidate, file });
+        self.pending.insert(tracee.pid(), PendingSyscallProfileUpdate { candidate, file });
         Ok(true)
     }
 
     /// Records the result of a thread's call. A call that failed by itself is not faulted.
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
-        let Some(PendingSyscall { candidate, file }) = self.pending.remove(&thread) else { return };
+        let Some(PendingSyscallProfileUpdate { candidate, file }) = self.pending.remove(&thread) else { return };
         if ERROR_RESULTS.contains(&result) {
             return;
         }
@@ -237,26 +241,29 @@ impl SyscallProfile {
     }
 
     /// Lists a model's faults for the calls that were sampled.
-    pub fn list_faults(self, model: &Rc<dyn SyscallFaultModel>) -> FaultListing {
+    pub fn list_faults(self, model: &Rc<dyn SyscallFaultModel>) -> EnumeratedModelFaults {
         let faults_of = |observed: &ObservedSyscall| {
             let mut planned_faults = model.faults(observed);
             for planned in &mut planned_faults {
                 planned.label.call = Some(observed.request.signature.name().into());
                 planned.label.path = observed.display_paths.clone();
-                if let FaultAction::SystemCall(fault) = &mut planned.action {
+                if let ProgramFaultAction::SystemCall(fault) = &mut planned.action {
                     fault.match_key = observed.match_key;
                 }
             }
-            planned_faults.into_iter().map(|planned| ListedFault { moment: observed.moment, fault: planned }).collect()
+            planned_faults
+                .into_iter()
+                .map(|planned| EnumeratedProgramFault { moment: observed.moment, fault: planned })
+                .collect()
         };
-        FaultListing { calls: self.calls, ..self.sampler.list_faults(faults_of) }
+        EnumeratedModelFaults { calls: self.calls, ..self.sampler.list_faults(faults_of) }
     }
 
     /// Runs a golden run in exact mode to its end, and records its system calls.
-    pub fn record_run(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<Termination> {
+    pub fn record_run(&mut self, run: &mut ExactModeRun, translator: &mut Translator) -> Result<ProgramTermination> {
         loop {
-            if let AdvanceOutcome::Ended(termination) =
-                run.advance(translator, StopCondition { before_syscall: true, ..StopCondition::END })?
+            if let ExactRunStopReason::Ended(termination) = run
+                .advance(translator, TranslatorStopCondition { before_syscall: true, ..TranslatorStopCondition::END })?
             {
                 return Ok(termination);
             }
@@ -264,8 +271,8 @@ impl SyscallProfile {
             let caller = run.calling_thread();
             self.on_syscall_entry(&run.tracee, caller, number, Some(run.instructions()))?;
             let returns_to = run.tracee.registers.rip + SYSCALL_INSTRUCTION_SIZE;
-            if let AdvanceOutcome::Ended(termination) =
-                run.advance(translator, StopCondition::instructions(run.instructions() + 1))?
+            if let ExactRunStopReason::Ended(termination) =
+                run.advance(translator, TranslatorStopCondition::instructions(run.instructions() + 1))?
             {
                 return Ok(termination);
             }
@@ -281,7 +288,7 @@ impl SyscallProfile {
     }
 }
 
-impl ProcessImageState {
+impl SyscallRecorderProcessState {
     fn record_sigaction(&mut self, tracee: &Tracee) {
         let [signal, action, ..] = tracee.registers.syscall_arguments();
         // These signals do not arrive while a call blocks. The last two are internal to the C library.
@@ -311,9 +318,9 @@ impl ObservedSyscall {
     }
 }
 
-impl InjectionHook for SyscallProfile {
+impl InjectionHook for SyscallRecorder {
     fn traced_syscalls(&self) -> Vec<i64> {
-        SyscallProfile::traced_calls(self)
+        SyscallRecorder::traced_calls(self)
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, caller: CallingThread) -> Result<Option<SyscallOverride>> {
@@ -331,5 +338,5 @@ impl InjectionHook for SyscallProfile {
 /// A fault model that derives its faults from the system calls of the golden run.
 pub trait SyscallFaultModel {
     /// Returns the faults that can be injected into one call.
-    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault>;
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedProgramFault>;
 }

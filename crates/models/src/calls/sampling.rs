@@ -3,7 +3,7 @@
 //! Each call gets a random rank, and the calls with the lowest ranks are chosen. The first and last few calls of a site
 //! always rank first. Sampling by site keeps a call in a hot loop from crowding out one that is made only once.
 
-use crate::{FaultListing, FaultModelContext, ListedFault, SeededRng, scope};
+use crate::{EnumeratedModelFaults, EnumeratedProgramFault, FaultModelContext, SeededRng, scope};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::{BuildHasher, Hash};
 use std::ops::Range;
@@ -21,17 +21,17 @@ const KEPT_AT_EACH_END: usize = 3;
 const CALL_SITE_DEPTH: usize = 8;
 
 /// The calls from one call site that are candidates for the sample.
-struct CallSiteSamples<T> {
+struct CallSiteSampleCandidates<T> {
     /// The calls that may yet be chosen, each with its rank. The lowest ranks are chosen first.
     kept: Vec<(u64, T)>,
     call_count: usize,
 }
 
 /// A seeded reservoir sampler that keeps a bounded number of calls for each call site.
-pub struct CallSiteSampler<T> {
+pub struct PerSiteCallSampler<T> {
     context: FaultModelContext,
     /// The call sites, in the order of their first calls.
-    sites: Vec<CallSiteSamples<T>>,
+    sites: Vec<CallSiteSampleCandidates<T>>,
     /// The index in `sites` for each key that [`site_key`](Self::site_key) has given.
     by_key: FxHashMap<u64, usize>,
     /// A cache of the address ranges that `--in` names in each ELF object.
@@ -39,7 +39,7 @@ pub struct CallSiteSampler<T> {
     rng: SeededRng,
 }
 
-impl<T> CallSiteSampler<T> {
+impl<T> PerSiteCallSampler<T> {
     pub fn new(context: &FaultModelContext) -> Self {
         Self {
             context: context.clone(),
@@ -79,7 +79,7 @@ impl<T> CallSiteSampler<T> {
         let max = self.max_per_site();
         let index = *self.by_key.entry(site).or_insert(self.sites.len());
         if index == self.sites.len() {
-            self.sites.push(CallSiteSamples { kept: Vec::new(), call_count: 0 });
+            self.sites.push(CallSiteSampleCandidates { kept: Vec::new(), call_count: 0 });
         }
         let site = &mut self.sites[index];
         let rank = if site.call_count < KEPT_AT_EACH_END { 0 } else { 1 + self.rng.below(u64::MAX) };
@@ -95,7 +95,7 @@ impl<T> CallSiteSampler<T> {
 
     /// Lists the faults of the sampled calls. The sample grows until it has enough faults for `-n`, or has every kept
     /// call.
-    pub fn list_faults(mut self, faults_of: impl Fn(&T) -> Vec<ListedFault>) -> FaultListing {
+    pub fn list_faults(mut self, faults_of: impl Fn(&T) -> Vec<EnumeratedProgramFault>) -> EnumeratedModelFaults {
         for site in &mut self.sites {
             for (rank, _) in site.kept.iter_mut().rev().take(KEPT_AT_EACH_END) {
                 *rank = 0;
@@ -113,7 +113,7 @@ impl<T> CallSiteSampler<T> {
                     let ends = format!("the first and last {KEPT_AT_EACH_END} among them");
                     format!("Of {seen} calls, up to {per_site} for each call site stand for the rest, {ends}; a larger -n takes more.")
                 });
-                return FaultListing { faults, calls: seen as u64, note };
+                return EnumeratedModelFaults { faults, calls: seen as u64, note };
             }
             per_site = (2 * per_site).min(self.max_per_site());
         }

@@ -1,12 +1,12 @@
 //! The `syscall` model: each system call of the golden run fails in each way that the kernel could really fail it.
 
-use super::failures::{PossibleSyscallFailures, SyscallFailure};
+use super::failures::{FailureChoicesForSyscall, SyscallFailureKind};
 use super::options::persistence_modes;
 use super::request::IoBackingKind;
 use super::signatures::SyscallFamily;
-use super::syscall_fault::SyscallFaultEffect;
-use super::{ObservedSyscall, SyscallFault, SyscallFaultModel};
-use crate::{FaultAction, FaultLabel, FaultModelContext, PlannedFault};
+use super::syscall_fault::SyscallFaultAction;
+use super::{ObservedSyscall, ProgramSyscallFault, SyscallFaultModel};
+use crate::{FaultDescriptionColumns, FaultModelContext, PlannedProgramFault, ProgramFaultAction};
 use anyhow::Result;
 use std::time::Duration;
 use tracer::kernel::SyscallDelay;
@@ -19,52 +19,54 @@ const DEFAULT_TIMED_DELAY: Duration = Duration::from_millis(100);
 /// The model that makes system calls fail with an error, transfer fewer bytes, or return late.
 pub struct SyscallFailureModel {
     /// The failures that `--errors` names. If there are none, each call gets its default failures.
-    requested: Vec<SyscallFailure>,
+    requested: Vec<SyscallFailureKind>,
     persistence_modes: &'static [bool],
     delay: SyscallDelay,
 }
 
 impl SyscallFailureModel {
     pub fn new(FaultModelContext { spec, timed, .. }: FaultModelContext) -> Result<Self> {
-        let named = SyscallFailure::from_spec(&spec)?;
+        let named = SyscallFailureKind::from_spec(&spec)?;
         let length = spec.calls.delay.unwrap_or(if timed { DEFAULT_TIMED_DELAY } else { DEFAULT_DELAY });
         // Unless the user asks for delays, a later time stamp in the output must not count as data corruption.
-        let delay =
-            SyscallDelay { length, moves_date: named.contains(&SyscallFailure::Delay) || spec.calls.delay.is_some() };
+        let delay = SyscallDelay {
+            length,
+            moves_date: named.contains(&SyscallFailureKind::Delay) || spec.calls.delay.is_some(),
+        };
         Ok(Self { requested: named, persistence_modes: persistence_modes(&spec), delay })
     }
 
     /// Returns the effect that produces a failure in a call, and its description. Returns `None` if the failure cannot
     /// happen to this call, as a short transfer cannot to a write of one byte.
-    fn effect(&self, failure: SyscallFailure, call: &ObservedSyscall) -> Option<(SyscallFaultEffect, String)> {
+    fn effect(&self, failure: SyscallFailureKind, call: &ObservedSyscall) -> Option<(SyscallFaultAction, String)> {
         let (request, family) = (&call.request, call.request.family());
         Some(match failure {
-            SyscallFailure::Delay => {
-                (SyscallFaultEffect::Delay(self.delay), format!("is delayed by {:?}", self.delay.length))
+            SyscallFailureKind::Delay => {
+                (SyscallFaultAction::Delay(self.delay), format!("is delayed by {:?}", self.delay.length))
             }
-            SyscallFailure::Short => {
+            SyscallFailureKind::Short => {
                 // Writes of up to `PIPE_BUF` bytes to a pipe are atomic.
                 let min = if request.medium == IoBackingKind::Pipe { libc::PIPE_BUF as i64 + 1 } else { 2 };
                 request.argument("count").or(request.argument("iov")).filter(|_| call.result >= min)?;
                 let length = call.result as u64 / 2;
-                (SyscallFaultEffect::Short(length), format!("is short: {length} of {} bytes", call.result))
+                (SyscallFaultAction::Short(length), format!("is short: {length} of {} bytes", call.result))
             }
-            SyscallFailure::Error(errno) => match (family, call.unflushed.clone()) {
+            SyscallFailureKind::Error(errno) => match (family, call.unflushed.clone()) {
                 (_, Some(lost_write)) => (
-                    SyscallFaultEffect::DeferredWriteError(errno, lost_write),
+                    SyscallFaultAction::DeferredWriteError(errno, lost_write),
                     format!("fails late with {failure}: the last write is lost"),
                 ),
                 (SyscallFamily::Close, None) => return None,
                 (SyscallFamily::Sync, None) if errno != libc::EIO => return None,
-                _ => (SyscallFaultEffect::Fail(errno), format!("fails with {failure}")),
+                _ => (SyscallFaultAction::Fail(errno), format!("fails with {failure}")),
             },
         })
     }
 }
 
 impl SyscallFaultModel for SyscallFailureModel {
-    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedFault> {
-        let possible = PossibleSyscallFailures::for_request(&call.request, call.handlers);
+    fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedProgramFault> {
+        let possible = FailureChoicesForSyscall::for_request(&call.request, call.handlers);
         let failures = match self.requested.is_empty() {
             true => possible.by_default,
             false => self.requested.iter().copied().filter(|&failure| possible.contains(failure)).collect(),
@@ -79,10 +81,18 @@ impl SyscallFaultModel for SyscallFailureModel {
             {
                 let fault =
                     format!("{} {description}{}", call.describe(), if is_persistent { " from then on" } else { "" });
-                let label = FaultLabel { fault, kind: Some(failure.to_string()), ..FaultLabel::default() };
-                planned_faults.push(PlannedFault {
+                let label = FaultDescriptionColumns {
+                    fault,
+                    kind: Some(failure.to_string()),
+                    ..FaultDescriptionColumns::default()
+                };
+                planned_faults.push(PlannedProgramFault {
                     label,
-                    action: FaultAction::SystemCall(SyscallFault::new(&call.request, effect.clone(), is_persistent)),
+                    action: ProgramFaultAction::SystemCall(ProgramSyscallFault::new(
+                        &call.request,
+                        effect.clone(),
+                        is_persistent,
+                    )),
                 });
             }
         }

@@ -1,10 +1,10 @@
 //! Applies a fault to a system call, and to the later calls if the fault is permanent.
 
-use super::failures::{PossibleSyscallFailures, SyscallFailure, is_resource_exhaustion};
+use super::failures::{FailureChoicesForSyscall, SyscallFailureKind, is_resource_exhaustion};
 use super::options::path_globs;
 use super::request::{DecodedSyscall, WriteUndoRecord};
 use super::signatures::{SyscallFamily, SyscallSignature};
-use crate::CampaignSpec;
+use crate::ProgramCampaignSpec;
 use crate::globs::PathGlobs;
 use anyhow::{Context, Result};
 use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee, TraceeStop};
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
-use tracer::hook::{CallingThread, FaultContinuation, InjectableRunState, InjectionHook};
+use tracer::hook::{CallingThread, ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
 use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
-use translator::DecodedInstruction;
+use translator::DecodedX86Instruction;
 
 /// The kernel's internal `ERESTART*` results. A signal has interrupted such a call, which restarts without the fault.
 const RESTART_RESULTS: std::ops::RangeInclusive<i64> = -516..=-512;
@@ -24,7 +24,7 @@ const IOVEC_LENGTH_OFFSET: u64 = 8;
 
 /// The change that a fault makes to a system call's arguments, result or timing.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum SyscallFaultEffect {
+pub enum SyscallFaultAction {
     /// The call is skipped, and returns this error number.
     Fail(i32),
     /// The call is made, but reports with this error number that an earlier write has failed. That write is undone.
@@ -44,13 +44,13 @@ pub enum SyscallFaultEffect {
 
 /// A fault in one system call, which may go on to fail later calls.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct SyscallFault {
+pub struct ProgramSyscallFault {
     pub number: i64,
     /// The hash by which timed mode recognises the call. See
-    /// [`SyscallProfile::identify`](super::SyscallProfile::identify).
+    /// [`SyscallRecorder::identify`](super::SyscallRecorder::identify).
     #[serde(rename = "likeness")]
     pub match_key: u64,
-    effect: SyscallFaultEffect,
+    effect: SyscallFaultAction,
     /// The files of the faulted call if the fault is permanent, or `None` if it is transient.
     #[serde(rename = "lasts_for")]
     persistent_paths: Option<Vec<SerializableOsString>>,
@@ -70,8 +70,8 @@ fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
     if number == libc::SYS_brk { tracee.syscall(number, &[0]) } else { Ok(-i64::from(errno)) }
 }
 
-impl SyscallFault {
-    pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultEffect, is_persistent: bool) -> Self {
+impl ProgramSyscallFault {
+    pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultAction, is_persistent: bool) -> Self {
         let persistent_paths = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
         Self { number: request.signature.number, match_key: 0, effect, persistent_paths }
     }
@@ -81,8 +81,8 @@ impl SyscallFault {
     }
 
     /// Returns the part of the fault that fails later calls, or `None` if the fault is transient.
-    pub fn persistent_fault(&self, spec: &CampaignSpec) -> Result<Option<PersistentSyscallFault>> {
-        let (SyscallFaultEffect::Fail(errno), Some(files)) = (self.effect.clone(), self.persistent_paths.clone())
+    pub fn persistent_fault(&self, spec: &ProgramCampaignSpec) -> Result<Option<PersistentSyscallFault>> {
+        let (SyscallFaultAction::Fail(errno), Some(files)) = (self.effect.clone(), self.persistent_paths.clone())
         else {
             return Ok(None);
         };
@@ -95,7 +95,7 @@ impl SyscallFault {
         let mut call_override = SyscallOverride::new(tracee);
         let position = |name| signature.position(name);
         match self.effect {
-            SyscallFaultEffect::Fail(errno) => {
+            SyscallFaultAction::Fail(errno) => {
                 // An interrupted sleep reports the time that is left, which here is all of it.
                 if let Some(time) = position("time")
                     && let Some(left) = position("time_left")
@@ -106,18 +106,18 @@ impl SyscallFault {
                 }
                 call_override = call_override.skip_with_result(failure_result(tracee, self.number, errno)?);
             }
-            SyscallFaultEffect::DeferredWriteError(errno, ref lost_write) => {
+            SyscallFaultAction::DeferredWriteError(errno, ref lost_write) => {
                 lost_write.apply(tracee, call_override.arguments[0] as i32).context("cannot take back a write")?;
                 call_override.result = Some(-i64::from(errno));
             }
-            SyscallFaultEffect::Short(length) => match position("count") {
+            SyscallFaultAction::Short(length) => match position("count") {
                 Some(count) => call_override.arguments[count] = length.min(call_override.arguments[count]),
                 None => truncate_iovec(tracee, &mut call_override, length)?,
             },
-            SyscallFaultEffect::Delay(delay) => call_override.delay = Some(delay),
-            SyscallFaultEffect::Flip(index, bit) => call_override.arguments[index] ^= 1 << bit,
-            SyscallFaultEffect::Set(index, value) => call_override.arguments[index] = value,
-            SyscallFaultEffect::Text(index, length) => {
+            SyscallFaultAction::Delay(delay) => call_override.delay = Some(delay),
+            SyscallFaultAction::Flip(index, bit) => call_override.arguments[index] ^= 1 << bit,
+            SyscallFaultAction::Set(index, value) => call_override.arguments[index] = value,
+            SyscallFaultAction::Text(index, length) => {
                 // The string goes at the end of the scratch area, because the tracer's own calls use the start.
                 call_override.arguments[index] = SCRATCH + SCRATCH_SIZE - length as u64 - 1;
                 tracee.write(call_override.arguments[index], &[vec![b'x'; length], vec![0]].concat())?;
@@ -128,26 +128,26 @@ impl SyscallFault {
 
     /// The bit that the fault flips in a parameter, if that is what it does.
     pub fn flipped_bit(&self) -> Option<u32> {
-        if let SyscallFaultEffect::Flip(_, bit) = self.effect { Some(bit) } else { None }
+        if let SyscallFaultAction::Flip(_, bit) = self.effect { Some(bit) } else { None }
     }
 
     /// The time by which the fault holds up its call, which is zero unless the fault is a delay.
     pub fn delay(&self) -> Duration {
-        if let SyscallFaultEffect::Delay(delay) = self.effect { delay.length } else { Duration::ZERO }
+        if let SyscallFaultAction::Delay(delay) = self.effect { delay.length } else { Duration::ZERO }
     }
 
     /// Whether a faulted call that returned `result` was really affected by the fault.
     pub fn took_effect(&self, result: i64) -> bool {
         match self.effect {
-            SyscallFaultEffect::Short(length) => result == length as i64,
-            SyscallFaultEffect::Delay(_) => true,
+            SyscallFaultAction::Short(length) => result == length as i64,
+            SyscallFaultAction::Delay(_) => true,
             _ => !RESTART_RESULTS.contains(&result),
         }
     }
 
     /// Creates the hook that applies the fault in exact mode.
-    pub fn for_exact_mode(self, spec: &CampaignSpec) -> Result<impl InjectionHook + use<>> {
-        Ok(ExactModeSyscallFault { persistent: self.persistent_fault(spec)?, fault: self, in_flight: None })
+    pub fn for_exact_mode(self, spec: &ProgramCampaignSpec) -> Result<impl InjectionHook + use<>> {
+        Ok(ExactModeSyscallFaultHook { persistent: self.persistent_fault(spec)?, fault: self, in_flight: None })
     }
 }
 
@@ -191,8 +191,8 @@ impl PersistentSyscallFault {
         // Stderr is taken to be a terminal, so that the program can still say what is wrong.
         let is_elsewhere = request.paths == [Path::new("/dev/stderr")] || !request.matches_paths(&self.paths);
         let is_hit = (is_same_file || (is_resource_exhaustion(self.errno) && !is_elsewhere))
-            && PossibleSyscallFailures::for_request(&request, Default::default())
-                .contains(SyscallFailure::Error(self.errno));
+            && FailureChoicesForSyscall::for_request(&request, Default::default())
+                .contains(SyscallFailureKind::Error(self.errno));
         if !is_hit {
             return Ok(None);
         }
@@ -202,20 +202,20 @@ impl PersistentSyscallFault {
 }
 
 /// The hook that applies a system call fault in exact mode. It triggers before the call and again after it.
-struct ExactModeSyscallFault {
-    fault: SyscallFault,
+struct ExactModeSyscallFaultHook {
+    fault: ProgramSyscallFault,
     persistent: Option<PersistentSyscallFault>,
     /// The override of the call in progress, and the address to which the call returns.
     in_flight: Option<(SyscallOverride, u64)>,
 }
 
-impl InjectionHook for ExactModeSyscallFault {
-    fn on_trigger(&mut self, run: &mut InjectableRunState) -> Result<FaultContinuation> {
+impl InjectionHook for ExactModeSyscallFaultHook {
+    fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         let Some((call_override, returns_to)) = self.in_flight.take() else {
-            let instruction = DecodedInstruction::decode_next(run.tracee)?;
+            let instruction = DecodedX86Instruction::decode_next(run.tracee)?;
             // The run can be at another instruction only if the program is not deterministic.
             if !instruction.is_system_call() || i64::from(run.tracee.registers.rax as i32) != self.fault.number {
-                return Ok(FaultContinuation::Done);
+                return Ok(FaultHookNextAction::Done);
             }
 
             let call_override = self.fault.apply(run.tracee)?;
@@ -226,7 +226,7 @@ impl InjectionHook for ExactModeSyscallFault {
             }
             self.in_flight = Some((call_override, instruction.next_address()));
             run.effects.applied = true;
-            return Ok(FaultContinuation::after(1, run));
+            return Ok(FaultHookNextAction::after(1, run));
         };
         if run.tracee.registers.rip == returns_to {
             call_override.finish(run.tracee)?;
@@ -235,11 +235,11 @@ impl InjectionHook for ExactModeSyscallFault {
         if let Some(delay) = call_override.delay
             && run.kernel.delay(delay, run.tracee)?
         {
-            return Ok(FaultContinuation::HandleStop(TraceeStop::SyscallExit));
+            return Ok(FaultHookNextAction::HandleStop(TraceeStop::SyscallExit));
         }
-        let Some(persistent) = &self.persistent else { return Ok(FaultContinuation::Done) };
+        let Some(persistent) = &self.persistent else { return Ok(FaultHookNextAction::Done) };
         run.tracee.add_filter(&filter::tracing(&persistent.traced_calls()))?;
-        Ok(FaultContinuation::StayArmed)
+        Ok(FaultHookNextAction::StayArmed)
     }
 
     fn uses_open_files(&self) -> bool {

@@ -1,8 +1,9 @@
 //! The `flip` fault of service experiments: a bit flip in processes that are already running.
 
-use super::{AppliedFlip, FlipAttempt, POLL_INTERVAL, flip_stopped_thread};
+use super::{AppliedFlip, BitFlipAttemptOutcome, POLL_INTERVAL, flip_stopped_thread};
 use crate::{
-    BitFaultOptions, CampaignSpec, FaultModel, FaultModelContext, FaultModelName, RandomFaultModel, SeededRng,
+    BitFaultOptions, FaultModelContext, FaultModelName, ProgramCampaignSpec, ProgramFaultModel, RandomSiteFaultModel,
+    SeededRng,
 };
 use anyhow::{Result, bail, ensure};
 use linux::maps;
@@ -12,8 +13,8 @@ use linux::tracee::{AttachedProcesses, TraceeSet, TraceeStop};
 use serde::{Deserialize, Serialize};
 use std::time::{Duration, Instant};
 use tracer::objects;
-use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
-use translator::DecodedInstruction;
+use tracer::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
+use translator::DecodedX86Instruction;
 
 /// How long a flip waits for a thread to run where it can be hit.
 const FLIP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,14 +39,14 @@ impl LiveBitFlip {
     /// Flips bits in one of `processes`, and returns a description of what was hit.
     pub fn inject(&self, processes: &[Pid], mut rng: SeededRng) -> Result<String> {
         let bits = BitFaultOptions { regions: self.regions.clone(), count: self.bits, ..Default::default() };
-        let spec = CampaignSpec { scope: self.scope.clone(), bits, ..Default::default() };
+        let spec = ProgramCampaignSpec { scope: self.scope.clone(), bits, ..Default::default() };
         let context = FaultModelContext {
             spec: spec.into(),
             objects: Default::default(),
             timed: true,
             created_names: Default::default(),
         };
-        let FaultModel::Random(model) = self.model.build(&context)? else {
+        let ProgramFaultModel::Random(model) = self.model.build(&context)? else {
             bail!("{} is no model of bit faults", self.model.name())
         };
         // A process that has just ended has no mappings and no size, and the fault hits one of the others.
@@ -79,7 +80,7 @@ impl LiveBitFlip {
 struct LiveFlipHandler<'a> {
     processes: AttachedProcesses,
     context: &'a FaultModelContext,
-    model: &'a dyn RandomFaultModel,
+    model: &'a dyn RandomSiteFaultModel,
     /// Whether the fault depends on the next instruction, and so cannot hit a thread that is inside a system call.
     needs_running_code: bool,
     /// The instructions that are still to be single-stepped before the first attempt.
@@ -102,7 +103,7 @@ impl LiveFlipHandler<'_> {
     }
 }
 
-impl StopHandler for LiveFlipHandler<'_> {
+impl TraceeStopHandler for LiveFlipHandler<'_> {
     type Output = String;
 
     fn tracees(&mut self) -> &mut impl TraceeSet {
@@ -121,38 +122,38 @@ impl StopHandler for LiveFlipHandler<'_> {
     }
 
     /// Single-steps the thread until the flip is applied or the thread reaches a system call.
-    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<String>> {
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<String>> {
         let tracee = self.processes.tracee_mut(thread)?;
         let is_in_syscall = match stop {
             TraceeStop::SyscallEntry { .. } => true,
             TraceeStop::Paused | TraceeStop::SyscallExit => {
                 tracee.is_in_syscall() || tracee.registers.is_in_interrupted_syscall()
             }
-            _ => return Ok(StopAction::Resume),
+            _ => return Ok(TraceeStopAction::Resume),
         };
         if is_in_syscall && self.needs_running_code {
-            return Ok(StopAction::Resume);
+            return Ok(TraceeStopAction::Resume);
         }
         while Instant::now() < self.deadline {
             if self.steps_left == 0 {
                 match flip_stopped_thread(self.context, self.model, tracee, None, &mut self.rng)? {
-                    FlipAttempt::Applied(flip) => {
+                    BitFlipAttemptOutcome::Applied(flip) => {
                         self.evidence = Some(self.describe(&flip, thread)?);
                         break;
                     }
-                    FlipAttempt::Interrupted(stop) => return Ok(StopAction::Handle(stop)),
-                    FlipAttempt::Missed => {}
+                    BitFlipAttemptOutcome::Interrupted(stop) => return Ok(TraceeStopAction::Handle(stop)),
+                    BitFlipAttemptOutcome::Missed => {}
                 }
             }
-            if is_in_syscall || DecodedInstruction::decode_next(tracee)?.is_system_call() {
+            if is_in_syscall || DecodedX86Instruction::decode_next(tracee)?.is_system_call() {
                 break;
             }
             self.steps_left = self.steps_left.saturating_sub(1);
             if let Some(stop) = tracee.step()? {
-                return Ok(StopAction::Handle(stop));
+                return Ok(TraceeStopAction::Handle(stop));
             }
         }
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     fn stops_at_syscalls(&self, _: Pid) -> bool {

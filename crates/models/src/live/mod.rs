@@ -9,7 +9,7 @@ mod thread_flip;
 
 pub use bit_flip::LiveBitFlip;
 pub use syscall_fault::LiveSyscallFault;
-pub use thread_flip::{AppliedFlip, FlipAttempt, flip_stopped_thread};
+pub use thread_flip::{AppliedFlip, BitFlipAttemptOutcome, flip_stopped_thread};
 
 /// The longest that a live fault waits for a ptrace stop before it checks whether its time is up.
 const POLL_INTERVAL: std::time::Duration = std::time::Duration::from_millis(10);

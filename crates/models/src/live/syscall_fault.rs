@@ -1,8 +1,8 @@
 //! The `syscall` fault of service experiments: system calls fail in processes that are already running.
 
 use super::POLL_INTERVAL;
-use crate::calls::LiveSyscallFailures;
-use crate::{CallFaultOptions, CampaignSpec, OptionError, SeededRng};
+use crate::calls::LiveSyscallFaultFilter;
+use crate::{CallFaultOptions, CliOptionError, ProgramCampaignSpec, SeededRng};
 use anyhow::{Context, Result};
 use linux::process::{self, Pid};
 use linux::tracee::{AllTraceesExited, AttachedProcesses, TraceeSet, TraceeStop};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use tracer::SerializableOsString;
-use tracer::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
+use tracer::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
 
 /// A fault that makes chosen system calls of a running service fail for as long as it lasts.
 #[derive(Clone, Serialize, Deserialize)]
@@ -22,8 +22,8 @@ pub struct LiveSyscallFault {
 }
 
 impl LiveSyscallFault {
-    fn failures(&self, directory: &Path) -> Result<LiveSyscallFailures, OptionError> {
-        LiveSyscallFailures::new(&CampaignSpec {
+    fn failures(&self, directory: &Path) -> Result<LiveSyscallFaultFilter, CliOptionError> {
+        LiveSyscallFaultFilter::new(&ProgramCampaignSpec {
             calls: self.calls.clone(),
             directory: SerializableOsString::new(directory),
             ..Default::default()
@@ -31,7 +31,7 @@ impl LiveSyscallFault {
     }
 
     /// Checks the fault's options without running anything.
-    pub fn check(&self) -> Result<(), OptionError> {
+    pub fn check(&self) -> Result<(), CliOptionError> {
         self.failures(Path::new("/")).map(drop)
     }
 
@@ -41,15 +41,23 @@ impl LiveSyscallFault {
         let failures = self.failures(directory)?;
         let is_over = process::catch_interrupts()?;
         let processes = AttachedProcesses::attach(processes)?;
-        SyscallFailer { processes, failures, share: self.share, rng, is_over, failed_count: 0, first_failure: None }
-            .run()
+        LiveSyscallFaultHandler {
+            processes,
+            failures,
+            share: self.share,
+            rng,
+            is_over,
+            failed_count: 0,
+            first_failure: None,
+        }
+        .run()
     }
 }
 
 /// The stop loop's handler that fails the system calls which a [`LiveSyscallFault`] selects.
-struct SyscallFailer<'a, T> {
+struct LiveSyscallFaultHandler<'a, T> {
     processes: T,
-    failures: LiveSyscallFailures,
+    failures: LiveSyscallFaultFilter,
     share: f64,
     rng: SeededRng,
     /// Set when the fault is to end.
@@ -59,7 +67,7 @@ struct SyscallFailer<'a, T> {
     first_failure: Option<String>,
 }
 
-impl<T: TraceeSet> SyscallFailer<'_, T> {
+impl<T: TraceeSet> LiveSyscallFaultHandler<'_, T> {
     fn run(mut self) -> Result<String> {
         match run_stop_loop(&mut self) {
             // The fault may well be what ended the processes.
@@ -72,7 +80,7 @@ impl<T: TraceeSet> SyscallFailer<'_, T> {
     }
 }
 
-impl<T: TraceeSet> StopHandler for SyscallFailer<'_, T> {
+impl<T: TraceeSet> TraceeStopHandler for LiveSyscallFaultHandler<'_, T> {
     type Output = ();
 
     fn tracees(&mut self) -> &mut impl TraceeSet {
@@ -87,7 +95,7 @@ impl<T: TraceeSet> StopHandler for SyscallFailer<'_, T> {
         })
     }
 
-    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<()>> {
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<()>> {
         let tracee = self.processes.tracee_mut(thread)?;
         if matches!(stop, TraceeStop::SyscallEntry { .. })
             && let Some((errno, description)) = self.failures.error_for(tracee, &mut self.rng)
@@ -99,7 +107,7 @@ impl<T: TraceeSet> StopHandler for SyscallFailer<'_, T> {
             self.failed_count += 1;
             self.first_failure.get_or_insert(description);
         }
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     fn stops_at_syscalls(&self, _: Pid) -> bool {
@@ -115,9 +123,9 @@ mod tests {
     use std::time::Duration;
 
     /// Processes that report one event or error, and then have all exited. Their threads cannot be accessed.
-    struct BrokenTracees(Option<Result<TraceeEvent>>);
+    struct SingleEventTraceeSet(Option<Result<TraceeEvent>>);
 
-    impl TraceeSet for BrokenTracees {
+    impl TraceeSet for SingleEventTraceeSet {
         fn next_event(&mut self, _: Duration) -> Result<Option<TraceeEvent>> {
             self.0.take().context(AllTraceesExited)?.map(Some)
         }
@@ -140,8 +148,8 @@ mod tests {
 
     /// Runs a fault that has already failed one call to its end.
     fn finish_after(event: Option<Result<TraceeEvent>>) -> Result<String> {
-        let failer = SyscallFailer {
-            processes: BrokenTracees(event),
+        let failer = LiveSyscallFaultHandler {
+            processes: SingleEventTraceeSet(event),
             failures: fault("write", "EIO", "").failures(Path::new("/"))?,
             share: 1.0,
             rng: SeededRng::new(1, 0),

@@ -1,16 +1,17 @@
 //! Flips bits in a thread that was stopped while it ran natively.
 
 use crate::{
-    FaultAction, FaultLabel, FaultModelContext, PlannedFault, RandomFaultModel, SeededRng, TargetThread, scope_ranges,
+    FaultDescriptionColumns, FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction,
+    RandomSiteFaultModel, SeededRng, scope_ranges,
 };
 use anyhow::Result;
 use linux::maps;
 use linux::tracee::{Tracee, TraceeStop};
 use tracer::objects::CodeLocation;
-use translator::{DecodedInstruction, RegisterOrMemoryWord};
+use translator::{DecodedX86Instruction, RegisterOrMemoryWord};
 
 /// The result of one attempt to flip bits in a stopped thread.
-pub enum FlipAttempt {
+pub enum BitFlipAttemptOutcome {
     Applied(Box<AppliedFlip>),
     /// Nothing was flipped, because the fault cannot hit the thread where it is. The caller may try again later.
     Missed,
@@ -21,7 +22,7 @@ pub enum FlipAttempt {
 
 /// A bit fault that has been written to a thread's registers or memory.
 pub struct AppliedFlip {
-    pub label: FaultLabel,
+    pub label: FaultDescriptionColumns,
     /// The instruction at which the thread was stopped.
     pub location: CodeLocation,
     /// Whether any bit changed. A stuck-at fault changes nothing if the bits have that value already.
@@ -34,41 +35,43 @@ pub struct AppliedFlip {
 /// stands in for it.
 pub fn flip_stopped_thread(
     context: &FaultModelContext,
-    model: &dyn RandomFaultModel,
+    model: &dyn RandomSiteFaultModel,
     tracee: &mut Tracee,
     stack_base: Option<u64>,
     rng: &mut SeededRng,
-) -> Result<FlipAttempt> {
+) -> Result<BitFlipAttemptOutcome> {
     let mappings = maps::read(tracee.pid())?;
     let address = tracee.registers.instruction_pointer();
     let Some(code) = mappings.iter().find(|mapping| mapping.range.contains(&address)) else {
-        return Ok(FlipAttempt::Missed);
+        return Ok(BitFlipAttemptOutcome::Missed);
     };
     if !context.spec.scope.is_empty() && !scope_ranges(context, code).iter().any(|range| range.contains(&address)) {
-        return Ok(FlipAttempt::Missed);
+        return Ok(BitFlipAttemptOutcome::Missed);
     }
     let stack_end = || mappings.iter().find(|mapping| mapping.is_named("[stack]")).map_or(0, |stack| stack.range.end);
-    let target = TargetThread { tracee, mappings: &mappings, stack_base: stack_base.unwrap_or_else(stack_end) };
-    let Some(PlannedFault { label, action: FaultAction::Flip(flip) }) = model.choose_fault(&target, rng)? else {
-        return Ok(FlipAttempt::Missed);
+    let target = FaultTargetThread { tracee, mappings: &mappings, stack_base: stack_base.unwrap_or_else(stack_end) };
+    let Some(PlannedProgramFault { label, action: ProgramFaultAction::Flip(flip) }) =
+        model.choose_fault(&target, rng)?
+    else {
+        return Ok(BitFlipAttemptOutcome::Missed);
     };
     if flip.afterwards {
         // A system call may block, and the tracer with it.
-        if DecodedInstruction::decode_next(tracee)?.is_system_call() {
-            return Ok(FlipAttempt::Missed);
+        if DecodedX86Instruction::decode_next(tracee)?.is_system_call() {
+            return Ok(BitFlipAttemptOutcome::Missed);
         }
         match tracee.step()? {
             None => {}
-            Some(TraceeStop::Paused) => return Ok(FlipAttempt::Missed),
-            Some(stop) => return Ok(FlipAttempt::Interrupted(stop)),
+            Some(TraceeStop::Paused) => return Ok(BitFlipAttemptOutcome::Missed),
+            Some(stop) => return Ok(BitFlipAttemptOutcome::Interrupted(stop)),
         }
     }
     let [old, new] = match flip.word.modify(tracee, |old| flip.corrupt(old, context.spec.bits.stuck_at)) {
         // Another thread may have unmapped the memory since it was chosen.
-        Err(_) if matches!(flip.word, RegisterOrMemoryWord::Memory(_)) => return Ok(FlipAttempt::Missed),
+        Err(_) if matches!(flip.word, RegisterOrMemoryWord::Memory(_)) => return Ok(BitFlipAttemptOutcome::Missed),
         values => values?,
     };
     tracee.flush_registers()?;
     let location = CodeLocation::resolve(address, &mappings, &context.objects);
-    Ok(FlipAttempt::Applied(Box::new(AppliedFlip { label, location, has_effect: old != new })))
+    Ok(BitFlipAttemptOutcome::Applied(Box::new(AppliedFlip { label, location, has_effect: old != new })))
 }

@@ -1,15 +1,15 @@
 //! The node agent's main loop, which waits for requests, for log output and for its children to end.
 
-use super::log::LogReader;
+use super::log::NodeLogReader;
 use crate::child::{CapturedOutput, shell_status};
 use crate::data_location;
-use crate::disk::{DiskCommand, DiskFault, DiskFaultKind, FuseDisk};
+use crate::disk::{DiskFaultCommand, DiskFaultKind, FuseDiskFaultRule, FuseDiskHandle};
 use crate::external::ExternalNode;
-use crate::jobs::ProcessLauncher;
+use crate::jobs::NodeProcessLauncher;
 use crate::limits::LimitedResource;
-use crate::processes::{self, NodeProcesses};
+use crate::processes::{self, NodeProcessScope};
 use crate::protocol::{
-    NodeAgentEvent, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse, NodeJob,
+    NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
 };
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
@@ -29,18 +29,18 @@ const REAPPLY_INTERVAL_MS: u16 = 20;
 /// The state of a node agent whose host is set up.
 pub struct NodeAgent<'a> {
     channel: &'a mut JsonLinesChannel,
-    launcher: ProcessLauncher,
-    disk: Option<FuseDisk>,
-    log: LogReader,
+    launcher: NodeProcessLauncher,
+    disk: Option<FuseDiskHandle>,
+    log: NodeLogReader,
     /// The node's processes, or `None` while the node is down.
-    members: Option<NodeProcesses>,
+    members: Option<NodeProcessScope>,
     /// The state that only the agent of an external node has.
     external: Option<ExternalNode>,
-    jobs: FxHashMap<Pid, RunningJob>,
+    jobs: FxHashMap<Pid, RunningNodeJob>,
 }
 
 /// A job whose process has not been reaped yet.
-struct RunningJob {
+struct RunningNodeJob {
     /// The id of the request that started the job, which is answered when the job ends.
     id: u64,
     output: CapturedOutput,
@@ -72,15 +72,23 @@ fn set_device_present(path: &str, is_present: bool) -> Result<String> {
 impl<'a> NodeAgent<'a> {
     pub fn new(
         channel: &'a mut JsonLinesChannel,
-        launcher: ProcessLauncher,
-        disk: Option<FuseDisk>,
+        launcher: NodeProcessLauncher,
+        disk: Option<FuseDiskHandle>,
         log: PipeReader,
         external: Option<ExternalNode>,
     ) -> Self {
-        Self { channel, launcher, disk, log: LogReader::new(log), members: None, external, jobs: FxHashMap::default() }
+        Self {
+            channel,
+            launcher,
+            disk,
+            log: NodeLogReader::new(log),
+            members: None,
+            external,
+            jobs: FxHashMap::default(),
+        }
     }
 
-    fn disk(&mut self) -> Result<&mut FuseDisk> {
+    fn disk(&mut self) -> Result<&mut FuseDiskHandle> {
         self.disk.as_mut().context("it has no disk of its own, as the file has no such fault for it")
     }
 
@@ -160,12 +168,12 @@ impl<'a> NodeAgent<'a> {
             if self.wait_for_input(signals, PollTimeout::ZERO)?.has_log {
                 self.forward_log()?;
             }
-            if matches!(self.members, Some(NodeProcesses::DescendantsOf(subreaper)) if subreaper == pid) {
+            if matches!(self.members, Some(NodeProcessScope::DescendantsOf(subreaper)) if subreaper == pid) {
                 self.members = None;
                 let rest = self.log.take_unfinished_line();
                 self.send_log(rest)?;
                 self.send_event(NodeAgentEvent::Exited(shell_status(status)))?;
-            } else if let Some(RunningJob { id, output }) = self.jobs.remove(&pid) {
+            } else if let Some(RunningNodeJob { id, output }) = self.jobs.remove(&pid) {
                 reply(self.channel, id, output.into_result(status).map(NodeAgentResponse::Text))?;
             } else if let Some(disk) = self.disk.as_mut().filter(|disk| disk.server_pid() == pid) {
                 // The node would be blamed for the I/O errors that follow.
@@ -207,7 +215,7 @@ impl<'a> NodeAgent<'a> {
             }
             NodeAgentRequest::Wipe => {
                 match &mut self.disk {
-                    Some(disk) => disk.execute(DiskCommand::Format).map(drop)?,
+                    Some(disk) => disk.execute(DiskFaultCommand::Format).map(drop)?,
                     None => self.launcher.account.wipe()?,
                 }
                 Done
@@ -248,15 +256,15 @@ impl<'a> NodeAgent<'a> {
         if self.disk.is_some() {
             File::create(data_location::START_MARKER)?.set_modified(SystemTime::now())?;
         }
-        self.members = Some(NodeProcesses::DescendantsOf(self.launcher.start_node(command)?));
+        self.members = Some(NodeProcessScope::DescendantsOf(self.launcher.start_node(command)?));
         Ok(NodeAgentResponse::Done)
     }
 
     fn set_limit(&mut self, firing: u64, resource: LimitedResource, value: Option<f64>) -> Result<String> {
         if resource == LimitedResource::Transfer {
             return self.disk()?.execute(match value.map(DiskFaultKind::Throttled) {
-                Some(kind) => DiskCommand::Activate { firing, fault: DiskFault::for_all_files(kind) },
-                None => DiskCommand::Deactivate { firing },
+                Some(kind) => DiskFaultCommand::Activate { firing, fault: FuseDiskFaultRule::for_all_files(kind) },
+                None => DiskFaultCommand::Deactivate { firing },
             });
         }
         let evidence = self.launcher.limits.update(firing, resource, value, self.members.as_ref())?;
@@ -267,9 +275,9 @@ impl<'a> NodeAgent<'a> {
         Ok(evidence)
     }
 
-    fn start_job(&mut self, id: u64, job: &NodeJob) -> Result<()> {
+    fn start_job(&mut self, id: u64, job: &NodeAgentJob) -> Result<()> {
         let agent = Pid::this();
-        let run_here = |job: &NodeJob| self.launcher.run_job(job, self.members.as_ref());
+        let run_here = |job: &NodeAgentJob| self.launcher.run_job(job, self.members.as_ref());
         let (pid, output) = self.launcher.fork_job(job, || match &self.external {
             Some(external) => external.run_job(job, agent, run_here),
             None => run_here(job),
@@ -277,7 +285,7 @@ impl<'a> NodeAgent<'a> {
         if let Some(external) = &mut self.external {
             external.track_job(job, pid);
         }
-        self.jobs.insert(pid, RunningJob { id, output });
+        self.jobs.insert(pid, RunningNodeJob { id, output });
         Ok(())
     }
 }

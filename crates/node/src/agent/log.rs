@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 const MAX_LINE_BYTES: usize = 8 << 10;
 
 /// The reading end of a node's log, which yields whole lines.
-pub struct LogReader {
+pub struct NodeLogReader {
     pipe: PipeReader,
     unfinished_line: Vec<u8>,
 }
 
-impl LogReader {
+impl NodeLogReader {
     pub fn new(pipe: PipeReader) -> Self {
         Self { pipe, unfinished_line: Vec::new() }
     }
@@ -37,7 +37,7 @@ impl LogReader {
     }
 }
 
-impl AsFd for LogReader {
+impl AsFd for NodeLogReader {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pipe.as_fd()
     }

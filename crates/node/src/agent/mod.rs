@@ -6,30 +6,35 @@
 mod event_loop;
 mod log;
 
-use crate::account::NodeAccount;
+use crate::account::NodeCommandEnvironment;
 use crate::clock::NodeClock;
-use crate::disk::FuseDisk;
+use crate::disk::FuseDiskHandle;
 use crate::external::ExternalNode;
-use crate::host_resources::HostResources;
-use crate::jobs::ProcessLauncher;
-use crate::limits::NodeLimits;
+use crate::host_resources::CgroupAndFuseHandles;
+use crate::jobs::NodeProcessLauncher;
+use crate::limits::ActiveNodeResourceLimits;
 use crate::protocol::{NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse};
 use crate::{child, host_network};
 use anyhow::{Result, bail};
 use channel::JsonLinesChannel;
 use event_loop::{NodeAgent, reply};
 use linux::process;
-use sandbox::Sandbox;
+use sandbox::SandboxFileViewFactory;
 use std::fs::{self, Permissions};
 use std::io::{self, PipeWriter};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 /// The parts of a host that are made once its configuration has arrived.
-type LauncherAndDisk = (ProcessLauncher, Option<FuseDisk>);
+type LauncherAndDisk = (NodeProcessLauncher, Option<FuseDiskHandle>);
 
 /// Runs the agent of a node that faultload starts in a sandbox, and returns the agent's exit status.
-pub fn serve(socket: UnixStream, sandbox: &Sandbox, resources: &HostResources, is_privileged: bool) -> i32 {
+pub fn serve(
+    socket: UnixStream,
+    sandbox: &SandboxFileViewFactory,
+    resources: &CgroupAndFuseHandles,
+    is_privileged: bool,
+) -> i32 {
     run_and_report(socket, None, |config, log| {
         sandbox.new_tree(process::total_memory()? / 4)?.pivot_into(&config.name, &config.hosts_file)?;
         set_up_features(config, log, resources, is_privileged)
@@ -40,8 +45,8 @@ pub fn serve(socket: UnixStream, sandbox: &Sandbox, resources: &HostResources, i
 pub fn serve_external(socket: UnixStream, external: ExternalNode) -> i32 {
     let directory = external.directory.clone();
     run_and_report(socket, Some(external), |config, log| {
-        let account = NodeAccount::in_directory(directory, config, true)?;
-        Ok((ProcessLauncher { account, log, limits: NodeLimits::new(None), clock: None }, None))
+        let account = NodeCommandEnvironment::in_directory(directory, config, true)?;
+        Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(None), clock: None }, None))
     })
 }
 
@@ -88,7 +93,7 @@ fn run(
 fn set_up_features(
     config: NodeAgentConfig,
     log: PipeWriter,
-    resources: &HostResources,
+    resources: &CgroupAndFuseHandles,
     is_privileged: bool,
 ) -> Result<LauncherAndDisk> {
     let features = config.features;
@@ -99,13 +104,13 @@ fn set_up_features(
     // Servers open /dev/stderr again, as whichever user they have become.
     fs::set_permissions(linux::memory::proc_fd_path(&log), Permissions::from_mode(0o666))?;
     child::dev_null()?;
-    let account = NodeAccount::new(config, is_privileged)?;
+    let account = NodeCommandEnvironment::new(config, is_privileged)?;
     let disk = match (features.disk, &resources.fuse) {
-        (Some(features), Some(fuse)) => Some(FuseDisk::new(features, &account.directory, account.owner(), fuse)?),
+        (Some(features), Some(fuse)) => Some(FuseDiskHandle::new(features, &account.directory, account.owner(), fuse)?),
         _ => None,
     };
     let clock = if features.clock { Some(NodeClock::new()?) } else { None };
-    Ok((ProcessLauncher { account, log, limits: NodeLimits::new(cgroup), clock }, disk))
+    Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(cgroup), clock }, disk))
 }
 
 #[cfg(test)]

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 const MAX_SPIN: Duration = Duration::from_micros(200);
 
 /// Waits for the kernel's next FUSE request by spinning, while the machine has a core to spare.
-pub struct BusyPoll {
+pub struct FuseBusyPoller {
     connection: OwnedFd,
     loadavg: File,
     cores: usize,
 }
 
-impl BusyPoll {
+impl FuseBusyPoller {
     pub fn new(connection: &OwnedFd) -> io::Result<Self> {
         let cores = std::thread::available_parallelism()?.get();
         Ok(Self { connection: connection.try_clone()?, loadavg: File::open("/proc/loadavg")?, cores })

@@ -1,13 +1,13 @@
 //! The state of a disk, which the threads that serve the kernel share with the one that serves the node agent.
 
 use super::faults::{DiskAccess, DiskFaults};
-use disk::{BLOCK_SIZE, FsResult, MemoryFileSystem};
+use disk::{BLOCK_SIZE, FsResult, PowerLossMemoryFileSystem};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// The files on a node's disk, and the faults that are active on it.
-pub struct DiskState {
-    pub volume: MemoryFileSystem,
+pub struct NodeDiskState {
+    pub volume: PowerLossMemoryFileSystem,
     pub faults: DiskFaults,
     /// The number of bytes that the disk holds when no fault makes it smaller.
     pub capacity: u64,
@@ -17,14 +17,14 @@ pub struct DiskState {
     pub fault_changes: u64,
 }
 
-/// A handle to a [`DiskState`] that threads can share.
+/// A handle to a [`NodeDiskState`] that threads can share.
 #[derive(Clone)]
-pub struct SharedDisk {
-    state: Arc<Mutex<DiskState>>,
+pub struct FuseDiskStateHandle {
+    state: Arc<Mutex<NodeDiskState>>,
     fault_ended: Arc<Condvar>,
 }
 
-impl DiskState {
+impl NodeDiskState {
     pub fn free_blocks(&self) -> u64 {
         self.capacity.min(self.faults.capacity()).saturating_sub(self.volume.used_bytes()) / BLOCK_SIZE
     }
@@ -39,12 +39,12 @@ impl DiskState {
     }
 }
 
-impl SharedDisk {
-    pub fn new(state: DiskState) -> Self {
+impl FuseDiskStateHandle {
+    pub fn new(state: NodeDiskState) -> Self {
         Self { state: Arc::new(Mutex::new(state)), fault_ended: Arc::default() }
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, DiskState> {
+    pub fn lock(&self) -> MutexGuard<'_, NodeDiskState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -54,15 +54,15 @@ impl SharedDisk {
     }
 
     /// Locks the disk for the mount with this generation number. Fails with `EIO` if a later mount has replaced it.
-    pub fn lock_for_mount(&self, mount: u64) -> FsResult<MutexGuard<'_, DiskState>> {
+    pub fn lock_for_mount(&self, mount: u64) -> FsResult<MutexGuard<'_, NodeDiskState>> {
         Some(self.lock()).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
     }
 
     /// Locks the disk for an access, which the active faults may first fail or delay. Like a real disk, a mount does
     /// one access at a time.
-    pub fn access(&self, mount: u64, request: DiskAccess) -> FsResult<MutexGuard<'_, DiskState>> {
+    pub fn access(&self, mount: u64, request: DiskAccess) -> FsResult<MutexGuard<'_, NodeDiskState>> {
         let mut state = self.lock_for_mount(mount)?;
-        let DiskState { volume, faults, .. } = &mut *state;
+        let NodeDiskState { volume, faults, .. } = &mut *state;
         let delay = faults.check_access(volume, request)?;
         if delay > Duration::ZERO {
             state = self.fault_ended.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;

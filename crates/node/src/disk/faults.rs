@@ -3,7 +3,7 @@
 //! Each counts the accesses that it hits, which are its evidence.
 
 use anyhow::{Result, ensure};
-use disk::{BLOCK_SIZE, BlockSpan, FsResult, MemoryFileSystem, split_into_blocks};
+use disk::{BLOCK_SIZE, ByteRangeInDiskBlock, FsResult, PowerLossMemoryFileSystem, split_into_blocks};
 use libc::{EIO, EROFS};
 use models::PathGlobs;
 use rng::SeededRng;
@@ -44,7 +44,7 @@ pub enum DiskFaultKind {
 
 /// A lasting fault of a node's disk, with the accesses that it hits.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct DiskFault {
+pub struct FuseDiskFaultRule {
     pub kind: DiskFaultKind,
     /// Glob patterns for the files that the fault hits. An empty list means all files.
     pub paths: Vec<String>,
@@ -55,7 +55,7 @@ pub struct DiskFault {
     pub seed: u64,
 }
 
-impl DiskFault {
+impl FuseDiskFaultRule {
     /// Makes a fault that hits every access to every file.
     pub fn for_all_files(kind: DiskFaultKind) -> Self {
         Self { kind, paths: Vec::new(), accesses: Vec::new(), share: 1.0, seed: 0 }
@@ -64,7 +64,7 @@ impl DiskFault {
 
 /// A disk fault that is in force, with its evidence so far.
 struct ActiveDiskFault {
-    fault: DiskFault,
+    fault: FuseDiskFaultRule,
     paths: PathGlobs,
     rng: SeededRng,
     /// The number of bytes that the disk holds under this fault, which is `u64::MAX` unless it fills the disk.
@@ -99,24 +99,29 @@ impl DiskAccess {
 }
 
 impl ActiveDiskFault {
-    fn record_hit(&mut self, volume: &MemoryFileSystem, inode: u64) {
+    fn record_hit(&mut self, volume: &PowerLossMemoryFileSystem, inode: u64) {
         self.hits += 1;
         self.first_hit_path.get_or_insert_with(|| volume.path(inode));
     }
 
     /// Decides whether the fault hits an access. This draws a random number if the kind and the path match.
-    fn applies_to(&mut self, directory: &Path, volume: &MemoryFileSystem, access: DiskAccess) -> bool {
+    fn applies_to(&mut self, directory: &Path, volume: &PowerLossMemoryFileSystem, access: DiskAccess) -> bool {
         (self.fault.accesses.is_empty() || self.fault.accesses.contains(&access.kind))
             && self.matches_path(directory, volume, access.inode)
             && self.rng.chance(self.fault.share)
     }
 
-    fn matches_path(&self, directory: &Path, volume: &MemoryFileSystem, inode: u64) -> bool {
+    fn matches_path(&self, directory: &Path, volume: &PowerLossMemoryFileSystem, inode: u64) -> bool {
         self.paths.is_empty() || self.paths.matches(&directory.join(volume.path(inode)))
     }
 
     /// Marks up to `count` random blocks of the matching files as bad, and describes the first few.
-    fn choose_bad_blocks(&mut self, count: usize, directory: &Path, volume: &MemoryFileSystem) -> Result<String> {
+    fn choose_bad_blocks(
+        &mut self,
+        count: usize,
+        directory: &Path,
+        volume: &PowerLossMemoryFileSystem,
+    ) -> Result<String> {
         let mut candidates = Vec::new();
         for (&number, inode) in &volume.inodes {
             if inode.links > 0 && self.matches_path(directory, volume, number) {
@@ -142,7 +147,12 @@ impl DiskFaults {
 
     /// Starts a firing's fault, and returns its evidence so far. It replaces any earlier fault of the same firing,
     /// whose hits still count.
-    pub fn activate(&mut self, firing: u64, fault: DiskFault, volume: &MemoryFileSystem) -> Result<String> {
+    pub fn activate(
+        &mut self,
+        firing: u64,
+        fault: FuseDiskFaultRule,
+        volume: &PowerLossMemoryFileSystem,
+    ) -> Result<String> {
         let mut active = ActiveDiskFault {
             paths: PathGlobs::new("path", &fault.paths, &self.directory)?,
             rng: SeededRng::new(fault.seed, 0),
@@ -188,11 +198,11 @@ impl DiskFaults {
     }
 
     /// Applies the faults to an access. Returns the error that it fails with, or else how long it is delayed.
-    pub fn check_access(&mut self, volume: &MemoryFileSystem, access: DiskAccess) -> FsResult<Duration> {
+    pub fn check_access(&mut self, volume: &PowerLossMemoryFileSystem, access: DiskAccess) -> FsResult<Duration> {
         let reaches_disk = access.length > 0 || access.kind == DiskAccessKind::Sync;
         let mut delay = Duration::ZERO;
         for active in self.active.values_mut() {
-            let is_bad = |span: BlockSpan| active.bad_blocks.contains(&(access.inode, span.block));
+            let is_bad = |span: ByteRangeInDiskBlock| active.bad_blocks.contains(&(access.inode, span.block));
             let effect = match active.fault.kind {
                 DiskFaultKind::Lost => Err(EIO),
                 DiskFaultKind::ReadOnly if access.kind == DiskAccessKind::Write => Err(EROFS),
@@ -213,12 +223,12 @@ impl DiskFaults {
     }
 
     /// Flips one bit in each block of the `bytes` that a read returns, for every corrupting fault that hits the read.
-    pub fn corrupt(&mut self, volume: &MemoryFileSystem, access: DiskAccess, bytes: &mut [u8]) {
+    pub fn corrupt(&mut self, volume: &PowerLossMemoryFileSystem, access: DiskAccess, bytes: &mut [u8]) {
         for active in self.active.values_mut().filter(|active| matches!(active.fault.kind, DiskFaultKind::CorruptReads))
         {
             if !bytes.is_empty() && active.applies_to(&self.directory, volume, access) {
                 active.record_hit(volume, access.inode);
-                for BlockSpan { in_buffer, .. } in split_into_blocks(access.offset, bytes.len()) {
+                for ByteRangeInDiskBlock { in_buffer, .. } in split_into_blocks(access.offset, bytes.len()) {
                     let bit = active.rng.below(8 * in_buffer.len() as u64) as usize;
                     bytes[in_buffer.start + bit / 8] ^= 1 << (bit % 8);
                 }
@@ -232,7 +242,7 @@ impl DiskFaults {
     }
 
     /// Counts an `ENOSPC` as a hit of every fault that fills the disk.
-    pub fn record_out_of_space(&mut self, volume: &MemoryFileSystem, inode: u64) {
+    pub fn record_out_of_space(&mut self, volume: &PowerLossMemoryFileSystem, inode: u64) {
         for active in self.active.values_mut().filter(|active| active.capacity < u64::MAX) {
             active.record_hit(volume, inode);
         }

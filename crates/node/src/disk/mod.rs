@@ -13,8 +13,8 @@ mod protocol;
 mod server;
 mod sync;
 
-pub use faults::{DiskAccessKind, DiskFault, DiskFaultKind};
-pub(crate) use mount::FuseDisk;
+pub use faults::{DiskAccessKind, DiskFaultKind, FuseDiskFaultRule};
+pub(crate) use mount::FuseDiskHandle;
 pub use mount::open_fuse;
-pub use protocol::{DiskCommand, DiskFeatures};
+pub use protocol::{DiskFaultCommand, DiskFaultRequirements};
 pub(crate) use sync::sync_all;

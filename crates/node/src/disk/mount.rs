@@ -1,7 +1,7 @@
 //! The node agent's side of a FUSE disk, which starts the disk server and mounts it.
 
-use super::protocol::{DiskCommand, DiskFeatures, DiskRequest, DiskResponse};
-use super::server::DiskServer;
+use super::protocol::{DiskFaultCommand, DiskFaultRequirements, DiskServerMessage, DiskServerRequest};
+use super::server::FuseDiskServer;
 use super::sync::intercept_syncs;
 use crate::child::{describe_status, shell_status};
 use anyhow::{Context, Result, anyhow, bail};
@@ -9,7 +9,7 @@ use channel::JsonLinesChannel;
 use disk::FileOwner;
 use linux::process::{self, Pid};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use sandbox::SetupError;
+use sandbox::MissingPrerequisiteError;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -21,29 +21,29 @@ const SERVER_ENDED: &str = "its disk's server has ended";
 const UNEXPECTED_RESPONSE: &str = "its disk's server gave the wrong kind of response";
 
 /// A node agent's handle to the node's mounted FUSE disk, and to the server process behind it.
-pub struct FuseDisk {
+pub struct FuseDiskHandle {
     server: Pid,
     channel: JsonLinesChannel,
     directory: PathBuf,
 }
 
-/// Opens `/dev/fuse`, which must be done outside the sandbox. The error is a [`SetupError`].
+/// Opens `/dev/fuse`, which must be done outside the sandbox. The error is a [`MissingPrerequisiteError`].
 pub fn open_fuse() -> Result<File> {
     File::options().read(true).write(true).open("/dev/fuse").map_err(|error| {
         let is_missing = error.kind() == io::ErrorKind::NotFound;
         let command = if is_missing { "sudo modprobe fuse" } else { "sudo chmod 666 /dev/fuse" };
         let cause = format!("cannot open /dev/fuse: {error}");
-        SetupError { cause, fix: format!("run it as root, or first: {command}") }.into()
+        MissingPrerequisiteError { cause, fix: format!("run it as root, or first: {command}") }.into()
     })
 }
 
-impl FuseDisk {
+impl FuseDiskHandle {
     /// Forks a disk server, and mounts its empty disk at `directory`. The disk holds a quarter of the machine's memory.
-    pub fn new(features: DiskFeatures, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
+    pub fn new(features: DiskFaultRequirements, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
         let (agent_end, server_end) = UnixStream::pair()?;
         let capacity = process::total_memory()? / 4;
         let server =
-            process::fork(move || DiskServer::new(server_end, features, directory, owner, capacity, fuse).run())?;
+            process::fork(move || FuseDiskServer::new(server_end, features, directory, owner, capacity, fuse).run())?;
         let mut disk = Self { server, channel: JsonLinesChannel::new(agent_end), directory: directory.into() };
         disk.mount()?;
         if features.loses_power {
@@ -59,26 +59,26 @@ impl FuseDisk {
     /// Explains why the disk server ended, once it has been reaped with this `status`.
     pub fn server_failure(&mut self, status: ExitStatus) -> anyhow::Error {
         match self.channel.receive() {
-            Ok(Some(DiskResponse::Failed(reason))) => anyhow!("{SERVER_ENDED}: {reason}"),
+            Ok(Some(DiskServerMessage::Failed(reason))) => anyhow!("{SERVER_ENDED}: {reason}"),
             _ => anyhow!("{SERVER_ENDED} with {}", describe_status(shell_status(status))),
         }
     }
 
-    fn request(&mut self, request: &DiskRequest) -> Result<DiskResponse> {
+    fn request(&mut self, request: &DiskServerRequest) -> Result<DiskServerMessage> {
         match self.channel.send(request) {
             // The server has exited, and may have left its reason.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             sent => sent?,
         }
         match self.channel.receive().context(SERVER_ENDED)?.context(SERVER_ENDED)? {
-            DiskResponse::Refused(reason) => bail!(reason),
-            DiskResponse::Failed(reason) => bail!("{SERVER_ENDED}: {reason}"),
+            DiskServerMessage::Refused(reason) => bail!(reason),
+            DiskServerMessage::Failed(reason) => bail!("{SERVER_ENDED}: {reason}"),
             response => Ok(response),
         }
     }
 
     fn mount(&mut self) -> Result<()> {
-        let DiskResponse::FuseOpened(number) = self.request(&DiskRequest::OpenFuse)? else {
+        let DiskServerMessage::FuseOpened(number) = self.request(&DiskServerRequest::OpenFuse)? else {
             bail!(UNEXPECTED_RESPONSE)
         };
         let fuse = process::duplicate_descriptor(self.server, number)?;
@@ -91,17 +91,17 @@ impl FuseDisk {
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
         mount(Some("faultload"), &self.directory, Some("fuse"), flags, Some(&*options))
             .context("cannot mount its disk")?;
-        self.request(&DiskRequest::ServeMount).map(drop)
+        self.request(&DiskServerRequest::ServeMount).map(drop)
     }
 
     /// Carries out a command, and returns its evidence.
-    pub fn execute(&mut self, command: DiskCommand) -> Result<String> {
+    pub fn execute(&mut self, command: DiskFaultCommand) -> Result<String> {
         // A new mount is the only way to make the kernel forget all that it has cached.
-        let needs_remount = matches!(command, DiskCommand::LosePower { .. } | DiskCommand::Format);
+        let needs_remount = matches!(command, DiskFaultCommand::LosePower { .. } | DiskFaultCommand::Format);
         if needs_remount {
             umount2(&self.directory, MntFlags::MNT_DETACH).context("cannot unmount its disk")?;
         }
-        let DiskResponse::Executed(evidence) = self.request(&DiskRequest::Execute(command))? else {
+        let DiskServerMessage::Executed(evidence) = self.request(&DiskServerRequest::Execute(command))? else {
             bail!(UNEXPECTED_RESPONSE)
         };
         if needs_remount {
@@ -118,19 +118,20 @@ mod tests {
     use std::os::unix::process::ExitStatusExt;
 
     /// Returns a disk whose server has ended because it was sent a line that is no request.
-    fn disk_with_failed_server() -> FuseDisk {
+    fn disk_with_failed_server() -> FuseDiskHandle {
         let (mut agent_end, server_end) = UnixStream::pair().unwrap();
         agent_end.write_all(b"\"Explode\"\n").unwrap();
         let (owner, unused_fuse) = (FileOwner { user: 0, group: 0 }, tempfile::tempfile().unwrap());
-        let server = DiskServer::new(server_end, DiskFeatures::default(), "/disk".as_ref(), owner, 0, &unused_fuse);
+        let server =
+            FuseDiskServer::new(server_end, DiskFaultRequirements::default(), "/disk".as_ref(), owner, 0, &unused_fuse);
         assert_eq!(server.run(), 1);
-        FuseDisk { server: Pid::this(), channel: JsonLinesChannel::new(agent_end), directory: "/disk".into() }
+        FuseDiskHandle { server: Pid::this(), channel: JsonLinesChannel::new(agent_end), directory: "/disk".into() }
     }
 
     #[test]
     fn the_reason_of_a_failed_server_is_reported_when_it_is_reaped_or_asked() {
         let when_reaped = disk_with_failed_server().server_failure(ExitStatus::from_raw(1 << 8));
-        let when_asked = disk_with_failed_server().execute(DiskCommand::Deactivate { firing: 1 }).unwrap_err();
+        let when_asked = disk_with_failed_server().execute(DiskFaultCommand::Deactivate { firing: 1 }).unwrap_err();
         for error in [when_reaped, when_asked] {
             assert!(error.to_string().starts_with("its disk's server has ended: unknown variant `Explode`"), "{error}");
         }

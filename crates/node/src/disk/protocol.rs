@@ -1,12 +1,12 @@
 //! The messages between a node agent and its disk server. They travel as JSON lines.
 
-use super::faults::DiskFault;
+use super::faults::FuseDiskFaultRule;
 use serde::{Deserialize, Serialize};
 use std::os::fd::RawFd;
 
 /// The kinds of disk fault that may hit a node, which decide how its disk is mounted.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct DiskFeatures {
+pub struct DiskFaultRequirements {
     /// Whether faults may fail, delay or corrupt accesses. The kernel must then not cache writes or attributes.
     pub has_io_faults: bool,
     pub loses_power: bool,
@@ -16,9 +16,9 @@ pub struct DiskFeatures {
 
 /// Something that a fault does to a node's disk.
 #[derive(Clone, Serialize, Deserialize)]
-pub enum DiskCommand {
+pub enum DiskFaultCommand {
     /// Starts a disk fault, in place of any that the same firing started before.
-    Activate { firing: u64, fault: DiskFault },
+    Activate { firing: u64, fault: FuseDiskFaultRule },
     /// Ends the disk fault of a firing.
     Deactivate { firing: u64 },
     /// Drops what has not been synced. The node's processes must have ended.
@@ -34,8 +34,8 @@ pub enum DiskCommand {
 
 /// A node agent's request to its disk server.
 #[derive(Serialize, Deserialize)]
-pub enum DiskRequest {
-    Execute(DiskCommand),
+pub enum DiskServerRequest {
+    Execute(DiskFaultCommand),
     /// Opens `/dev/fuse` for a new mount.
     OpenFuse,
     /// Starts to answer the kernel, once the descriptor from `OpenFuse` has been mounted.
@@ -44,7 +44,7 @@ pub enum DiskRequest {
 
 /// A disk server's message to its node agent.
 #[derive(Serialize, Deserialize)]
-pub enum DiskResponse {
+pub enum DiskServerMessage {
     /// A command was carried out; holds its evidence, which may be empty.
     Executed(String),
     /// `/dev/fuse` is open; holds the descriptor's number in the server.

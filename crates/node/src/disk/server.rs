@@ -1,14 +1,14 @@
 //! The disk server: the process that holds a node's disk. Its main thread serves the node agent, and each mount has a
 //! thread that serves the kernel.
 
-use super::busy_poll::BusyPoll;
-use super::device::{DiskState, SharedDisk};
+use super::busy_poll::FuseBusyPoller;
+use super::device::{FuseDiskStateHandle, NodeDiskState};
 use super::faults::DiskFaults;
-use super::fuse::FuseMount;
-use super::protocol::{DiskCommand, DiskFeatures, DiskRequest, DiskResponse};
+use super::fuse::FuseRequestHandler;
+use super::protocol::{DiskFaultCommand, DiskFaultRequirements, DiskServerMessage, DiskServerRequest};
 use anyhow::{Context, Result};
 use channel::JsonLinesChannel;
-use disk::{FileOwner, MemoryFileSystem, PowerLoss};
+use disk::{FileOwner, PowerLossMemoryFileSystem, PowerLossOptions};
 use linux::memory::proc_fd_path;
 use rng::SeededRng;
 use std::fs::File;
@@ -19,10 +19,10 @@ use std::path::Path;
 use std::time::SystemTime;
 
 /// The state of the process that holds a node's disk and serves it through FUSE.
-pub struct DiskServer<'a> {
+pub struct FuseDiskServer<'a> {
     channel: JsonLinesChannel,
-    device: SharedDisk,
-    features: DiskFeatures,
+    device: FuseDiskStateHandle,
+    features: DiskFaultRequirements,
     owner: FileOwner,
     /// `/dev/fuse`, as it was opened outside the sandbox.
     fuse: &'a File,
@@ -30,28 +30,28 @@ pub struct DiskServer<'a> {
     next_connection: Option<File>,
 }
 
-fn empty_volume(owner: FileOwner, features: DiskFeatures) -> MemoryFileSystem {
-    MemoryFileSystem::new(owner, features.loses_entries, SystemTime::now)
+fn empty_volume(owner: FileOwner, features: DiskFaultRequirements) -> PowerLossMemoryFileSystem {
+    PowerLossMemoryFileSystem::new(owner, features.loses_entries, SystemTime::now)
 }
 
 /// Tells the node agent why the server cannot go on, and shuts the socket down, which ends the server's main loop.
 fn report_failure(socket: &UnixStream, reason: String) {
     // These fail only if the agent has ended, and its host with it.
-    let _ = channel::send(socket, &DiskResponse::Failed(reason));
+    let _ = channel::send(socket, &DiskServerMessage::Failed(reason));
     let _ = socket.shutdown(Shutdown::Both);
 }
 
-impl<'a> DiskServer<'a> {
+impl<'a> FuseDiskServer<'a> {
     /// Makes a server for an empty disk of `capacity` bytes, which is to be mounted at `directory`.
     pub fn new(
         socket: UnixStream,
-        features: DiskFeatures,
+        features: DiskFaultRequirements,
         directory: &Path,
         owner: FileOwner,
         capacity: u64,
         fuse: &'a File,
     ) -> Self {
-        let device = SharedDisk::new(DiskState {
+        let device = FuseDiskStateHandle::new(NodeDiskState {
             volume: empty_volume(owner, features),
             faults: DiskFaults::new(directory),
             capacity,
@@ -71,33 +71,33 @@ impl<'a> DiskServer<'a> {
     fn serve_requests(&mut self) -> Result<()> {
         while let Some(request) = self.channel.receive()? {
             let result = match request {
-                DiskRequest::Execute(command) => self.execute(command).map(DiskResponse::Executed),
-                DiskRequest::OpenFuse => self.open_fuse(),
-                DiskRequest::ServeMount => self.serve_mount(),
+                DiskServerRequest::Execute(command) => self.execute(command).map(DiskServerMessage::Executed),
+                DiskServerRequest::OpenFuse => self.open_fuse(),
+                DiskServerRequest::ServeMount => self.serve_mount(),
             };
-            self.channel.send(&result.unwrap_or_else(|error| DiskResponse::Refused(format!("{error:#}"))))?;
+            self.channel.send(&result.unwrap_or_else(|error| DiskServerMessage::Refused(format!("{error:#}"))))?;
         }
         Ok(())
     }
 
-    fn execute(&self, command: DiskCommand) -> Result<String> {
+    fn execute(&self, command: DiskFaultCommand) -> Result<String> {
         let state = &mut *self.device.lock();
         match command {
-            DiskCommand::Activate { firing, fault } => {
+            DiskFaultCommand::Activate { firing, fault } => {
                 state.fault_changes += 1;
                 state.faults.activate(firing, fault, &state.volume)
             }
-            DiskCommand::Deactivate { firing } => {
+            DiskFaultCommand::Deactivate { firing } => {
                 state.fault_changes += 1;
                 self.device.wake();
                 state.faults.deactivate(firing)
             }
-            DiskCommand::LosePower { tears, drops_entries } => {
+            DiskFaultCommand::LosePower { tears, drops_entries } => {
                 state.mount_generation += 1;
                 let torn_writes = tears.map(|seed| SeededRng::new(seed, 0));
-                Ok(state.volume.lose_power(PowerLoss { torn_writes, drops_entries }).to_string())
+                Ok(state.volume.lose_power(PowerLossOptions { torn_writes, drops_entries }).to_string())
             }
-            DiskCommand::Format => {
+            DiskFaultCommand::Format => {
                 state.mount_generation += 1;
                 state.volume = empty_volume(self.owner, self.features);
                 Ok(String::new())
@@ -105,15 +105,15 @@ impl<'a> DiskServer<'a> {
         }
     }
 
-    fn open_fuse(&mut self) -> Result<DiskResponse> {
+    fn open_fuse(&mut self) -> Result<DiskServerMessage> {
         // A connection can be mounted only in the user namespace that opened it, so the device is opened again here.
         let connection = File::options().read(true).write(true).open(proc_fd_path(self.fuse))?;
-        Ok(DiskResponse::FuseOpened(self.next_connection.insert(connection).as_raw_fd()))
+        Ok(DiskServerMessage::FuseOpened(self.next_connection.insert(connection).as_raw_fd()))
     }
 
-    fn serve_mount(&mut self) -> Result<DiskResponse> {
+    fn serve_mount(&mut self) -> Result<DiskServerMessage> {
         let connection = self.next_connection.take().context("nothing is mounted")?.into();
-        let mount = FuseMount::new(self.device.clone(), self.features, BusyPoll::new(&connection)?);
+        let mount = FuseRequestHandler::new(self.device.clone(), self.features, FuseBusyPoller::new(&connection)?);
         let session = fuser::Session::from_fd(mount, connection, fuser::SessionACL::All, Default::default())?;
         let socket = self.channel.socket().try_clone()?;
         std::thread::spawn(move || {
@@ -122,6 +122,6 @@ impl<'a> DiskServer<'a> {
                 report_failure(&socket, format!("cannot answer the kernel: {error}"));
             }
         });
-        Ok(DiskResponse::Serving)
+        Ok(DiskServerMessage::Serving)
     }
 }

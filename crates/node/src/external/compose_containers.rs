@@ -1,12 +1,12 @@
 //! Finds the containers of a Compose project, and brings the project up if it is not running.
 
 use super::compose::{ComposeProject, ComposeTeardown, ids, inspect, is_one_off, label};
-use super::journal::UndoJournal;
+use super::journal::ExternalNodeUndoJournal;
 use super::manager::ExternalNodeStatus;
 use super::subprocess::{self, capture_output, command};
-use super::undo::UndoAction;
+use super::undo::ExternalNodeUndoAction;
 use anyhow::{Result, bail, ensure};
-use spec::NodeGroup;
+use spec::NodeGroupConfig;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -65,8 +65,8 @@ impl ComposeProject {
     /// gets the action that takes it down again.
     pub fn attach_or_start(
         self,
-        groups: &indexmap::IndexMap<String, NodeGroup>,
-        journal: &UndoJournal,
+        groups: &indexmap::IndexMap<String, NodeGroupConfig>,
+        journal: &ExternalNodeUndoJournal,
     ) -> Result<ComposeContainers> {
         let before = self.containers()?;
         let journal = journal.for_node("compose");
@@ -84,12 +84,12 @@ impl ComposeProject {
             }
             up.arg(format!("--scale={service}={count}"));
         }
-        journal.write("project", &UndoAction::TakeDown(teardown.clone()))?;
+        journal.write("project", &ExternalNodeUndoAction::TakeDown(teardown.clone()))?;
         let is_interrupted = linux::process::catch_interrupts()?;
         subprocess::run("Compose", || subprocess::exec(&mut up), || is_interrupted.load(Ordering::Relaxed))?;
         let after = self.containers()?;
         teardown.after = Some(ids(&after));
-        journal.write("project", &UndoAction::TakeDown(teardown))?;
+        journal.write("project", &ExternalNodeUndoAction::TakeDown(teardown))?;
         Ok(ComposeContainers::new(after, true))
     }
 }

@@ -2,15 +2,15 @@
 
 use indexmap::IndexMap;
 use sandbox::cgroup::CgroupController;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use spec::values::StringList;
-use spec::{ExperimentSource, NodeGroup, ValidationError};
+use spec::{ConfigKeyValidationError, ExperimentSource, NodeGroupConfig};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// The part of an experiment that is needed to find its external nodes and attach to them. Discovery adds what it
 /// learns about each node to `groups` and `layout`.
-pub struct ExternalNodesConfig<'a> {
+pub struct ExternalNodeDiscoveryContext<'a> {
     /// The experiment's name, for error messages.
     pub name: &'a str,
     pub source: &'a ExperimentSource,
@@ -19,8 +19,8 @@ pub struct ExternalNodesConfig<'a> {
     pub vars: BTreeMap<String, String>,
     /// The paths of the Compose files.
     pub compose: StringList,
-    pub groups: IndexMap<String, NodeGroup>,
-    pub layout: HostLayout,
+    pub groups: IndexMap<String, NodeGroupConfig>,
+    pub layout: ExperimentHostList,
     /// The needs of each external node, by its index in `layout`.
     pub needs: BTreeMap<usize, ExternalNodeNeeds>,
 }
@@ -33,13 +33,13 @@ pub struct ExternalNodeNeeds {
     pub controllers: BTreeSet<CgroupController>,
 }
 
-impl ExternalNodesConfig<'_> {
+impl ExternalNodeDiscoveryContext<'_> {
     pub(crate) fn has_external_nodes(&self) -> bool {
         self.layout.hosts.iter().any(|host| host.external.is_some())
     }
 
     /// Builds an error that names the line of `key` in the experiment file.
     pub(super) fn error_at_key(&self, key: &str, message: String) -> anyhow::Error {
-        self.source.locate_error(ValidationError { key: key.into(), message })
+        self.source.locate_error(ConfigKeyValidationError { key: key.into(), message })
     }
 }

@@ -2,16 +2,16 @@
 
 use super::compose::ComposeProject;
 use super::compose_containers::ComposeContainers;
-use super::config::ExternalNodesConfig;
-use super::journal::{self, UndoJournal};
-use super::manager::{ExternalNodeHandle, ExternalNodeStatus};
+use super::config::ExternalNodeDiscoveryContext;
+use super::journal::{self, ExternalNodeUndoJournal};
+use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
-use super::subprocess::ShellCommand;
-use crate::processes::{self, NodeProcesses, ProcStat};
+use super::subprocess::ExternalNodeShellCommand;
+use crate::processes::{self, NodeProcessScope, ProcStat};
 use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid};
 use linux::status::ProcStatus;
-use spec::{NodeGroup, ReadinessProbe};
+use spec::{NodeGroupConfig, ReadinessProbe};
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -22,19 +22,19 @@ const HEALTH_CHECK_SCRIPT: &str = r#"health=$(docker inspect --format '{{.State.
     [ "$health" = healthy ] || { sleep 0.3; echo "its health is $health"; exit 1; }"#;
 
 /// An external node that has been found and may be a target.
-pub struct DiscoveredNode {
+pub struct DiscoveredExternalNode {
     /// The index of the node's host in the layout.
     pub host: usize,
-    pub handle: ExternalNodeHandle,
+    pub handle: ExternalNodeLocator,
     /// Whether the node is taken down when the run ends, so that it need not be restarted.
     pub is_transient: bool,
     status: ExternalNodeStatus,
 }
 
-impl DiscoveredNode {
+impl DiscoveredExternalNode {
     /// Takes a lock that keeps other runs off the node, since each run would take the other's faults for the original
     /// state. Returns `None` if the node is not running.
-    pub fn lock(&self, config: &ExternalNodesConfig) -> Result<Option<File>> {
+    pub fn lock(&self, config: &ExternalNodeDiscoveryContext) -> Result<Option<File>> {
         let Some(Ok(lock)) = self.status.pid.map(|pid| File::open(format!("/proc/{pid}"))) else { return Ok(None) };
         let name = &config.layout.hosts[self.host].name;
         ensure!(lock.try_lock().is_ok(), "{name} is a node of another run; wait until that has ended");
@@ -43,7 +43,7 @@ impl DiscoveredNode {
 }
 
 /// Checks the external nodes as far as that is possible before a Compose project is brought up.
-pub fn validate(config: &mut ExternalNodesConfig) -> Result<()> {
+pub fn validate(config: &mut ExternalNodeDiscoveryContext) -> Result<()> {
     if !config.has_external_nodes() {
         return Ok(());
     }
@@ -60,7 +60,10 @@ pub fn validate(config: &mut ExternalNodesConfig) -> Result<()> {
 }
 
 /// Brings up the experiment's Compose project, if it has one that is not running, and finds all external nodes.
-pub fn start_and_discover(config: &mut ExternalNodesConfig, journal: &UndoJournal) -> Result<Vec<DiscoveredNode>> {
+pub fn start_and_discover(
+    config: &mut ExternalNodeDiscoveryContext,
+    journal: &ExternalNodeUndoJournal,
+) -> Result<Vec<DiscoveredExternalNode>> {
     let project = ComposeProject::new(&config.compose, config.directory, &config.vars);
     let containers = project.map(|project| project.attach_or_start(&config.groups, journal)).transpose();
     let containers = containers.map_err(|error| config.error_at_key("compose", format!("{error:#}")))?;
@@ -69,33 +72,33 @@ pub fn start_and_discover(config: &mut ExternalNodesConfig, journal: &UndoJourna
 
 /// Returns the handle of a group's node, or `None` for a Compose service whose project is not up yet.
 fn handle_for(
-    config: &ExternalNodesConfig,
-    group: &NodeGroup,
+    config: &ExternalNodeDiscoveryContext,
+    group: &NodeGroupConfig,
     index: usize,
     containers: Option<&ComposeContainers>,
-) -> Result<Option<ExternalNodeHandle>> {
+) -> Result<Option<ExternalNodeLocator>> {
     if let Some(service) = &group.service {
         let Some(containers) = containers else { return Ok(None) };
         let replicas = containers.for_service(service, group.count.unwrap_or(1))?;
-        return Ok(Some(ExternalNodeHandle::Container(replicas[index].name.clone())));
+        return Ok(Some(ExternalNodeLocator::Container(replicas[index].name.clone())));
     }
     Ok(Some(match (group.container.get(index), group.unit.get(index), group.pid_file.get(index), group.pid) {
-        (Some(name), ..) => ExternalNodeHandle::Container(name.clone()),
-        (_, Some(name), ..) => ExternalNodeHandle::Unit(name.clone()),
+        (Some(name), ..) => ExternalNodeLocator::Container(name.clone()),
+        (_, Some(name), ..) => ExternalNodeLocator::Unit(name.clone()),
         (_, _, Some(path), _) => {
             let node_index = ("NODE_INDEX".into(), (index + 1).to_string());
-            let start_command = (!group.command.trim().is_empty()).then(|| ShellCommand {
+            let start_command = (!group.command.trim().is_empty()).then(|| ExternalNodeShellCommand {
                 line: group.command.clone(),
                 directory: config.directory.into(),
                 variables: config.vars.clone().into_iter().chain([node_index]).collect(),
                 user: group.user.clone(),
             });
-            ExternalNodeHandle::PidFile { path: config.directory.join(path), start_command }
+            ExternalNodeLocator::PidFile { path: config.directory.join(path), start_command }
         }
         (.., pid) => {
             let number = pid.unwrap_or(0);
             let pid = pid.and_then(|pid| i32::try_from(pid).ok()).map(Pid::from_raw);
-            ExternalNodeHandle::Process(
+            ExternalNodeLocator::Process(
                 pid.and_then(ProcessIdentity::for_pid).with_context(|| format!("there is no process {number}"))?,
             )
         }
@@ -104,13 +107,13 @@ fn handle_for(
 
 /// Returns the processes of the node whose main process is `pid`. Fails if faults on them would hit the machine's init,
 /// the kernel or faultload itself.
-pub fn validate_target(handle: &ExternalNodeHandle, pid: Pid) -> Result<NodeProcesses> {
+pub fn validate_target(handle: &ExternalNodeLocator, pid: Pid) -> Result<NodeProcessScope> {
     let members = handle.processes(pid);
     ensure!(
-        !matches!((handle, &members), (ExternalNodeHandle::Container(_), NodeProcesses::Tree(_))),
+        !matches!((handle, &members), (ExternalNodeLocator::Container(_), NodeProcessScope::Tree(_))),
         "its processes are not to be found here; run faultload on the machine that Docker's engine runs on"
     );
-    let all = if let NodeProcesses::Cgroup(group) = &members { processes::in_cgroup(group) } else { members.pids() };
+    let all = if let NodeProcessScope::Cgroup(group) = &members { processes::in_cgroup(group) } else { members.pids() };
     ensure!(!all.contains(&Pid::from_raw(1)), "process 1 is the machine's own, and is never a target");
     ensure!(!all.contains(&Pid::this()), "faultload itself is among its processes, and is never a target");
     ensure!(!ProcStat::for_pid(pid).is_kernel_thread(), "{pid} is a part of the kernel");
@@ -123,16 +126,16 @@ pub fn validate_target(handle: &ExternalNodeHandle, pid: Pid) -> Result<NodeProc
 /// Inspects one node, and returns its canonical handle and its state. `taken` collects the processes of all nodes, so
 /// that no two share any.
 fn discover(
-    handle: ExternalNodeHandle,
+    handle: ExternalNodeLocator,
     is_service: bool,
     taken: &mut Vec<Pid>,
-) -> Result<(ExternalNodeHandle, ExternalNodeStatus)> {
+) -> Result<(ExternalNodeLocator, ExternalNodeStatus)> {
     // A manager takes a moment to notice that a node has exited.
     let status =
         handle.poll_until(Duration::from_secs(2), |status| status.pid.is_none() || status.process().is_some())?;
     let handle = match handle {
-        ExternalNodeHandle::Container(_) => ExternalNodeHandle::Container(status.name.clone()),
-        ExternalNodeHandle::Unit(_) => ExternalNodeHandle::Unit(status.name.clone()),
+        ExternalNodeLocator::Container(_) => ExternalNodeLocator::Container(status.name.clone()),
+        ExternalNodeLocator::Unit(_) => ExternalNodeLocator::Unit(status.name.clone()),
         other => other,
     };
     ensure!(status.details["State"]["Paused"] != true, "it is paused; run: docker unpause {:.12}", status.name);
@@ -140,8 +143,8 @@ fn discover(
         // The service has finished its work, as a database migration does.
         (None, _) if is_service && status.exit_status == Some(0) => {}
         // Many services fail until their database is up, and count on their restart policy.
-        (None, ExternalNodeHandle::Container(_)) if status.is_transitioning => {}
-        (None, ExternalNodeHandle::PidFile { path: file, .. }) => {
+        (None, ExternalNodeLocator::Container(_)) if status.is_transitioning => {}
+        (None, ExternalNodeLocator::PidFile { path: file, .. }) => {
             bail!("{} does not name a running process that wrote it", file.display())
         }
         (None, _) => {
@@ -173,9 +176,9 @@ fn is_in_other_pid_namespace(pid: Pid) -> bool {
 /// Finds every external node, and records in the layout what only its manager knows, such as its restart policy. A
 /// container's health check becomes its readiness probe, unless it has one.
 fn discover_all(
-    config: &mut ExternalNodesConfig,
+    config: &mut ExternalNodeDiscoveryContext,
     containers: Option<&ComposeContainers>,
-) -> Result<Vec<DiscoveredNode>> {
+) -> Result<Vec<DiscoveredExternalNode>> {
     let network_of = |pid: Pid| Some(process::open_network_namespace(pid).ok()?.metadata().ok()?.ino());
     let mut networks: Vec<_> = [Pid::this(), Pid::from_raw(1)].into_iter().filter_map(network_of).collect();
     let mut found = Vec::new();
@@ -205,7 +208,7 @@ fn discover_all(
             config.groups[&host_info.group].ready.get_or_insert(by_health);
         }
         let is_transient = is_service && containers.is_some_and(|containers| containers.are_transient);
-        found.push(DiscoveredNode { host, handle, is_transient, status });
+        found.push(DiscoveredExternalNode { host, handle, is_transient, status });
     }
     Ok(found)
 }

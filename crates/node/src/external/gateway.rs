@@ -12,7 +12,7 @@ use linux::{process, redirect};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 use spec::layout;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::fs;
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
@@ -61,22 +61,22 @@ pub fn disconnect(network: File) -> Result<()> {
 }
 
 /// The link between an external node and the switch, for one life of the node. Dropping it disconnects the node.
-pub struct NodeGateway {
+pub struct ExternalNodeGateway {
     /// The address at which the experiment's hosts reach the node.
     outer_address: Ipv4Addr,
-    agent_side: GatewaySide,
-    node_side: GatewaySide,
+    agent_side: GatewayNetworkNamespace,
+    node_side: GatewayNetworkNamespace,
     node_addresses: Vec<IpNet>,
 }
 
 /// One of the two network namespaces that a gateway joins.
-struct GatewaySide {
+struct GatewayNetworkNamespace {
     netlink: NetlinkSocket,
     /// The routes to other external nodes, which change when those restart with new addresses.
     routes: Vec<HostRoute>,
 }
 
-impl GatewaySide {
+impl GatewayNetworkNamespace {
     /// Opens the side that the calling thread is in.
     fn open() -> Result<Self> {
         Ok(Self { netlink: NetlinkSocket::open()?, routes: Vec::new() })
@@ -98,11 +98,11 @@ impl GatewaySide {
     }
 }
 
-impl NodeGateway {
+impl ExternalNodeGateway {
     /// Connects the node in the `network` namespace, as host number `host`. The caller must be the node's agent.
-    pub fn open(network: &File, node_addresses: Vec<IpNet>, host: usize, layout: &HostLayout) -> Result<Self> {
-        let agent_side = GatewaySide::open()?;
-        let node_side = with_network_namespace(network, GatewaySide::open)?;
+    pub fn open(network: &File, node_addresses: Vec<IpNet>, host: usize, layout: &ExperimentHostList) -> Result<Self> {
+        let agent_side = GatewayNetworkNamespace::open()?;
+        let node_side = with_network_namespace(network, GatewayNetworkNamespace::open)?;
         agent_side.netlink.add_point_to_point_veth(VETH_NAME, VETH_INDEX, network.as_fd())?;
         let gateway = Self { outer_address: layout.hosts[host].address, agent_side, node_side, node_addresses };
         let (agent, node) = (&gateway.agent_side.netlink, &gateway.node_side.netlink);
@@ -162,7 +162,7 @@ impl NodeGateway {
     }
 }
 
-impl Drop for NodeGateway {
+impl Drop for ExternalNodeGateway {
     fn drop(&mut self) {
         // The agent's namespace stays, and the node's next life sets up its own routes and NAT there.
         let _ = self.agent_side.set_routes(Vec::new());

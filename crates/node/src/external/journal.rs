@@ -3,7 +3,7 @@
 //! An entry is synced to disk before its change is made. The directory is locked for as long as any process of the run
 //! lives, so an unlocked one belongs to a run that was killed.
 
-use super::undo::{UndoAction, UndoOrder};
+use super::undo::{ExternalNodeUndoAction, UndoOrder};
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -14,14 +14,14 @@ const EXTENSION: &str = "json";
 
 /// One run's record on disk of the actions that undo its changes to external nodes.
 #[derive(Clone)]
-pub struct UndoJournal {
+pub struct ExternalNodeUndoJournal {
     directory: PathBuf,
     /// The name of the node whose entries this handle reads and writes.
     node: String,
 }
 
 /// An entry of an undo journal in words, with the error if carrying it out failed.
-pub struct UndoOutcome {
+pub struct UndoJournalEntryResult {
     pub description: String,
     pub error: Option<String>,
 }
@@ -49,11 +49,11 @@ fn lock_journal_root() -> Result<Option<File>> {
 }
 
 /// Locks and returns the journals whose runs have ended.
-fn abandoned_journals() -> Result<Vec<(UndoJournal, File)>> {
+fn abandoned_journals() -> Result<Vec<(ExternalNodeUndoJournal, File)>> {
     let Some(_root_lock) = lock_journal_root()? else { return Ok(Vec::new()) };
     let take = |directory: PathBuf| {
         let lock = File::open(&directory).ok().filter(|lock| directory.is_dir() && lock.try_lock().is_ok())?;
-        Some((UndoJournal { directory, node: String::new() }, lock))
+        Some((ExternalNodeUndoJournal { directory, node: String::new() }, lock))
     };
     Ok(fs::read_dir(journal_root())?.flatten().filter_map(|entry| take(entry.path())).collect())
 }
@@ -65,7 +65,7 @@ pub fn has_abandoned() -> Result<bool> {
 
 /// Lists the changes that killed runs have left, and undoes them if `should_apply` is set. `should_discard` drops the
 /// entries that remain after that.
-pub fn clean(should_apply: bool, should_discard: bool) -> Result<Vec<UndoOutcome>> {
+pub fn clean(should_apply: bool, should_discard: bool) -> Result<Vec<UndoJournalEntryResult>> {
     let mut all = Vec::new();
     for (journal, _lock) in abandoned_journals()? {
         all.extend(journal.replay(should_apply));
@@ -76,11 +76,11 @@ pub fn clean(should_apply: bool, should_discard: bool) -> Result<Vec<UndoOutcome
     Ok(all)
 }
 
-fn read_entry(path: &Path) -> Result<UndoAction> {
+fn read_entry(path: &Path) -> Result<ExternalNodeUndoAction> {
     serde_json::from_slice(&fs::read(path)?).with_context(|| format!("cannot read {}", path.display()))
 }
 
-impl UndoJournal {
+impl ExternalNodeUndoJournal {
     /// Makes the journal of a new run. The returned file holds the journal's lock.
     pub fn create() -> Result<(Self, File)> {
         let create = || {
@@ -111,7 +111,7 @@ impl UndoJournal {
     }
 
     /// Stores an action under `key`, atomically and durably, in place of any earlier one.
-    pub fn write(&self, key: &str, undo: &UndoAction) -> Result<()> {
+    pub fn write(&self, key: &str, undo: &ExternalNodeUndoAction) -> Result<()> {
         let write = || {
             let mut temporary = tempfile::NamedTempFile::new_in(&self.directory)?;
             temporary.write_all(&serde_json::to_vec(undo)?)?;
@@ -140,20 +140,23 @@ impl UndoJournal {
 
     /// Lists the entries of all nodes, most urgent first, and carries them out if `should_apply` is set. An entry that
     /// fails stays in the journal, and does not hold up the others.
-    pub fn replay(&self, should_apply: bool) -> Vec<UndoOutcome> {
+    pub fn replay(&self, should_apply: bool) -> Vec<UndoJournalEntryResult> {
         let mut entries: Vec<_> = self.files().into_iter().map(|path| (read_entry(&path), path)).collect();
         entries.sort_by_key(|(undo, path)| {
             let written = path.metadata().and_then(|metadata| metadata.modified()).ok();
             (undo.as_ref().ok().map(UndoOrder::from), std::cmp::Reverse(written))
         });
-        let replay_entry = |(undo, path): (Result<UndoAction>, PathBuf)| {
+        let replay_entry = |(undo, path): (Result<ExternalNodeUndoAction>, PathBuf)| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let node = name.split('.').next().unwrap_or_default();
-            let what = format!("{node}: {}", undo.as_ref().map_or("an unknown change".into(), UndoAction::describe));
+            let what = format!(
+                "{node}: {}",
+                undo.as_ref().map_or("an unknown change".into(), ExternalNodeUndoAction::describe)
+            );
             let done = undo.and_then(|undo| {
                 if should_apply { undo.apply().and_then(|()| Ok(fs::remove_file(&path)?)) } else { Ok(()) }
             });
-            UndoOutcome { description: what, error: done.err().map(|error| format!("{error:#}")) }
+            UndoJournalEntryResult { description: what, error: done.err().map(|error| format!("{error:#}")) }
         };
         let all = entries.into_iter().map(replay_entry).collect();
         if should_apply && self.files().is_empty() {

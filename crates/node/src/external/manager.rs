@@ -1,9 +1,9 @@
 //! Finds, starts and stops an external node through its manager: Docker, systemd, or a command of the user's.
 
 use super::process_identity::ProcessIdentity;
-use super::subprocess::{self, ShellCommand, capture_output, command};
+use super::subprocess::{self, ExternalNodeShellCommand, capture_output, command};
 use crate::child::UNKNOWN_STATUS;
-use crate::processes::NodeProcesses;
+use crate::processes::NodeProcessScope;
 use anyhow::{Context, Result, bail};
 use linux::process::Pid;
 use sandbox::cgroup::{CgroupController, CgroupDir};
@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 /// The way in which an external node is known to its manager.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ExternalNodeHandle {
+pub enum ExternalNodeLocator {
     /// A Docker container. Discovery replaces the name that the user gave with the full id.
     Container(String),
     /// A systemd unit, by name.
@@ -25,7 +25,7 @@ pub enum ExternalNodeHandle {
     /// A process that was given by its id, and that nothing can start again.
     Process(ProcessIdentity),
     /// The process whose id is in a file.
-    PidFile { path: PathBuf, start_command: Option<ShellCommand> },
+    PidFile { path: PathBuf, start_command: Option<ExternalNodeShellCommand> },
 }
 
 /// The state of an external node, as its manager reports it.
@@ -69,15 +69,15 @@ pub fn inspect_containers<'a>(containers: impl IntoIterator<Item = &'a str>) -> 
 
 /// The error that systemd does not know a unit; holds the unit's name.
 #[derive(Debug)]
-struct NoSuchUnit(String);
+struct UnknownSystemdUnitError(String);
 
-impl std::fmt::Display for NoSuchUnit {
+impl std::fmt::Display for UnknownSystemdUnitError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "No such unit: {}", self.0)
     }
 }
 
-impl std::error::Error for NoSuchUnit {}
+impl std::error::Error for UnknownSystemdUnitError {}
 
 fn inspect_unit(unit: &str) -> Result<ExternalNodeStatus> {
     const WANTED: &str =
@@ -87,7 +87,7 @@ fn inspect_unit(unit: &str) -> Result<ExternalNodeStatus> {
         |name: &str| stdout.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('=')).unwrap_or_default();
     let number = |name| text(name).parse::<i32>().unwrap_or(0);
     if text("LoadState") == "not-found" {
-        return Err(NoSuchUnit(unit.into()).into());
+        return Err(UnknownSystemdUnitError(unit.into()).into());
     }
     Ok(ExternalNodeStatus {
         pid: Some(number("MainPID")).filter(|&pid| pid > 0).map(Pid::from_raw),
@@ -121,7 +121,8 @@ fn read_pid(file: &Path) -> Option<Pid> {
 pub fn is_removed_error(error: &anyhow::Error) -> bool {
     // Docker's command line tells its errors apart only by their text.
     let text = error.to_string();
-    error.is::<NoSuchUnit>() || ["No such container", "marked for removal"].iter().any(|sign| text.contains(sign))
+    error.is::<UnknownSystemdUnitError>()
+        || ["No such container", "marked for removal"].iter().any(|sign| text.contains(sign))
 }
 
 /// How an external node ended, according to its manager.
@@ -143,7 +144,7 @@ impl ExternalNodeStatus {
     }
 }
 
-impl ExternalNodeHandle {
+impl ExternalNodeLocator {
     /// Asks the manager for the node's state.
     pub fn inspect(&self) -> Result<ExternalNodeStatus> {
         match self {
@@ -267,9 +268,9 @@ impl ExternalNodeHandle {
     }
 
     /// Returns the rule that finds the node's processes: its cgroup if it has one, or else the tree below `pid`.
-    pub fn processes(&self, pid: Pid) -> NodeProcesses {
+    pub fn processes(&self, pid: Pid) -> NodeProcessScope {
         let dir = CgroupController::ALL.into_iter().rev().find_map(|controller| self.cgroup_dir(pid, controller).ok());
-        dir.map_or(NodeProcesses::Tree(pid), |dir| NodeProcesses::Cgroup(dir.path().into()))
+        dir.map_or(NodeProcessScope::Tree(pid), |dir| NodeProcessScope::Cgroup(dir.path().into()))
     }
 
     /// Returns the variable that names the container or the unit to the user's commands.

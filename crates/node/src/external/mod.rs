@@ -22,10 +22,10 @@ mod watchdog;
 
 pub(crate) use self::node::ExternalNode;
 pub use compose::ComposeProject;
-pub use config::{ExternalNodeNeeds, ExternalNodesConfig};
+pub use config::{ExternalNodeDiscoveryContext, ExternalNodeNeeds};
 pub(crate) use discovery::start_and_discover;
 pub use discovery::validate;
-pub use journal::{UndoOutcome, clean};
+pub use journal::{UndoJournalEntryResult, clean};
 pub use scaffold::scaffold_experiment;
 pub(crate) use subprocess::set_parent_death_signal;
 pub(crate) use watchdog::UndoWatchdog;

@@ -93,14 +93,14 @@ pub fn run_tied_to_parent(parent: Pid, work: impl FnOnce() -> Result<String>) ->
 
 /// A shell command of the user's, with all that another process needs to run it, even after a reboot.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ShellCommand {
+pub struct ExternalNodeShellCommand {
     pub line: String,
     pub directory: PathBuf,
     pub variables: Vec<(String, String)>,
     pub user: Option<String>,
 }
 
-impl ShellCommand {
+impl ExternalNodeShellCommand {
     /// Replaces the calling process with the command. Returns only if that fails.
     pub fn exec(&self) -> Result<String> {
         let mut command = command("/bin/sh", ["-c", &self.line]);

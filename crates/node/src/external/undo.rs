@@ -3,12 +3,12 @@
 //! They are stored as JSON in the undo journal, where a later version of faultload must still be able to read them.
 
 use super::compose::ComposeTeardown;
-use super::manager::ExternalNodeHandle;
+use super::manager::ExternalNodeLocator;
 use super::process_identity::{ProcessIdentity, boot_id};
-use super::subprocess::ShellCommand;
+use super::subprocess::ExternalNodeShellCommand;
 use super::{gateway, manager, subprocess};
 use crate::processes;
-use crate::processes::NodeProcesses;
+use crate::processes::NodeProcessScope;
 use anyhow::{Context, Result};
 use libc::RLIMIT_NOFILE;
 use linux::privileges::{get_limits, set_soft_limit};
@@ -65,39 +65,39 @@ fn ignore_if_exited(pid: Pid, done: io::Result<()>) -> Result<()> {
 #[derive(Serialize, Deserialize, strum::EnumDiscriminants)]
 #[strum_discriminants(name(UndoOrder), derive(PartialOrd, Ord))]
 #[serde(rename_all = "snake_case")]
-pub enum UndoAction {
+pub enum ExternalNodeUndoAction {
     /// Removes the gateway's interface from the network namespace that `process` was in.
     Disconnect { process: ProcessIdentity, namespace_inode: u64 },
     /// Writes a cgroup's original limits back, unless the machine has rebooted.
     #[serde(rename = "limits")]
     RestoreLimits { boot: String, settings: Vec<SavedCgroupValue> },
     /// Moves the node's processes out of faultload's cgroups, unless the machine has rebooted.
-    MoveBack { boot: String, groups: Vec<CgroupMove> },
+    MoveBack { boot: String, groups: Vec<CgroupMoveUndoRecord> },
     /// Gives each process its original value of a tunable. Those that were forked since get their parent's.
     #[serde(rename = "knobs")]
     RestoreTunable { tunable: ProcessTunable, values: Vec<(ProcessIdentity, i64)> },
     /// Sends `SIGCONT` to these processes and their descendants.
     Resume(Vec<ProcessIdentity>),
     /// Starts the node if it is down. `stopping` is its main process, if that has been asked to end.
-    Start { handle: ExternalNodeHandle, stopping: Option<ProcessIdentity> },
+    Start { handle: ExternalNodeLocator, stopping: Option<ProcessIdentity> },
     /// Runs an undo command of the user's, in the network namespace of `network_owner` if the node had its own.
-    Command { shell: ShellCommand, network_owner: Option<ProcessIdentity> },
+    Command { shell: ExternalNodeShellCommand, network_owner: Option<ProcessIdentity> },
     /// Takes down a Compose project that the run brought up.
     TakeDown(ComposeTeardown),
 }
 
 /// The way back for processes that were moved into one of faultload's cgroups.
 #[derive(Serialize, Deserialize)]
-pub struct CgroupMove {
+pub struct CgroupMoveUndoRecord {
     pub from: PathBuf,
     pub to: PathBuf,
 }
 
 fn with_descendants(process: &ProcessIdentity) -> Vec<Pid> {
-    if process.is_alive() { NodeProcesses::Tree(process.pid()).pids() } else { Vec::new() }
+    if process.is_alive() { NodeProcessScope::Tree(process.pid()).pids() } else { Vec::new() }
 }
 
-impl UndoAction {
+impl ExternalNodeUndoAction {
     pub fn describe(&self) -> String {
         match self {
             Self::Disconnect { .. } => format!("remove {} from its network", gateway::VETH_NAME),
@@ -180,7 +180,7 @@ fn network_for(owner: Option<&ProcessIdentity>) -> Result<fs::File> {
     }
 }
 
-fn move_back(CgroupMove { from, to }: &CgroupMove) -> Result<()> {
+fn move_back(CgroupMoveUndoRecord { from, to }: &CgroupMoveUndoRecord) -> Result<()> {
     // The processes may be forking meanwhile, so this repeats until the group is empty.
     for _ in 0..100 {
         let left: Vec<_> =
@@ -201,7 +201,7 @@ fn move_back(CgroupMove { from, to }: &CgroupMove) -> Result<()> {
 }
 
 /// Starts a node that is down, or restarts one that was asked to stop and still has not.
-fn ensure_started(handle: &ExternalNodeHandle, stopping: Option<&ProcessIdentity>) -> Result<()> {
+fn ensure_started(handle: &ExternalNodeLocator, stopping: Option<&ProcessIdentity>) -> Result<()> {
     let is_ending = || stopping.is_some_and(ProcessIdentity::is_alive);
     handle.poll_until(Duration::from_secs(if handle.is_managed() { 2 } else { 10 }), |_| !is_ending())?;
     if is_ending() { handle.restart() } else { handle.start(&process::open_network_namespace("self")?).map(drop) }
@@ -225,7 +225,10 @@ mod tests {
             (json!({"command": [shell, null]}), "run rm made"),
         ];
         for (entry, description) in entries {
-            assert_eq!(serde_json::from_str::<UndoAction>(&entry.to_string()).unwrap().describe(), description);
+            assert_eq!(
+                serde_json::from_str::<ExternalNodeUndoAction>(&entry.to_string()).unwrap().describe(),
+                description
+            );
         }
     }
 }

@@ -1,13 +1,13 @@
 //! The process that carries out the undo journal once all other processes of a run have ended, even by `SIGKILL`.
 
-use super::journal::UndoJournal;
+use super::journal::ExternalNodeUndoJournal;
 use anyhow::{Result, ensure};
 use linux::cleanup::CleanupProcess;
 use std::fs::File;
 
 /// A run's undo journal, and the process that carries it out after the run.
 pub struct UndoWatchdog {
-    pub journal: UndoJournal,
+    pub journal: ExternalNodeUndoJournal,
     process: CleanupProcess,
     _lock: File,
 }
@@ -15,7 +15,7 @@ pub struct UndoWatchdog {
 impl UndoWatchdog {
     /// Makes the journal and forks the watchdog. The caller must have one thread.
     pub fn start() -> Result<Self> {
-        let (journal, lock) = UndoJournal::create()?;
+        let (journal, lock) = ExternalNodeUndoJournal::create()?;
         // An entry that fails stays in the journal, where `finish` or the next run reports it.
         let process = CleanupProcess::start(c"undo-watchdog", || drop(journal.replay(true)))?;
         Ok(Self { journal, process, _lock: lock })

@@ -1,14 +1,14 @@
 //! Implements the campaign framework's back end for a program.
 
-use super::golden_run::{ProfiledGoldenRun, ProgramGoldenRun, WorkerResources};
-use super::injector::ProgramInjector;
-use super::manifest::{CPU_MISMATCH_MESSAGE, ProgramManifest};
+use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources};
+use super::injector::ProgramCampaignInjector;
+use super::manifest::{CPU_MISMATCH_MESSAGE, ProgramCampaignManifest};
 use super::{environment, executable, workers};
 use crate::outcome::validate_spec;
 use crate::worker::protocol::WorkerSetup;
 use anyhow::{Result, bail, ensure};
 use campaign::{BatchBackend, CampaignBackend, GoldenRunContext};
-use models::CampaignSpec;
+use models::ProgramCampaignSpec;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,8 +16,8 @@ use tracer::SerializableOsString;
 
 /// The settings of a fault injection campaign on one program. Only `spec` affects the rows.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ProgramBackend {
-    pub spec: CampaignSpec,
+pub struct ProgramCampaignBackend {
+    pub spec: ProgramCampaignSpec,
     /// The number of worker processes, or `None` for one on each core.
     pub workers: Option<usize>,
     /// The longest time that a run without a fault may take.
@@ -25,16 +25,16 @@ pub struct ProgramBackend {
 }
 
 /// The executable that a campaign's command names, and the cores and cgroups to run it on.
-pub struct ProgramResources {
+pub struct ProgramBackendResources {
     executable: PathBuf,
     workers: WorkerResources,
 }
 
-impl CampaignBackend for ProgramBackend {
-    type Manifest = ProgramManifest;
-    type Resources = ProgramResources;
-    type GoldenRun = ProgramGoldenRun;
-    type Injector = ProgramInjector;
+impl CampaignBackend for ProgramCampaignBackend {
+    type Manifest = ProgramCampaignManifest;
+    type Resources = ProgramBackendResources;
+    type GoldenRun = GoldenRunWithResources;
+    type Injector = ProgramCampaignInjector;
 
     const OTHER_SETTINGS_MESSAGE: &str = "holds another campaign: its command, directory or options differ";
     const DURATION_INCLUDES_GOLDEN_RUN: bool = true;
@@ -63,17 +63,21 @@ impl CampaignBackend for ProgramBackend {
         Ok(())
     }
 
-    fn has_same_settings(&self, manifest: &ProgramManifest) -> bool {
+    fn has_same_settings(&self, manifest: &ProgramCampaignManifest) -> bool {
         manifest.spec == self.spec
     }
 
-    fn acquire_resources(&self) -> Result<ProgramResources> {
+    fn acquire_resources(&self) -> Result<ProgramBackendResources> {
         let executable = executable::find(&self.spec)?;
-        Ok(ProgramResources { executable, workers: WorkerResources::acquire(&self.spec, self.workers)? })
+        Ok(ProgramBackendResources { executable, workers: WorkerResources::acquire(&self.spec, self.workers)? })
     }
 
-    fn make_golden_run(&self, resources: ProgramResources, context: GoldenRunContext) -> Result<ProgramGoldenRun> {
-        let ProgramResources { executable, workers: resources } = resources;
+    fn make_golden_run(
+        &self,
+        resources: ProgramBackendResources,
+        context: GoldenRunContext,
+    ) -> Result<GoldenRunWithResources> {
+        let ProgramBackendResources { executable, workers: resources } = resources;
         let setup = WorkerSetup {
             spec: self.spec.clone(),
             program: SerializableOsString::new(executable),
@@ -84,17 +88,21 @@ impl CampaignBackend for ProgramBackend {
             cgroups: resources.cgroups(),
             workers: resources.cores.len(),
         };
-        Ok(ProgramGoldenRun { profiled: ProfiledGoldenRun::make(setup, &resources, None)?, resources })
+        Ok(GoldenRunWithResources { profiled: GoldenRunWithWorker::make(setup, &resources, None)?, resources })
     }
 
-    fn resume_conflict(&self, golden_run: &mut ProgramGoldenRun, manifest: &ProgramManifest) -> Option<String> {
-        let ProgramGoldenRun { profiled, resources } = golden_run;
+    fn resume_conflict(
+        &self,
+        golden_run: &mut GoldenRunWithResources,
+        manifest: &ProgramCampaignManifest,
+    ) -> Option<String> {
+        let GoldenRunWithResources { profiled, resources } = golden_run;
         let mismatch = manifest.golden_mismatch(profiled)?;
         // Another shell has other environment variables. They move the stack, which changes the instruction count but
         // not the results, so the golden run is tried again with the stored ones. If that fails, the mismatch stands.
         if manifest.has_same_results(profiled) {
             let setup = manifest.worker_setup(profiled.setup.hidden.clone(), self.golden_timeout, resources);
-            if let Ok(repeated) = ProfiledGoldenRun::make(setup, resources, None)
+            if let Ok(repeated) = GoldenRunWithWorker::make(setup, resources, None)
                 && manifest.golden_mismatch(&repeated).is_none()
             {
                 *profiled = repeated;
@@ -104,17 +112,17 @@ impl CampaignBackend for ProgramBackend {
         Some(format!("holds another campaign: {mismatch}"))
     }
 
-    fn plan(&self, golden_run: &ProgramGoldenRun) -> Result<ProgramManifest> {
-        Ok(ProgramManifest::new(&golden_run.profiled))
+    fn plan(&self, golden_run: &GoldenRunWithResources) -> Result<ProgramCampaignManifest> {
+        Ok(ProgramCampaignManifest::new(&golden_run.profiled))
     }
 
-    fn injector(golden_run: ProgramGoldenRun, manifest: ProgramManifest) -> ProgramInjector {
+    fn injector(golden_run: GoldenRunWithResources, manifest: ProgramCampaignManifest) -> ProgramCampaignInjector {
         // The stored plan is the one that counts, since in timed mode no two golden runs list quite the same calls.
-        ProgramInjector::new(golden_run, manifest.plan)
+        ProgramCampaignInjector::new(golden_run, manifest.plan)
     }
 }
 
-impl BatchBackend for ProgramBackend {
+impl BatchBackend for ProgramCampaignBackend {
     fn identifying_settings(&self) -> serde_json::Value {
         serde_json::json!(self.spec)
     }
@@ -124,14 +132,15 @@ impl BatchBackend for ProgramBackend {
         Ok(self.workers)
     }
 
-    fn has_same_remote_settings(&self, manifest: &ProgramManifest) -> bool {
+    fn has_same_remote_settings(&self, manifest: &ProgramCampaignManifest) -> bool {
         let (own, stored) = (&self.spec, &manifest.spec);
         let has_same_stdin = match (&stored.stdin, &own.stdin) {
             (Some(resolved), Some(given)) => resolved.path().file_name() == given.path().file_name(),
             (resolved, given) => resolved == given,
         };
         has_same_stdin
-            && *own == CampaignSpec { directory: own.directory.clone(), stdin: own.stdin.clone(), ..stored.clone() }
+            && *own
+                == ProgramCampaignSpec { directory: own.directory.clone(), stdin: own.stdin.clone(), ..stored.clone() }
     }
 
     fn resolve_paths_in_task(mut self) -> Result<Self> {
@@ -142,14 +151,14 @@ impl BatchBackend for ProgramBackend {
         Ok(self)
     }
 
-    fn repeat_golden_run(manifest: &ProgramManifest, workers: Option<usize>) -> Result<ProgramGoldenRun> {
+    fn repeat_golden_run(manifest: &ProgramCampaignManifest, workers: Option<usize>) -> Result<GoldenRunWithResources> {
         ensure!(manifest.is_cpu_compatible(), CPU_MISMATCH_MESSAGE);
         let resources = WorkerResources::acquire(&manifest.spec, workers)?;
         let setup = manifest.worker_setup(manifest.hidden.clone(), manifest.golden_timeout, &resources);
-        let profiled = ProfiledGoldenRun::make(setup, &resources, None)?;
+        let profiled = GoldenRunWithWorker::make(setup, &resources, None)?;
         if let Some(mismatch) = manifest.golden_mismatch(&profiled) {
             bail!("this host does not repeat the campaign's golden run: {mismatch}");
         }
-        Ok(ProgramGoldenRun { profiled, resources })
+        Ok(GoldenRunWithResources { profiled, resources })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::workers::WorkerHandle;
 use crate::worker::protocol::{WorkerReply, WorkerRequest};
-use sandbox::{DoctorFinding, SetupError};
+use sandbox::{DoctorFinding, MissingPrerequisiteError};
 
 /// Checks the sandbox, the trapping of `cpuid`, and gdb, for `faultload doctor`.
 pub fn diagnose() -> Vec<DoctorFinding> {
@@ -26,7 +26,9 @@ fn diagnose_sandbox() -> DoctorFinding {
             ..working("sandbox", "a traced program ran, forked and wrote to a private layer".into())
         },
         Err(error) => {
-            let cause = error.downcast::<SetupError>().map_or_else(|other| other.to_string(), |error| error.cause);
+            let cause = error
+                .downcast::<MissingPrerequisiteError>()
+                .map_or_else(|other| other.to_string(), |error| error.cause);
             DoctorFinding { required: true, ..problem(cause) }
         }
     }

@@ -1,7 +1,7 @@
 //! The environment variables that the program runs with. They are the user's, but a results file keeps no value that
 //! could be a secret.
 
-use models::CampaignSpec;
+use models::ProgramCampaignSpec;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::env;
@@ -38,7 +38,7 @@ fn format_assignment(name: &OsStr, value: &OsStr) -> SerializableOsString {
 }
 
 /// Returns the program's environment as `NAME=value` strings, sorted by name.
-pub fn current(spec: &CampaignSpec) -> Vec<SerializableOsString> {
+pub fn current(spec: &ProgramCampaignSpec) -> Vec<SerializableOsString> {
     let mut variables: BTreeMap<_, _> =
         env::vars_os().filter(|(name, _)| !matches_any(name, VOLATILE_VARIABLES)).collect();
     variables.insert("PWD".into(), spec.directory.to_os_string());
@@ -57,7 +57,7 @@ pub struct StoredEnvVar {
 
 impl StoredEnvVar {
     /// Converts a `NAME=value` string. The values of the spec's own variables are kept, as the file has them anyway.
-    pub fn from_assignment(assignment: &SerializableOsString, spec: &CampaignSpec) -> Self {
+    pub fn from_assignment(assignment: &SerializableOsString, spec: &ProgramCampaignSpec) -> Self {
         let mut parts = assignment.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
         let (name, value) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
         let is_kept = matches_any(name, NON_SECRET_VARIABLES) || spec.variables.contains_key(&*name.to_string_lossy());

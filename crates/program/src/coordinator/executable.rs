@@ -1,14 +1,14 @@
 //! Finds a campaign's executable and its standard input, and explains why one of them cannot be used.
 
 use anyhow::{Context, Result, bail, ensure};
-use linux::memory::MappedFile;
-use models::{CampaignSpec, OptionError};
+use linux::memory::ReadOnlyFileMmap;
+use models::{CliOptionError, ProgramCampaignSpec};
 use std::fs;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 /// Finds the executable that the campaign's command names, and checks that faultload can run it.
-pub fn find(spec: &CampaignSpec) -> Result<PathBuf> {
+pub fn find(spec: &ProgramCampaignSpec) -> Result<PathBuf> {
     let name = spec.command.first().context("no program was given; put its command line after --")?.path();
     let shown = name.display();
     let Ok(path) = which::which_in(name, std::env::var_os("PATH"), spec.directory.path()) else {
@@ -33,8 +33,9 @@ pub fn find(spec: &CampaignSpec) -> Result<PathBuf> {
 
 fn validate_format(path: &Path) -> Result<()> {
     let shown = path.display();
-    let content =
-        File::open(path).and_then(|file| MappedFile::map(&file)).with_context(|| format!("cannot read {shown}"))?;
+    let content = File::open(path)
+        .and_then(|file| ReadOnlyFileMmap::map(&file))
+        .with_context(|| format!("cannot read {shown}"))?;
     if content.starts_with(b"#!") {
         let first_line = content.split(|&byte| byte == b'\n').next().unwrap_or_default();
         ensure!(
@@ -53,7 +54,7 @@ fn validate_format(path: &Path) -> Result<()> {
 /// Returns the canonical path of the file for `--stdin`, and checks that every run can read the same bytes from it.
 pub fn find_input(path: &Path) -> Result<PathBuf> {
     let shown = path.display();
-    let error = |reason| OptionError::new("--stdin", reason);
+    let error = |reason| CliOptionError::new("--stdin", reason);
     let metadata = fs::metadata(path).with_context(|| error(format!("cannot open {shown}")))?;
     let canonical = fs::canonicalize(path).ok().filter(|path| metadata.is_file() || path == Path::new("/dev/null"));
     let canonical = canonical.with_context(|| {

@@ -1,13 +1,13 @@
 //! Injects a program's faults by sending them to sandboxed worker processes.
 
-use super::golden_run::{ProfiledGoldenRun, ProgramGoldenRun, WorkerResources};
-use super::inputs::InputFiles;
+use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources};
+use super::inputs::GoldenRunInputFingerprints;
 use super::locations;
 use super::workers::{WorkerConnection, WorkerHandle, WorkerProcess};
 use crate::plan::{CampaignPlan, InjectionRequest};
-use crate::worker::protocol::{GoldenProfile, InjectionReport, WorkerRequest, WorkerSetup};
+use crate::worker::protocol::{GoldenProfile, WorkerInjectionResult, WorkerRequest, WorkerSetup};
 use anyhow::{Context, Result};
-use campaign::{FaultInjector, WorkerPool};
+use campaign::{CampaignFaultInjector, CampaignWorkerPool};
 use results::InjectionRecord;
 use std::iter;
 use tracer::objects::ElfCache;
@@ -21,13 +21,13 @@ const FAULT_OVERHEAD: f64 = 0.1;
 const AVERAGE_RUN_AFTER_FAULT: f64 = 0.5;
 
 /// Sends the planned faults of a program's campaign to its worker processes.
-pub struct ProgramInjector {
+pub struct ProgramCampaignInjector {
     /// The worker that made the golden run, until it joins the pool.
     first_worker: Option<WorkerHandle>,
     setup: WorkerSetup,
     profile: GoldenProfile,
     plan: CampaignPlan,
-    inputs: InputFiles,
+    inputs: GoldenRunInputFingerprints,
     /// The cores and cgroups. They are the last field, so that they are released after the worker has ended.
     resources: WorkerResources,
 }
@@ -39,22 +39,22 @@ pub struct PooledWorker {
     prepare_on_core: Option<usize>,
 }
 
-impl ProgramInjector {
-    pub(super) fn new(golden_run: ProgramGoldenRun, plan: CampaignPlan) -> Self {
-        let ProgramGoldenRun { profiled: ProfiledGoldenRun { worker, setup, profile, inputs, .. }, resources } =
+impl ProgramCampaignInjector {
+    pub(super) fn new(golden_run: GoldenRunWithResources, plan: CampaignPlan) -> Self {
+        let GoldenRunWithResources { profiled: GoldenRunWithWorker { worker, setup, profile, inputs, .. }, resources } =
             golden_run;
         Self { first_worker: Some(worker), setup, profile, plan, inputs, resources }
     }
 }
 
-impl FaultInjector for ProgramInjector {
+impl CampaignFaultInjector for ProgramCampaignInjector {
     type Request = InjectionRequest;
-    type Report = Box<InjectionReport>;
+    type Report = Box<WorkerInjectionResult>;
     type Worker = PooledWorker;
     type PoolGuard = Vec<WorkerProcess>;
 
-    fn start_workers(&mut self, fault_count: u64) -> Result<WorkerPool<PooledWorker, Vec<WorkerProcess>>> {
-        let mut pool = WorkerPool { workers: Vec::new(), guard: Vec::new() };
+    fn start_workers(&mut self, fault_count: u64) -> Result<CampaignWorkerPool<PooledWorker, Vec<WorkerProcess>>> {
+        let mut pool = CampaignWorkerPool { workers: Vec::new(), guard: Vec::new() };
         let mut add = |WorkerHandle { process, connection }, prepare_on_core| {
             pool.workers.push(PooledWorker { connection, prepare_on_core });
             pool.guard.push(process);
@@ -83,11 +83,11 @@ impl FaultInjector for ProgramInjector {
         passes.flatten()
     }
 
-    fn inject(&self, worker: &mut PooledWorker, request: InjectionRequest) -> Result<Box<InjectionReport>> {
+    fn inject(&self, worker: &mut PooledWorker, request: InjectionRequest) -> Result<Box<WorkerInjectionResult>> {
         worker.connection.request_report(&WorkerRequest::Inject(request))
     }
 
-    fn row_builder(&self) -> impl FnMut(Box<InjectionReport>) -> InjectionRecord {
+    fn row_builder(&self) -> impl FnMut(Box<WorkerInjectionResult>) -> InjectionRecord {
         let objects = ElfCache::default();
         move |report| locations::row_with_location(&report, &objects)
     }

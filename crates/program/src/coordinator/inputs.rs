@@ -9,16 +9,16 @@ use std::path::Path;
 use tracer::SerializableOsString;
 
 /// The files that a golden run read, as they were at that time.
-pub struct InputFiles {
+pub struct GoldenRunInputFingerprints {
     /// The hash of each readable file, sorted by path.
-    pub hashes: Vec<InputHash>,
+    pub hashes: Vec<HashedInputFile>,
     /// The stamp of each file, or `None` for one that did not exist.
     stamps: BTreeMap<SerializableOsString, Option<FileStamp>>,
 }
 
 /// The path of a file that a golden run read, and the hash of its content.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct InputHash {
+pub struct HashedInputFile {
     // Format-1 manifests store these fields as an array, so their order must stay.
     pub path: SerializableOsString,
     pub hash: String,
@@ -45,7 +45,7 @@ impl FileStamp {
     }
 }
 
-impl InputFiles {
+impl GoldenRunInputFingerprints {
     /// Records the current stamp and hash of each file.
     pub fn read<'a>(paths: impl Iterator<Item = &'a SerializableOsString>) -> Result<Self> {
         let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), FileStamp::of(path.path()))).collect();
@@ -53,7 +53,7 @@ impl InputFiles {
         for path in stamps.keys() {
             // A file may be unreadable because the program opened it only to write to it.
             if let Ok(file) = File::open(path.path()) {
-                hashes.push(InputHash { path: path.clone(), hash: campaign::hash_file(file)? });
+                hashes.push(HashedInputFile { path: path.clone(), hash: campaign::hash_file(file)? });
             }
         }
         Ok(Self { hashes, stamps })

@@ -1,8 +1,8 @@
 //! Turns the code addresses in a worker's report into functions, source lines and backtraces.
 
-use crate::worker::protocol::InjectionReport;
+use crate::worker::protocol::WorkerInjectionResult;
 use linux::elf::SourceLine;
-use results::{InjectionModel, InjectionRecord};
+use results::{InjectionRecord, RecordedFaultModelKind};
 use tracer::backtrace::CodeLocation;
 use tracer::objects;
 use tracer::objects::ElfCache;
@@ -54,13 +54,13 @@ pub fn describe_frame(frame: &CodeLocation, objects: &ElfCache) -> String {
 
 /// Returns the report's row with its code location filled in. A faulted call is attributed to the place in the user's
 /// code that made it, if the debug information shows one, and also gets a backtrace.
-pub fn row_with_location(report: &InjectionReport, objects: &ElfCache) -> InjectionRecord {
+pub fn row_with_location(report: &WorkerInjectionResult, objects: &ElfCache) -> InjectionRecord {
     let mut row = report.row.clone();
     let is_call = row.call.is_some();
     let symbolize = |frame| SymbolizedFrame::new(frame, objects, !(is_call && frame.is_in_runtime()));
     let frames: Vec<_> = report.frames.iter().map(symbolize).collect();
     // The first frame of a `call` fault is the function that fails, and not a caller.
-    let callers = frames.iter().skip(usize::from(row.model == InjectionModel::Call));
+    let callers = frames.iter().skip(usize::from(row.model == RecordedFaultModelKind::Call));
     let callers: Vec<_> = callers.filter(|caller| is_call && !caller.frame.is_in_runtime()).collect();
     let in_user_code = callers.iter().find_map(|&caller| {
         let line = caller.lines.iter().find(|line| objects::is_user_code(line))?;

@@ -1,13 +1,13 @@
 //! What a results file keeps of a program's campaign, so that it can be resumed, merged and replayed.
 
 use super::environment::StoredEnvVar;
-use super::golden_run::{ProfiledGoldenRun, WorkerResources};
-use super::inputs::InputHash;
+use super::golden_run::{GoldenRunWithWorker, WorkerResources};
+use super::inputs::HashedInputFile;
 use crate::plan::CampaignPlan;
 use crate::worker::protocol::{GoldenProfile, WorkerSetup};
 use anyhow::Result;
 use campaign::{CampaignIdentityField, CampaignManifest};
-use models::CampaignSpec;
+use models::ProgramCampaignSpec;
 use results::CampaignMetadata;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -19,8 +19,8 @@ pub const CPU_MISMATCH_MESSAGE: &str =
 
 /// The stored settings, golden run and fault plan of a campaign on a program.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ProgramManifest {
-    pub(super) spec: CampaignSpec,
+pub struct ProgramCampaignManifest {
+    pub(super) spec: ProgramCampaignSpec,
     /// The path at which the command's executable was found.
     pub(super) program: SerializableOsString,
     /// The results files that were hidden from the program.
@@ -30,10 +30,10 @@ pub struct ProgramManifest {
     environment: Vec<StoredEnvVar>,
     golden: GoldenProfile,
     /// The files that the golden run read, sorted by path.
-    hashes: Vec<InputHash>,
+    hashes: Vec<HashedInputFile>,
 }
 
-impl CampaignManifest for ProgramManifest {
+impl CampaignManifest for ProgramCampaignManifest {
     fn fault_count(&self) -> u64 {
         self.plan.total
     }
@@ -101,8 +101,8 @@ impl CampaignManifest for ProgramManifest {
     }
 }
 
-impl ProgramManifest {
-    pub(super) fn new(ProfiledGoldenRun { setup, profile, plan, inputs, .. }: &ProfiledGoldenRun) -> Self {
+impl ProgramCampaignManifest {
+    pub(super) fn new(GoldenRunWithWorker { setup, profile, plan, inputs, .. }: &GoldenRunWithWorker) -> Self {
         let store = |assignment| StoredEnvVar::from_assignment(assignment, &setup.spec);
         Self {
             spec: setup.spec.clone(),
@@ -150,7 +150,7 @@ impl ProgramManifest {
     }
 
     /// Returns whether a new golden run read the same files and produced the same results as the stored one.
-    pub(super) fn has_same_results(&self, profiled: &ProfiledGoldenRun) -> bool {
+    pub(super) fn has_same_results(&self, profiled: &GoldenRunWithWorker) -> bool {
         let has_same_inputs = if self.is_timed() {
             !self.hashes.iter().any(|input| self.has_input_changed(input, profiled))
         } else {
@@ -161,7 +161,7 @@ impl ProgramManifest {
 
     /// Returns whether a new golden run found other content in a file than the stored one did. A file that was not read
     /// counts as changed, except in timed mode, where a run may or may not get to read it.
-    fn has_input_changed(&self, stored: &InputHash, profiled: &ProfiledGoldenRun) -> bool {
+    fn has_input_changed(&self, stored: &HashedInputFile, profiled: &GoldenRunWithWorker) -> bool {
         let current = &profiled.inputs.hashes;
         match current.binary_search_by_key(&&stored.path, |input| &input.path) {
             Ok(index) => current[index].hash != stored.hash,
@@ -171,7 +171,7 @@ impl ProgramManifest {
 
     /// Explains how a new golden run differs from the stored one, if the same fault ids would stand for other faults in
     /// it or be judged differently.
-    pub(super) fn golden_mismatch(&self, profiled: &ProfiledGoldenRun) -> Option<String> {
+    pub(super) fn golden_mismatch(&self, profiled: &GoldenRunWithWorker) -> Option<String> {
         let (stored, current) = (&self.golden, &profiled.profile);
         if let Some(input) = self.hashes.iter().find(|input| self.has_input_changed(input, profiled)) {
             return Some(format!("{} has changed, or is no longer read", input.path.display()));

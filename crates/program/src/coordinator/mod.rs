@@ -13,8 +13,8 @@ mod manifest;
 mod replay;
 mod workers;
 
-pub use backend::ProgramBackend;
+pub use backend::ProgramCampaignBackend;
 pub use doctor::diagnose;
 pub use executable::find_input;
-pub use manifest::ProgramManifest;
+pub use manifest::ProgramCampaignManifest;
 pub use replay::{debug, replay};

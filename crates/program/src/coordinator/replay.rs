@@ -1,13 +1,13 @@
 //! Injects one fault of a stored campaign again, in a run of its own without any shortcut.
 
-use super::golden_run::{ProfiledGoldenRun, ProgramGoldenRun, WorkerResources};
+use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources};
 use super::locations;
-use super::manifest::ProgramManifest;
+use super::manifest::ProgramCampaignManifest;
 use super::workers::WorkerHandle;
 use crate::worker::protocol::WorkerRequest;
 use anyhow::{Context, Result, bail};
 use campaign::CampaignManifest;
-use linux::memory::MappedFile;
+use linux::memory::ReadOnlyFileMmap;
 use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -21,9 +21,9 @@ use tracer::objects::ElfCache;
 /// Has one worker make the stored campaign's golden run again, and fails if it comes out differently.
 fn repeat_golden_run(
     file: &ResultsFile,
-    manifest: &ProgramManifest,
+    manifest: &ProgramCampaignManifest,
     debugger_socket: Option<OwnedFd>,
-) -> Result<ProgramGoldenRun> {
+) -> Result<GoldenRunWithResources> {
     let mut hidden = manifest.hidden.clone();
     let results_path = file.path().canonicalize()?;
     // Hiding a file inside a hidden directory would make that directory visible again.
@@ -32,17 +32,17 @@ fn repeat_golden_run(
     }
     let resources = WorkerResources::acquire(&manifest.spec, Some(1))?;
     let setup = manifest.worker_setup(hidden, manifest.golden_timeout, &resources);
-    let profiled = ProfiledGoldenRun::make(setup, &resources, debugger_socket)?;
+    let profiled = GoldenRunWithWorker::make(setup, &resources, debugger_socket)?;
     if let Some(mismatch) = manifest.golden_mismatch(&profiled) {
         let name = file.path().display();
         bail!("cannot replay from {name}: {mismatch}; put things back as they were, or run the campaign again");
     }
-    Ok(ProgramGoldenRun { profiled, resources })
+    Ok(GoldenRunWithResources { profiled, resources })
 }
 
 /// Injects fault `id` of the selected variant again, and traces how the fault spreads through the run.
 pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
-    let manifest = ProgramManifest::load(file)?;
+    let manifest = ProgramCampaignManifest::load(file)?;
     let mut golden_run = repeat_golden_run(file, &manifest, None)?;
     let request = WorkerRequest::Replay(manifest.plan.request_for(id));
     let report = *golden_run.profiled.worker.connection.request_report(&request)?;
@@ -68,7 +68,7 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let manifest = ProgramManifest::load(file)?;
+    let manifest = ProgramCampaignManifest::load(file)?;
     if let Some(reason) = manifest.timed_mode_reason() {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }
@@ -101,7 +101,7 @@ fn executable_for_gdb(program: &Path) -> PathBuf {
 }
 
 fn script_interpreter(program: &Path) -> Option<PathBuf> {
-    let content = MappedFile::map(&File::open(program).ok()?).ok()?;
+    let content = ReadOnlyFileMmap::map(&File::open(program).ok()?).ok()?;
     let first_line = String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?);
     let interpreter = first_line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?;
     which::which(interpreter).ok()

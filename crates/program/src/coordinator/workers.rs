@@ -2,7 +2,7 @@
 
 use crate::plan::CampaignPlan;
 use crate::worker::WORKER_COMMAND;
-use crate::worker::protocol::{GoldenProfile, InjectionReport, WorkerReply, WorkerRequest, WorkerSetup};
+use crate::worker::protocol::{GoldenProfile, WorkerInjectionResult, WorkerReply, WorkerRequest, WorkerSetup};
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
 use linux::process::{self, Pid};
@@ -92,7 +92,7 @@ impl WorkerConnection {
     }
 
     /// Sends a request to inject or replay a fault, and waits for the report.
-    pub fn request_report(&mut self, request: &WorkerRequest) -> Result<Box<InjectionReport>> {
+    pub fn request_report(&mut self, request: &WorkerRequest) -> Result<Box<WorkerInjectionResult>> {
         match self.request(request)? {
             WorkerReply::Injected(report) => Ok(report),
             _ => bail!("a worker answered out of turn"),

@@ -13,7 +13,7 @@ use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::filter;
-use tracer::run::{ProgramLauncher, RunFiles};
+use tracer::run::{ProgramLauncher, SandboxedRunFiles};
 
 /// The shell command of `--check`, which runs in a sandboxed copy of a run's files and exits with 0 if they are right.
 pub struct OutputCheckCommand {
@@ -26,7 +26,12 @@ pub struct OutputCheckCommand {
 impl OutputCheckCommand {
     /// Runs the command on a run's results. Returns `None` if they are right. Otherwise returns the command's last line
     /// of output after a colon, or an empty string if it printed nothing.
-    pub fn run(&self, launcher: &ProgramLauncher, actual: &RunFiles, golden: &RunFiles) -> Result<Option<String>> {
+    pub fn run(
+        &self,
+        launcher: &ProgramLauncher,
+        actual: &SandboxedRunFiles,
+        golden: &SandboxedRunFiles,
+    ) -> Result<Option<String>> {
         // The command works on a copy, so that its changes are discarded. Its output replaces the copy's stderr.
         let scratch = actual.copy(true)?;
         scratch.stderr.set_len(0)?;

@@ -1,7 +1,7 @@
 //! The rules that map the facts about a faulted run to its outcome. They do no I/O.
 
 use results::InjectionOutcome;
-use tracer::run::{HangReason, Termination};
+use tracer::run::{HangReason, ProgramTermination};
 
 /// Where an exact-mode run stands once its fault has stopped acting.
 #[derive(Debug, PartialEq)]
@@ -9,18 +9,18 @@ pub enum RunStateAfterFault {
     /// The fault changed nothing, so the run says nothing about the program, however it ends.
     NotInjected,
     /// The fault was applied, and the run has already ended in this way.
-    Ended(Termination),
+    Ended(ProgramTermination),
     /// The fault was applied, and the run goes on.
     Running,
 }
 
 impl RunStateAfterFault {
     /// Classifies a run whose fault has stopped acting. `termination` is how the run ended meanwhile, if it did.
-    pub fn new(was_applied: bool, termination: Option<Termination>, is_over_budget: bool) -> Self {
+    pub fn new(was_applied: bool, termination: Option<ProgramTermination>, is_over_budget: bool) -> Self {
         match termination {
             _ if !was_applied => Self::NotInjected,
             Some(termination) => Self::Ended(termination),
-            None if is_over_budget => Self::Ended(Termination::Hang(HangReason::Instructions)),
+            None if is_over_budget => Self::Ended(ProgramTermination::Hang(HangReason::Instructions)),
             None => Self::Running,
         }
     }
@@ -28,16 +28,16 @@ impl RunStateAfterFault {
 
 /// The facts about a run with an injected fault that decide its outcome.
 #[derive(Clone, Copy, Debug)]
-pub struct RunEvidence {
-    pub termination: Termination,
-    pub golden_termination: Termination,
+pub struct InjectionOutcomeEvidence {
+    pub termination: ProgramTermination,
+    pub golden_termination: ProgramTermination,
     /// Whether the results count as wrong. This matters only if the run ended as the golden run did.
     pub has_wrong_results: bool,
     /// Whether the program's guard reported an error that it does not report in the golden run.
     pub has_guard_report: bool,
 }
 
-impl RunEvidence {
+impl InjectionOutcomeEvidence {
     pub fn outcome(self) -> InjectionOutcome {
         if self.termination == self.golden_termination {
             return match (self.has_wrong_results, self.has_guard_report) {
@@ -48,9 +48,11 @@ impl RunEvidence {
         }
         match self.termination {
             // A program aborts when one of its own assertions fails.
-            Termination::Exit(_) | Termination::Signal { number: libc::SIGABRT, .. } => InjectionOutcome::Detected,
-            Termination::Signal { .. } | Termination::Unsupported(_) => InjectionOutcome::Crash,
-            Termination::Hang(_) => InjectionOutcome::Hang,
+            ProgramTermination::Exit(_) | ProgramTermination::Signal { number: libc::SIGABRT, .. } => {
+                InjectionOutcome::Detected
+            }
+            ProgramTermination::Signal { .. } | ProgramTermination::Unsupported(_) => InjectionOutcome::Crash,
+            ProgramTermination::Hang(_) => InjectionOutcome::Hang,
         }
     }
 }
@@ -62,25 +64,25 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
-    const SUCCESS: Termination = Termination::Exit(0);
+    const SUCCESS: ProgramTermination = ProgramTermination::Exit(0);
 
-    fn signal(number: i32) -> Termination {
-        Termination::Signal { number, code: 0 }
+    fn signal(number: i32) -> ProgramTermination {
+        ProgramTermination::Signal { number, code: 0 }
     }
 
     fn outcome(
-        golden_termination: Termination,
-        termination: Termination,
+        golden_termination: ProgramTermination,
+        termination: ProgramTermination,
         has_wrong_results: bool,
         has_guard_report: bool,
     ) -> InjectionOutcome {
-        RunEvidence { termination, golden_termination, has_wrong_results, has_guard_report }.outcome()
+        InjectionOutcomeEvidence { termination, golden_termination, has_wrong_results, has_guard_report }.outcome()
     }
 
     #[test]
     fn a_run_that_ends_as_usual_is_judged_by_its_results_and_its_guard() {
         // The usual end need not be success: `diff` exits with 1.
-        for usual in [SUCCESS, Termination::Exit(1)] {
+        for usual in [SUCCESS, ProgramTermination::Exit(1)] {
             assert_eq!(outcome(usual, usual, false, false), Correct);
             assert_eq!(outcome(usual, usual, false, true), Correct);
             assert_eq!(outcome(usual, usual, true, false), Silent);
@@ -91,13 +93,13 @@ mod tests {
     #[test]
     fn any_other_end_decides_the_outcome_alone() {
         for (termination, expected) in [
-            (Termination::Exit(2), Detected),
+            (ProgramTermination::Exit(2), Detected),
             (signal(libc::SIGABRT), Detected),
             (signal(libc::SIGSEGV), Crash),
             (signal(libc::SIGKILL), Crash),
-            (Termination::Unsupported("threads"), Crash),
-            (Termination::Hang(HangReason::Instructions), Hang),
-            (Termination::Hang(HangReason::Blocked), Hang),
+            (ProgramTermination::Unsupported("threads"), Crash),
+            (ProgramTermination::Hang(HangReason::Instructions), Hang),
+            (ProgramTermination::Hang(HangReason::Blocked), Hang),
         ] {
             for (is_wrong, is_reported) in [(false, false), (false, true), (true, false), (true, true)] {
                 assert_eq!(outcome(SUCCESS, termination, is_wrong, is_reported), expected, "{termination}");
@@ -122,16 +124,16 @@ mod tests {
         assert_eq!(RunStateAfterFault::new(true, None, false), RunStateAfterFault::Running);
         assert_eq!(
             RunStateAfterFault::new(true, None, true),
-            RunStateAfterFault::Ended(Termination::Hang(HangReason::Instructions))
+            RunStateAfterFault::Ended(ProgramTermination::Hang(HangReason::Instructions))
         );
         assert_eq!(RunStateAfterFault::new(true, Some(SUCCESS), true), RunStateAfterFault::Ended(SUCCESS));
     }
 
-    fn terminations() -> impl Strategy<Value = Termination> {
+    fn terminations() -> impl Strategy<Value = ProgramTermination> {
         prop_oneof![
-            (0u8..3).prop_map(Termination::Exit),
+            (0u8..3).prop_map(ProgramTermination::Exit),
             (1..=64).prop_map(signal),
-            Just(Termination::Hang(HangReason::Time))
+            Just(ProgramTermination::Hang(HangReason::Time))
         ]
     }
 
@@ -145,7 +147,7 @@ mod tests {
             is_wrong: bool,
             is_reported: bool,
         ) {
-            let golden = Termination::Exit(status);
+            let golden = ProgramTermination::Exit(status);
             let outcome = outcome(golden, termination, is_wrong, is_reported);
             prop_assert_eq!(outcome == Correct, termination == golden && !is_wrong);
             prop_assert_eq!(outcome == Silent, termination == golden && is_wrong && !is_reported);

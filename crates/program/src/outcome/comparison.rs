@@ -1,9 +1,9 @@
 //! The rules by which two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use models::{OptionError, OutputComparisonOptions, PathGlobs};
+use models::{CliOptionError, OutputComparisonOptions, PathGlobs};
 use regex::bytes::{Regex, RegexBuilder};
-use sandbox::content::FileComparison;
+use sandbox::content::FileContentComparison;
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -28,12 +28,12 @@ impl OutputComparator {
         let mask = |text: &String| {
             let reason = |error| anyhow!(input::regex_error_reason(&error));
             let built = RegexBuilder::new(text).multi_line(true).crlf(true).build().map_err(reason);
-            built.with_context(|| OptionError::sentence("--mask", format!("{text} is not a regular expression")))
+            built.with_context(|| CliOptionError::sentence("--mask", format!("{text} is not a regular expression")))
         };
         let tolerance = options.tolerance;
         ensure!(
             tolerance.is_none_or(|error| error.is_finite() && error >= 0.0),
-            OptionError::sentence("--tolerance", "is a relative error, such as 1e-9")
+            CliOptionError::sentence("--tolerance", "is a relative error, such as 1e-9")
         );
         Ok(Self {
             ignored: PathGlobs::new("--ignore", &options.ignore, directory)?,
@@ -43,8 +43,8 @@ impl OutputComparator {
     }
 
     /// Returns where `actual` first differs from `golden`, or `None` if the two count as the same.
-    pub fn difference(&self, actual: &Path, golden: &Path) -> Result<Option<FileComparison>> {
-        let comparison = FileComparison::compare(actual, golden)?;
+    pub fn difference(&self, actual: &Path, golden: &Path) -> Result<Option<FileContentComparison>> {
+        let comparison = FileContentComparison::compare(actual, golden)?;
         let same = comparison.is_same()
             || (self.allows_fuzzy_match(comparison)
                 && self.fuzzy_matches(&fs::read(actual)?, &fs::read(golden)?, false));
@@ -53,7 +53,7 @@ impl OutputComparator {
 
     /// Whether `actual` is correct as far as it goes, although it may stop short of `golden`.
     pub fn is_prefix_of(&self, actual: &Path, golden: &Path) -> Result<bool> {
-        let comparison = FileComparison::compare(actual, golden)?;
+        let comparison = FileContentComparison::compare(actual, golden)?;
         if comparison.is_prefix() || !self.allows_fuzzy_match(comparison) {
             return Ok(comparison.is_prefix());
         }
@@ -66,7 +66,10 @@ impl OutputComparator {
 
     /// Whether masks or a tolerance could excuse a difference. A runaway output differs by its size alone, and is not
     /// read into memory.
-    fn allows_fuzzy_match(&self, FileComparison { lengths: [actual, golden], .. }: FileComparison) -> bool {
+    fn allows_fuzzy_match(
+        &self,
+        FileContentComparison { lengths: [actual, golden], .. }: FileContentComparison,
+    ) -> bool {
         (!self.masks.is_empty() || self.tolerance.is_some()) && actual <= 4 * golden + (16 << 20)
     }
 
@@ -170,7 +173,7 @@ mod tests {
             };
             OutputComparator::new(&options, Path::new("/"))
                 .err()
-                .map(|error| error.downcast::<OptionError>().unwrap().option)
+                .map(|error| error.downcast::<CliOptionError>().unwrap().option)
         };
         assert_eq!(refused(&["a+"], Some(0.0)), None);
         assert_eq!(refused(&["("], None), Some("--mask"));

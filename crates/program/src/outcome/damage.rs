@@ -1,10 +1,10 @@
 //! The marks `leaked` and `damaged`: the harm that a run did before it crashed, hung or reported an error.
 
 use super::OutputComparator;
-use super::outputs::FinalRunOutputs;
+use super::outputs::ProgramOutputPaths;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
-use sandbox::PathState;
+use sandbox::ComparableFileState;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 /// The two kinds of harm that a run which crashed, hung or reported an error may have done first.
 #[derive(Debug, Default, PartialEq)]
-pub struct LeakedAndDamagedFlags {
+pub struct FailedRunHarmFlags {
     /// Whether the run put out wrong bytes.
     pub leaked: bool,
     /// Whether the run destroyed data that existed before it.
@@ -20,9 +20,9 @@ pub struct LeakedAndDamagedFlags {
 }
 
 /// When the golden run first and last modified each path, as positions in the sequence of all its modifications.
-pub struct FileModificationSpans(FxHashMap<PathBuf, RangeInclusive<usize>>);
+pub struct FileModificationOrder(FxHashMap<PathBuf, RangeInclusive<usize>>);
 
-impl FileModificationSpans {
+impl FileModificationOrder {
     pub fn new(modified: &[PathBuf]) -> Self {
         let mut spans = FxHashMap::<_, RangeInclusive<usize>>::default();
         for (index, path) in modified.iter().enumerate() {
@@ -38,21 +38,21 @@ impl FileModificationSpans {
 }
 
 /// Decides the marks of faulted runs by comparing what they left behind with what the golden run left.
-pub struct DamageAssessor<'a> {
-    pub golden: &'a FinalRunOutputs,
+pub struct OutcomeMarkAssessor<'a> {
+    pub golden: &'a ProgramOutputPaths,
     pub comparator: &'a OutputComparator,
-    pub modification_spans: &'a FileModificationSpans,
+    pub modification_spans: &'a FileModificationOrder,
 }
 
-impl DamageAssessor<'_> {
+impl OutcomeMarkAssessor<'_> {
     /// Decides whether a run leaked and whether it damaged. `at_fault` holds what the run had written before its fault.
-    pub fn marks(&self, actual: &FinalRunOutputs, at_fault: &FinalRunOutputs) -> Result<LeakedAndDamagedFlags> {
-        Ok(LeakedAndDamagedFlags { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
+    pub fn marks(&self, actual: &ProgramOutputPaths, at_fault: &ProgramOutputPaths) -> Result<FailedRunHarmFlags> {
+        Ok(FailedRunHarmFlags { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
     }
 
     /// Whether stdout or a file holds a wrong byte. A byte is not wrong if it was in that place before the run or
     /// before the fault.
-    fn has_leaked(&self, actual: &FinalRunOutputs, at_fault: &FinalRunOutputs) -> Result<bool> {
+    fn has_leaked(&self, actual: &ProgramOutputPaths, at_fault: &ProgramOutputPaths) -> Result<bool> {
         let golden = self.golden;
         if !self.comparator.is_prefix_of(&actual.stdout, &golden.stdout)?
             && has_unexpected_byte(&actual.stdout, &[&golden.stdout, &at_fault.stdout], false)?
@@ -79,7 +79,7 @@ impl DamageAssessor<'_> {
 
     /// Whether a file that existed before the run has lost its old content, without having its new content or a
     /// complete replacement.
-    fn has_damaged(&self, actual: &FinalRunOutputs) -> Result<bool> {
+    fn has_damaged(&self, actual: &ProgramOutputPaths) -> Result<bool> {
         for (path, change) in actual.changes.iter().filter(|(_, change)| change.before.content().is_some()) {
             let holds = |wanted| self.has_same_content(&change.after, wanted);
             let is_lost = !holds(&change.before)? && !holds(self.golden.final_entry(path, &change.before))?;
@@ -93,7 +93,7 @@ impl DamageAssessor<'_> {
     /// Whether the data of a lost file survives elsewhere. Its replacement is every file that the golden run had begun
     /// to write by the time that it last modified the lost one. If the golden run writes no files at all, the
     /// replacement is stdout.
-    fn is_replaced(&self, lost: &Path, actual: &FinalRunOutputs) -> Result<bool> {
+    fn is_replaced(&self, lost: &Path, actual: &ProgramOutputPaths) -> Result<bool> {
         let spans = self.modification_spans;
         let deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
         let mut written = self.golden.changes.iter().filter(|(_, change)| change.after.content().is_some()).peekable();
@@ -109,7 +109,7 @@ impl DamageAssessor<'_> {
     }
 
     /// Whether two paths hold regular files with the same content. Their permissions do not matter.
-    fn has_same_content(&self, actual: &PathState, wanted: &PathState) -> Result<bool> {
+    fn has_same_content(&self, actual: &ComparableFileState, wanted: &ComparableFileState) -> Result<bool> {
         let Some((actual, wanted)) = actual.content().zip(wanted.content()) else { return Ok(false) };
         Ok(self.comparator.difference(actual, wanted)?.is_none())
     }
@@ -150,44 +150,50 @@ mod tests {
     use models::OutputComparisonOptions;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use sandbox::FileChange;
+    use sandbox::SandboxFileChange;
     use std::fs;
 
     /// What a run left: its stdout, and for each file that it changed the name and the contents before and after.
     type Left<'a> = (&'a str, &'a [(&'a str, Option<&'a str>, Option<&'a str>)]);
 
     const NOTHING: Left = ("", &[]);
-    const HARMLESS: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: false, damaged: false };
-    const LEAKED: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: true, damaged: false };
-    const DAMAGED: LeakedAndDamagedFlags = LeakedAndDamagedFlags { leaked: false, damaged: true };
+    const HARMLESS: FailedRunHarmFlags = FailedRunHarmFlags { leaked: false, damaged: false };
+    const LEAKED: FailedRunHarmFlags = FailedRunHarmFlags { leaked: true, damaged: false };
+    const DAMAGED: FailedRunHarmFlags = FailedRunHarmFlags { leaked: false, damaged: true };
 
-    fn store(directory: &Path, (stdout, files): Left) -> FinalRunOutputs {
+    fn store(directory: &Path, (stdout, files): Left) -> ProgramOutputPaths {
         let file_with = |text: &str| {
             let path = directory.join(blake3::hash(text.as_bytes()).to_string());
             fs::write(&path, text).unwrap();
             path
         };
         let state = |text: Option<&str>| {
-            text.map_or(PathState::Absent, |text| PathState::File { mode: 0o644, content: file_with(text) })
+            text.map_or(ComparableFileState::Absent, |text| ComparableFileState::File {
+                mode: 0o644,
+                content: file_with(text),
+            })
         };
-        let changes = files
-            .iter()
-            .map(|&(name, before, after)| (name.into(), FileChange { before: state(before), after: state(after) }));
-        FinalRunOutputs { stdout: file_with(stdout), changes: changes.collect() }
+        let changes = files.iter().map(|&(name, before, after)| {
+            (name.into(), SandboxFileChange { before: state(before), after: state(after) })
+        });
+        ProgramOutputPaths { stdout: file_with(stdout), changes: changes.collect() }
     }
 
     /// The golden run is taken to have modified its files in the order in which they are listed.
-    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> LeakedAndDamagedFlags {
+    fn marks_with_fault_at(golden: Left, at_fault: Left, actual: Left) -> FailedRunHarmFlags {
         let directory = tempfile::tempdir().unwrap();
         let modified: Vec<_> = golden.1.iter().map(|(name, ..)| PathBuf::from(name)).collect();
         let [golden, at_fault, actual] = [golden, at_fault, actual].map(|left| store(directory.path(), left));
         let comparator = &OutputComparator::new(&OutputComparisonOptions::default(), Path::new("/")).unwrap();
-        let assessor =
-            DamageAssessor { golden: &golden, comparator, modification_spans: &FileModificationSpans::new(&modified) };
+        let assessor = OutcomeMarkAssessor {
+            golden: &golden,
+            comparator,
+            modification_spans: &FileModificationOrder::new(&modified),
+        };
         assessor.marks(&actual, &at_fault).unwrap()
     }
 
-    fn marks(golden: Left, actual: Left) -> LeakedAndDamagedFlags {
+    fn marks(golden: Left, actual: Left) -> FailedRunHarmFlags {
         marks_with_fault_at(golden, NOTHING, actual)
     }
 
@@ -229,7 +235,7 @@ mod tests {
         for text in [None, Some(""), Some("new"), Some("ned text")] {
             assert_eq!(left(text), DAMAGED, "{text:?}");
         }
-        assert_eq!(left(Some("garbage!")), LeakedAndDamagedFlags { leaked: true, damaged: true });
+        assert_eq!(left(Some("garbage!")), FailedRunHarmFlags { leaked: true, damaged: true });
     }
 
     #[test]

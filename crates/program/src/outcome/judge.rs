@@ -1,24 +1,24 @@
 //! Gathers the evidence about a faulted run, and judges it against the golden run.
 
-use super::classification::RunEvidence;
-use super::damage::{DamageAssessor, FileModificationSpans, LeakedAndDamagedFlags};
+use super::classification::InjectionOutcomeEvidence;
+use super::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssessor};
 use super::{OutputCheckCommand, OutputComparator, RunOutputs, guard_reports};
 use anyhow::Result;
 use models::OutputComparisonOptions;
 use results::InjectionOutcome;
 use std::path::PathBuf;
-use tracer::run::{ProgramLauncher, RunFiles, Termination};
+use tracer::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 /// Judges faulted runs by comparing their endings and results with those of the golden (fault-free) run.
 pub struct OutcomeJudge {
     pub golden: RunOutputs,
-    pub golden_termination: Termination,
+    pub golden_termination: ProgramTermination,
     pub comparator: OutputComparator,
     /// The user's own test of results that differ from the golden ones.
     pub check: Option<OutputCheckCommand>,
     /// The errors that the program's guard reports even without a fault, which do not count as detections.
     golden_reports: Vec<String>,
-    modification_spans: FileModificationSpans,
+    modification_spans: FileModificationOrder,
 }
 
 /// The outcome of a faulted run, with its marks and the reasons for it.
@@ -40,8 +40,8 @@ impl OutcomeJudge {
     pub fn new(
         options: &OutputComparisonOptions,
         launcher: &ProgramLauncher,
-        golden: &RunFiles,
-        golden_termination: Termination,
+        golden: &SandboxedRunFiles,
+        golden_termination: ProgramTermination,
         modified: &[PathBuf],
         check: Option<OutputCheckCommand>,
     ) -> Result<Self> {
@@ -53,7 +53,7 @@ impl OutcomeJudge {
             golden_termination,
             comparator,
             check,
-            modification_spans: FileModificationSpans::new(modified),
+            modification_spans: FileModificationOrder::new(modified),
         })
     }
 
@@ -73,16 +73,16 @@ impl OutcomeJudge {
     pub fn judge(
         &self,
         launcher: &ProgramLauncher,
-        termination: Termination,
-        files: &RunFiles,
-        at_fault: &RunFiles,
+        termination: ProgramTermination,
+        files: &SandboxedRunFiles,
+        at_fault: &SandboxedRunFiles,
     ) -> Result<JudgedOutcome> {
         let actual = RunOutputs::collect(files, &self.comparator);
         let reports = guard_reports::read_mechanisms(&files.stderr)?;
         let mechanism = guard_reports::first_not_in_golden(reports, &self.golden_reports);
         let errors =
             if termination == self.golden_termination { self.output_errors(launcher, &actual)? } else { Vec::new() };
-        let evidence = RunEvidence {
+        let evidence = InjectionOutcomeEvidence {
             termination,
             golden_termination: self.golden_termination,
             has_wrong_results: !errors.is_empty(),
@@ -93,7 +93,7 @@ impl OutcomeJudge {
             return Ok(JudgedOutcome { outcome, leaked: false, damaged: false, differences: errors, mechanism });
         }
         let differences = actual.state.differences(&self.golden.state, &self.comparator)?;
-        let LeakedAndDamagedFlags { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
+        let FailedRunHarmFlags { leaked, damaged } = self.marks(launcher, &actual, at_fault)?;
         Ok(JudgedOutcome { outcome, leaked, damaged, differences, mechanism })
     }
 
@@ -102,17 +102,17 @@ impl OutcomeJudge {
         &self,
         launcher: &ProgramLauncher,
         actual: &RunOutputs,
-        at_fault: &RunFiles,
-    ) -> Result<LeakedAndDamagedFlags> {
-        let assessor = DamageAssessor {
+        at_fault: &SandboxedRunFiles,
+    ) -> Result<FailedRunHarmFlags> {
+        let assessor = OutcomeMarkAssessor {
             golden: &self.golden.state,
             comparator: &self.comparator,
             modification_spans: &self.modification_spans,
         };
         let marks = assessor.marks(&actual.state, &RunOutputs::collect(at_fault, &self.comparator).state)?;
-        let is_excused = marks != LeakedAndDamagedFlags::default()
+        let is_excused = marks != FailedRunHarmFlags::default()
             && self.check.is_some()
             && self.output_errors(launcher, actual)?.is_empty();
-        Ok(if is_excused { LeakedAndDamagedFlags::default() } else { marks })
+        Ok(if is_excused { FailedRunHarmFlags::default() } else { marks })
     }
 }

@@ -21,7 +21,7 @@ pub use outputs::RunOutputs;
 use anyhow::Result;
 
 /// Finds every mistake in a campaign's options that can be found without running the program.
-pub fn validate_spec(spec: &models::CampaignSpec) -> Result<()> {
+pub fn validate_spec(spec: &models::ProgramCampaignSpec) -> Result<()> {
     spec.validate()?;
     OutputComparator::new(&spec.comparison, spec.directory.path()).map(drop)
 }

@@ -3,14 +3,14 @@
 use super::OutputComparator;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
-use sandbox::content::FileComparison;
-use sandbox::{FileChanges, PathState};
+use sandbox::content::FileContentComparison;
+use sandbox::{ComparableFileState, FileChanges};
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use tracer::run::RunFiles;
+use tracer::run::SandboxedRunFiles;
 
 /// How many bytes a message quotes around the first difference, and how many of them come before it.
 const EXCERPT_BYTES: usize = 24;
@@ -19,22 +19,22 @@ const EXCERPT_BYTES_BEFORE: u64 = 8;
 /// The results of a run: its stdout and the files that it created, changed or removed.
 pub struct RunOutputs {
     /// The run's streams and file tree, which keep the paths in `state` readable.
-    pub files: RunFiles,
-    pub state: FinalRunOutputs,
+    pub files: SandboxedRunFiles,
+    pub state: ProgramOutputPaths,
 }
 
 /// The stdout of a run and the final state of the files that it changed, as paths from which they can be read.
-pub struct FinalRunOutputs {
+pub struct ProgramOutputPaths {
     pub stdout: PathBuf,
     /// The changes to files, apart from those that `--ignore` matches.
     pub changes: FileChanges,
 }
 
 impl RunOutputs {
-    pub fn collect(files: &RunFiles, comparator: &OutputComparator) -> Self {
+    pub fn collect(files: &SandboxedRunFiles, comparator: &OutputComparator) -> Self {
         let mut changes = files.tree.changes();
         changes.retain(|path, _| !comparator.ignored.matches(path));
-        Self { files: files.clone(), state: FinalRunOutputs { stdout: proc_fd_path(&*files.stdout), changes } }
+        Self { files: files.clone(), state: ProgramOutputPaths { stdout: proc_fd_path(&*files.stdout), changes } }
     }
 
     /// Whether the run printed nothing and changed no file.
@@ -50,7 +50,7 @@ impl RunOutputs {
         hasher.update(content(&self.state.stdout)?.as_bytes());
         for (path, change) in &self.state.changes {
             let state = match &change.after {
-                PathState::File { mode, content: path } => format!("{mode} {}", content(path)?),
+                ComparableFileState::File { mode, content: path } => format!("{mode} {}", content(path)?),
                 other => format!("{other:?}"),
             };
             hasher.update(path.as_os_str().as_bytes()).update(b"\0").update(state.as_bytes());
@@ -59,9 +59,9 @@ impl RunOutputs {
     }
 }
 
-impl FinalRunOutputs {
+impl ProgramOutputPaths {
     /// Returns what the run left at `path`, given what was there before the run.
-    pub fn final_entry<'a>(&'a self, path: &Path, before: &'a PathState) -> &'a PathState {
+    pub fn final_entry<'a>(&'a self, path: &Path, before: &'a ComparableFileState) -> &'a ComparableFileState {
         self.changes.get(path).map_or(before, |change| &change.after)
     }
 
@@ -79,24 +79,33 @@ impl FinalRunOutputs {
 }
 
 /// Describes how what is at a path differs from what the golden run left there, if it does.
-fn entry_difference(actual: &PathState, golden: &PathState, comparator: &OutputComparator) -> Result<Option<String>> {
+fn entry_difference(
+    actual: &ComparableFileState,
+    golden: &ComparableFileState,
+    comparator: &OutputComparator,
+) -> Result<Option<String>> {
     let modes = |actual: &u32, golden: &u32| (actual != golden).then(|| format!("has mode {actual:o}, not {golden:o}"));
     Ok(match (actual, golden) {
-        (PathState::File { mode, content }, PathState::File { mode: golden_mode, content: golden }) => {
-            content_difference(content, golden, comparator)?.or_else(|| modes(mode, golden_mode))
+        (
+            ComparableFileState::File { mode, content },
+            ComparableFileState::File { mode: golden_mode, content: golden },
+        ) => content_difference(content, golden, comparator)?.or_else(|| modes(mode, golden_mode)),
+        (ComparableFileState::Directory { mode }, ComparableFileState::Directory { mode: golden }) => {
+            modes(mode, golden)
         }
-        (PathState::Directory { mode }, PathState::Directory { mode: golden }) => modes(mode, golden),
         _ if actual == golden => None,
-        (PathState::Absent, _) => Some("is missing".into()),
-        (_, PathState::Absent) => Some("should not be there".into()),
-        (PathState::Link { target }, PathState::Link { .. }) => Some(format!("links to {}", target.display())),
+        (ComparableFileState::Absent, _) => Some("is missing".into()),
+        (_, ComparableFileState::Absent) => Some("should not be there".into()),
+        (ComparableFileState::Link { target }, ComparableFileState::Link { .. }) => {
+            Some(format!("links to {}", target.display()))
+        }
         _ => Some("is another kind of file".into()),
     })
 }
 
 /// Describes how a file's content differs from the golden file's, unless the two count as the same.
 fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<Option<String>> {
-    let Some(FileComparison { common_prefix: common, lengths: [length, golden_length] }) =
+    let Some(FileContentComparison { common_prefix: common, lengths: [length, golden_length] }) =
         comparator.difference(actual, golden)?
     else {
         return Ok(None);

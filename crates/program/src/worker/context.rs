@@ -1,25 +1,25 @@
 //! The state that a worker needs to run the program and to judge its outcomes, in exact mode and in timed mode.
 
 use super::first_run::FirstGoldenRun;
-use super::protocol::{GoldenProfile, GoldenRunConditions, InjectionReport, WorkerSetup};
+use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
 use super::{first_run, row};
 use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunOutputs};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
-use models::{FaultLabel, FaultListing, FaultModel, FaultModelContext};
+use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
 use results::InjectionOutcome;
 use std::time::Duration;
 use tracer::SerializableOsString;
-use tracer::kernel::GoldenAccessLog;
-use tracer::run::{ProgramLauncher, RunFiles, Termination};
+use tracer::kernel::GoldenSandboxAccessLog;
+use tracer::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 const MAX_DIFFERENCES_IN_ROW: usize = 3;
 
 /// A worker's program launcher, fault models and outcome judge, which exact mode and timed mode both use.
-pub struct WorkerContext {
+pub struct ProgramWorkerContext {
     pub model_context: FaultModelContext,
     pub launcher: ProgramLauncher,
-    pub models: Vec<FaultModel>,
+    pub models: Vec<ProgramFaultModel>,
     pub judge: OutcomeJudge,
     pub golden_timeout: Duration,
     conditions: GoldenRunConditions,
@@ -27,14 +27,17 @@ pub struct WorkerContext {
 
 impl GoldenProfile {
     /// Adds a listing's call count and note to the profile, and returns its faults as a population to plan from.
-    pub fn add_listing(&mut self, FaultListing { faults, calls, note }: FaultListing) -> FaultPopulation {
+    pub fn add_listing(
+        &mut self,
+        EnumeratedModelFaults { faults, calls, note }: EnumeratedModelFaults,
+    ) -> FaultPopulation {
         self.calls = self.calls.max(calls);
         self.notes.extend(note.filter(|note| !self.notes.contains(note)));
         FaultPopulation::List(faults)
     }
 }
 
-impl WorkerContext {
+impl ProgramWorkerContext {
     /// Builds the models and the judge. `conditions` are derived from `first_run`, and are used unless `setup` has
     /// those of an earlier golden run.
     pub fn new(
@@ -80,10 +83,10 @@ impl WorkerContext {
     }
 
     /// Checks the options against the first golden run, and starts a profile with what that run has shown.
-    pub fn begin_profile(&self, journal: &GoldenAccessLog) -> Result<GoldenProfile> {
+    pub fn begin_profile(&self, journal: &GoldenSandboxAccessLog) -> Result<GoldenProfile> {
         models::validate_scope(&self.model_context, &journal.objects)?;
         for model in &self.models {
-            if let FaultModel::Random(model) = model {
+            if let ProgramFaultModel::Random(model) = model {
                 model.validate(&journal.objects)?;
             }
         }
@@ -115,8 +118,8 @@ impl WorkerContext {
     pub fn confirm_repeatable(
         &self,
         golden: &mut GoldenProfile,
-        termination: Termination,
-        files: &RunFiles,
+        termination: ProgramTermination,
+        files: &SandboxedRunFiles,
     ) -> Result<()> {
         first_run::ensure_exited(termination, files, self.golden_timeout)?;
         let outputs = RunOutputs::collect(files, &self.judge.comparator);
@@ -144,10 +147,10 @@ impl WorkerContext {
         }
     }
 
-    fn golden_notes(&self, journal: &GoldenAccessLog) -> Result<Vec<String>> {
+    fn golden_notes(&self, journal: &GoldenSandboxAccessLog) -> Result<Vec<String>> {
         let golden = &self.judge.golden;
         let mut notes = Vec::new();
-        if self.judge.golden_termination != Termination::Exit(0) {
+        if self.judge.golden_termination != ProgramTermination::Exit(0) {
             let last_words = first_run::last_stderr_line(&golden.files)?;
             notes.push(format!("The golden run ends with {}{last_words}", self.judge.golden_termination));
         }
@@ -171,19 +174,19 @@ impl WorkerContext {
     }
 
     /// Starts the report of a fault, with the outcome `not_injected`.
-    pub fn blank_report(&self, request: &InjectionRequest, label: FaultLabel) -> InjectionReport {
+    pub fn blank_report(&self, request: &InjectionRequest, label: FaultDescriptionColumns) -> WorkerInjectionResult {
         let (model, _) = self.model_context.spec.models[request.model];
-        InjectionReport { row: row::new_row(request.id, model, label), ..Default::default() }
+        WorkerInjectionResult { row: row::new_row(request.id, model, label), ..Default::default() }
     }
 
     /// Fills in the outcome of a run whose fault was injected. `at_fault` holds the files as they were at the
     /// injection.
     pub fn judge(
         &self,
-        report: &mut InjectionReport,
-        termination: Termination,
-        files: &RunFiles,
-        at_fault: &RunFiles,
+        report: &mut WorkerInjectionResult,
+        termination: ProgramTermination,
+        files: &SandboxedRunFiles,
+        at_fault: &SandboxedRunFiles,
     ) -> Result<()> {
         let JudgedOutcome { outcome, leaked, damaged, differences, mechanism } =
             self.judge.judge(&self.launcher, termination, files, at_fault)?;

@@ -1,15 +1,15 @@
 //! The interface through which a worker drives exact mode or timed mode.
 
-use super::protocol::{GoldenProfile, InjectionReport};
+use super::protocol::{GoldenProfile, WorkerInjectionResult};
 use crate::plan::{CampaignPlan, InjectionRequest};
 use anyhow::Result;
 
 /// A way to inject faults into a program and judge the runs: exact mode or timed mode.
 pub trait InjectionEngine {
     /// Injects one fault, with any shortcut that the campaign allows.
-    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
+    fn inject(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult>;
     /// Injects one fault in a run of its own. Exact mode also reports where that run diverges from the golden run.
-    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport>;
+    fn replay(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult>;
     /// Injects one fault, and lets gdb control the run.
     fn debug(&mut self, request: &InjectionRequest) -> Result<()>;
 }

@@ -3,24 +3,24 @@
 use super::protocol::WorkerSetup;
 use anyhow::{Result, anyhow, bail};
 use linux::process;
-use models::CampaignSpec;
-use sandbox::Sandbox;
+use models::ProgramCampaignSpec;
+use sandbox::SandboxFileViewFactory;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::SerializableOsString;
-use tracer::kernel::{ContainmentLimits, GoldenAccessLog};
-use tracer::run::{HangReason, ProgramLauncher, RunFiles, Termination};
+use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
+use tracer::run::{HangReason, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 /// The most times that the first golden run is started, each time with more writable paths.
 const MAX_ROUNDS: usize = 100;
 
 /// The results of the first run without a fault, against which all later runs are judged.
 pub struct FirstGoldenRun {
-    pub termination: Termination,
-    pub files: RunFiles,
+    pub termination: ProgramTermination,
+    pub files: SandboxedRunFiles,
     /// The log of the files and system calls that the run used.
-    pub journal: GoldenAccessLog,
+    pub journal: GoldenSandboxAccessLog,
 }
 
 /// The error for a program that exact mode cannot run. It names the feature that the program uses, such as threads.
@@ -41,8 +41,8 @@ pub fn initial_limits() -> Result<ContainmentLimits> {
 }
 
 /// Sets up the sandbox and the launcher for the program, and changes the worker's directory to the program's.
-pub fn build_launcher(sandbox: Sandbox, setup: &WorkerSetup) -> Result<ProgramLauncher> {
-    let CampaignSpec { command, directory, stdin, .. } = &setup.spec;
+pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> Result<ProgramLauncher> {
+    let ProgramCampaignSpec { command, directory, stdin, .. } = &setup.spec;
     if let Some(level) = setup.spec.cpu {
         level.ensure_supported()?;
     }
@@ -100,7 +100,10 @@ pub fn discover_writable_paths<T>(
 
 /// Makes writable the paths that a run tried or tested for writing, if the user can write to them on the host. Returns
 /// the paths that are newly writable.
-fn allow_refused_writes(sandbox: &mut Sandbox, journal: &GoldenAccessLog) -> Result<Vec<PathBuf>> {
+fn allow_refused_writes(
+    sandbox: &mut SandboxFileViewFactory,
+    journal: &GoldenSandboxAccessLog,
+) -> Result<Vec<PathBuf>> {
     if let Some(reason) = sandbox.landlock_reason().filter(|_| journal.needs_network) {
         bail!("the program binds a socket, which needs a network of its own, but {reason}");
     }
@@ -140,33 +143,33 @@ impl FirstGoldenRun {
 }
 
 /// Returns a clause that quotes the last line of a run's stderr, or an empty string if there is none.
-pub fn last_stderr_line(files: &RunFiles) -> Result<String> {
+pub fn last_stderr_line(files: &SandboxedRunFiles) -> Result<String> {
     let stderr = files.stderr_tail()?.unwrap_or_default();
     Ok(stderr.trim_end().lines().next_back().map(|line| format!(", after saying: {line}")).unwrap_or_default())
 }
 
 /// Fails with an explanation for the user unless a golden run has exited by itself, with any status.
-pub fn ensure_exited(termination: Termination, files: &RunFiles, time_limit: Duration) -> Result<()> {
+pub fn ensure_exited(termination: ProgramTermination, files: &SandboxedRunFiles, time_limit: Duration) -> Result<()> {
     match termination {
-        Termination::Exit(_) => Ok(()),
-        Termination::Signal { .. } => {
+        ProgramTermination::Exit(_) => Ok(()),
+        ProgramTermination::Signal { .. } => {
             bail!("the golden run crashes without any fault: {termination}{}", last_stderr_line(files)?)
         }
-        Termination::Hang(HangReason::Blocked) => {
+        ProgramTermination::Hang(HangReason::Blocked) => {
             bail!("the golden run never ends: it {termination}, as it has no terminal, network or other process")
         }
-        Termination::Hang(HangReason::Output) => {
+        ProgramTermination::Hang(HangReason::Output) => {
             bail!("the golden run never ends, or writes more than an eighth of the machine's memory")
         }
-        Termination::Hang(HangReason::Memory) => {
+        ProgramTermination::Hang(HangReason::Memory) => {
             bail!("the golden run never ends, or needs more than half the machine's memory")
         }
-        Termination::Hang(HangReason::Processes) => {
+        ProgramTermination::Hang(HangReason::Processes) => {
             bail!("the golden run has thousands of processes and threads at once")
         }
-        Termination::Hang(_) => bail!(
+        ProgramTermination::Hang(_) => bail!(
             "the golden run did not end within {time_limit:?} and half the machine's memory; if it is only slow, raise --golden-timeout"
         ),
-        Termination::Unsupported(what) => bail!(NeedsTimedMode(what)),
+        ProgramTermination::Unsupported(what) => bail!(NeedsTimedMode(what)),
     }
 }

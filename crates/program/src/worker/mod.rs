@@ -19,7 +19,7 @@ use first_run::NeedsTimedMode;
 use linux::process;
 use protocol::{GoldenProfile, WorkerReply, WorkerRequest, WorkerSetup};
 use sandbox::cgroup::Cgroup;
-use sandbox::{HostEnvironment, Sandbox};
+use sandbox::{SandboxFileViewFactory, SandboxHostContext};
 use std::io;
 use std::os::fd::AsFd;
 
@@ -39,7 +39,11 @@ pub fn serve() -> Result<i32> {
         let Err(error) = host.and_then(|host| serve_requests(host, cgroup.take(), first.take(), &mut channel)) else {
             return 0;
         };
-        let reply = match error.chain().next().and_then(|outermost| outermost.downcast_ref::<sandbox::SetupError>()) {
+        let reply = match error
+            .chain()
+            .next()
+            .and_then(|outermost| outermost.downcast_ref::<sandbox::MissingPrerequisiteError>())
+        {
             Some(setup_error) => WorkerReply::NoSandbox(setup_error.clone()),
             None => WorkerReply::Failed(format!("{error:#}")),
         };
@@ -51,7 +55,7 @@ pub fn serve() -> Result<i32> {
 
 /// Chooses the mode and makes the golden runs. `known` is the golden profile, if another worker has made it.
 fn prepare(
-    sandbox: Sandbox,
+    sandbox: SandboxFileViewFactory,
     cgroup: Option<Cgroup>,
     mut setup: WorkerSetup,
     known: Option<GoldenProfile>,
@@ -71,12 +75,12 @@ fn prepare(
 }
 
 fn serve_requests(
-    host: HostEnvironment,
+    host: SandboxHostContext,
     cgroup: Option<Cgroup>,
     first: Option<WorkerRequest>,
     channel: &mut JsonLinesChannel,
 ) -> Result<()> {
-    let sandbox = Sandbox::new(host)?;
+    let sandbox = SandboxFileViewFactory::new(host)?;
     let mut engine = match first {
         Some(WorkerRequest::Prepare { setup, golden, core }) => {
             process::pin_to_core(core)?;

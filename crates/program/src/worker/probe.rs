@@ -3,18 +3,18 @@
 use super::first_run;
 use anyhow::{Result, ensure};
 use linux::privileges;
-use sandbox::Sandbox;
+use sandbox::SandboxFileViewFactory;
 use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::VirtualWallClock;
-use tracer::run::{AdvanceOutcome, ProgramLauncher, Termination};
-use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
-use translator::{FaultSiteFilter, StopCondition, Translator};
+use tracer::run::{ExactRunStopReason, ProgramLauncher, ProgramTermination};
+use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
+use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
 
 /// Runs a traced shell in the sandbox, and fails if that is impossible. Returns a note on each feature that campaigns
 /// have to do without.
-pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
+pub fn probe(mut sandbox: SandboxFileViewFactory) -> Result<Vec<String>> {
     let landlock_note =
         sandbox.landlock_reason().map(|why| format!("it holds only programs that write no files, as {}", why.cause));
     if landlock_note.is_none() {
@@ -34,17 +34,17 @@ pub fn probe(mut sandbox: Sandbox) -> Result<Vec<String>> {
     };
     let exact_mode_note = exact_mode_obstacle().map(|why| format!("every campaign is in timed mode, as {why}"));
     let termination = if exact_mode_note.is_some() {
-        let allowance = ResourceBudget::from_golden(&ResourceUsage::default(), Duration::from_secs(10));
-        AdvanceOutcome::Ended(
-            TimedRun::start(&launcher, VirtualWallClock::Frozen, None, &())?.finish(&allowance, &mut ())?,
+        let allowance = TimedModeHangLimits::from_golden(&TimedRunResourceUsage::default(), Duration::from_secs(10));
+        ExactRunStopReason::Ended(
+            TimedModeRun::start(&launcher, VirtualWallClock::Frozen, None, &())?.finish(&allowance, &mut ())?,
         )
     } else {
         let translator = &mut Translator::new(FaultSiteFilter::default())?;
         let mut template = launcher.start(translator, None)?;
-        template.fork()?.advance(translator, StopCondition::END)?
+        template.fork()?.advance(translator, TranslatorStopCondition::END)?
     };
     ensure!(
-        termination == AdvanceOutcome::Ended(Termination::Exit(0)),
+        termination == ExactRunStopReason::Ended(ProgramTermination::Exit(0)),
         "a trial run in the sandbox went wrong: {termination:?}"
     );
     Ok(landlock_note.into_iter().chain(exact_mode_note).collect())

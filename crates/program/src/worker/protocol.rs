@@ -2,7 +2,7 @@
 //! worker's stdin, and every request gets one reply.
 
 use crate::plan::{CampaignPlan, InjectionRequest};
-use models::CampaignSpec;
+use models::ProgramCampaignSpec;
 use results::{GoldenRunCost, InjectionRecord};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use tracer::kernel::{ContainmentLimits, VirtualCpuid};
 /// Everything that a worker process needs to know to run the program.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkerSetup {
-    pub spec: CampaignSpec,
+    pub spec: ProgramCampaignSpec,
     /// The path of the executable.
     pub program: SerializableOsString,
     /// The program's environment variables, as `NAME=value` strings.
@@ -96,7 +96,7 @@ pub enum WorkerReply {
     /// The worker is ready to inject faults. The plan is empty unless this worker made the golden profile.
     Prepared(Box<(GoldenProfile, CampaignPlan)>),
     /// The worker has injected or replayed a fault.
-    Injected(Box<InjectionReport>),
+    Injected(Box<WorkerInjectionResult>),
     /// The sandbox works. The list describes the features that campaigns have to do without on this machine.
     Probed(Vec<String>),
     /// The gdb session has ended.
@@ -104,12 +104,12 @@ pub enum WorkerReply {
     /// The worker exits because of the error that this message describes.
     Failed(String),
     /// The worker exits because this machine cannot give it a sandbox.
-    NoSandbox(sandbox::SetupError),
+    NoSandbox(sandbox::MissingPrerequisiteError),
 }
 
 /// The result of one fault injection, as a worker process reports it to the coordinator.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct InjectionReport {
+pub struct WorkerInjectionResult {
     /// The results row without its code location, which the coordinator looks up with one cache for all workers.
     pub row: InjectionRecord,
     /// The code location of the fault. For a faulted call, its callers follow, from the innermost outwards.

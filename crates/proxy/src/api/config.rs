@@ -1,6 +1,6 @@
 //! The config file: Toxiproxy's array of proxies, in which each may also have its toxics and rules.
 
-use super::bodies::{self, ProxyRequestBody};
+use super::bodies::{self, ProxyDefinition};
 use super::routes::add_toxic;
 use crate::engine::{ProxyEngineHandle, ProxyRegistry, ProxySpec};
 use anyhow::{Context, Result, ensure};
@@ -14,7 +14,7 @@ const READ_ONLY_KEYS: [&str; 2] = ["traffic", "logger"];
 /// Creates the proxies that the config file at `path` describes, with their toxics and rules.
 pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     let text = input::read_text(path, MAX_CONFIG_MIB)?;
-    let entries: Vec<ProxyRequestBody> =
+    let entries: Vec<ProxyDefinition> =
         bodies::parse(text.as_bytes()).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.into_iter().enumerate() {
         entry.validate(&format!(" at proxy {}", index + 1))?;
@@ -24,7 +24,7 @@ pub async fn load(path: &Path, engine: &ProxyEngineHandle) -> Result<()> {
     Ok(())
 }
 
-async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Result<()> {
+async fn create_proxy(entry: ProxyDefinition, engine: &ProxyEngineHandle) -> Result<()> {
     let spec = entry.to_spec()?;
     let has_port = spec.upstream.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     ensure!(has_port, "the upstream {} has no port; write it as in localhost:6379", spec.upstream);
@@ -35,7 +35,7 @@ async fn create_proxy(entry: ProxyRequestBody, engine: &ProxyEngineHandle) -> Re
 }
 
 /// Creates a proxy with its toxics and rules, on the engine's thread.
-fn create_with_faults(proxies: &mut ProxyRegistry, spec: ProxySpec, entry: &ProxyRequestBody) -> Result<()> {
+fn create_with_faults(proxies: &mut ProxyRegistry, spec: ProxySpec, entry: &ProxyDefinition) -> Result<()> {
     proxies.create(spec, entry.enabled.unwrap_or(true))?;
     for toxic in &entry.toxics {
         add_toxic::<anyhow::Error>(proxies, &entry.name, toxic.to_string().as_bytes())?;

@@ -1,16 +1,16 @@
 //! The counters behind `GET /metrics`, in Prometheus's text format. The two byte counters have Toxiproxy's names and
 //! labels.
 
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::engine::ProxyRegistry;
-use crate::rules::RuleHitCounts;
+use crate::rules::ProxyRuleHitCounts;
 use crate::stats::ProxyTrafficStats;
 use std::fmt::Write;
 
 /// A Prometheus counter: its name, its help text, and the function that reads its value from a `T`.
 type PrometheusCounter<T> = (&'static str, &'static str, fn(T) -> u64);
 
-const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, StreamDirection)>; 2] = [
+const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, ProxyStreamDirection)>; 2] = [
     ("received_bytes", "Bytes read.", |(traffic, direction)| traffic.received[direction]),
     ("sent_bytes", "Bytes written.", |(traffic, direction)| traffic.sent[direction]),
 ];
@@ -24,7 +24,7 @@ const PROXY_COUNTERS: [PrometheusCounter<ProxyTrafficStats>; 6] = [
     ("lost_datagrams", "Datagrams that were lost though no fault asked for it.", |traffic| traffic.lost_datagrams),
 ];
 
-const RULE_COUNTERS: [PrometheusCounter<RuleHitCounts>; 3] = [
+const RULE_COUNTERS: [PrometheusCounter<ProxyRuleHitCounts>; 3] = [
     ("matched", "Messages that fitted the rule.", |counts| counts.matched),
     ("hits", "Messages to which the rule's action was done.", |counts| counts.hits),
     ("missed", "Messages that the rule chose and could not act on.", |counts| counts.missed),
@@ -55,7 +55,7 @@ pub fn render(proxies: &ProxyRegistry) -> String {
     for proxy in proxies.iter() {
         let name = ("proxy", &*proxy.spec.name);
         let listener = proxy.spec.listen.to_string();
-        for direction in StreamDirection::BOTH {
+        for direction in ProxyStreamDirection::BOTH {
             let pairs = [
                 ("direction", direction.stream_name()),
                 ("listener", &listener),

@@ -5,8 +5,8 @@ pub mod config;
 mod metrics;
 mod routes;
 
-use crate::engine::{HttpApiError, ProxyEngineHandle, ProxyRegistry};
-use bodies::ProxyRequestBody;
+use crate::engine::{ProxyApiError, ProxyEngineHandle, ProxyRegistry};
+use bodies::ProxyDefinition;
 use routes::*;
 use serde_json::json;
 use web::{HttpRequest, HttpResponse};
@@ -16,7 +16,7 @@ const TOXIPROXY_VERSION: &str = "2.12.0";
 
 /// Answers one API request. An error becomes the JSON body that Toxiproxy would send.
 pub async fn handle_request(engine: &ProxyEngineHandle, request: HttpRequest) -> HttpResponse {
-    route(engine, request).await.unwrap_or_else(|HttpApiError { status, text }| {
+    route(engine, request).await.unwrap_or_else(|ProxyApiError { status, text }| {
         HttpResponse::text(status, format!("{}\n", json!({ "error": text, "status": status })))
     })
 }
@@ -27,13 +27,13 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
     let path: Vec<_> = request.path.iter().map(String::as_str).collect();
     match (&*request.method, &*path) {
         ("POST", ["proxies"]) => {
-            let body: ProxyRequestBody = bodies::parse(&request.body)?;
+            let body: ProxyDefinition = bodies::parse(&request.body)?;
             let spec = body.validate_create_request("").and_then(|()| body.to_spec())?;
             engine.call(move |proxies| create_proxy(proxies, spec, &body)).await
         }
         ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
             let name = name.to_string();
-            let body = bodies::parse::<ProxyRequestBody>(&request.body).map_err(HttpApiError::from);
+            let body = bodies::parse::<ProxyDefinition>(&request.body).map_err(ProxyApiError::from);
             let change = body.and_then(|body| Ok((body.listen_address()?, body)));
             let change = move |proxies: &mut ProxyRegistry| {
                 let (listen, body) = proxies.get(&name).and(change)?;
@@ -42,11 +42,11 @@ async fn route(engine: &ProxyEngineHandle, request: HttpRequest) -> ApiResult {
             engine.call(change).await
         }
         ("POST", ["populate"]) => {
-            let entry = |(index, body): (usize, ProxyRequestBody)| {
+            let entry = |(index, body): (usize, ProxyDefinition)| {
                 body.validate_create_request(&format!(" at proxy {}", index + 1))?;
                 Ok((body.to_spec()?, body.enabled.unwrap_or(true)))
             };
-            let bodies = bodies::parse::<Vec<ProxyRequestBody>>(&request.body).map_err(HttpApiError::from);
+            let bodies = bodies::parse::<Vec<ProxyDefinition>>(&request.body).map_err(ProxyApiError::from);
             match bodies.and_then(|bodies| bodies.into_iter().enumerate().map(entry).collect()) {
                 Ok(entries) => engine.call(|proxies| Ok(populate(proxies, entries))).await,
                 Err(api_error) => Ok(populate_response(Vec::new(), Err(api_error))),

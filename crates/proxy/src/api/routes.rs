@@ -1,9 +1,9 @@
 //! The handlers of the API's routes, and the JSON in their responses. They run on the engine's thread.
 
 use super::bodies;
-use super::bodies::{MalformedBody, ProxyRequestBody, ToxicRequestBody};
-use crate::direction::StreamDirection;
-use crate::engine::{HttpApiError, ProxyInstance, ProxyRegistry, ProxySpec};
+use super::bodies::{MalformedProxyApiBodyError, ProxyDefinition, ToxicRequestBody};
+use crate::direction::ProxyStreamDirection;
+use crate::engine::{ProxyApiError, ProxyInstance, ProxyRegistry, ProxySpec};
 use crate::rules::MessageFaultRule;
 use crate::toxics::ToxicConfig;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use web::HttpResponse;
 
 /// The response to an API request, or the error to send in its place.
-pub type ApiResult = Result<HttpResponse, HttpApiError>;
+pub type ApiResult = Result<HttpResponse, ProxyApiError>;
 
 /// Returns a rule's settings and counters as JSON.
 pub fn describe_rule(rule: &MessageFaultRule) -> Value {
@@ -30,7 +30,7 @@ pub fn describe_rules(proxy: &ProxyInstance) -> Value {
 /// Returns a proxy's toxics as JSON, with the upstream ones first.
 pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
     let toxics_in = |direction| proxy.toxics.iter().filter(move |toxic| toxic.direction == direction);
-    StreamDirection::BOTH.into_iter().flat_map(toxics_in).map(ToxicConfig::to_json).collect()
+    ProxyStreamDirection::BOTH.into_iter().flat_map(toxics_in).map(ToxicConfig::to_json).collect()
 }
 
 /// Returns a proxy as JSON. A proxy without a protocol has exactly the keys that it has in Toxiproxy.
@@ -48,7 +48,7 @@ pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     description
 }
 
-pub fn create_proxy(proxies: &mut ProxyRegistry, spec: ProxySpec, body: &ProxyRequestBody) -> ApiResult {
+pub fn create_proxy(proxies: &mut ProxyRegistry, spec: ProxySpec, body: &ProxyDefinition) -> ApiResult {
     proxies.create(spec, body.enabled.unwrap_or(true))?;
     Ok(HttpResponse::json(201, describe_proxy(proxies.get(&body.name)?)))
 }
@@ -57,14 +57,17 @@ pub fn update_proxy(
     proxies: &mut ProxyRegistry,
     name: &str,
     listen: Option<SocketAddr>,
-    body: ProxyRequestBody,
+    body: ProxyDefinition,
 ) -> ApiResult {
     let proxy = proxies.get(name)?;
     let mut spec = proxy.spec.clone();
     let is_enabled = body.enabled.unwrap_or(proxy.listener.is_some());
     body.validate_no_rules()?;
     if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
-        return Err(HttpApiError::new(400, "a proxy's protocol cannot be changed; delete the proxy and make it again"));
+        return Err(ProxyApiError::new(
+            400,
+            "a proxy's protocol cannot be changed; delete the proxy and make it again",
+        ));
     }
     spec.listen = listen.unwrap_or(spec.listen);
     spec.upstream = body.upstream.unwrap_or(spec.upstream);
@@ -89,34 +92,36 @@ pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) ->
 }
 
 /// Builds the response to `POST /populate`, which lists the proxies that were handled even after an error.
-pub fn populate_response(done: Vec<Value>, result: Result<(), HttpApiError>) -> HttpResponse {
+pub fn populate_response(done: Vec<Value>, result: Result<(), ProxyApiError>) -> HttpResponse {
     let done = Some(done).filter(|done| !done.is_empty());
     match result {
         Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
-        Err(HttpApiError { status, text }) => {
+        Err(ProxyApiError { status, text }) => {
             HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))
         }
     }
 }
 
-pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, HttpApiError> {
-    toxics.iter().position(|toxic| toxic.name == name).ok_or(HttpApiError::new(404, "toxic not found"))
+pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, ProxyApiError> {
+    toxics.iter().position(|toxic| toxic.name == name).ok_or(ProxyApiError::new(404, "toxic not found"))
 }
 
 /// Adds a toxic to a proxy. The error type is the caller's, since the config file's loader words its errors differently.
 pub fn add_toxic<E>(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> Result<HttpResponse, E>
 where
-    E: From<HttpApiError> + From<MalformedBody>,
+    E: From<ProxyApiError> + From<MalformedProxyApiBodyError>,
 {
     proxies.change_toxics(name, |toxics, spec| {
         let body: ToxicRequestBody = bodies::parse(body)?;
         let toxic = body.to_toxic()?;
         if toxic_index(toxics, &toxic.name).is_ok() {
-            return Err(HttpApiError::new(409, "toxic already exists").into());
+            return Err(ProxyApiError::new(409, "toxic already exists").into());
         } else if spec.is_udp() && toxic.kind.is_tcp_only() {
-            return Err(
-                HttpApiError::new(400, format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name())).into()
-            );
+            return Err(ProxyApiError::new(
+                400,
+                format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name()),
+            )
+            .into());
         }
         Ok(HttpResponse::json(200, toxics.push_mut(body.apply_to(toxic)?).to_json()))
     })

@@ -1,6 +1,6 @@
 //! The trait that every codec implements, and the limits that they share.
 
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 
 /// The most bytes that are buffered for one frame, or for a message that is to be duplicated or reordered.
@@ -42,25 +42,25 @@ impl InjectedErrorReply<'_> {
 /// A parser and writer for one protocol on one connection. It does no I/O.
 pub trait ProtocolCodec {
     /// Parses the frame at the start of `input`, which is not empty.
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError>;
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError>;
 
     /// Forwards a frame. Until [`Self::enable_rewriting`] is called, this must write `bytes` unchanged.
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     );
 
     /// Notes that a frame will not be forwarded.
-    fn discard(&mut self, _: StreamDirection, _: &ProtocolFrame, _bytes: &[u8], _: &mut CodecOutputBuffers) {}
+    fn discard(&mut self, _: ProxyStreamDirection, _: &ProtocolFrame, _bytes: &[u8], _: &mut CodecOutputBuffers) {}
 
     /// Handles one frame of a message that is to be turned into an error. A request is either answered here, or
     /// replaced by a harmless placeholder whose reply is then passed here too.
     fn inject_error(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         failure: InjectedErrorReply,
@@ -70,7 +70,7 @@ pub trait ProtocolCodec {
     /// Writes a made-up message ahead of the message that `frame` begins.
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         text: Option<&str>,

@@ -2,7 +2,7 @@
 //! datagrams can be handled as a byte stream.
 
 use super::codec::{CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, ProtocolCodec};
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::new_match_fields;
 
@@ -32,7 +32,7 @@ pub fn split_datagrams(mut stream: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 impl ProtocolCodec for DatagramCodec {
-    fn read(&mut self, _: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read(&mut self, _: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let datagram = split_datagrams(input).next().ok_or(FrameParseError::Incomplete)?;
         let length = LENGTH_PREFIX_LEN + datagram.len();
         self.count = self.count.checked_add(1).unwrap_or(1);
@@ -40,14 +40,20 @@ impl ProtocolCodec for DatagramCodec {
         Ok(ProtocolFrame { lane: self.count, payload: LENGTH_PREFIX_LEN..length, ..frame })
     }
 
-    fn write(&mut self, direction: StreamDirection, _: &ProtocolFrame, bytes: &[u8], output: &mut CodecOutputBuffers) {
+    fn write(
+        &mut self,
+        direction: ProxyStreamDirection,
+        _: &ProtocolFrame,
+        bytes: &[u8],
+        output: &mut CodecOutputBuffers,
+    ) {
         output[direction].extend(bytes);
     }
 
     /// Does nothing, since validation refuses `error` rules for UDP.
     fn inject_error(
         &mut self,
-        _: StreamDirection,
+        _: ProxyStreamDirection,
         _: &ProtocolFrame,
         _: &[u8],
         _: InjectedErrorReply,
@@ -57,7 +63,7 @@ impl ProtocolCodec for DatagramCodec {
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         _: &ProtocolFrame,
         _: &[u8],
         text: Option<&str>,

@@ -4,7 +4,7 @@ use super::codec::{
     CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, MAX_PENDING_REQUESTS, ProtocolCodec,
     ensure_parsable,
 };
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::new_match_fields;
 use rustc_hash::FxHashMap;
@@ -198,7 +198,7 @@ impl GiopCodec {
 }
 
 impl ProtocolCodec for GiopCodec {
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(input.iter().zip(b"GIOP\x01").all(|(given, wanted)| given == wanted))?;
         let header = input.get(..HEADER_LEN).ok_or(FrameParseError::Incomplete)?;
         let size =
@@ -209,12 +209,14 @@ impl ProtocolCodec for GiopCodec {
         let message_lane = CdrReader { message, offset: HEADER_LEN }.read_u32().map_or(0, |id| lane_for(message, id));
         let mut frame = ProtocolFrame::control(message.len());
         match (direction, message[TYPE_AT]) {
-            (StreamDirection::In, REQUEST) | (StreamDirection::Out, REPLY) => frame = self.read_first_frame(message)?,
+            (ProxyStreamDirection::In, REQUEST) | (ProxyStreamDirection::Out, REPLY) => {
+                frame = self.read_first_frame(message)?
+            }
             (_, FRAGMENT) => {
                 frame.exchange = self.fragmented[direction].remove(&message_lane);
                 frame.lane = if frame.exchange.is_some() { message_lane } else { 0 };
             }
-            (StreamDirection::In, CANCEL) => frame.lane = message_lane,
+            (ProxyStreamDirection::In, CANCEL) => frame.lane = message_lane,
             _ => {}
         }
         frame.is_last = message[FLAGS_AT] & MORE_FRAGMENTS == 0;
@@ -230,14 +232,14 @@ impl ProtocolCodec for GiopCodec {
 
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
         let start = output[direction].len();
         output[direction].extend(bytes);
-        let Some(exchange) = frame.exchange.as_ref().filter(|_| direction == StreamDirection::In) else { return };
+        let Some(exchange) = frame.exchange.as_ref().filter(|_| direction == ProxyStreamDirection::In) else { return };
         let head = frame.is_first.then(|| parse_header(bytes)).flatten();
         if exchange.is_synthetic {
             self.synthetic_count = self.synthetic_count.wrapping_add(frame.is_first.into());
@@ -253,7 +255,7 @@ impl ProtocolCodec for GiopCodec {
 
     fn inject_error(
         &mut self,
-        _: StreamDirection,
+        _: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         failure: InjectedErrorReply,
@@ -264,12 +266,12 @@ impl ProtocolCodec for GiopCodec {
         let completion = if failure.has_server_acted { COMPLETED_MAYBE } else { COMPLETED_NO };
         let reply =
             GiopMessageWriter::reply(bytes, head.id, SYSTEM_EXCEPTION).put_string(&name).put_u32(0).put_u32(completion);
-        output[StreamDirection::Out].extend(reply.finish());
+        output[ProxyStreamDirection::Out].extend(reply.finish());
     }
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         _: &ProtocolFrame,
         bytes: &[u8],
         text: Option<&str>,
@@ -277,7 +279,7 @@ impl ProtocolCodec for GiopCodec {
     ) {
         self.synthetic_count = self.synthetic_count.wrapping_add(1);
         let id = self.synthetic_id();
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             return output[direction].extend(GiopMessageWriter::reply(bytes, id, NO_EXCEPTION).finish());
         }
         let target = &bytes[parse_header(bytes).unwrap_or_default().target];

@@ -4,7 +4,7 @@ use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
     MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,
 };
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::new_match_fields;
 use crate::status_codes::parse_http_status;
@@ -201,7 +201,7 @@ impl Http1Codec {
 
     fn flush_local_replies(&mut self, output: &mut CodecOutputBuffers) {
         while let Some((_, bytes)) = self.local_replies.pop_front_if(|(after, _)| *after <= self.replies_ended) {
-            output[StreamDirection::Out].extend(bytes);
+            output[ProxyStreamDirection::Out].extend(bytes);
         }
     }
 
@@ -212,12 +212,12 @@ impl Http1Codec {
 }
 
 impl ProtocolCodec for Http1Codec {
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(!self.is_tunnel)?;
         let (mut frame, next) = match &self.partial_messages[direction] {
             Some((exchange, body)) => read_body(*body, input)
                 .map(|(frame, next)| (ProtocolFrame { exchange: Some(exchange.clone()), ..frame }, next)),
-            None if direction == StreamDirection::In => self.read_request(input),
+            None if direction == ProxyStreamDirection::In => self.read_request(input),
             None => self.read_response(input),
         }?;
         frame.is_last = next == HttpBodyParseState::Done && frame.exchange.is_some();
@@ -228,26 +228,28 @@ impl ProtocolCodec for Http1Codec {
 
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
         output[direction].extend(bytes);
         match &frame.exchange {
-            Some(exchange) if direction == StreamDirection::In && frame.is_first => self.expect_reply(exchange.clone()),
+            Some(exchange) if direction == ProxyStreamDirection::In && frame.is_first => {
+                self.expect_reply(exchange.clone())
+            }
             _ => self.discard(direction, frame, bytes, output),
         }
     }
 
     fn discard(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         _: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out && frame.is_last && !frame.is_synthetic() {
+        if direction == ProxyStreamDirection::Out && frame.is_last && !frame.is_synthetic() {
             self.replies_ended += 1;
             self.flush_local_replies(output);
         }
@@ -255,7 +257,7 @@ impl ProtocolCodec for Http1Codec {
 
     fn inject_error(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         failure: InjectedErrorReply,
@@ -266,16 +268,16 @@ impl ProtocolCodec for Http1Codec {
             build_response(failure.code.and_then(parse_http_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags)
         };
         match direction {
-            StreamDirection::In if frame.is_last => {
+            ProxyStreamDirection::In if frame.is_last => {
                 self.is_closing |= codec_flags & CLOSES_CONNECTION != 0;
                 self.queue_local_reply(error(), output)
             }
             // Without `100 Continue` the client might or might not send its body, and the start of its next request
             // could not be found.
-            StreamDirection::In if frame.is_first && codec_flags & AWAITS_CONTINUE != 0 => {
+            ProxyStreamDirection::In if frame.is_first && codec_flags & AWAITS_CONTINUE != 0 => {
                 self.queue_local_reply(b"HTTP/1.1 100 Continue\r\n\r\n".into(), output)
             }
-            StreamDirection::Out if frame.is_first => output[direction].extend(error()),
+            ProxyStreamDirection::Out if frame.is_first => output[direction].extend(error()),
             _ => {}
         }
         self.discard(direction, frame, bytes, output);
@@ -283,13 +285,13 @@ impl ProtocolCodec for Http1Codec {
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         _: &ProtocolFrame,
         bytes: &[u8],
         text: Option<&str>,
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             return output[direction].extend(build_response(200, text.unwrap_or(DEFAULT_ERROR_TEXT), 0));
         }
         let mut headers = [EMPTY_HEADER; MAX_HEADERS];

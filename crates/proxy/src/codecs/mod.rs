@@ -16,13 +16,13 @@ mod redis;
 pub use codec::{CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, ProtocolCodec};
 pub use datagram::{split_datagrams, wrap_datagram};
 
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::protocol::ProxyProtocol;
 
 /// Creates the codec for a new connection. Returns `None` until the connection's first bytes are enough to choose one.
 pub fn detect_codec(
     protocol: ProxyProtocol,
-    direction: StreamDirection,
+    direction: ProxyStreamDirection,
     first: &[u8],
 ) -> Option<Box<dyn ProtocolCodec>> {
     Some(match protocol {

@@ -4,7 +4,7 @@ use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
     ensure_parsable,
 };
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::{RuleMatchFields, new_match_fields};
 use std::collections::VecDeque;
@@ -95,7 +95,7 @@ fn encode_command(command: &str) -> Vec<u8> {
 
 impl RespParseState {
     /// Reads as much of the message as there is. In a command, only the last argument is payload.
-    fn advance(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn advance(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let mut frame = ProtocolFrame::default();
         while frame.length < input.len() && self.values_left + self.bytes_left > 0 {
             let at = frame.length;
@@ -105,7 +105,7 @@ impl RespParseState {
                 Err(stop) if at == 0 => return Err(stop),
                 Err(_) => break,
             };
-            if frame.payload.is_empty() && (direction == StreamDirection::Out || self.values_left == 0) {
+            if frame.payload.is_empty() && (direction == ProxyStreamDirection::Out || self.values_left == 0) {
                 frame.payload = at + payload.start..at + payload.end;
             }
             frame.length += used;
@@ -195,11 +195,11 @@ impl RedisCodec {
 }
 
 impl ProtocolCodec for RedisCodec {
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         let is_first = self.partial_messages[direction].is_none();
         let mut progress = match self.partial_messages[direction].clone() {
             Some(progress) => progress,
-            None if direction == StreamDirection::In => {
+            None if direction == ProxyStreamDirection::In => {
                 ensure_parsable(!self.is_unpaired && self.pending.len() < MAX_PENDING_REQUESTS)?;
                 if input[0] != b'*' {
                     return self.read_inline(input);
@@ -218,27 +218,29 @@ impl ProtocolCodec for RedisCodec {
 
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
         output[direction].extend(bytes);
-        if let Some(exchange) = frame.exchange.as_ref().filter(|_| direction == StreamDirection::In && frame.is_first) {
+        if let Some(exchange) =
+            frame.exchange.as_ref().filter(|_| direction == ProxyStreamDirection::In && frame.is_first)
+        {
             self.expect_reply(exchange.clone());
         }
     }
 
     fn inject_error(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         _: &[u8],
         failure: InjectedErrorReply,
         output: &mut CodecOutputBuffers,
     ) {
         let Some(exchange) = frame.exchange.as_ref().filter(|_| frame.is_first) else { return };
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             return output[direction]
                 .extend(format!("-{} {}\r\n", failure.code.unwrap_or("ERR"), failure.text()).bytes());
         }
@@ -249,13 +251,13 @@ impl ProtocolCodec for RedisCodec {
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         _: &ProtocolFrame,
         _: &[u8],
         text: Option<&str>,
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             return output[direction].extend(format!("+{}\r\n", text.unwrap_or(DEFAULT_ERROR_TEXT)).bytes());
         }
         output[direction].extend(encode_command(text.unwrap_or("ECHO faultload")));

@@ -4,21 +4,21 @@ use std::fmt;
 
 /// A refused request to the proxy, with the HTTP status that Toxiproxy gives in the same case.
 #[derive(Debug)]
-pub struct HttpApiError {
+pub struct ProxyApiError {
     pub status: u16,
     pub text: String,
 }
 
-impl HttpApiError {
+impl ProxyApiError {
     pub fn new(status: u16, text: impl fmt::Display) -> Self {
         Self { status, text: format!("{text:#}") }
     }
 }
 
-impl fmt::Display for HttpApiError {
+impl fmt::Display for ProxyApiError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         self.text.fmt(output)
     }
 }
 
-impl std::error::Error for HttpApiError {}
+impl std::error::Error for ProxyApiError {}

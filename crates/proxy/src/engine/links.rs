@@ -3,10 +3,10 @@
 
 use super::instance::ProxyListenSocket;
 use super::pipeline::ConnectionFaultPipeline;
-use super::registry::{ProxyClientLink, ProxyLinkTransport, ProxyRegistry};
-use super::resources::NextConnectionAction;
+use super::registry::{ProxiedClientConnection, ProxyLinkTransport, ProxyRegistry};
+use super::resources::NextProxyLinkAction;
 use super::{tcp, udp};
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use mio::event::Event;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -52,7 +52,7 @@ impl ProxyRegistry {
     }
 
     fn open_tcp_link(&mut self, proxy: usize, mut client: mio::net::TcpStream, peer: SocketAddr) {
-        if self.resources.register(&mut client, self.links.vacant_key(), StreamDirection::In).is_ok() {
+        if self.resources.register(&mut client, self.links.vacant_key(), ProxyStreamDirection::In).is_ok() {
             let pipeline = ConnectionFaultPipeline::new(&mut self.entries[proxy], peer.ip(), Instant::now());
             self.add_link(proxy, ProxyLinkTransport::Tcp(tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline)));
         }
@@ -74,7 +74,7 @@ impl ProxyRegistry {
         if let Some(&key) = proxy.sessions.get(&peer)
             && let ProxyLinkTransport::Udp(session) = &mut self.links[key].transport
         {
-            session.handle_datagram(StreamDirection::In, &self.resources.buffer[..length], proxy);
+            session.handle_datagram(ProxyStreamDirection::In, &self.resources.buffer[..length], proxy);
             self.resources.ready_links.push(key);
         }
     }
@@ -84,7 +84,7 @@ impl ProxyRegistry {
         self.resources.links_created += 1;
         let serial = self.resources.links_created;
         let upstream = self.entries[proxy].spec.upstream.clone();
-        let key = self.links.insert(ProxyClientLink { proxy, serial, timer: None, transport });
+        let key = self.links.insert(ProxiedClientConnection { proxy, serial, timer: None, transport });
         if let Ok(address) = upstream.parse() {
             return self.dial(key, serial, vec![address]);
         }
@@ -111,8 +111,10 @@ impl ProxyRegistry {
     }
 
     /// Notes that one of a link's sockets is ready, and queues the link for its turn.
-    pub(super) fn record_event(&mut self, key: usize, direction: StreamDirection, event: &Event) {
-        if let Some(ProxyClientLink { transport: ProxyLinkTransport::Tcp(connection), .. }) = self.links.get_mut(key) {
+    pub(super) fn record_event(&mut self, key: usize, direction: ProxyStreamDirection, event: &Event) {
+        if let Some(ProxiedClientConnection { transport: ProxyLinkTransport::Tcp(connection), .. }) =
+            self.links.get_mut(key)
+        {
             connection.record_event(direction, event);
         }
         self.resources.ready_links.push(key);
@@ -131,11 +133,11 @@ impl ProxyRegistry {
         self.apply_link_action(key, next);
     }
 
-    fn apply_link_action(&mut self, key: usize, next: NextConnectionAction) {
+    fn apply_link_action(&mut self, key: usize, next: NextProxyLinkAction) {
         match next {
-            NextConnectionAction::WaitForEvent => {}
-            NextConnectionAction::ServeAgain => self.resources.ready_links.push(key),
-            NextConnectionAction::Close => self.close_link(key),
+            NextProxyLinkAction::WaitForEvent => {}
+            NextProxyLinkAction::ServeAgain => self.resources.ready_links.push(key),
+            NextProxyLinkAction::Close => self.close_link(key),
         }
     }
 

@@ -15,7 +15,7 @@ mod tcp;
 mod timers;
 mod udp;
 
-pub use error::HttpApiError;
+pub use error::ProxyApiError;
 pub use instance::{ProxyInstance, ProxySpec};
 pub use registry::{ProxyEngineHandle, ProxyRegistry};
 
@@ -23,7 +23,7 @@ use anyhow::{Context, Result};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Waker};
 use registry::ProxyEngineTask;
-use resources::{EventLoopResources, EventSource, WAKER_TOKEN};
+use resources::{ProxyEpollSource, ProxyEventLoopResources, WAKER_TOKEN};
 use slab::Slab;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
@@ -46,7 +46,7 @@ impl ProxyEngineHandle {
         let engine = Self { tasks, waker };
         let handle = engine.clone();
         let run = move || {
-            let resources = EventLoopResources::new(registry, timers);
+            let resources = ProxyEventLoopResources::new(registry, timers);
             let proxies = ProxyRegistry { entries: Slab::new(), links: Slab::new(), engine: handle, resources, seed };
             let Err(error) = proxies.run(poll, inbox);
             eprintln!("faultload: the proxy cannot wait for its sockets: {error}");
@@ -69,10 +69,10 @@ impl ProxyRegistry {
             }
             // Every event is recorded before any link is served. Serving may close a link and free its key for another.
             for event in &events {
-                match EventSource::from_token(event.token()) {
-                    EventSource::Link(link, direction) => self.record_event(link, direction, event),
-                    EventSource::Listener(proxy) => self.resources.schedule_accept(proxy, Duration::ZERO),
-                    EventSource::Waker => {}
+                match ProxyEpollSource::from_token(event.token()) {
+                    ProxyEpollSource::Link(link, direction) => self.record_event(link, direction, event),
+                    ProxyEpollSource::Listener(proxy) => self.resources.schedule_accept(proxy, Duration::ZERO),
+                    ProxyEpollSource::Waker => {}
                 }
             }
             let now = Instant::now();

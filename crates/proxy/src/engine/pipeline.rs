@@ -3,10 +3,10 @@
 
 use super::instance::ProxyInstance;
 use crate::codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, split_datagrams, wrap_datagram};
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::interceptor::{InterceptorContext, MessageInterceptor};
 use crate::protocol::ProxyProtocol;
-use crate::toxics::{ByteStreamEvent, ToxicChain};
+use crate::toxics::{ToxicChain, ToxicStreamEvent};
 use bytes::Bytes;
 use std::net::IpAddr;
 use std::time::Instant;
@@ -21,7 +21,7 @@ pub struct ConnectionFaultPipeline {
     interceptor: Option<Box<MessageInterceptor>>,
     pub chains: PerDirection<ToxicChain>,
     /// The EOF or reset of each sender, held back until the interceptor has released that sender's last messages.
-    pending_ends: PerDirection<Option<ByteStreamEvent>>,
+    pending_ends: PerDirection<Option<ToxicStreamEvent>>,
     /// When the pipeline next has something to release.
     pub next_due: Option<Instant>,
 }
@@ -43,19 +43,19 @@ impl ConnectionFaultPipeline {
 
     /// Updates both chains to match the proxy's current toxics.
     pub fn sync_toxics(&mut self, proxy: &ProxyInstance, now: Instant) {
-        for direction in StreamDirection::BOTH {
+        for direction in ProxyStreamDirection::BOTH {
             let toxics = proxy.toxics.iter().filter(|toxic| toxic.direction == direction);
             self.chains[direction].set_toxics(toxics, proxy.seed, self.connection_number, now);
         }
     }
 
     /// Returns whether bytes in this direction can bypass the pipeline, because no rule or toxic has to see them.
-    pub fn is_passthrough(&self, direction: StreamDirection) -> bool {
+    pub fn is_passthrough(&self, direction: ProxyStreamDirection) -> bool {
         self.interceptor.is_none() && self.chains[direction].is_passthrough()
     }
 
     /// Returns whether more may be read in this direction. This is how backpressure reaches the sender.
-    pub fn has_capacity(&self, direction: StreamDirection) -> bool {
+    pub fn has_capacity(&self, direction: ProxyStreamDirection) -> bool {
         // A request can make the proxy itself reply. Only those replies can pile up beyond the size of the largest
         // frame.
         let can_answer = || self.chains[direction.opposite()].backlog() < 3 * MAX_BUFFERED_BYTES;
@@ -67,9 +67,9 @@ impl ConnectionFaultPipeline {
     }
 
     /// Passes newly read bytes, or one datagram, into the pipeline.
-    pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], proxy: &mut ProxyInstance, now: Instant) {
+    pub fn feed(&mut self, direction: ProxyStreamDirection, bytes: &[u8], proxy: &mut ProxyInstance, now: Instant) {
         match proxy.spec.protocol {
-            None => self.chains[direction].push(ByteStreamEvent::Data(Bytes::copy_from_slice(bytes)), now),
+            None => self.chains[direction].push(ToxicStreamEvent::Data(Bytes::copy_from_slice(bytes)), now),
             Some(ProxyProtocol::Datagram) => self.run_interceptor(proxy, now, |interceptor, context| {
                 interceptor.feed(direction, &wrap_datagram(bytes), context)
             }),
@@ -82,8 +82,8 @@ impl ConnectionFaultPipeline {
     /// Records that the sender in this direction has closed or reset its connection.
     pub fn end(
         &mut self,
-        direction: StreamDirection,
-        ending: ByteStreamEvent,
+        direction: ProxyStreamDirection,
+        ending: ToxicStreamEvent,
         proxy: &mut ProxyInstance,
         now: Instant,
     ) {
@@ -95,8 +95,8 @@ impl ConnectionFaultPipeline {
     pub fn advance(&mut self, proxy: &mut ProxyInstance, now: Instant) {
         self.run_interceptor(proxy, now, MessageInterceptor::advance);
         self.next_due = self.interceptor.as_ref().and_then(|interceptor| interceptor.next_due());
-        for direction in StreamDirection::BOTH {
-            let is_drained = |_: &mut ByteStreamEvent| {
+        for direction in ProxyStreamDirection::BOTH {
+            let is_drained = |_: &mut ToxicStreamEvent| {
                 self.interceptor.as_ref().is_none_or(|interceptor| interceptor.is_drained(direction))
             };
             if let Some(ending) = self.pending_ends[direction].take_if(is_drained) {
@@ -124,14 +124,14 @@ impl ConnectionFaultPipeline {
         for (chain, bytes) in self.chains.0.iter_mut().zip(output.0).filter(|(_, bytes)| !bytes.is_empty()) {
             if proxy.spec.is_udp() {
                 for datagram in split_datagrams(&bytes) {
-                    chain.push(ByteStreamEvent::Data(Bytes::copy_from_slice(datagram)), now);
+                    chain.push(ToxicStreamEvent::Data(Bytes::copy_from_slice(datagram)), now);
                 }
             } else {
-                chain.push(ByteStreamEvent::Data(bytes.into()), now);
+                chain.push(ToxicStreamEvent::Data(bytes.into()), now);
             }
         }
         if interceptor.must_close && !was_closed {
-            self.chains[StreamDirection::Out].push(ByteStreamEvent::Close, now);
+            self.chains[ProxyStreamDirection::Out].push(ToxicStreamEvent::Close, now);
         }
     }
 }

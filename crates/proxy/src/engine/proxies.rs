@@ -1,11 +1,11 @@
 //! The operations on proxies: creating, changing and deleting them, and editing their toxics and rules.
 
-use super::error::HttpApiError;
+use super::error::ProxyApiError;
 use super::instance::{ProxyInstance, ProxyListenSocket, ProxySpec};
 use super::registry::ProxyRegistry;
 use super::resources::listener_token;
 use super::tcp;
-use crate::rules::{MessageFaultRule, MessageRuleSpec, RuleHitCounts};
+use crate::rules::{MessageFaultRule, MessageRuleSpec, ProxyRuleHitCounts};
 use crate::stats::ProxyTrafficStats;
 use crate::toxics::ToxicConfig;
 use mio::Interest;
@@ -35,24 +35,24 @@ impl ProxyRegistry {
         self.entries.iter().map(|(_, proxy)| proxy)
     }
 
-    fn find_key(&self, name: &str) -> Result<usize, HttpApiError> {
+    fn find_key(&self, name: &str) -> Result<usize, ProxyApiError> {
         let found = self.entries.iter().find(|(_, proxy)| proxy.spec.name == name);
-        found.map(|(key, _)| key).ok_or(HttpApiError::new(404, "proxy not found"))
+        found.map(|(key, _)| key).ok_or(ProxyApiError::new(404, "proxy not found"))
     }
 
-    pub(crate) fn get(&self, name: &str) -> Result<&ProxyInstance, HttpApiError> {
+    pub(crate) fn get(&self, name: &str) -> Result<&ProxyInstance, ProxyApiError> {
         Ok(&self.entries[self.find_key(name)?])
     }
 
     /// Returns the traffic counters of the named proxy.
-    pub fn traffic(&self, name: &str) -> Result<ProxyTrafficStats, HttpApiError> {
+    pub fn traffic(&self, name: &str) -> Result<ProxyTrafficStats, ProxyApiError> {
         Ok(self.get(name)?.traffic)
     }
 
     /// Adds a proxy, which starts to listen at once if it is enabled.
-    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
+    pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), ProxyApiError> {
         if self.find_key(&spec.name).is_ok() {
-            return Err(HttpApiError::new(409, "proxy already exists"));
+            return Err(ProxyApiError::new(409, "proxy already exists"));
         }
         let key = self.entries.insert(ProxyInstance {
             seed: derive_seed(self.seed, &spec.name),
@@ -71,7 +71,7 @@ impl ProxyRegistry {
     }
 
     /// Replaces a proxy's settings. Changing them, or disabling the proxy, closes its connections.
-    pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), HttpApiError> {
+    pub(crate) fn update(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), ProxyApiError> {
         let key = self.find_key(&spec.name)?;
         if self.entries[key].spec != spec || !is_enabled {
             self.stop_listening(key);
@@ -80,7 +80,7 @@ impl ProxyRegistry {
         if is_enabled { self.start_listening(key) } else { Ok(()) }
     }
 
-    pub(crate) fn delete(&mut self, name: &str) -> Result<(), HttpApiError> {
+    pub(crate) fn delete(&mut self, name: &str) -> Result<(), ProxyApiError> {
         let key = self.find_key(name)?;
         self.stop_listening(key);
         self.entries.remove(key);
@@ -88,7 +88,7 @@ impl ProxyRegistry {
     }
 
     /// Enables every proxy, and removes every toxic and rule.
-    pub(crate) fn reset(&mut self) -> Result<(), HttpApiError> {
+    pub(crate) fn reset(&mut self) -> Result<(), ProxyApiError> {
         let keys: Vec<_> = self.entries.iter().map(|(key, _)| key).collect();
         for &key in &keys {
             self.entries[key].toxics.clear();
@@ -102,7 +102,7 @@ impl ProxyRegistry {
     }
 
     /// Lets `change` edit a proxy's toxics, and applies the result to its open connections.
-    pub(crate) fn change_toxics<T, E: From<HttpApiError>>(
+    pub(crate) fn change_toxics<T, E: From<ProxyApiError>>(
         &mut self,
         name: &str,
         change: impl FnOnce(&mut Vec<ToxicConfig>, &ProxySpec) -> Result<T, E>,
@@ -113,29 +113,29 @@ impl ProxyRegistry {
     }
 
     /// Validates a rule and adds it to the named proxy.
-    pub fn add_rule(&mut self, name: &str, spec: MessageRuleSpec) -> Result<(), HttpApiError> {
+    pub fn add_rule(&mut self, name: &str, spec: MessageRuleSpec) -> Result<(), ProxyApiError> {
         let key = self.find_key(name)?;
         let proxy = &mut self.entries[key];
         let advice = "rules need a proxy that was made with a protocol: http, redis, postgres, giop or udp";
-        let protocol = proxy.spec.protocol.ok_or(HttpApiError::new(400, advice))?;
-        let rule = MessageFaultRule::new(spec, protocol, proxy.seed).map_err(|error| HttpApiError::new(400, error))?;
+        let protocol = proxy.spec.protocol.ok_or(ProxyApiError::new(400, advice))?;
+        let rule = MessageFaultRule::new(spec, protocol, proxy.seed).map_err(|error| ProxyApiError::new(400, error))?;
         if proxy.rules.iter().any(|other| other.spec.name == rule.spec.name) {
-            return Err(HttpApiError::new(409, "rule already exists"));
+            return Err(ProxyApiError::new(409, "rule already exists"));
         }
         proxy.rules.push(rule);
         Ok(())
     }
 
-    pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<MessageFaultRule>, HttpApiError> {
+    pub(crate) fn rule(&self, name: &str, rule: &str) -> Result<&Rc<MessageFaultRule>, ProxyApiError> {
         self.get(name)?
             .rules
             .iter()
             .find(|other| other.spec.name == rule)
-            .ok_or(HttpApiError::new(404, "rule not found"))
+            .ok_or(ProxyApiError::new(404, "rule not found"))
     }
 
     /// Removes a rule, releases the messages that it is holding back, and returns its final counts.
-    pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<RuleHitCounts, HttpApiError> {
+    pub fn remove_rule(&mut self, name: &str, rule: &str) -> Result<ProxyRuleHitCounts, ProxyApiError> {
         let key = self.find_key(name)?;
         let rule = self.rule(name, rule)?.clone();
         self.entries[key].rules.retain(|other| !Rc::ptr_eq(other, &rule));
@@ -144,7 +144,7 @@ impl ProxyRegistry {
         Ok(rule.counts.get())
     }
 
-    fn start_listening(&mut self, key: usize) -> Result<(), HttpApiError> {
+    fn start_listening(&mut self, key: usize) -> Result<(), ProxyApiError> {
         let proxy = &mut self.entries[key];
         if proxy.listener.is_none() {
             let watch = |(mut listener, address)| {
@@ -157,7 +157,7 @@ impl ProxyRegistry {
             };
             let endpoint = format!("{} {}", if proxy.spec.is_udp() { "udp" } else { "tcp" }, proxy.spec.listen);
             let api_error =
-                |error: io::Error| HttpApiError::new(500, format!("listen {endpoint}: bind: {error}").to_lowercase());
+                |error: io::Error| ProxyApiError::new(500, format!("listen {endpoint}: bind: {error}").to_lowercase());
             (proxy.listener, proxy.spec.listen) = bind(&proxy.spec).and_then(watch).map_err(api_error)?;
         }
         Ok(())

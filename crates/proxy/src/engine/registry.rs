@@ -1,9 +1,9 @@
 //! The state that the engine's thread owns, and the handle through which other threads reach it.
 
-use super::error::HttpApiError;
+use super::error::ProxyApiError;
 use super::instance::ProxyInstance;
 use super::pipeline::ConnectionFaultPipeline;
-use super::resources::EventLoopResources;
+use super::resources::ProxyEventLoopResources;
 use super::tcp::ProxiedTcpConnection;
 use super::udp::UdpProxySession;
 use mio::Waker;
@@ -16,10 +16,10 @@ use tokio::sync::oneshot;
 /// connections by the time it returns.
 pub struct ProxyRegistry {
     pub(super) entries: Slab<ProxyInstance>,
-    pub(super) links: Slab<ProxyClientLink>,
+    pub(super) links: Slab<ProxiedClientConnection>,
     /// The engine's own handle, through which DNS lookups send their results back.
     pub(super) engine: ProxyEngineHandle,
-    pub(super) resources: EventLoopResources,
+    pub(super) resources: ProxyEventLoopResources,
     pub(super) seed: u64,
 }
 
@@ -30,7 +30,7 @@ pub enum ProxyLinkTransport {
 }
 
 /// One client of a proxy, with its connection to the upstream server.
-pub struct ProxyClientLink {
+pub struct ProxiedClientConnection {
     /// The key of the link's proxy in the registry.
     pub proxy: usize,
     /// A number that no other link ever has. A link's key, in contrast, is reused once the link closes.
@@ -40,7 +40,7 @@ pub struct ProxyClientLink {
     pub transport: ProxyLinkTransport,
 }
 
-impl ProxyClientLink {
+impl ProxiedClientConnection {
     pub fn pipeline(&mut self) -> &mut ConnectionFaultPipeline {
         match &mut self.transport {
             ProxyLinkTransport::Tcp(connection) => &mut connection.pipeline,
@@ -69,11 +69,11 @@ impl ProxyEngineHandle {
     /// Runs `work` on the engine's thread, and returns its result.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut ProxyRegistry) -> Result<T, HttpApiError> + Send + 'static,
-    ) -> Result<T, HttpApiError> {
+        work: impl FnOnce(&mut ProxyRegistry) -> Result<T, ProxyApiError> + Send + 'static,
+    ) -> Result<T, ProxyApiError> {
         let (sender, receiver) = oneshot::channel();
         // Sending the result fails only if the caller has stopped waiting for it.
         self.send(|proxies| drop(sender.send(work(proxies))));
-        receiver.await.unwrap_or_else(|_| Err(HttpApiError::new(500, "the proxy has failed")))
+        receiver.await.unwrap_or_else(|_| Err(ProxyApiError::new(500, "the proxy has failed")))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::pipes::SplicePipePool;
 use super::timers::ConnectionTimerQueue;
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use mio::event::Source;
 use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashSet;
@@ -23,20 +23,20 @@ const TOKENS_PER_KEY: usize = 4;
 pub const WAKER_TOKEN: Token = Token(WAKER_OFFSET);
 
 /// The socket that an `epoll` event is about.
-pub enum EventSource {
+pub enum ProxyEpollSource {
     /// The socket from which the link with this key reads in this direction.
-    Link(usize, StreamDirection),
+    Link(usize, ProxyStreamDirection),
     /// The listening socket of the proxy with this key.
     Listener(usize),
     Waker,
 }
 
-impl EventSource {
+impl ProxyEpollSource {
     pub fn from_token(Token(token): Token) -> Self {
         let key = token / TOKENS_PER_KEY;
         match token % TOKENS_PER_KEY {
-            CLIENT_OFFSET => Self::Link(key, StreamDirection::In),
-            SERVER_OFFSET => Self::Link(key, StreamDirection::Out),
+            CLIENT_OFFSET => Self::Link(key, ProxyStreamDirection::In),
+            SERVER_OFFSET => Self::Link(key, ProxyStreamDirection::Out),
             LISTENER_OFFSET => Self::Listener(key),
             _ => Self::Waker,
         }
@@ -48,14 +48,14 @@ pub fn listener_token(proxy: usize) -> Token {
 }
 
 /// What the event loop has to do with a link after the link's turn.
-pub enum NextConnectionAction {
+pub enum NextProxyLinkAction {
     WaitForEvent,
     ServeAgain,
     Close,
 }
 
 /// The `epoll` registry, buffers, timers and work queues that all links of the event loop share.
-pub struct EventLoopResources {
+pub struct ProxyEventLoopResources {
     pub registry: Registry,
     /// Scratch space for one read.
     pub buffer: Vec<u8>,
@@ -70,7 +70,7 @@ pub struct EventLoopResources {
     pub links_created: u64,
 }
 
-impl EventLoopResources {
+impl ProxyEventLoopResources {
     pub fn new(registry: Registry, timers: ConnectionTimerQueue) -> Self {
         Self {
             registry,
@@ -85,10 +85,10 @@ impl EventLoopResources {
     }
 
     /// Registers with `epoll` the socket from which a link reads in the given direction.
-    pub fn register(&self, socket: &mut impl Source, link: usize, direction: StreamDirection) -> io::Result<()> {
+    pub fn register(&self, socket: &mut impl Source, link: usize, direction: ProxyStreamDirection) -> io::Result<()> {
         let offset = match direction {
-            StreamDirection::In => CLIENT_OFFSET,
-            StreamDirection::Out => SERVER_OFFSET,
+            ProxyStreamDirection::In => CLIENT_OFFSET,
+            ProxyStreamDirection::Out => SERVER_OFFSET,
         };
         self.registry.register(socket, Token(TOKENS_PER_KEY * link + offset), Interest::READABLE | Interest::WRITABLE)
     }

@@ -3,9 +3,9 @@
 use super::instance::ProxyInstance;
 use super::pipeline::ConnectionFaultPipeline;
 use super::pipes::SplicePipe;
-use super::resources::{EventLoopResources, NextConnectionAction};
-use crate::direction::{PerDirection, StreamDirection};
-use crate::toxics::ByteStreamEvent;
+use super::resources::{NextProxyLinkAction, ProxyEventLoopResources};
+use crate::direction::{PerDirection, ProxyStreamDirection};
+use crate::toxics::ToxicStreamEvent;
 use bytes::Bytes;
 use mio::event::Event;
 use mio::net::TcpStream;
@@ -52,7 +52,7 @@ pub struct ProxiedTcpConnection {
 }
 
 /// The signal that a proxied connection has ended, so that both its sockets must be closed.
-struct ConnectionClosed;
+struct ProxiedConnectionClosed;
 
 /// Creates a non-blocking TCP socket to listen on `address` or to connect to it. Accepted sockets inherit its options.
 pub fn socket_for(address: SocketAddr) -> io::Result<Socket> {
@@ -103,25 +103,25 @@ impl ProxiedTcpConnection {
         mut addresses: Vec<SocketAddr>,
         key: usize,
         proxy: &mut ProxyInstance,
-        resources: &EventLoopResources,
-    ) -> NextConnectionAction {
+        resources: &ProxyEventLoopResources,
+    ) -> NextProxyLinkAction {
         while let Some(address) = addresses.pop() {
             let Ok(mut server) = connect(address, proxy.spec.is_transparent.then_some(self.peer)) else { continue };
-            if resources.register(&mut server, key, StreamDirection::Out).is_ok() {
+            if resources.register(&mut server, key, ProxyStreamDirection::Out).is_ok() {
                 self.server = Some(server);
                 self.untried_addresses = Some(addresses);
-                return NextConnectionAction::WaitForEvent;
+                return NextProxyLinkAction::WaitForEvent;
             }
         }
         proxy.traffic.failed_dials += 1;
         if proxy.spec.is_transparent {
             reset_on_close(&self.client);
         }
-        NextConnectionAction::Close
+        NextProxyLinkAction::Close
     }
 
     /// Records an `epoll` event for the socket that is read in this direction, and written in the opposite one.
-    pub fn record_event(&mut self, direction: StreamDirection, event: &Event) {
+    pub fn record_event(&mut self, direction: ProxyStreamDirection, event: &Event) {
         let is_ending = event.is_read_closed() || event.is_error();
         self.flows[direction].can_read |= event.is_readable() || is_ending;
         self.flows[direction].is_peer_closing |= is_ending;
@@ -133,43 +133,43 @@ impl ProxiedTcpConnection {
         &mut self,
         key: usize,
         proxy: &mut ProxyInstance,
-        resources: &mut EventLoopResources,
-    ) -> NextConnectionAction {
+        resources: &mut ProxyEventLoopResources,
+    ) -> NextProxyLinkAction {
         let Some(server) = &self.server else { return self.idle() };
         if let Some(untried) = &mut self.untried_addresses {
             // A reset shows that the server had accepted, and it may have sent something first.
             match server.take_error().unwrap_or_else(Some).map(|error| error.kind()) {
                 Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
-                    self.flows[StreamDirection::Out].was_reset = true
+                    self.flows[ProxyStreamDirection::Out].was_reset = true
                 }
                 Some(_) => {
                     let untried = std::mem::take(untried);
-                    self.flows[StreamDirection::Out] = TcpDirectionState::default();
+                    self.flows[ProxyStreamDirection::Out] = TcpDirectionState::default();
                     self.pipeline.next_due = None;
                     return self.dial(untried, key, proxy, resources);
                 }
-                None if server.peer_addr().is_err() && !self.flows[StreamDirection::Out].is_peer_closing => {
+                None if server.peer_addr().is_err() && !self.flows[ProxyStreamDirection::Out].is_peer_closing => {
                     return self.idle();
                 }
                 None => {}
             }
             self.untried_addresses = None;
         }
-        self.relay(proxy, resources).unwrap_or(NextConnectionAction::Close)
+        self.relay(proxy, resources).unwrap_or(NextProxyLinkAction::Close)
     }
 
-    fn idle(&mut self) -> NextConnectionAction {
+    fn idle(&mut self) -> NextProxyLinkAction {
         self.pipeline.next_due = None;
-        NextConnectionAction::WaitForEvent
+        NextProxyLinkAction::WaitForEvent
     }
 
     fn relay(
         &mut self,
         proxy: &mut ProxyInstance,
-        resources: &mut EventLoopResources,
-    ) -> Result<NextConnectionAction, ConnectionClosed> {
-        let Some(server) = &self.server else { return Err(ConnectionClosed) };
-        let mut relay = TcpRelay {
+        resources: &mut ProxyEventLoopResources,
+    ) -> Result<NextProxyLinkAction, ProxiedConnectionClosed> {
+        let Some(server) = &self.server else { return Err(ProxiedConnectionClosed) };
+        let mut relay = TcpRelayContext {
             sources: PerDirection([&self.client, server]),
             flows: &mut self.flows,
             pipeline: &mut self.pipeline,
@@ -178,35 +178,35 @@ impl ProxiedTcpConnection {
         };
         for _ in 0..MAX_READS_PER_TURN {
             let now = Instant::now();
-            for direction in StreamDirection::BOTH {
+            for direction in ProxyStreamDirection::BOTH {
                 relay.read(direction, now);
             }
             relay.pipeline.advance(relay.proxy, now);
-            for direction in StreamDirection::BOTH {
+            for direction in ProxyStreamDirection::BOTH {
                 relay.write(direction)?;
             }
             if relay.flows.0.iter().all(|flow| flow.is_finished) {
-                return Err(ConnectionClosed);
-            } else if !StreamDirection::BOTH.into_iter().any(|direction| relay.should_read(direction)) {
-                return Ok(NextConnectionAction::WaitForEvent);
+                return Err(ProxiedConnectionClosed);
+            } else if !ProxyStreamDirection::BOTH.into_iter().any(|direction| relay.should_read(direction)) {
+                return Ok(NextProxyLinkAction::WaitForEvent);
             }
         }
-        Ok(NextConnectionAction::ServeAgain)
+        Ok(NextProxyLinkAction::ServeAgain)
     }
 }
 
 /// The borrowed state with which an established TCP connection moves bytes during one turn of the event loop.
-struct TcpRelay<'a> {
+struct TcpRelayContext<'a> {
     /// The socket that is read in each direction.
     sources: PerDirection<&'a TcpStream>,
     flows: &'a mut PerDirection<TcpDirectionState>,
     pipeline: &'a mut ConnectionFaultPipeline,
     proxy: &'a mut ProxyInstance,
-    resources: &'a mut EventLoopResources,
+    resources: &'a mut ProxyEventLoopResources,
 }
 
-impl TcpRelay<'_> {
-    fn should_read(&self, direction: StreamDirection) -> bool {
+impl TcpRelayContext<'_> {
+    fn should_read(&self, direction: ProxyStreamDirection) -> bool {
         let flow = &self.flows[direction];
         flow.can_read
             && !flow.is_at_eof
@@ -215,7 +215,7 @@ impl TcpRelay<'_> {
             && self.pipeline.has_capacity(direction)
     }
 
-    fn read(&mut self, direction: StreamDirection, now: Instant) {
+    fn read(&mut self, direction: ProxyStreamDirection, now: Instant) {
         if !self.should_read(direction) {
             return;
         }
@@ -236,13 +236,13 @@ impl TcpRelay<'_> {
             ended => {
                 flow.is_at_eof = true;
                 let ending =
-                    if ended.is_err() || flow.was_reset { ByteStreamEvent::Reset } else { ByteStreamEvent::Eof };
+                    if ended.is_err() || flow.was_reset { ToxicStreamEvent::Reset } else { ToxicStreamEvent::Eof };
                 self.pipeline.end(direction, ending, self.proxy, now);
             }
         }
     }
 
-    fn read_into_pipe(&mut self, mut pipe: SplicePipe, direction: StreamDirection) -> io::Result<usize> {
+    fn read_into_pipe(&mut self, mut pipe: SplicePipe, direction: ProxyStreamDirection) -> io::Result<usize> {
         let read = pipe.fill_from(self.sources[direction]);
         if pipe.buffered_bytes > 0 {
             self.flows[direction].pipe = Some(pipe);
@@ -252,7 +252,7 @@ impl TcpRelay<'_> {
         read
     }
 
-    fn read_bytes(&mut self, direction: StreamDirection, is_passthrough: bool, now: Instant) -> io::Result<usize> {
+    fn read_bytes(&mut self, direction: ProxyStreamDirection, is_passthrough: bool, now: Instant) -> io::Result<usize> {
         let length = self.sources[direction].read(&mut self.resources.buffer)?;
         // A short read has emptied the socket, so there is no need for another read just to get `EAGAIN`.
         self.flows[direction].can_read = length == self.resources.buffer.len() || self.flows[direction].is_peer_closing;
@@ -262,7 +262,7 @@ impl TcpRelay<'_> {
             if sent < length {
                 self.pipeline.chains[direction]
                     .output
-                    .push(ByteStreamEvent::Data(Bytes::copy_from_slice(&bytes[sent..])), now);
+                    .push(ToxicStreamEvent::Data(Bytes::copy_from_slice(&bytes[sent..])), now);
             }
         } else if length > 0 {
             self.pipeline.feed(direction, bytes, self.proxy, now);
@@ -270,7 +270,7 @@ impl TcpRelay<'_> {
         Ok(length)
     }
 
-    fn write(&mut self, direction: StreamDirection) -> Result<(), ConnectionClosed> {
+    fn write(&mut self, direction: ProxyStreamDirection) -> Result<(), ProxiedConnectionClosed> {
         let mut sink = self.sources[direction.opposite()];
         if let Some(mut pipe) = self.flows[direction].pipe.take() {
             while pipe.buffered_bytes > 0 && send(direction, self.flows, self.proxy, || pipe.drain_to(sink)) > 0 {}
@@ -284,21 +284,21 @@ impl TcpRelay<'_> {
         let output = &mut self.pipeline.chains[direction].output;
         while let Some((item, _)) = output.front() {
             let used = match item {
-                ByteStreamEvent::Data(bytes) => match send(direction, self.flows, self.proxy, || sink.write(bytes)) {
+                ToxicStreamEvent::Data(bytes) => match send(direction, self.flows, self.proxy, || sink.write(bytes)) {
                     0 if self.flows[direction].is_finished => bytes.len(),
                     0 => break,
                     sent => sent,
                 },
-                ByteStreamEvent::Eof => {
+                ToxicStreamEvent::Eof => {
                     self.flows[direction].is_finished = true;
                     // This fails only if the receiver is gone, which the opposite direction will notice.
                     let _ = sink.shutdown(Shutdown::Write);
                     0
                 }
-                ByteStreamEvent::Close => return Err(self.close()),
-                ByteStreamEvent::Reset => {
+                ToxicStreamEvent::Close => return Err(self.close()),
+                ToxicStreamEvent::Reset => {
                     self.sources.0.into_iter().for_each(reset_on_close);
-                    return Err(ConnectionClosed);
+                    return Err(ProxiedConnectionClosed);
                 }
             };
             output.take(used);
@@ -308,7 +308,7 @@ impl TcpRelay<'_> {
 
     /// Prepares both sockets for a graceful close by discarding their unread bytes. Closing a socket with unread bytes
     /// would reset it, and lose the bytes that it has yet to send.
-    fn close(&mut self) -> ConnectionClosed {
+    fn close(&mut self) -> ProxiedConnectionClosed {
         for mut socket in self.sources.0 {
             // This fails only if the peer is gone already.
             let _ = socket.shutdown(Shutdown::Write);
@@ -316,14 +316,14 @@ impl TcpRelay<'_> {
                 let Ok(1..) = socket.read(&mut self.resources.buffer) else { break };
             }
         }
-        ConnectionClosed
+        ProxiedConnectionClosed
     }
 }
 
 /// Makes one write, and returns the number of bytes written. If the receiver is gone, this direction is finished, but
 /// what the receiver had sent is still delivered.
 fn send(
-    direction: StreamDirection,
+    direction: ProxyStreamDirection,
     flows: &mut PerDirection<TcpDirectionState>,
     proxy: &mut ProxyInstance,
     write: impl FnOnce() -> io::Result<usize>,

@@ -3,9 +3,9 @@
 
 use super::instance::{ProxyInstance, ProxyListenSocket};
 use super::pipeline::ConnectionFaultPipeline;
-use super::resources::{EventLoopResources, NextConnectionAction};
-use crate::direction::StreamDirection;
-use crate::toxics::ByteStreamEvent;
+use super::resources::{NextProxyLinkAction, ProxyEventLoopResources};
+use crate::direction::ProxyStreamDirection;
+use crate::toxics::ToxicStreamEvent;
 use mio::net::UdpSocket;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -35,23 +35,23 @@ impl UdpProxySession {
         addresses: Vec<SocketAddr>,
         key: usize,
         proxy: &mut ProxyInstance,
-        resources: &EventLoopResources,
-    ) -> NextConnectionAction {
+        resources: &ProxyEventLoopResources,
+    ) -> NextProxyLinkAction {
         let connect = |address: &SocketAddr| -> io::Result<UdpSocket> {
             let any = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
             let mut socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
             socket.connect(*address)?;
-            resources.register(&mut socket, key, StreamDirection::Out)?;
+            resources.register(&mut socket, key, ProxyStreamDirection::Out)?;
             Ok(socket)
         };
         self.server = addresses.iter().rev().find_map(|address| connect(address).ok());
         proxy.traffic.failed_dials += u64::from(self.server.is_none());
-        if self.server.is_some() { NextConnectionAction::ServeAgain } else { NextConnectionAction::Close }
+        if self.server.is_some() { NextProxyLinkAction::ServeAgain } else { NextProxyLinkAction::Close }
     }
 
     /// Passes a datagram through the pipeline. If the pipeline is full, the datagram is lost, as it would be in a
     /// router.
-    pub fn handle_datagram(&mut self, direction: StreamDirection, datagram: &[u8], proxy: &mut ProxyInstance) {
+    pub fn handle_datagram(&mut self, direction: ProxyStreamDirection, datagram: &[u8], proxy: &mut ProxyInstance) {
         let now = Instant::now();
         proxy.traffic.received[direction] += datagram.len() as u64;
         // The extra second saves rescheduling the timer for every datagram.
@@ -67,17 +67,17 @@ impl UdpProxySession {
     }
 
     /// Runs the session's turn: receives the server's datagrams, sends what is due, and checks for expiry.
-    pub fn serve(&mut self, proxy: &mut ProxyInstance, resources: &mut EventLoopResources) -> NextConnectionAction {
-        let mut next = NextConnectionAction::ServeAgain;
+    pub fn serve(&mut self, proxy: &mut ProxyInstance, resources: &mut ProxyEventLoopResources) -> NextProxyLinkAction {
+        let mut next = NextProxyLinkAction::ServeAgain;
         for _ in 0..MAX_DATAGRAMS_PER_TURN {
             let received = match &self.server {
                 Some(server) => server.recv(&mut resources.buffer),
                 None => Err(ErrorKind::WouldBlock.into()),
             };
             match received {
-                Ok(length) => self.handle_datagram(StreamDirection::Out, &resources.buffer[..length], proxy),
+                Ok(length) => self.handle_datagram(ProxyStreamDirection::Out, &resources.buffer[..length], proxy),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    next = NextConnectionAction::WaitForEvent;
+                    next = NextProxyLinkAction::WaitForEvent;
                     break;
                 }
                 // No server was listening. A UDP client learns that from the lack of a reply.
@@ -87,7 +87,7 @@ impl UdpProxySession {
         let now = Instant::now();
         self.flush(proxy, now);
         if self.pipeline.next_due.is_none() && self.expires_at <= now {
-            return NextConnectionAction::Close;
+            return NextProxyLinkAction::Close;
         }
         self.pipeline.next_due.get_or_insert(self.expires_at);
         next
@@ -96,13 +96,13 @@ impl UdpProxySession {
     fn flush(&mut self, proxy: &mut ProxyInstance, now: Instant) {
         self.pipeline.advance(proxy, now);
         let (Some(server), Some(ProxyListenSocket::Udp(listener))) = (&self.server, &proxy.listener) else { return };
-        for direction in StreamDirection::BOTH {
+        for direction in ProxyStreamDirection::BOTH {
             while let Some((item, _)) = self.pipeline.chains[direction].output.take(usize::MAX) {
                 // UDP has no connection to close. A toxic that would have closed it keeps dropping datagrams.
-                let ByteStreamEvent::Data(datagram) = item else { continue };
+                let ToxicStreamEvent::Data(datagram) = item else { continue };
                 let sent = match direction {
-                    StreamDirection::In => server.send(&datagram),
-                    StreamDirection::Out => listener.send_to(&datagram, self.peer),
+                    ProxyStreamDirection::In => server.send(&datagram),
+                    ProxyStreamDirection::Out => listener.send_to(&datagram, self.peer),
                 };
                 match sent {
                     Ok(length) => proxy.traffic.sent[direction] += length as u64,

@@ -19,19 +19,19 @@ impl FrameDelay {
 }
 
 /// A frame in a delay queue. One without a delay of its own waits only for the frames ahead of it.
-struct QueuedFrame {
+struct ProxyDelayQueueEntry {
     in_flight: InFlightFrame<'static>,
     delay: Option<FrameDelay>,
 }
 
 /// The delayed frames of one direction of a connection, in a queue for each lane so that each lane keeps its order.
 #[derive(Default)]
-pub struct FrameDelayQueues {
-    queues: BTreeMap<u32, VecDeque<QueuedFrame>>,
+pub struct ProxyFrameDelayQueues {
+    queues: BTreeMap<u32, VecDeque<ProxyDelayQueueEntry>>,
     buffered_bytes: usize,
 }
 
-impl FrameDelayQueues {
+impl ProxyFrameDelayQueues {
     /// Queues a frame that has a delay, or whose lane has frames waiting. Any other frame is returned, to be sent at
     /// once.
     pub fn enqueue_if_delayed<'a>(
@@ -44,13 +44,13 @@ impl FrameDelayQueues {
         }
         self.buffered_bytes += in_flight.memory_size();
         let queue = self.queues.entry(in_flight.frame.lane).or_default();
-        queue.push_back(QueuedFrame { in_flight: in_flight.into_owned(), delay });
+        queue.push_back(ProxyDelayQueueEntry { in_flight: in_flight.into_owned(), delay });
         None
     }
 
     /// Removes and returns the frames that no longer have to wait.
     pub fn take_due(&mut self, now: Instant) -> Vec<InFlightFrame<'static>> {
-        let is_due = |queued: &mut QueuedFrame| queued.delay.as_ref().is_none_or(|delay| delay.is_over(now));
+        let is_due = |queued: &mut ProxyDelayQueueEntry| queued.delay.as_ref().is_none_or(|delay| delay.is_over(now));
         let mut frames = Vec::new();
         self.queues.retain(|_, queue| {
             while let Some(queued) = queue.pop_front_if(is_due) {

@@ -1,13 +1,13 @@
 //! The last stage of the interceptor, which applies to each frame the fault that was planned for its message.
 
 use crate::codecs::{CodecOutputBuffers, InjectedErrorReply, ProtocolCodec};
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::message::{InFlightFrame, PlannedMessageFault, ProtocolFrame};
 use crate::rules::{MessageFaultAction, MessageFaultRule};
 
 /// The writer that passes one direction's frames to the codec, and applies each message's planned fault on the way.
 pub struct MessageFaultInjector<'a> {
-    pub direction: StreamDirection,
+    pub direction: ProxyStreamDirection,
     codec: &'a mut Option<Box<dyn ProtocolCodec>>,
     output: &'a mut CodecOutputBuffers,
     must_close: &'a mut bool,
@@ -18,13 +18,13 @@ fn error_reply_for(rule: &MessageFaultRule) -> InjectedErrorReply<'_> {
     InjectedErrorReply {
         code: spec.code.as_deref(),
         text: spec.text.as_deref(),
-        has_server_acted: spec.direction == StreamDirection::Out,
+        has_server_acted: spec.direction == ProxyStreamDirection::Out,
     }
 }
 
 impl<'a> MessageFaultInjector<'a> {
     pub fn new(
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         codec: &'a mut Option<Box<dyn ProtocolCodec>>,
         output: &'a mut CodecOutputBuffers,
         must_close: &'a mut bool,
@@ -60,8 +60,8 @@ impl<'a> MessageFaultInjector<'a> {
             }
             Some(PlannedMessageFault::InjectError(hit)) => {
                 hit.mark_applied();
-                if direction == StreamDirection::In {
-                    *exchange.plans.for_direction(StreamDirection::Out) =
+                if direction == ProxyStreamDirection::In {
+                    *exchange.plans.for_direction(ProxyStreamDirection::Out) =
                         Some(PlannedMessageFault::ReplacePlaceholderReply(hit.rule.clone()));
                 }
                 return codec.inject_error(direction, &frame, &bytes, error_reply_for(&hit.rule), output);
@@ -84,7 +84,7 @@ impl<'a> MessageFaultInjector<'a> {
         }
         match plan.take() {
             Some(PlannedMessageFault::LoseReply(hit)) => {
-                *exchange.plans.for_direction(StreamDirection::Out) = Some(PlannedMessageFault::Drop(hit))
+                *exchange.plans.for_direction(ProxyStreamDirection::Out) = Some(PlannedMessageFault::Drop(hit))
             }
             Some(PlannedMessageFault::InjectBogus(mut hit)) => {
                 codec.inject_bogus(direction, &frame, &bytes, hit.rule.spec.text.as_deref(), output);
@@ -110,12 +110,12 @@ impl<'a> MessageFaultInjector<'a> {
                 for copy in recording.frames.drain(..) {
                     codec.write(direction, &copy.frame, &copy.bytes, output);
                 }
-                if direction == StreamDirection::Out || !codec.may_leave_requests_unread() {
+                if direction == ProxyStreamDirection::Out || !codec.may_leave_requests_unread() {
                     hit.mark_applied();
                 } else if let Some(PlannedMessageFault::Duplicate(hit, _)) = plan.take() {
                     // The codec confirms the hit when it knows that the server reads the duplicate. Otherwise it counts
                     // as a miss.
-                    *synthetic.plans.for_direction(StreamDirection::Out) = Some(PlannedMessageFault::Drop(hit));
+                    *synthetic.plans.for_direction(ProxyStreamDirection::Out) = Some(PlannedMessageFault::Drop(hit));
                 }
             }
         }

@@ -10,14 +10,14 @@ mod reorder;
 mod tests;
 
 use crate::codecs::{self, CodecOutputBuffers, FrameParseError, MAX_BUFFERED_BYTES, ProtocolCodec};
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{InFlightFrame, PlannedMessageFault, ProtocolFrame};
 use crate::protocol::ProxyProtocol;
 use crate::rules::{MessageFaultAction, MessageFaultRule};
 use crate::stats::ProxyTrafficStats;
-use delay::{FrameDelay, FrameDelayQueues};
+use delay::{FrameDelay, ProxyFrameDelayQueues};
 use injector::MessageFaultInjector;
-use reorder::ReorderBuffer;
+use reorder::MessageReorderSlot;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -47,8 +47,8 @@ struct InterceptorDirectionState {
     is_unparsed: bool,
     detection_deadline: Option<Instant>,
     has_ended: bool,
-    delay_queues: FrameDelayQueues,
-    reorder_buffer: ReorderBuffer,
+    delay_queues: ProxyFrameDelayQueues,
+    reorder_buffer: MessageReorderSlot,
 }
 
 /// Parses one connection's traffic into messages, and injects the faults of the rules that select them.
@@ -73,7 +73,7 @@ impl MessageInterceptor {
     }
 
     /// Processes bytes that were read in this direction. An incomplete frame is kept for the next call.
-    pub fn feed(&mut self, direction: StreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
+    pub fn feed(&mut self, direction: ProxyStreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
         let mut unread = std::mem::take(&mut self.directions[direction].partial_frame);
         if unread.is_empty() {
             unread = bytes[self.read_frames(direction, bytes, context)..].into();
@@ -89,7 +89,7 @@ impl MessageInterceptor {
     }
 
     /// Records that the sender has finished, and forwards any incomplete frame as it is.
-    pub fn end(&mut self, direction: StreamDirection, context: &mut InterceptorContext) {
+    pub fn end(&mut self, direction: ProxyStreamDirection, context: &mut InterceptorContext) {
         self.directions[direction].has_ended = true;
         self.flush_partial_frame(direction, context);
         self.advance(context);
@@ -97,7 +97,7 @@ impl MessageInterceptor {
 
     /// Forwards the frames whose wait is over.
     pub fn advance(&mut self, context: &mut InterceptorContext) {
-        for direction in StreamDirection::BOTH {
+        for direction in ProxyStreamDirection::BOTH {
             if self.directions[direction].detection_deadline.take_if(|time| *time <= context.now).is_some() {
                 self.flush_partial_frame(direction, context);
             }
@@ -123,16 +123,16 @@ impl MessageInterceptor {
     }
 
     /// Returns the number of bytes that are being delayed in this direction.
-    pub fn backlog(&self, direction: StreamDirection) -> usize {
+    pub fn backlog(&self, direction: ProxyStreamDirection) -> usize {
         self.directions[direction].delay_queues.buffered_bytes()
     }
 
     /// Returns whether no frames are delayed or held for reordering in this direction.
-    pub fn is_drained(&self, direction: StreamDirection) -> bool {
+    pub fn is_drained(&self, direction: ProxyStreamDirection) -> bool {
         self.backlog(direction) == 0 && self.directions[direction].reorder_buffer.is_empty()
     }
 
-    fn flush_partial_frame(&mut self, direction: StreamDirection, context: &mut InterceptorContext) {
+    fn flush_partial_frame(&mut self, direction: ProxyStreamDirection, context: &mut InterceptorContext) {
         let unread = std::mem::take(&mut self.directions[direction].partial_frame);
         if !unread.is_empty() {
             self.forward_unparsed(direction, &unread, context);
@@ -140,7 +140,12 @@ impl MessageInterceptor {
     }
 
     /// Processes the complete frames at the start of `input`, and returns the number of bytes consumed.
-    fn read_frames(&mut self, direction: StreamDirection, input: &[u8], context: &mut InterceptorContext) -> usize {
+    fn read_frames(
+        &mut self,
+        direction: ProxyStreamDirection,
+        input: &[u8],
+        context: &mut InterceptorContext,
+    ) -> usize {
         let mut rest = input;
         while !rest.is_empty() {
             match self.read_frame(direction, rest) {
@@ -157,7 +162,7 @@ impl MessageInterceptor {
         input.len() - rest.len()
     }
 
-    fn read_frame(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read_frame(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         if self.directions[direction].is_unparsed {
             return Err(FrameParseError::Unparsable);
         } else if self.codec.is_none() {
@@ -166,7 +171,7 @@ impl MessageInterceptor {
         self.codec.as_mut().ok_or(FrameParseError::Incomplete)?.read(direction, input)
     }
 
-    fn forward_unparsed(&mut self, direction: StreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
+    fn forward_unparsed(&mut self, direction: ProxyStreamDirection, bytes: &[u8], context: &mut InterceptorContext) {
         context.traffic.unparsed_connections += u64::from(self.directions.0.iter().all(|side| !side.is_unparsed));
         context.traffic.unparsed_bytes += bytes.len() as u64;
         self.directions[direction].is_unparsed = true;
@@ -179,7 +184,7 @@ impl MessageInterceptor {
 
     fn process_frame(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         in_flight: InFlightFrame,
         context: &mut InterceptorContext,
     ) {
@@ -193,7 +198,7 @@ impl MessageInterceptor {
     /// Returns the delay that this rule imposes, if any.
     fn match_rules(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         context: &mut InterceptorContext,
     ) -> Option<FrameDelay> {
@@ -213,7 +218,7 @@ impl MessageInterceptor {
         let is_impossible = match rule.spec.action {
             MessageFaultAction::Error | MessageFaultAction::LoseReply => exchange.is_one_way,
             MessageFaultAction::Duplicate | MessageFaultAction::Bogus | MessageFaultAction::Reorder => {
-                exchange.is_batched && direction == StreamDirection::In
+                exchange.is_batched && direction == ProxyStreamDirection::In
             }
             _ => false,
         };
@@ -226,7 +231,7 @@ impl MessageInterceptor {
         Some(FrameDelay { until: context.now + delay, rule })
     }
 
-    fn deliver(&mut self, direction: StreamDirection, in_flight: InFlightFrame, context: &mut InterceptorContext) {
+    fn deliver(&mut self, direction: ProxyStreamDirection, in_flight: InFlightFrame, context: &mut InterceptorContext) {
         let mut injector = MessageFaultInjector::new(direction, &mut self.codec, context.output, &mut self.must_close);
         self.directions[direction].reorder_buffer.push(in_flight, context.now, &mut injector);
     }

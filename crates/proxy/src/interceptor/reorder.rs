@@ -2,7 +2,7 @@
 
 use super::injector::MessageFaultInjector;
 use crate::codecs::MAX_BUFFERED_BYTES;
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::message::{InFlightFrame, PlannedMessageFault, RequestReplyExchange};
 use crate::rules::PendingRuleHit;
 use std::rc::Rc;
@@ -35,15 +35,17 @@ impl MessageHeldForReorder {
 
 /// A slot that holds at most one message while it waits to be overtaken.
 #[derive(Default)]
-pub struct ReorderBuffer(Option<Box<MessageHeldForReorder>>);
+pub struct MessageReorderSlot(Option<Box<MessageHeldForReorder>>);
 
-impl ReorderBuffer {
+impl MessageReorderSlot {
     /// Holds a frame back if its message is to be overtaken, and otherwise passes it to the injector. The held message
     /// is released after the last frame of its overtaker.
     pub fn push(&mut self, in_flight: InFlightFrame, now: Instant, injector: &mut MessageFaultInjector) {
         let frame = &in_flight.frame;
         let exchange = frame.exchange.clone();
-        if exchange.as_ref().is_some_and(|exchange| exchange.is_batched) && injector.direction == StreamDirection::In {
+        if exchange.as_ref().is_some_and(|exchange| exchange.is_batched)
+            && injector.direction == ProxyStreamDirection::In
+        {
             // If the held request were released later, it would become part of the batch.
             self.release(injector);
         }
@@ -96,10 +98,10 @@ impl ReorderBuffer {
                     hit.mark_applied();
                 }
                 // Where replies are paired by order, the client must get them in the order of its own requests.
-                if injector.direction == StreamDirection::In && waiting.lane == 0 && !waiting.exchange.is_one_way {
+                if injector.direction == ProxyStreamDirection::In && waiting.lane == 0 && !waiting.exchange.is_one_way {
                     overtaker
                         .plans
-                        .for_direction(StreamDirection::Out)
+                        .for_direction(ProxyStreamDirection::Out)
                         .get_or_insert(PlannedMessageFault::Reorder(None));
                 }
             }

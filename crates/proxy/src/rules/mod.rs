@@ -5,7 +5,7 @@ mod validation;
 
 pub use spec::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec};
 
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::protocol::{ProxyProtocol, RuleMatchFields};
 use anyhow::Result;
 use ipnet::IpNet;
@@ -18,7 +18,7 @@ use std::rc::Rc;
 
 /// How many messages a rule has matched, and how often its action was or was not applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct RuleHitCounts {
+pub struct ProxyRuleHitCounts {
     /// The number of messages that matched the rule, before `nth`, `first` and `share` select among them.
     pub matched: u64,
     /// The number of messages to which the action was applied.
@@ -30,7 +30,7 @@ pub struct RuleHitCounts {
 /// An active rule that injects a fault into matching messages, with its compiled patterns and its counters.
 pub struct MessageFaultRule {
     pub spec: MessageRuleSpec,
-    pub counts: Cell<RuleHitCounts>,
+    pub counts: Cell<ProxyRuleHitCounts>,
     /// Whether the rule has been removed, in which case the messages that it holds back must be released.
     pub is_removed: Cell<bool>,
     /// The compiled patterns, each with the index of the field that it matches.
@@ -61,7 +61,7 @@ impl MessageFaultRule {
     /// Counts a message if it matches the rule, and returns a pending hit if `nth`, `first` and `share` also select it.
     pub fn try_select(
         self: &Rc<Self>,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         peer: IpAddr,
         match_fields: &RuleMatchFields,
     ) -> Option<PendingRuleHit> {
@@ -83,7 +83,7 @@ impl MessageFaultRule {
         self.offset_rng.borrow_mut().below(bound as u64) as usize
     }
 
-    fn update_counts(&self, change: impl FnOnce(&mut RuleHitCounts)) -> RuleHitCounts {
+    fn update_counts(&self, change: impl FnOnce(&mut ProxyRuleHitCounts)) -> ProxyRuleHitCounts {
         let mut counts = self.counts.get();
         change(&mut counts);
         self.counts.set(counts);

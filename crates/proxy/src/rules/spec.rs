@@ -1,6 +1,6 @@
 //! A message rule as users write it, in JSON or in an experiment file.
 
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -53,7 +53,7 @@ pub struct MessageRuleSpec {
     pub name: String,
     pub action: MessageFaultAction,
     #[serde(default)]
-    pub direction: StreamDirection,
+    pub direction: ProxyStreamDirection,
     #[serde(default, rename = "match")]
     pub matching: MessageMatchPatterns,
     /// The addresses or networks of the clients that the rule applies to. An empty list means all clients.

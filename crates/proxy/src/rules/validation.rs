@@ -1,7 +1,7 @@
 //! Validation, which refuses any rule that could not do what it says.
 
 use super::spec::{MessageFaultAction, MessageRuleSpec};
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::protocol::ProxyProtocol;
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
@@ -42,7 +42,7 @@ impl MessageRuleSpec {
         ensure!(self.text.is_none() || matches!(action, Error | Bogus), "text is for error and bogus, not for {name}");
         ensure!(!self.close || matches!(action, Drop | LoseReply), "close is for drop and lose-reply, not for {name}");
         ensure!(
-            action != LoseReply || self.direction == StreamDirection::In,
+            action != LoseReply || self.direction == ProxyStreamDirection::In,
             "lose-reply picks requests; leave direction out, or use drop on the way out"
         );
         if protocol == ProxyProtocol::Datagram {
@@ -53,7 +53,7 @@ impl MessageRuleSpec {
         }
         let text = self.text.as_deref();
         ensure!(text.is_none_or(|text| text.len() <= MAX_TEXT_BYTES), "text is longer than {MAX_TEXT_BYTES} bytes");
-        if protocol == ProxyProtocol::Http && (action, self.direction) == (Bogus, StreamDirection::In) {
+        if protocol == ProxyProtocol::Http && (action, self.direction) == (Bogus, ProxyStreamDirection::In) {
             let is_path = |text: &str| text.starts_with('/') && !text.contains(' ');
             ensure!(text.is_none_or(is_path), "the text of a bogus request is its path, such as \"/nothing\"");
         }

@@ -1,7 +1,7 @@
 //! The chain of toxics that one direction of one connection passes through.
 
 use super::config::ToxicConfig;
-use super::queue::{ByteStreamEvent, StreamEventQueue};
+use super::queue::{StreamEventQueue, ToxicStreamEvent};
 use super::stage::ToxicChainStage;
 use rng::{SeededRng, derive_seed};
 use std::time::Instant;
@@ -51,7 +51,7 @@ impl ToxicChain {
         self.stages.get_mut(index).map_or(&mut self.output, |stage| &mut stage.input)
     }
 
-    pub fn push(&mut self, item: ByteStreamEvent, now: Instant) {
+    pub fn push(&mut self, item: ToxicStreamEvent, now: Instant) {
         self.stage_input(0).push(item, now);
     }
 

@@ -1,6 +1,6 @@
 //! The types of toxic, and their settings.
 
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use serde_json::{Map, Value, json};
 
 /// The type of a Toxiproxy toxic, such as added latency or a bandwidth limit.
@@ -68,7 +68,7 @@ impl ToxicKind {
 pub struct ToxicConfig {
     pub name: String,
     pub kind: ToxicKind,
-    pub direction: StreamDirection,
+    pub direction: ProxyStreamDirection,
     /// The direction as the client spelled it, which the API echoes back.
     pub stream: String,
     /// The probability that the toxic applies to a connection.

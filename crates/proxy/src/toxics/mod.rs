@@ -9,4 +9,4 @@ mod tests;
 
 pub use chain::ToxicChain;
 pub use config::{ToxicConfig, ToxicKind};
-pub use queue::ByteStreamEvent;
+pub use queue::ToxicStreamEvent;

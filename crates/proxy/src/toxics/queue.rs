@@ -6,7 +6,7 @@ use std::time::Instant;
 
 /// One item of a byte stream as it passes through the toxics: a piece of data, or the way the stream ends.
 #[derive(Clone, Debug, PartialEq)]
-pub enum ByteStreamEvent {
+pub enum ToxicStreamEvent {
     Data(Bytes),
     /// The sender has shut down its side, and may still be reading.
     Eof,
@@ -19,33 +19,33 @@ pub enum ByteStreamEvent {
 /// A queue of stream events, each with its time of arrival, that tracks how much memory it holds.
 #[derive(Default)]
 pub struct StreamEventQueue {
-    items: VecDeque<(ByteStreamEvent, Instant)>,
+    items: VecDeque<(ToxicStreamEvent, Instant)>,
     buffered_bytes: usize,
 }
 
-impl ByteStreamEvent {
+impl ToxicStreamEvent {
     fn memory_size(&self) -> usize {
         size_of::<(Self, Instant)>() + if let Self::Data(bytes) = self { bytes.len() } else { 0 }
     }
 }
 
 impl StreamEventQueue {
-    pub fn push(&mut self, item: ByteStreamEvent, time: Instant) {
+    pub fn push(&mut self, item: ToxicStreamEvent, time: Instant) {
         self.buffered_bytes += item.memory_size();
         self.items.push_back((item, time));
     }
 
-    pub fn front(&self) -> Option<&(ByteStreamEvent, Instant)> {
+    pub fn front(&self) -> Option<&(ToxicStreamEvent, Instant)> {
         self.items.front()
     }
 
     /// Removes the first event. If that is more than `max` bytes of data, only the first `max` are removed.
-    pub fn take(&mut self, max: usize) -> Option<(ByteStreamEvent, Instant)> {
-        if let (ByteStreamEvent::Data(bytes), time) = self.items.front_mut()?
+    pub fn take(&mut self, max: usize) -> Option<(ToxicStreamEvent, Instant)> {
+        if let (ToxicStreamEvent::Data(bytes), time) = self.items.front_mut()?
             && bytes.len() > max
         {
             self.buffered_bytes -= max;
-            return Some((ByteStreamEvent::Data(bytes.split_to(max)), *time));
+            return Some((ToxicStreamEvent::Data(bytes.split_to(max)), *time));
         }
         let first = self.items.pop_front().inspect(|(item, _)| self.buffered_bytes -= item.memory_size());
         if self.items.is_empty() {

@@ -1,7 +1,7 @@
 //! The behaviour of each type of toxic, as one stage of a connection's chain.
 
 use super::config::{ToxicConfig, ToxicKind};
-use super::queue::{ByteStreamEvent, StreamEventQueue};
+use super::queue::{StreamEventQueue, ToxicStreamEvent};
 use rng::SeededRng;
 use std::time::{Duration, Instant};
 
@@ -61,7 +61,7 @@ impl ToxicChainStage {
     pub fn flush_on_removal(mut self, output: &mut StreamEventQueue, now: Instant) {
         match self.kind {
             // A timeout toxic has discarded bytes, so the stream cannot continue.
-            ToxicKind::Timeout => output.push(ByteStreamEvent::Close, now),
+            ToxicKind::Timeout => output.push(ToxicStreamEvent::Close, now),
             _ => output.append(&mut self.input),
         }
     }
@@ -92,7 +92,7 @@ impl ToxicChainStage {
         if deadline > now {
             return Some(deadline);
         }
-        self.close_with(ByteStreamEvent::Close, deadline, output);
+        self.close_with(ToxicStreamEvent::Close, deadline, output);
         None
     }
 
@@ -105,7 +105,7 @@ impl ToxicChainStage {
     /// Decides when the first queued event is to be released, and how many of its bytes. `None` means never.
     fn schedule_release(&mut self, may_split: bool) -> Option<(Instant, usize)> {
         let (size, arrived) = match self.input.front()? {
-            (ByteStreamEvent::Data(bytes), arrived) => (Some(bytes.len()), *arrived),
+            (ToxicStreamEvent::Data(bytes), arrived) => (Some(bytes.len()), *arrived),
             (_, arrived) => (None, *arrived),
         };
         Some(match (self.kind, size, self.attribute_values) {
@@ -132,11 +132,11 @@ impl ToxicChainStage {
         })
     }
 
-    fn release(&mut self, item: ByteStreamEvent, time: Instant, output: &mut StreamEventQueue) {
+    fn release(&mut self, item: ToxicStreamEvent, time: Instant, output: &mut StreamEventQueue) {
         match (self.kind, &item) {
-            (ToxicKind::ResetPeer, _) => self.close_with(ByteStreamEvent::Reset, time, output),
-            (ToxicKind::Timeout, ByteStreamEvent::Data(_)) => {}
-            (ToxicKind::LimitData, ByteStreamEvent::Data(bytes)) => {
+            (ToxicKind::ResetPeer, _) => self.close_with(ToxicStreamEvent::Reset, time, output),
+            (ToxicKind::Timeout, ToxicStreamEvent::Data(_)) => {}
+            (ToxicKind::LimitData, ToxicStreamEvent::Data(bytes)) => {
                 let [limit, ..] = self.attribute_values;
                 let is_within = self.bytes_passed < limit;
                 self.bytes_passed += bytes.len() as i64;
@@ -144,14 +144,14 @@ impl ToxicChainStage {
                     output.push(item, time);
                 }
                 if self.bytes_passed >= limit {
-                    self.close_with(ByteStreamEvent::Close, time, output);
+                    self.close_with(ToxicStreamEvent::Close, time, output);
                 }
             }
             _ => output.push(item, time),
         }
     }
 
-    fn close_with(&mut self, ending: ByteStreamEvent, time: Instant, output: &mut StreamEventQueue) {
+    fn close_with(&mut self, ending: ToxicStreamEvent, time: Instant, output: &mut StreamEventQueue) {
         self.has_closed = true;
         output.push(ending, time);
     }

@@ -1,15 +1,15 @@
 //! Tests of when each toxic releases its bytes, on a simulated clock.
 
 use super::ToxicKind::*;
-use super::{ByteStreamEvent, ToxicChain, ToxicConfig, ToxicKind};
-use crate::direction::StreamDirection;
+use super::{ToxicChain, ToxicConfig, ToxicKind, ToxicStreamEvent};
+use crate::direction::ProxyStreamDirection;
 use std::time::{Duration, Instant};
 
 fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {
     ToxicConfig {
         name: kind.name().into(),
         kind,
-        direction: StreamDirection::Out,
+        direction: ProxyStreamDirection::Out,
         stream: String::new(),
         toxicity: 1.0,
         attribute_values: values,
@@ -26,12 +26,15 @@ fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
     for millis in 0..1000 {
         let now = start + Duration::from_millis(millis);
         for &(_, size) in inputs.iter().filter(|(time, _)| *time == millis) {
-            chain.push(if size == 0 { ByteStreamEvent::Eof } else { ByteStreamEvent::Data(vec![0; size].into()) }, now);
+            chain.push(
+                if size == 0 { ToxicStreamEvent::Eof } else { ToxicStreamEvent::Data(vec![0; size].into()) },
+                now,
+            );
         }
         assert!(chain.advance(now, true).is_none_or(|due| due > now));
         while let Some((item, _)) = chain.output.take(usize::MAX) {
             seen.push(match item {
-                ByteStreamEvent::Data(bytes) => format!("{millis}: {}", bytes.len()),
+                ToxicStreamEvent::Data(bytes) => format!("{millis}: {}", bytes.len()),
                 other => format!("{millis}: {other:?}"),
             });
         }
@@ -83,10 +86,10 @@ fn removed_toxics_give_up_their_bytes_in_order() {
     let (now, mut chain) = (Instant::now(), ToxicChain::default());
     chain.set_toxics([toxic(Latency, [10, 0, 0]), toxic(Bandwidth, [0; 3])].iter(), 1, 1, now);
     for (millis, byte) in [(0, b"a"), (20, b"b")] {
-        chain.push(ByteStreamEvent::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
+        chain.push(ToxicStreamEvent::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
         chain.advance(now + Duration::from_millis(millis), true);
     }
     chain.set_toxics([].iter(), 1, 1, now);
     let released: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
-    assert_eq!(released, [ByteStreamEvent::Data("a".into()), ByteStreamEvent::Data("b".into())]);
+    assert_eq!(released, [ToxicStreamEvent::Data("a".into()), ToxicStreamEvent::Data("b".into())]);
 }

@@ -1,7 +1,8 @@
 //! The measures by which fault injection campaigns are compared. The faults of a variant's repeats are pooled.
 
 use super::figures::{
-    ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonFigures, ComparisonSection, TableCaption,
+    ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonTable, ComparisonTableCaption,
+    ComparisonTablesAndNotes,
 };
 use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::outcome_counts::OutcomeOrMark::{self, Damaged, Leaked, Outcome};
@@ -146,18 +147,18 @@ fn notes(variants: &[CampaignVariant]) -> Vec<String> {
 }
 
 /// Computes the tables that compare campaigns. The first variant is the baseline.
-pub fn compare(variants: &[CampaignVariant]) -> ComparisonFigures {
+pub fn compare(variants: &[CampaignVariant]) -> ComparisonTablesAndNotes {
     let sections = vec![
-        ComparisonSection {
-            caption: TableCaption::Heading("Outcomes, with 95% intervals".into()),
+        ComparisonTable {
+            caption: ComparisonTableCaption::Heading("Outcomes, with 95% intervals".into()),
             columns: outcome_columns(variants),
         },
-        ComparisonSection {
-            caption: TableCaption::Heading("Cost of a run without faults".into()),
+        ComparisonTable {
+            caption: ComparisonTableCaption::Heading("Cost of a run without faults".into()),
             columns: cost_columns(variants),
         },
-        ComparisonSection {
-            caption: TableCaption::Explanation(
+        ComparisonTable {
+            caption: ComparisonTableCaption::Explanation(
                 "Violations are silent or leaked, and failures are all but correct. A longer run meets more faults, so\n\
                  weighted figures count them in as many runs as it takes the baseline to meet 10,000.",
             ),
@@ -168,5 +169,5 @@ pub fn compare(variants: &[CampaignVariant]) -> ComparisonFigures {
             ],
         },
     ];
-    ComparisonFigures { sections, notes: notes(variants) }
+    ComparisonTablesAndNotes { sections, notes: notes(variants) }
 }

@@ -1,7 +1,7 @@
 //! Groups runs into the variants to compare, and tests their differences.
 
-use super::figures::{ComparedVariant, ComparisonColumn, ComparisonFigures, ComparisonSection};
-use super::services::ServiceObservation;
+use super::figures::{ComparedVariant, ComparisonColumn, ComparisonTable, ComparisonTablesAndNotes};
+use super::services::ComparedServiceRunFigures;
 use super::{campaigns, services};
 use crate::digest::run::RunReport;
 use anyhow::{Context, Result, ensure};
@@ -13,7 +13,7 @@ pub struct RunComparison {
     pub(super) names: Vec<String>,
     /// The names of the variants that have an unfinished run.
     pub(super) unfinished: Vec<String>,
-    pub(super) sections: Vec<ComparisonSection>,
+    pub(super) sections: Vec<ComparisonTable>,
     pub(crate) notes: Vec<String>,
 }
 
@@ -109,7 +109,7 @@ impl RunComparison {
         if is_service {
             let variants = group_variants(files, runs_by_file, |file, run| {
                 file.select_variant(&run.common.variant)?;
-                ServiceObservation::read(file, &run.service().context(MIXED_KINDS)?.summary)
+                ComparedServiceRunFigures::read(file, &run.service().context(MIXED_KINDS)?.summary)
             })?;
             let variants = choose_variants(variants, only, baseline)?;
             Ok(Self::new(&variants, services::compare(&variants)))
@@ -123,7 +123,7 @@ impl RunComparison {
 
     fn new<Run>(
         variants: &[ComparedVariant<Run>],
-        ComparisonFigures { mut sections, notes }: ComparisonFigures,
+        ComparisonTablesAndNotes { mut sections, notes }: ComparisonTablesAndNotes,
     ) -> Self {
         apply_holm_correction(&mut sections);
         let unfinished = variants.iter().filter(|variant| variant.has_unfinished_run);
@@ -146,7 +146,7 @@ impl RunComparison {
 }
 
 /// Corrects all p-values for multiple testing. The baseline's own cells are not tests, and lose their p-values.
-fn apply_holm_correction(sections: &mut [ComparisonSection]) {
+fn apply_holm_correction(sections: &mut [ComparisonTable]) {
     let mut p_values = Vec::new();
     for column in sections.iter_mut().flat_map(|section| &mut section.columns) {
         column.cells[0].p_value = None;

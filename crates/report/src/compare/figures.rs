@@ -103,13 +103,13 @@ impl ComparisonColumn {
 
 /// The text above one table of a comparison.
 #[derive(Clone)]
-pub enum TableCaption {
+pub enum ComparisonTableCaption {
     Heading(String),
     /// Whole sentences that explain the table. A terminal breaks them at their line breaks.
     Explanation(&'static str),
 }
 
-impl TableCaption {
+impl ComparisonTableCaption {
     pub fn text(&self) -> &str {
         match self {
             Self::Heading(heading) => heading,
@@ -123,13 +123,13 @@ impl TableCaption {
 }
 
 /// One table of a comparison, which holds related measures.
-pub struct ComparisonSection {
-    pub caption: TableCaption,
+pub struct ComparisonTable {
+    pub caption: ComparisonTableCaption,
     pub columns: Vec<ComparisonColumn>,
 }
 
 /// The tables of a comparison, and the notes on how to read them.
-pub struct ComparisonFigures {
-    pub sections: Vec<ComparisonSection>,
+pub struct ComparisonTablesAndNotes {
+    pub sections: Vec<ComparisonTable>,
     pub notes: Vec<String>,
 }

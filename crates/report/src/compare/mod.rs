@@ -11,4 +11,4 @@ mod render;
 mod services;
 
 pub use comparison::RunComparison;
-pub(crate) use figures::TableCaption;
+pub(crate) use figures::ComparisonTableCaption;

@@ -1,21 +1,21 @@
 //! Lays a comparison out as text for a terminal, as tables for the reports, and as JSON.
 
 use super::comparison::RunComparison;
-use super::figures::{ComparisonColumn, ComparisonSection, TableCaption};
+use super::figures::{ComparisonColumn, ComparisonTable, ComparisonTableCaption};
 use crate::humanize::escape_control;
 use crate::report_tables::{ReportTable, TableCell};
 use crate::text_table::titled_table;
 use serde_json::{Map, Value as Json, json};
 
 impl RunComparison {
-    fn sections_with_figures(&self) -> impl Iterator<Item = &ComparisonSection> {
+    fn sections_with_figures(&self) -> impl Iterator<Item = &ComparisonTable> {
         self.sections.iter().filter(|section| !section.columns.is_empty())
     }
 
     /// Makes a row for each variant: its name, and then what `cell` gives for each column and the variant's index.
     fn rows<C: From<String>>(
         &self,
-        section: &ComparisonSection,
+        section: &ComparisonTable,
         cell: impl Fn(&ComparisonColumn, usize) -> C,
     ) -> Vec<Vec<C>> {
         let row = |(variant, name): (usize, &String)| {
@@ -54,7 +54,7 @@ impl RunComparison {
 
     /// Returns the comparison's tables, with an arrow on each figure that is significantly above or below the
     /// baseline's.
-    pub(crate) fn report_tables(&self) -> Vec<(TableCaption, ReportTable)> {
+    pub(crate) fn report_tables(&self) -> Vec<(ComparisonTableCaption, ReportTable)> {
         let marked_cell = |column: &ComparisonColumn, variant: usize| {
             let cell = &column.cells[variant];
             let arrow = if column.is_higher(variant) { '▲' } else { '▼' };
@@ -66,7 +66,10 @@ impl RunComparison {
             tables.push((section.caption.clone(), table));
         }
         if let Some((title, rows)) = self.difference_summary() {
-            tables.push((TableCaption::Heading(title), ReportTable::new(&["run", "▲ higher or ▼ lower"], rows)));
+            tables.push((
+                ComparisonTableCaption::Heading(title),
+                ReportTable::new(&["run", "▲ higher or ▼ lower"], rows),
+            ));
         }
         tables
     }
@@ -116,6 +119,6 @@ impl RunComparison {
     }
 }
 
-fn header(first_heading: &str, section: &ComparisonSection) -> Vec<String> {
+fn header(first_heading: &str, section: &ComparisonTable) -> Vec<String> {
     [first_heading.to_owned()].into_iter().chain(section.columns.iter().map(ComparisonColumn::heading)).collect()
 }

@@ -1,11 +1,12 @@
 //! The measures by which service experiments are compared. With repeats, each run is one observation.
 
 use super::figures::{
-    ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonFigures, ComparisonSection, TableCaption,
+    ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonTable, ComparisonTableCaption,
+    ComparisonTablesAndNotes,
 };
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::service_rows::{SensorTotals, UserMeasure};
-use crate::digest::summary::ServiceSummary;
+use crate::digest::service_rows::{SensorSummary, UserMeasureRow};
+use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_number, format_percent};
 use anyhow::Result;
 use results::ResultsFile;
@@ -16,11 +17,11 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Figures by the names of their columns in the comparison.
 type NamedFigures = BTreeMap<String, f64>;
 /// A variant of a service experiment, with an observation for each of its repeats.
-type ServiceVariant<'a> = ComparedVariant<ServiceObservation<'a>>;
+type ServiceVariant<'a> = ComparedVariant<ComparedServiceRunFigures<'a>>;
 
 /// The figures of one run of a service experiment that a comparison uses.
-pub struct ServiceObservation<'a> {
-    summary: &'a ServiceSummary,
+pub struct ComparedServiceRunFigures<'a> {
+    summary: &'a ServiceRunSummary,
     /// The mean processor use of all nodes together.
     cpu_cores: Option<f64>,
     /// The mean memory use of all nodes together.
@@ -31,16 +32,16 @@ pub struct ServiceObservation<'a> {
     sensors: NamedFigures,
 }
 
-impl<'a> ServiceObservation<'a> {
+impl<'a> ComparedServiceRunFigures<'a> {
     /// Adds the measures and sensors of the file's selected variant to that variant's summary.
-    pub fn read(file: &ResultsFile, summary: &'a ServiceSummary) -> Result<Self> {
+    pub fn read(file: &ResultsFile, summary: &'a ServiceRunSummary) -> Result<Self> {
         let finite = |value: Option<f64>| value.filter(|value| value.is_finite());
         let mut observation =
             Self { summary, cpu_cores: None, memory_bytes: None, measures: BTreeMap::new(), sensors: BTreeMap::new() };
-        for UserMeasure { name, number, .. } in UserMeasure::read_all(file)? {
+        for UserMeasureRow { name, number, .. } in UserMeasureRow::read_all(file)? {
             observation.measures.extend(finite(number).map(|number| (name, number)));
         }
-        for SensorTotals { sensor, total, mean, most } in SensorTotals::read_all(file)? {
+        for SensorSummary { sensor, total, mean, most } in SensorSummary::read_all(file)? {
             match &*sensor {
                 "cpu" => observation.cpu_cores = finite(total),
                 "memory" => observation.memory_bytes = finite(total),
@@ -57,7 +58,7 @@ impl<'a> ServiceObservation<'a> {
 
 /// Whether a figure is a share from 0 to 1 or any other number, which decides its format and bounds its interval.
 #[derive(Clone, Copy, PartialEq)]
-enum FigureKind {
+enum ComparedValueKind {
     Share,
     Number,
 }
@@ -66,11 +67,11 @@ enum FigureKind {
 fn mean_column(
     key: &str,
     variants: &[ServiceVariant],
-    kind: FigureKind,
-    figure: impl Fn(&ServiceObservation) -> Option<f64>,
+    kind: ComparedValueKind,
+    figure: impl Fn(&ComparedServiceRunFigures) -> Option<f64>,
 ) -> ComparisonColumn {
     let baseline = &variants[0];
-    let format = if kind == FigureKind::Share { format_percent } else { format_number };
+    let format = if kind == ComparedValueKind::Share { format_percent } else { format_number };
     ComparisonColumn::new(key, variants, |variant| {
         let values = variant.values(&figure);
         let mean = variant.mean(&figure);
@@ -79,7 +80,7 @@ fn mean_column(
         let estimate = significance::estimate_mean(&values).map(EstimateWithInterval::from);
         match estimate.filter(|estimate| mean.is_some() && estimate.low < estimate.high) {
             Some(mut estimate) => {
-                if kind == FigureKind::Share {
+                if kind == ComparedValueKind::Share {
                     estimate.high = estimate.high.min(1.0);
                 }
                 if values.iter().all(|&value| value >= 0.0) {
@@ -97,9 +98,9 @@ fn has_repeats(variants: &[ServiceVariant]) -> bool {
 }
 
 /// Makes the column for a share of the operations. Without repeats, each operation counts as an observation.
-fn share_column(key: &str, variants: &[ServiceVariant], count: fn(&ServiceSummary) -> f64) -> ComparisonColumn {
+fn share_column(key: &str, variants: &[ServiceVariant], count: fn(&ServiceRunSummary) -> f64) -> ComparisonColumn {
     if has_repeats(variants) {
-        return mean_column(key, variants, FigureKind::Share, |run| {
+        return mean_column(key, variants, ComparedValueKind::Share, |run| {
             (run.summary.operations > 0.0).then(|| count(run.summary) / run.summary.operations)
         });
     }
@@ -113,18 +114,19 @@ fn share_column(key: &str, variants: &[ServiceVariant], count: fn(&ServiceSummar
 /// Makes a column for each of the user's figures that any run has, in the order of their names.
 fn user_columns(
     variants: &[ServiceVariant],
-    figures: for<'a> fn(&'a ServiceObservation) -> &'a NamedFigures,
+    figures: for<'a> fn(&'a ComparedServiceRunFigures) -> &'a NamedFigures,
 ) -> Vec<ComparisonColumn> {
     let runs = variants.iter().flat_map(|variant| &variant.runs);
     let names: BTreeSet<_> = runs.flat_map(|run| figures(run).keys()).collect();
-    let column = |name: &String| mean_column(name, variants, FigureKind::Number, |run| figures(run).get(name).copied());
+    let column =
+        |name: &String| mean_column(name, variants, ComparedValueKind::Number, |run| figures(run).get(name).copied());
     names.into_iter().map(column).collect()
 }
 
 /// Computes the tables that compare service experiments. The first variant is the baseline.
-pub fn compare(variants: &[ServiceVariant]) -> ComparisonFigures {
-    let number = |key: &str, figure: fn(&ServiceObservation) -> Option<f64>| {
-        mean_column(key, variants, FigureKind::Number, figure)
+pub fn compare(variants: &[ServiceVariant]) -> ComparisonTablesAndNotes {
+    let number = |key: &str, figure: fn(&ComparedServiceRunFigures) -> Option<f64>| {
+        mean_column(key, variants, ComparedValueKind::Number, figure)
     };
     let operation_count = |variant: &ServiceVariant| {
         let operations = variant.total(|run| run.summary.operations);
@@ -151,7 +153,7 @@ pub fn compare(variants: &[ServiceVariant]) -> ComparisonFigures {
     let of_runs = if has_repeats(variants) { ", as means of the runs with their 95% intervals" } else { "" };
     let section = |title: &str, mut columns: Vec<ComparisonColumn>| {
         columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
-        ComparisonSection { caption: TableCaption::Heading(format!("{title}{of_runs}")), columns }
+        ComparisonTable { caption: ComparisonTableCaption::Heading(format!("{title}{of_runs}")), columns }
     };
     let sections = vec![
         section("Operations", operations),
@@ -159,7 +161,7 @@ pub fn compare(variants: &[ServiceVariant]) -> ComparisonFigures {
         section("Measures", user_columns(variants, |run| &run.measures)),
         section("Sensors", user_columns(variants, |run| &run.sensors)),
     ];
-    ComparisonFigures { sections, notes: notes(variants) }
+    ComparisonTablesAndNotes { sections, notes: notes(variants) }
 }
 
 fn notes(variants: &[ServiceVariant]) -> Vec<String> {

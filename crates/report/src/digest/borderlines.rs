@@ -10,7 +10,7 @@ pub const MAX_RUNS: f64 = 10_000.0;
 
 /// One run of the program with one resource limited, along with the borderline that was found for that resource.
 #[derive(Deserialize)]
-pub struct BorderlineRun {
+pub struct ResourceLimitRun {
     pub resource: String,
     /// The limit in this run: bytes, cores or a count.
     pub level: Option<f64>,
@@ -30,7 +30,7 @@ pub struct BorderlineRun {
     pub fails_at: Option<f64>,
 }
 
-impl BorderlineRun {
+impl ResourceLimitRun {
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(
             "SELECT resource, level, level_text, i.outcome, leaked, damaged, i.ending, stderr, works_at, fails_at

@@ -1,11 +1,11 @@
 //! The details of a campaign that reports show besides its summary.
 
 use super::code_sites::FunctionOutcomes;
-use super::findings::WorstFindings;
-use super::injection_row::{ChartColumns, for_each_injection};
+use super::findings::WorstCampaignFindings;
+use super::injection_row::{ChartColumnSelection, for_each_injection};
 use super::mechanisms::{DetectionMechanismStats, MAX_MECHANISMS};
 use super::name_map::OrderedNameMap;
-use super::outcome_maps::{OutcomeMaps, OutcomeMapsBuilder};
+use super::outcome_maps::{CampaignOutcomeCharts, CampaignOutcomeChartsBuilder};
 use super::sources::{self, AnnotatedSourceFile};
 use super::statistics::CampaignStatistics;
 use super::summary::CampaignSummary;
@@ -20,16 +20,16 @@ const MAX_DOTS: usize = 4000;
 const MAX_BRIEF_DOTS: usize = 800;
 
 /// The statistics, charts, annotated source code and findings in the report on a fault injection campaign.
-pub struct CampaignDigest {
+pub struct CampaignReportContent {
     pub statistics: CampaignStatistics,
-    pub maps: OutcomeMaps,
+    pub maps: CampaignOutcomeCharts,
     /// The functions with the most silent faults, by their labels.
     pub functions: OrderedNameMap<FunctionOutcomes>,
     pub sources: Vec<AnnotatedSourceFile>,
-    pub findings: WorstFindings,
+    pub findings: WorstCampaignFindings,
 }
 
-impl CampaignDigest {
+impl CampaignReportContent {
     /// Reads the digest in one pass over the faults. `started` is the campaign's start time in RFC 3339 form.
     pub fn read(
         file: &ResultsFile,
@@ -39,8 +39,12 @@ impl CampaignDigest {
         hides_source: bool,
     ) -> Result<Self> {
         let mut statistics = CampaignStatistics::default();
-        let mut maps = OutcomeMapsBuilder::new(summary.instructions, summary.golden_s.unwrap_or(0.0));
-        let columns = if summary.instructions.is_some() { ChartColumns::ByInstruction } else { ChartColumns::ByClock };
+        let mut maps = CampaignOutcomeChartsBuilder::new(summary.instructions, summary.golden_s.unwrap_or(0.0));
+        let columns = if summary.instructions.is_some() {
+            ChartColumnSelection::ByInstruction
+        } else {
+            ChartColumnSelection::ByClock
+        };
         for_each_injection(file, columns, |row| {
             statistics.add(row);
             maps.add(row);
@@ -52,7 +56,11 @@ impl CampaignDigest {
             maps: maps.finish(if is_brief { MAX_BRIEF_DOTS } else { MAX_DOTS }),
             functions,
             sources: sources::annotate_worst_files(statistics.sites.by_source_line(), started, hides_source)?,
-            findings: WorstFindings::read(file, &statistics, if is_brief { MAX_BRIEF_FINDINGS } else { MAX_FINDINGS })?,
+            findings: WorstCampaignFindings::read(
+                file,
+                &statistics,
+                if is_brief { MAX_BRIEF_FINDINGS } else { MAX_FINDINGS },
+            )?,
             statistics,
         })
     }

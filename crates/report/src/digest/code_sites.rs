@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 /// The outcomes of the faults at one place in the code. The place is a source line if the program has line
 /// information, else a function if it has symbols, and else a single instruction.
 #[derive(Default)]
-pub struct CodeSite {
+pub struct CodeSiteOutcomes {
     /// The executable or library, or `None` for code that was generated at run time.
     pub object: Option<String>,
     pub function: Option<String>,
@@ -56,8 +56,8 @@ pub struct FunctionOutcomes {
 
 /// Every place in the code at which a campaign injected a fault, in the order of their first faults.
 #[derive(Default)]
-pub struct CodeSites {
-    sites: OrderedNameMap<CodeSite>,
+pub struct InjectedCodeSites {
+    sites: OrderedNameMap<CodeSiteOutcomes>,
     /// The buffer in which each row's key is built, so that a row allocates nothing.
     key: String,
 }
@@ -72,7 +72,7 @@ pub fn function_label(function: Option<&str>, object: Option<&str>) -> String {
     format!("{} ({})", function.unwrap_or("code without symbols"), object_label(object))
 }
 
-impl CodeSites {
+impl InjectedCodeSites {
     /// Counts an injected fault at its site.
     pub fn add(&mut self, row: &InjectionRow) {
         use std::fmt::Write;
@@ -133,7 +133,7 @@ impl CodeSites {
     /// It returns the groups that had silent faults, ordered by how many and then by key.
     pub fn rank_by_silent_faults<'a, K: Ord>(
         &'a self,
-        key: impl Fn(&'a CodeSite) -> Option<K>,
+        key: impl Fn(&'a CodeSiteOutcomes) -> Option<K>,
     ) -> Vec<(K, OutcomeCounts)> {
         let mut groups = BTreeMap::<K, OutcomeCounts>::new();
         for site in self.sites.values() {
@@ -149,7 +149,7 @@ impl CodeSites {
     /// Returns the groups of harmful faults outside calls: the silent ones, then those that damaged a file, then those
     /// that leaked wrong output. Within each kind of harm, the largest group comes first.
     pub fn harmful_faults(&self) -> Vec<SimilarFaults> {
-        let largest_first = |harm: fn(&CodeSite) -> SimilarFaults| {
+        let largest_first = |harm: fn(&CodeSiteOutcomes) -> SimilarFaults| {
             let mut groups: Vec<_> = self.sites.values().map(harm).filter(|group| group.count > 0).collect();
             groups.sort_by_key(|group| std::cmp::Reverse(group.count));
             groups

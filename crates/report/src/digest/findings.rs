@@ -19,7 +19,7 @@ const EXAMPLE_COLUMNS: &str = "id, model, fault, instruction, function, file, li
 /// A row of the `findings` view: the faults in the calls from one call site that did the same kind of harm. The
 /// descriptions are those of the first of these faults.
 #[derive(Deserialize)]
-pub struct CallSiteFinding {
+pub struct CallSiteFindingRow {
     pub id: u64,
     /// How many faults the finding stands for.
     pub faults: u64,
@@ -37,7 +37,7 @@ pub struct CallSiteFinding {
     pub backtrace: String,
 }
 
-impl CallSiteFinding {
+impl CallSiteFindingRow {
     /// Reads the findings in calls, the most serious first.
     pub fn read_all(file: &ResultsFile, statistics: &CampaignStatistics) -> Result<Vec<Self>> {
         if !statistics.has_calls {
@@ -48,8 +48,8 @@ impl CallSiteFinding {
 }
 
 /// A group of faults that did the same kind of harm at the same place, with one of them as an example.
-pub struct Finding {
-    pub example: TypedRowWithJson<ExampleFault>,
+pub struct CampaignFinding {
+    pub example: TypedRowWithJson<FindingExampleFault>,
     /// How many faults the finding stands for, including the example.
     pub faults: u64,
     /// The distinct kinds of those faults, separated by commas. It is empty unless they were injected into calls.
@@ -58,7 +58,7 @@ pub struct Finding {
 
 /// The fault that a report shows as the example of a finding. Text that the fault lacks is empty.
 #[derive(Deserialize)]
-pub struct ExampleFault {
+pub struct FindingExampleFault {
     pub id: u64,
     pub fault: String,
     pub outcome: InjectionOutcome,
@@ -86,17 +86,17 @@ pub struct ExampleFault {
 }
 
 /// The most serious findings of a campaign, and how many findings it has in all.
-pub struct WorstFindings {
+pub struct WorstCampaignFindings {
     /// The findings that a report shows, the most serious first.
-    pub shown: Vec<Finding>,
+    pub shown: Vec<CampaignFinding>,
     pub total: usize,
 }
 
-impl WorstFindings {
+impl WorstCampaignFindings {
     /// Reads up to `max_shown` findings. Those in calls come before all others.
     pub fn read(file: &ResultsFile, statistics: &CampaignStatistics, max_shown: usize) -> Result<Self> {
         let mut groups = Vec::new();
-        for CallSiteFinding { id, faults, kinds, .. } in CallSiteFinding::read_all(file, statistics)? {
+        for CallSiteFindingRow { id, faults, kinds, .. } in CallSiteFindingRow::read_all(file, statistics)? {
             groups.push((SimilarFaults { count: faults, first_id: id }, kinds));
         }
         groups.extend(statistics.sites.harmful_faults().into_iter().map(|group| (group, String::new())));
@@ -105,7 +105,7 @@ impl WorstFindings {
         for (group, kinds) in groups.into_iter().take(max_shown) {
             let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {}", group.first_id);
             if let Some(example) = TypedRowWithJson::read_all(file, &sql)?.pop() {
-                shown.push(Finding { example, faults: group.count, kinds });
+                shown.push(CampaignFinding { example, faults: group.count, kinds });
             }
         }
         Ok(Self { shown, total })

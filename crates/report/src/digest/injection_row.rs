@@ -1,7 +1,7 @@
 //! The columns of the `injections` view that a campaign's statistics and charts are made from.
 
 use anyhow::Result;
-use results::{HexAddress, InjectionModel, InjectionOutcome, MemoryRegion, ResultsFile};
+use results::{HexAddress, InjectionOutcome, MemoryRegionKind, RecordedFaultModelKind, ResultsFile};
 use serde::Deserialize;
 
 const OUTCOME_COLUMNS: &str =
@@ -11,7 +11,7 @@ const MAP_COLUMNS: &str = "register, iif(model = 'reg', bit, NULL) AS bit, regio
 /// Which of the columns for a campaign's charts a pass over its faults reads. The others read as `None`, which saves
 /// much time on a format-1 file, where each of them is parsed out of a sentence.
 #[derive(Clone, Copy)]
-pub enum ChartColumns {
+pub enum ChartColumnSelection {
     /// Neither the time of a fault nor the register or memory that it hit.
     Skipped,
     /// The columns for charts whose time axis counts instructions.
@@ -20,7 +20,7 @@ pub enum ChartColumns {
     ByClock,
 }
 
-impl ChartColumns {
+impl ChartColumnSelection {
     fn sql(self) -> String {
         match self {
             Self::Skipped => "NULL AS instruction, NULL AS time_s, NULL AS variable_offset, NULL AS register, \
@@ -36,7 +36,7 @@ impl ChartColumns {
 #[derive(Default, Deserialize)]
 pub struct InjectionRow<'a> {
     pub id: u64,
-    pub model: InjectionModel,
+    pub model: RecordedFaultModelKind,
     pub kind: Option<&'a str>,
     /// The type of a mutation in the Orthogonal Defect Classification.
     pub odc: Option<&'a str>,
@@ -63,7 +63,7 @@ pub struct InjectionRow<'a> {
     pub register: Option<&'a str>,
     /// The lowest of the faulted bits of `register`.
     pub bit: Option<u64>,
-    pub region: Option<MemoryRegion>,
+    pub region: Option<MemoryRegionKind>,
     pub memory_address: Option<HexAddress>,
     pub variable: Option<&'a str>,
     pub variable_offset: Option<u64>,
@@ -72,7 +72,7 @@ pub struct InjectionRow<'a> {
 /// Passes each fault of the campaign to `visit`, in the order of their ids.
 pub fn for_each_injection(
     file: &ResultsFile,
-    charts: ChartColumns,
+    charts: ChartColumnSelection,
     mut visit: impl FnMut(&InjectionRow),
 ) -> Result<()> {
     file.for_each_row(&format!("SELECT {OUTCOME_COLUMNS}, {} FROM injections", charts.sql()), |row| {

@@ -3,7 +3,7 @@
 use super::injection_row::InjectionRow;
 use super::name_map::{OrderedNameMap, get_or_insert_default, index_or_insert};
 use super::outcome_counts::OutcomeCounts;
-use results::{HexAddress, InjectionModel, InjectionOutcome};
+use results::{HexAddress, InjectionOutcome, RecordedFaultModelKind};
 use std::ops::{Range, RangeInclusive};
 
 /// How many faults a column of the chart over time should stand for, and how many columns the chart may have.
@@ -15,7 +15,7 @@ const FAULTS_PER_BAND: usize = 25;
 const MAX_REGISTERS: usize = 12;
 
 /// The data of a campaign's three charts: outcomes over the run, over memory and over registers.
-pub struct OutcomeMaps {
+pub struct CampaignOutcomeCharts {
     /// Whether times are in microseconds. Otherwise they are counts of instructions.
     pub is_timed: bool,
     /// The range of the time axis. It is the whole golden run, unless the faults fall in less than half of that.
@@ -46,7 +46,7 @@ pub struct FaultScatterPoint {
 }
 
 /// A fault in memory or in a register, reduced to what the maps need.
-struct LocatedFault {
+struct OutcomeMapPoint {
     /// The address in memory, or the bit of the register.
     location: u64,
     time: Option<f64>,
@@ -55,20 +55,20 @@ struct LocatedFault {
     outcome: InjectionOutcome,
 }
 
-/// Collects a campaign's faults one at a time, and then makes [`OutcomeMaps`] of them.
+/// Collects a campaign's faults one at a time, and then makes [`CampaignOutcomeCharts`] of them.
 #[derive(Default)]
-pub struct OutcomeMapsBuilder {
+pub struct CampaignOutcomeChartsBuilder {
     is_timed: bool,
     /// The length of the golden run, in microseconds if `is_timed` and otherwise in instructions.
     run_length: f64,
     fault_times: Vec<(f64, InjectionOutcome)>,
     /// The faults in each area of memory. An area is a region such as the heap, or one variable of a machine.
-    areas: OrderedNameMap<Vec<LocatedFault>>,
-    registers: OrderedNameMap<Vec<LocatedFault>>,
+    areas: OrderedNameMap<Vec<OutcomeMapPoint>>,
+    registers: OrderedNameMap<Vec<OutcomeMapPoint>>,
     variables: OrderedNameMap<()>,
 }
 
-impl OutcomeMapsBuilder {
+impl CampaignOutcomeChartsBuilder {
     /// Starts maps whose time axis counts the golden run's `instructions` if they are known, and otherwise its time.
     pub fn new(instructions: Option<f64>, golden_s: f64) -> Self {
         Self { is_timed: instructions.is_none(), run_length: instructions.unwrap_or(1e6 * golden_s), ..Self::default() }
@@ -84,15 +84,15 @@ impl OutcomeMapsBuilder {
         let time_us = row.time_s.map(|seconds| (seconds * 1e9).round() / 1e3);
         let time = if self.is_timed { time_us } else { row.instruction };
         self.fault_times.extend(time.map(|time| (time, outcome)));
-        if row.model == InjectionModel::Mem
+        if row.model == RecordedFaultModelKind::Mem
             && let Some((area, location)) = self.memory_area_and_location(row)
         {
             let variable = row.variable.map(|name| index_or_insert(&mut self.variables, name) as u32);
-            get_or_insert_default(&mut self.areas, area).push(LocatedFault { location, time, variable, outcome });
-        } else if row.model == InjectionModel::Reg
+            get_or_insert_default(&mut self.areas, area).push(OutcomeMapPoint { location, time, variable, outcome });
+        } else if row.model == RecordedFaultModelKind::Reg
             && let (Some(register), Some(bit)) = (row.register, row.bit)
         {
-            let fault = LocatedFault { location: bit, time, variable: None, outcome };
+            let fault = OutcomeMapPoint { location: bit, time, variable: None, outcome };
             get_or_insert_default(&mut self.registers, register).push(fault);
         }
     }
@@ -109,7 +109,7 @@ impl OutcomeMapsBuilder {
     }
 
     /// Makes the maps, each with about `max_points` dots at most.
-    pub fn finish(mut self, max_points: usize) -> OutcomeMaps {
+    pub fn finish(mut self, max_points: usize) -> CampaignOutcomeCharts {
         // A machine's `at` gives all faults the same time, which makes no chart.
         if self.is_timed && self.fault_times.windows(2).all(|pair| pair[0].0 == pair[1].0) {
             self.fault_times.clear();
@@ -119,7 +119,7 @@ impl OutcomeMapsBuilder {
         }
         let stride = count_faults(&self.areas).max(count_faults(&self.registers)).div_ceil(max_points).max(1);
         let time_range = self.time_range();
-        OutcomeMaps {
+        CampaignOutcomeCharts {
             is_timed: self.is_timed,
             over_time: self.columns(&time_range),
             time_range,
@@ -145,7 +145,7 @@ impl OutcomeMapsBuilder {
                     (Some(variable), address) => (format!("{area}: {variable}"), format!("from {address:#x}")),
                     (None, address) => (area.clone(), format!("from {address:#x}")),
                 };
-                let height = |rank: usize, _: &LocatedFault| (rank as f32 + 0.5) / part.len() as f32;
+                let height = |rank: usize, _: &OutcomeMapPoint| (rank as f32 + 0.5) / part.len() as f32;
                 bands.push(OutcomeMapBand::from_faults(name, range_label, part, stride, height));
             }
         }
@@ -154,9 +154,9 @@ impl OutcomeMapsBuilder {
 
     fn register_bands(&mut self, stride: usize) -> Vec<OutcomeMapBand> {
         self.registers.sort_by(|_, one, _, other| other.len().cmp(&one.len()));
-        let band = |(name, faults): (&String, &Vec<LocatedFault>)| {
+        let band = |(name, faults): (&String, &Vec<OutcomeMapPoint>)| {
             let last_bit = faults.iter().map(|fault| fault.location).max().unwrap_or(0);
-            let height = |_, fault: &LocatedFault| (fault.location as f32 + 0.5) / (last_bit as f32 + 1.0);
+            let height = |_, fault: &OutcomeMapPoint| (fault.location as f32 + 0.5) / (last_bit as f32 + 1.0);
             OutcomeMapBand::from_faults(name.clone(), format!("bits 0 to {last_bit}"), faults, stride, height)
         };
         self.registers.iter().take(MAX_REGISTERS).map(band).collect()
@@ -182,14 +182,14 @@ impl OutcomeMapsBuilder {
     }
 
     /// Returns the variable that holds at least half of these faults, which must be sorted by address.
-    fn dominant_variable(&self, faults: &[LocatedFault]) -> Option<&String> {
+    fn dominant_variable(&self, faults: &[OutcomeMapPoint]) -> Option<&String> {
         let longest = faults.chunk_by(|one, other| one.variable == other.variable).max_by_key(|run| run.len())?;
         let index = longest[0].variable.filter(|_| 2 * longest.len() >= faults.len())?;
         Some(self.variables.get_index(index as usize)?.0)
     }
 }
 
-fn count_faults(groups: &OrderedNameMap<Vec<LocatedFault>>) -> usize {
+fn count_faults(groups: &OrderedNameMap<Vec<OutcomeMapPoint>>) -> usize {
     groups.values().map(Vec::len).sum()
 }
 
@@ -203,15 +203,15 @@ impl OutcomeMapBand {
     fn from_faults(
         name: String,
         range_label: String,
-        faults: &[LocatedFault],
+        faults: &[OutcomeMapPoint],
         stride: usize,
-        height: impl Fn(usize, &LocatedFault) -> f32,
+        height: impl Fn(usize, &OutcomeMapPoint) -> f32,
     ) -> Self {
         let mut counts = OutcomeCounts::default();
         for fault in faults {
             counts.add(fault.outcome);
         }
-        let point = |(index, fault): (usize, &LocatedFault)| {
+        let point = |(index, fault): (usize, &OutcomeMapPoint)| {
             Some(FaultScatterPoint { time: fault.time?, height: height(index, fault), outcome: fault.outcome })
         };
         Self {
@@ -229,7 +229,7 @@ mod tests {
     use crate::digest::outcome_counts::OUTCOMES;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use results::MemoryRegion;
+    use results::MemoryRegionKind;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
@@ -238,12 +238,12 @@ mod tests {
         fn every_fault_is_in_one_column_and_one_band(
             faults in prop::collection::vec((0usize..3, 0u64..5000, 0u32..=1000, 0usize..5), 1..900),
         ) {
-            let mut builder = OutcomeMapsBuilder::new(Some(1000.0), 0.0);
+            let mut builder = CampaignOutcomeChartsBuilder::new(Some(1000.0), 0.0);
             for &(region, address, instruction, outcome) in &faults {
                 let row = InjectionRow {
-                    model: InjectionModel::Mem,
+                    model: RecordedFaultModelKind::Mem,
                     outcome: OUTCOMES[outcome],
-                    region: Some([MemoryRegion::Stack, MemoryRegion::Heap, MemoryRegion::Static][region]),
+                    region: Some([MemoryRegionKind::Stack, MemoryRegionKind::Heap, MemoryRegionKind::Static][region]),
                     memory_address: Some(HexAddress(address)),
                     instruction: Some(instruction.into()),
                     ..InjectionRow::default()

@@ -1,18 +1,18 @@
 //! What every summary and report shows of one run.
 
-use super::borderlines::{self, BorderlineRun};
-use super::campaign::CampaignDigest;
+use super::borderlines::{self, ResourceLimitRun};
+use super::campaign::CampaignReportContent;
 use super::invocation::to_rerun_command;
 use super::rows::TypedRowWithJson;
-use super::service::ServiceDigest;
-use super::service_rows::{FaultFiring, RemoteHost};
+use super::service::ServiceRunReport;
+use super::service_rows::{FaultFiringSummary, RemoteHostRow};
 use super::summary::{
-    CampaignSummary, ExperimentSettings, SUMMARY_SQL, ServiceSummary, SharedSummaryColumns, read_about,
+    CampaignSummary, CommonAboutViewColumns, SUMMARY_SQL, ServiceAboutRow, ServiceRunSummary, read_about,
 };
 use crate::humanize::{file_name, sanitize_line};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use results::{DEFAULT_VARIANT, ResultsFile, TypedRow, Verdict, VerdictStatus};
+use results::{DEFAULT_VARIANT, ResultsFile, SqlRowReader, Verdict, VerdictStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
@@ -25,7 +25,7 @@ pub struct RunReport {
     pub label: String,
     /// The path of the results file.
     pub path: String,
-    pub common: SharedSummaryColumns,
+    pub common: CommonAboutViewColumns,
     /// Every column of the run's summary, including the user's own measures.
     pub summary_columns: Map<String, Json>,
     pub verdict: Verdict,
@@ -38,29 +38,29 @@ pub struct RunReport {
 
 /// The part of a run's report that differs between a fault injection campaign and a service experiment.
 pub enum CampaignOrServiceDigest {
-    Campaign(Box<CampaignRun>),
-    Service(Box<ServiceRun>),
+    Campaign(Box<CampaignRunReport>),
+    Service(Box<ServiceRunResults>),
 }
 
 /// The results of one fault injection campaign on a program or a whole machine.
-pub struct CampaignRun {
+pub struct CampaignRunReport {
     pub summary: CampaignSummary,
     /// The runs of a campaign that limited resources, and otherwise empty. Those limits were chosen by a search and
     /// not drawn at random, so shares of their outcomes would mean nothing.
-    pub borderlines: Vec<BorderlineRun>,
+    pub borderlines: Vec<ResourceLimitRun>,
     /// The charts and findings, if [`RunReport::read_detail`] has been called.
-    pub detail: Option<CampaignDigest>,
+    pub detail: Option<CampaignReportContent>,
 }
 
 /// The results of one run of a service experiment.
-pub struct ServiceRun {
-    pub settings: ExperimentSettings,
-    pub summary: ServiceSummary,
-    pub firings: Vec<FaultFiring>,
+pub struct ServiceRunResults {
+    pub settings: ServiceAboutRow,
+    pub summary: ServiceRunSummary,
+    pub firings: Vec<FaultFiringSummary>,
     /// The remote machines that ran some of the nodes.
-    pub hosts: Vec<TypedRowWithJson<RemoteHost>>,
+    pub hosts: Vec<TypedRowWithJson<RemoteHostRow>>,
     /// The timeline and the tables, if [`RunReport::read_detail`] has been called.
-    pub detail: Option<ServiceDigest>,
+    pub detail: Option<ServiceRunReport>,
 }
 
 /// A remark that a run recorded for the reader of its results.
@@ -127,15 +127,15 @@ impl RunReport {
         Ok(runs)
     }
 
-    fn from_summary_row(file: &ResultsFile, row: TypedRow) -> Result<Self> {
+    fn from_summary_row(file: &ResultsFile, row: SqlRowReader) -> Result<Self> {
         #[derive(Deserialize)]
-        struct VariantName<'a> {
+        struct VariantNameRow<'a> {
             variant: &'a str,
         }
-        let VariantName { variant } = row.read()?;
-        let common: SharedSummaryColumns = read_about(file, variant)?;
+        let VariantNameRow { variant } = row.read()?;
+        let common: CommonAboutViewColumns = read_about(file, variant)?;
         let kind = if file.is_service() {
-            let run = ServiceRun {
+            let run = ServiceRunResults {
                 settings: read_about(file, variant)?,
                 summary: row.read()?,
                 firings: Vec::new(),
@@ -144,7 +144,7 @@ impl RunReport {
             };
             CampaignOrServiceDigest::Service(Box::new(run))
         } else {
-            CampaignOrServiceDigest::Campaign(Box::new(CampaignRun {
+            CampaignOrServiceDigest::Campaign(Box::new(CampaignRunReport {
                 summary: row.read()?,
                 borderlines: Vec::new(),
                 detail: None,
@@ -167,14 +167,14 @@ impl RunReport {
         match &mut self.kind {
             CampaignOrServiceDigest::Service(service) => {
                 self.notes = RunNote::read_all(file)?;
-                service.firings = FaultFiring::read_all(file)?;
+                service.firings = FaultFiringSummary::read_all(file)?;
                 service.hosts = TypedRowWithJson::read_all(file, "SELECT * FROM hosts")?;
             }
             CampaignOrServiceDigest::Campaign(campaign) => {
                 let notes = campaign.summary.notes.lines();
                 self.notes = notes.map(|note| RunNote { note: note.into(), fails: false }).collect();
                 if campaign.summary.faults <= borderlines::MAX_RUNS {
-                    campaign.borderlines = BorderlineRun::read_all(file)?;
+                    campaign.borderlines = ResourceLimitRun::read_all(file)?;
                 }
             }
         }
@@ -187,9 +187,10 @@ impl RunReport {
         file.select_variant(&self.common.variant)?;
         let started = self.fact("started").map(String::from);
         match &mut self.kind {
-            CampaignOrServiceDigest::Service(service) => service.detail = Some(ServiceDigest::read(file, is_brief)?),
+            CampaignOrServiceDigest::Service(service) => service.detail = Some(ServiceRunReport::read(file, is_brief)?),
             CampaignOrServiceDigest::Campaign(campaign) => {
-                let digest = CampaignDigest::read(file, &campaign.summary, started.as_deref(), is_brief, hides_source)?;
+                let digest =
+                    CampaignReportContent::read(file, &campaign.summary, started.as_deref(), is_brief, hides_source)?;
                 campaign.detail = Some(digest);
             }
         }
@@ -201,14 +202,14 @@ impl RunReport {
         self.verdict.status == VerdictStatus::Failed
     }
 
-    pub fn campaign(&self) -> Option<&CampaignRun> {
+    pub fn campaign(&self) -> Option<&CampaignRunReport> {
         match &self.kind {
             CampaignOrServiceDigest::Campaign(campaign) => Some(campaign),
             CampaignOrServiceDigest::Service(_) => None,
         }
     }
 
-    pub fn service(&self) -> Option<&ServiceRun> {
+    pub fn service(&self) -> Option<&ServiceRunResults> {
         match &self.kind {
             CampaignOrServiceDigest::Service(service) => Some(service),
             CampaignOrServiceDigest::Campaign(_) => None,
@@ -216,13 +217,13 @@ impl RunReport {
     }
 
     /// Returns the campaign together with its detail, if the run is a campaign whose detail has been read.
-    pub fn campaign_with_detail(&self) -> Option<(&CampaignRun, &CampaignDigest)> {
+    pub fn campaign_with_detail(&self) -> Option<(&CampaignRunReport, &CampaignReportContent)> {
         let campaign = self.campaign()?;
         Some((campaign, campaign.detail.as_ref()?))
     }
 
     /// Returns the service run together with its detail, if the run is of a service whose detail has been read.
-    pub fn service_with_detail(&self) -> Option<(&ServiceRun, &ServiceDigest)> {
+    pub fn service_with_detail(&self) -> Option<(&ServiceRunResults, &ServiceRunReport)> {
         let service = self.service()?;
         Some((service, service.detail.as_ref()?))
     }
@@ -290,7 +291,7 @@ impl RunReport {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use results::service::ExperimentMetadata;
+    use results::service::ServiceRunMetadata;
 
     #[test]
     fn a_measure_may_have_the_name_of_a_setting() {
@@ -298,7 +299,7 @@ mod tests {
         let measures = [("seed", "SELECT 7"), ("seconds", "SELECT NULL"), ("name", "SELECT 1.5")];
         let path = directory.path().join("results.db");
         let mut file = ResultsFile::create_for_service(&path, &[], &measures.map(|(name, _)| name), false).unwrap();
-        let metadata = ExperimentMetadata {
+        let metadata = ServiceRunMetadata {
             variant: "it's",
             name: "store",
             seed: 3,

@@ -1,6 +1,6 @@
 //! The details of a service experiment that reports show besides its summary.
 
-use super::service_rows::ServiceTables;
+use super::service_rows::ServiceReportTables;
 use super::timeline::ExperimentTimeline;
 use anyhow::Result;
 use results::ResultsFile;
@@ -9,15 +9,15 @@ const MAX_LOG_LINES: usize = 1000;
 const MAX_BRIEF_LOG_LINES: usize = 200;
 
 /// The timeline and the tables in the report on one run of a service experiment.
-pub struct ServiceDigest {
+pub struct ServiceRunReport {
     pub timeline: ExperimentTimeline,
-    pub tables: ServiceTables,
+    pub tables: ServiceReportTables,
 }
 
-impl ServiceDigest {
+impl ServiceRunReport {
     pub fn read(file: &ResultsFile, is_brief: bool) -> Result<Self> {
         let mut timeline = ExperimentTimeline::default();
         timeline.update(file, if is_brief { MAX_BRIEF_LOG_LINES } else { MAX_LOG_LINES })?;
-        Ok(Self { timeline, tables: ServiceTables::read(file)? })
+        Ok(Self { timeline, tables: ServiceReportTables::read(file)? })
     }
 }

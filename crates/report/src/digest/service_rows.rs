@@ -4,7 +4,7 @@ use super::mechanisms::MAX_MECHANISMS;
 use super::rows::{TypedRowWithJson, null_as_default};
 use anyhow::Result;
 use results::ResultsFile;
-use results::service::FailureMode;
+use results::service::OperationFailureMode;
 use serde::{Deserialize, Serialize};
 
 /// What one firing of a fault did to one node: a row of the `faults` view.
@@ -27,7 +27,7 @@ pub struct FaultsViewRow {
 
 /// One firing of a fault in a service experiment, summed up over all the nodes that it hit.
 #[derive(Deserialize)]
-pub struct FaultFiring {
+pub struct FaultFiringSummary {
     pub id: u64,
     pub kind: String,
     pub node_count: u64,
@@ -48,7 +48,7 @@ pub struct FaultFiring {
     pub evidence: String,
 }
 
-impl FaultFiring {
+impl FaultFiringSummary {
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(
             "SELECT id, kind, count(*) AS node_count, group_concat(node, ', ') AS nodes, min(start_s) AS start_s,
@@ -61,7 +61,7 @@ impl FaultFiring {
 
 /// The workload's figures before, during or after one firing of a fault: a row of the `phases` view.
 #[derive(Deserialize)]
-pub struct FaultPhase {
+pub struct FaultPhaseRow {
     /// The number of the firing.
     pub fault: u64,
     pub phase: String,
@@ -78,15 +78,15 @@ pub struct FaultPhase {
     lost: f64,
 }
 
-impl FaultPhase {
+impl FaultPhaseRow {
     /// Returns how many of the phase's operations went wrong in this way.
-    pub fn count(&self, mode: FailureMode) -> f64 {
+    pub fn count(&self, mode: OperationFailureMode) -> f64 {
         match mode {
-            FailureMode::Error => self.error,
-            FailureMode::NoAnswer => self.no_answer,
-            FailureMode::Late => self.late,
-            FailureMode::Wrong => self.wrong,
-            FailureMode::Lost => self.lost,
+            OperationFailureMode::Error => self.error,
+            OperationFailureMode::NoAnswer => self.no_answer,
+            OperationFailureMode::Late => self.late,
+            OperationFailureMode::Wrong => self.wrong,
+            OperationFailureMode::Lost => self.lost,
         }
     }
 }
@@ -96,7 +96,7 @@ impl FaultPhase {
 pub struct CounterexampleOperation {
     #[serde(deserialize_with = "null_as_default")]
     pub node: String,
-    pub action: RegisterAction,
+    pub action: HistoryOperationKind,
     /// The number of the register.
     pub key: i64,
     /// The value that was written or read. It is `None` for a read of an empty register.
@@ -109,14 +109,14 @@ pub struct CounterexampleOperation {
 /// Whether an operation read a register or wrote to it.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RegisterAction {
+pub enum HistoryOperationKind {
     Read,
     Write,
 }
 
 /// The first sign that a fault affected a node that it was not injected into: a row of the `spread` view.
 #[derive(Deserialize)]
-pub struct FaultPropagationRow {
+pub struct CrossNodeSpreadRow {
     /// The number of the firing.
     pub fault: u64,
     pub node: String,
@@ -126,13 +126,13 @@ pub struct FaultPropagationRow {
 
 /// The value of a measure that the experiment file defines in SQL. The value may be a number, a text or NULL.
 #[derive(Deserialize)]
-pub struct UserMeasure {
+pub struct UserMeasureRow {
     pub name: String,
     pub number: Option<f64>,
     pub text: Option<String>,
 }
 
-impl UserMeasure {
+impl UserMeasureRow {
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(
             "SELECT name, iif(typeof(value) IN ('integer', 'real'), value, NULL) AS number,
@@ -144,7 +144,7 @@ impl UserMeasure {
 
 /// One sensor's samples in the measured time, averaged on each node and then combined over all nodes.
 #[derive(Deserialize)]
-pub struct SensorTotals {
+pub struct SensorSummary {
     pub sensor: String,
     /// The sum of the nodes' means.
     pub total: Option<f64>,
@@ -154,7 +154,7 @@ pub struct SensorTotals {
     pub most: Option<f64>,
 }
 
-impl SensorTotals {
+impl SensorSummary {
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(
             "SELECT sensor, sum(mean) AS total, avg(mean) AS mean, max(most) AS most
@@ -167,14 +167,14 @@ impl SensorTotals {
 
 /// How often one check of the guard library reported an error in a service's nodes.
 #[derive(Serialize, Deserialize)]
-pub struct GuardDetections {
+pub struct GuardDetectionCountRow {
     pub name: String,
     pub reports: u64,
     /// The names of the nodes that reported it, separated by commas.
     pub nodes: String,
 }
 
-impl GuardDetections {
+impl GuardDetectionCountRow {
     /// Reads the checks that reported the most errors.
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
         file.rows(&format!(
@@ -186,14 +186,14 @@ impl GuardDetections {
 
 /// An error message that the workload's client saw, and how many operations ended with it.
 #[derive(Deserialize)]
-pub struct ClientError {
+pub struct WorkloadErrorCountRow {
     pub detail: String,
     pub operations: f64,
 }
 
 /// A remote machine that ran some of a service experiment's nodes: a row of the `hosts` view.
 #[derive(Deserialize)]
-pub struct RemoteHost {
+pub struct RemoteHostRow {
     pub host: String,
     pub nodes: String,
     #[serde(deserialize_with = "null_as_default")]
@@ -209,20 +209,20 @@ pub struct RemoteHost {
 }
 
 /// The tables about one run of a service experiment that both the terminal summary and the reports show.
-pub struct ServiceTables {
+pub struct ServiceReportTables {
     /// The phases that had any operations, by firing and then by time.
-    pub phases: Vec<TypedRowWithJson<FaultPhase>>,
+    pub phases: Vec<TypedRowWithJson<FaultPhaseRow>>,
     /// The proof that the history is not linearizable, in the order of sending. It is empty if there is none.
     pub counterexample: Vec<TypedRowWithJson<CounterexampleOperation>>,
-    pub spread: Vec<TypedRowWithJson<FaultPropagationRow>>,
-    pub measures: Vec<UserMeasure>,
-    pub detections: Vec<GuardDetections>,
+    pub spread: Vec<TypedRowWithJson<CrossNodeSpreadRow>>,
+    pub measures: Vec<UserMeasureRow>,
+    pub detections: Vec<GuardDetectionCountRow>,
     /// The commonest errors, starting with the most common.
-    pub client_errors: Vec<ClientError>,
+    pub client_errors: Vec<WorkloadErrorCountRow>,
     pub node_count: f64,
 }
 
-impl ServiceTables {
+impl ServiceReportTables {
     const MAX_CLIENT_ERRORS: usize = 8;
     const MAX_SPREAD_ROWS: usize = 50;
 
@@ -234,8 +234,8 @@ impl ServiceTables {
             )?,
             counterexample: TypedRowWithJson::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
             spread: TypedRowWithJson::read_all(file, "SELECT * FROM spread")?,
-            measures: UserMeasure::read_all(file)?,
-            detections: GuardDetections::read_all(file)?,
+            measures: UserMeasureRow::read_all(file)?,
+            detections: GuardDetectionCountRow::read_all(file)?,
             client_errors: file.rows(&format!(
                 "SELECT detail, count(*) AS operations FROM operations WHERE detail NOTNULL
                 GROUP BY detail ORDER BY count(*) DESC, min(id) LIMIT {}",
@@ -246,12 +246,12 @@ impl ServiceTables {
     }
 
     /// Returns the phases around the firing with this number, in order.
-    pub fn phases_of(&self, firing: u64) -> impl Iterator<Item = &FaultPhase> {
+    pub fn phases_of(&self, firing: u64) -> impl Iterator<Item = &FaultPhaseRow> {
         self.phases.iter().map(|phase| &**phase).filter(move |phase| phase.fault == firing)
     }
 
     /// Returns the earliest signs that faults spread to other nodes, in order of time.
-    pub fn earliest_spread(&self) -> Vec<&TypedRowWithJson<FaultPropagationRow>> {
+    pub fn earliest_spread(&self) -> Vec<&TypedRowWithJson<CrossNodeSpreadRow>> {
         let mut signs: Vec<_> = self.spread.iter().collect();
         signs.sort_by(|one, other| one.time_s.total_cmp(&other.time_s));
         signs.truncate(Self::MAX_SPREAD_ROWS);

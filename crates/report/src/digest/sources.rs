@@ -33,45 +33,49 @@ pub struct AnnotatedSourceLine {
 }
 
 /// The text of a source file, or the reason why the report leaves it out.
-enum SourceText {
+enum ReportSourceFileText {
     Shown(String),
     Omitted(&'static str),
 }
 
 /// Reads a source file for the report. An I/O failure is an error, so that the report is not mistaken for complete.
-fn read_source(path: &str, started: Option<&str>) -> io::Result<SourceText> {
+fn read_source(path: &str, started: Option<&str>) -> io::Result<ReportSourceFileText> {
     use io::ErrorKind::{InvalidFilename, InvalidInput, NotADirectory, NotFound, PermissionDenied};
     let extension = path.rsplit('.').next().unwrap_or_default().to_lowercase();
     if !EXTENSIONS.split(' ').any(|known| known == extension) {
-        return Ok(SourceText::Omitted("This is not the name of a source file, so its text is left out."));
+        return Ok(ReportSourceFileText::Omitted("This is not the name of a source file, so its text is left out."));
     }
     read_if_unchanged(path, started).or_else(|error| match error.kind() {
         NotFound | NotADirectory | InvalidFilename | InvalidInput => {
-            Ok(SourceText::Omitted("The file is not on this machine."))
+            Ok(ReportSourceFileText::Omitted("The file is not on this machine."))
         }
-        PermissionDenied => Ok(SourceText::Omitted("The file could not be read, for lack of permission.")),
+        PermissionDenied => Ok(ReportSourceFileText::Omitted("The file could not be read, for lack of permission.")),
         _ => Err(error),
     })
 }
 
-fn read_if_unchanged(path: &str, started: Option<&str>) -> io::Result<SourceText> {
+fn read_if_unchanged(path: &str, started: Option<&str>) -> io::Result<ReportSourceFileText> {
     let metadata = fs::metadata(path)?;
     // The campaign's start is recorded in whole seconds.
     let changed = metadata.modified()? - Duration::from_secs(1);
     if !metadata.is_file() || metadata.len() > MAX_SOURCE_BYTES {
-        return Ok(SourceText::Omitted("This is no file of a usual size."));
+        return Ok(ReportSourceFileText::Omitted("This is no file of a usual size."));
     }
     if started.and_then(|time| humantime::parse_rfc3339(time).ok()).is_some_and(|started| changed > started) {
-        return Ok(SourceText::Omitted("The file has changed since the campaign, so its text is left out."));
+        return Ok(ReportSourceFileText::Omitted("The file has changed since the campaign, so its text is left out."));
     }
-    Ok(SourceText::Shown(String::from_utf8_lossy(&fs::read(path)?).trim_start_matches('\u{feff}').to_owned()))
+    Ok(ReportSourceFileText::Shown(String::from_utf8_lossy(&fs::read(path)?).trim_start_matches('\u{feff}').to_owned()))
 }
 
 /// Picks the lines with the most silent faults from one file, along with the lines around them.
-fn annotate(path: String, counts_by_line: &BTreeMap<usize, OutcomeCounts>, text: &SourceText) -> AnnotatedSourceFile {
+fn annotate(
+    path: String,
+    counts_by_line: &BTreeMap<usize, OutcomeCounts>,
+    text: &ReportSourceFileText,
+) -> AnnotatedSourceFile {
     let (source_lines, omitted_reason) = match text {
-        SourceText::Shown(text) => (text.lines().collect(), None),
-        SourceText::Omitted(reason) => (Vec::new(), Some(*reason)),
+        ReportSourceFileText::Shown(text) => (text.lines().collect(), None),
+        ReportSourceFileText::Omitted(reason) => (Vec::new(), Some(*reason)),
     };
     let mut worst: Vec<_> = counts_by_line.iter().filter(|(_, counts)| counts.silent > 0.0).collect();
     worst.sort_by(|(_, one), (_, other)| other.silent.total_cmp(&one.silent));
@@ -103,7 +107,7 @@ pub fn annotate_worst_files(
     let mut annotated = Vec::new();
     for (path, counts_by_line) in files.into_iter().take(MAX_FILES) {
         let text = if hides_text {
-            SourceText::Omitted("The text is left out on request.")
+            ReportSourceFileText::Omitted("The text is left out on request.")
         } else {
             read_source(&path, started).with_context(|| format!("cannot read {path}; --no-source leaves it out"))?
         };

@@ -1,8 +1,8 @@
 //! The statistics of a campaign that both the terminal summary and the reports show, gathered in one pass over its
 //! faults.
 
-use super::code_sites::CodeSites;
-use super::injection_row::{ChartColumns, InjectionRow, for_each_injection};
+use super::code_sites::InjectedCodeSites;
+use super::injection_row::{ChartColumnSelection, InjectionRow, for_each_injection};
 use super::mechanisms::{DetectionMechanismStats, count_detection};
 use super::name_map::{OrderedNameMap, get_or_insert_default};
 use super::outcome_counts::OutcomeCounts;
@@ -12,14 +12,14 @@ use results::{InjectionOutcome, ResultsFile};
 /// A column of the `injections` view by which a campaign's outcomes are broken down.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum GroupingColumn {
+pub enum OutcomeGroupingColumn {
     Model,
     Kind,
     /// A mutation's type in the Orthogonal Defect Classification.
     Odc,
 }
 
-impl GroupingColumn {
+impl OutcomeGroupingColumn {
     pub const ALL: [Self; 3] = [Self::Model, Self::Kind, Self::Odc];
 
     pub fn name(self) -> &'static str {
@@ -33,28 +33,28 @@ pub struct CampaignStatistics {
     by_model: OrderedNameMap<OutcomeCounts>,
     by_kind: OrderedNameMap<OutcomeCounts>,
     by_odc: OrderedNameMap<OutcomeCounts>,
-    pub sites: CodeSites,
+    pub sites: InjectedCodeSites,
     /// The detection mechanisms by name, starting with the one that caught the most faults.
     pub mechanisms: OrderedNameMap<DetectionMechanismStats>,
     /// Whether a check of the guard library reported any error.
     pub has_guard_reports: bool,
     /// The longest detection latency, in instructions.
     pub longest_latency: f64,
-    pub stop_latencies: StopLatencies,
+    pub stop_latencies: DetectionLatencies,
     /// Whether any fault was injected into a system call or a function call.
     pub has_calls: bool,
 }
 
 /// The detection latencies, in instructions, of the faults that crashed the program or made it stop itself.
 #[derive(Default)]
-pub struct StopLatencies {
+pub struct DetectionLatencies {
     /// How many faults stopped the program, including those whose latency was not counted.
     pub stopped: usize,
     /// The latencies that were counted, in no particular order.
     known: Vec<f64>,
 }
 
-impl StopLatencies {
+impl DetectionLatencies {
     /// Returns the share of the stops that came within `limit` instructions of their fault.
     pub fn share_within(&self, limit: f64) -> f64 {
         self.known.iter().filter(|&&latency| latency <= limit).count() as f64 / self.stopped as f64
@@ -70,7 +70,7 @@ impl StopLatencies {
 impl CampaignStatistics {
     pub fn read(file: &ResultsFile) -> Result<Self> {
         let mut statistics = Self::default();
-        for_each_injection(file, ChartColumns::Skipped, |row| statistics.add(row))?;
+        for_each_injection(file, ChartColumnSelection::Skipped, |row| statistics.add(row))?;
         statistics.sort();
         Ok(statistics)
     }
@@ -107,17 +107,17 @@ impl CampaignStatistics {
     }
 
     /// Returns the outcomes for each value of a column, sorted by value.
-    pub fn grouped_by(&self, column: GroupingColumn) -> &OrderedNameMap<OutcomeCounts> {
+    pub fn grouped_by(&self, column: OutcomeGroupingColumn) -> &OrderedNameMap<OutcomeCounts> {
         match column {
-            GroupingColumn::Model => &self.by_model,
-            GroupingColumn::Kind => &self.by_kind,
-            GroupingColumn::Odc => &self.by_odc,
+            OutcomeGroupingColumn::Model => &self.by_model,
+            OutcomeGroupingColumn::Kind => &self.by_kind,
+            OutcomeGroupingColumn::Odc => &self.by_odc,
         }
     }
 
     /// Returns the breakdowns that are worth showing: those by the columns that have more than one value.
-    pub fn breakdowns(&self) -> impl Iterator<Item = (GroupingColumn, &OrderedNameMap<OutcomeCounts>)> {
-        let all = GroupingColumn::ALL.into_iter().map(|column| (column, self.grouped_by(column)));
+    pub fn breakdowns(&self) -> impl Iterator<Item = (OutcomeGroupingColumn, &OrderedNameMap<OutcomeCounts>)> {
+        let all = OutcomeGroupingColumn::ALL.into_iter().map(|column| (column, self.grouped_by(column)));
         all.filter(|(_, groups)| groups.len() > 1)
     }
 }
@@ -145,7 +145,7 @@ mod tests {
 
     #[test]
     fn a_latency_that_was_not_counted_ranks_as_the_longest() {
-        let latencies = |stopped| StopLatencies { stopped, known: vec![500.0, 3.0, 40.0] };
+        let latencies = |stopped| DetectionLatencies { stopped, known: vec![500.0, 3.0, 40.0] };
         assert_eq!(
             [3, 4, 5, 7].map(|stopped| latencies(stopped).median()),
             [Some(40.0), Some(40.0), Some(500.0), None]

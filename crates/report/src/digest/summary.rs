@@ -20,7 +20,7 @@ pub fn read_about<T: DeserializeOwned>(file: &ResultsFile, variant: &str) -> Res
 
 /// The columns of the `about` view that campaigns and service experiments have in common.
 #[derive(Deserialize)]
-pub struct SharedSummaryColumns {
+pub struct CommonAboutViewColumns {
     pub variant: String,
     pub seed: String,
     /// How long a campaign took, or how long a service was measured.
@@ -96,7 +96,7 @@ impl CampaignSummary {
 
 /// The name, source text and planned length of one run of a service experiment, from the `about` view.
 #[derive(Deserialize)]
-pub struct ExperimentSettings {
+pub struct ServiceAboutRow {
     pub name: String,
     /// The text of the experiment file.
     pub experiment: String,
@@ -108,7 +108,7 @@ pub struct ExperimentSettings {
 
 /// The totals of one run of a service experiment. A figure that was not measured or checked is `None`.
 #[derive(Deserialize)]
-pub struct ServiceSummary {
+pub struct ServiceRunSummary {
     pub operations: f64,
     pub ok: f64,
     pub failed: f64,
@@ -138,7 +138,7 @@ pub struct ServiceSummary {
     pub recovery_s: Option<f64>,
 }
 
-impl ServiceSummary {
+impl ServiceRunSummary {
     /// Estimates the share of the operations that succeeded. There is none if there were no operations.
     pub fn availability(&self) -> Option<EstimateWithInterval> {
         EstimateWithInterval::of_proportion(Proportion { hits: self.ok, total: self.operations })

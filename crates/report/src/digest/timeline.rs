@@ -7,7 +7,7 @@ use super::rows::TypedRowWithJson;
 use super::service_rows::FaultsViewRow;
 use anyhow::Result;
 use results::ResultsFile;
-use results::service::{FailureMode, OperationOutcome};
+use results::service::{OperationFailureMode, OperationOutcome};
 use serde::Deserialize;
 use std::ops::Range;
 
@@ -24,7 +24,7 @@ const COMMIT_LAG_S: f64 = 0.4;
 /// A way in which an operation can go wrong, as the timeline's error chart tells them apart.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum FailureKind {
+pub enum OperationFailureKind {
     Failed,
     Unknown,
     Wrong,
@@ -32,17 +32,17 @@ pub enum FailureKind {
     Lost,
 }
 
-impl FailureKind {
+impl OperationFailureKind {
     pub const ALL: [Self; 4] = [Self::Failed, Self::Unknown, Self::Wrong, Self::Lost];
 
     pub fn name(self) -> &'static str {
         self.into()
     }
 
-    fn of_operation(outcome: OperationOutcome, mode: Option<FailureMode>) -> Option<Self> {
+    fn of_operation(outcome: OperationOutcome, mode: Option<OperationFailureMode>) -> Option<Self> {
         match (outcome, mode) {
-            (_, Some(FailureMode::Lost)) => Some(Self::Lost),
-            (OperationOutcome::Wrong, _) | (_, Some(FailureMode::Wrong)) => Some(Self::Wrong),
+            (_, Some(OperationFailureMode::Lost)) => Some(Self::Lost),
+            (OperationOutcome::Wrong, _) | (_, Some(OperationFailureMode::Wrong)) => Some(Self::Wrong),
             (OperationOutcome::Unknown, _) => Some(Self::Unknown),
             (OperationOutcome::Failed, _) => Some(Self::Failed),
             (OperationOutcome::Ok, _) => None,
@@ -95,7 +95,7 @@ struct OperationRow<'a> {
     latency_ms: f64,
     node: Option<&'a str>,
     outcome: OperationOutcome,
-    mode: Option<FailureMode>,
+    mode: Option<OperationFailureMode>,
 }
 
 /// One operation of the workload, in a compact form since a run may have millions.
@@ -106,7 +106,7 @@ struct TimelineOperation {
     /// The index of the node in the timeline's list of nodes.
     node: Option<u16>,
     is_ok: bool,
-    failure_kind: Option<FailureKind>,
+    failure_kind: Option<OperationFailureKind>,
 }
 
 /// The counts and latency percentiles of the operations that were due in one interval of a timeline.
@@ -129,22 +129,22 @@ impl TimelineBucket {
     }
 
     /// Returns how many of the bucket's operations went wrong in this way.
-    pub fn failures(&self, kind: FailureKind) -> f64 {
+    pub fn failures(&self, kind: OperationFailureKind) -> f64 {
         match kind {
-            FailureKind::Failed => self.failed,
-            FailureKind::Unknown => self.unknown,
-            FailureKind::Wrong => self.wrong,
-            FailureKind::Lost => self.lost,
+            OperationFailureKind::Failed => self.failed,
+            OperationFailureKind::Unknown => self.unknown,
+            OperationFailureKind::Wrong => self.wrong,
+            OperationFailureKind::Lost => self.lost,
         }
     }
 
     fn add(&mut self, operation: &TimelineOperation) {
         self.ok += f64::from(operation.is_ok);
         match operation.failure_kind {
-            Some(FailureKind::Failed) => self.failed += 1.0,
-            Some(FailureKind::Unknown) => self.unknown += 1.0,
-            Some(FailureKind::Wrong) => self.wrong += 1.0,
-            Some(FailureKind::Lost) => self.lost += 1.0,
+            Some(OperationFailureKind::Failed) => self.failed += 1.0,
+            Some(OperationFailureKind::Unknown) => self.unknown += 1.0,
+            Some(OperationFailureKind::Wrong) => self.wrong += 1.0,
+            Some(OperationFailureKind::Lost) => self.lost += 1.0,
             None => {}
         }
     }
@@ -188,10 +188,10 @@ impl ExperimentTimeline {
             self.last_operation_id = self.last_operation_id.max(id);
             self.operations.push(TimelineOperation {
                 start_s,
-                latency_ms: (mode != Some(FailureMode::Error)).then_some(latency_ms as f32),
+                latency_ms: (mode != Some(OperationFailureMode::Error)).then_some(latency_ms as f32),
                 node: node.and_then(|node| self.nodes.get_index_of(node)).map(|index| index as u16),
                 is_ok: outcome == OperationOutcome::Ok,
-                failure_kind: FailureKind::of_operation(outcome, mode),
+                failure_kind: OperationFailureKind::of_operation(outcome, mode),
             });
             Ok(())
         })
@@ -341,7 +341,7 @@ mod tests {
                 latency_ms: is_ok.then_some(number as f32),
                 node: None,
                 is_ok,
-                failure_kind: (!is_ok).then_some(FailureKind::Failed),
+                failure_kind: (!is_ok).then_some(OperationFailureKind::Failed),
             }
         };
         let operations = (0..(rate as f64 * duration_s) as usize).map(operation).collect();

@@ -6,12 +6,12 @@ use super::charts::{
 };
 use super::findings::{findings, source_listing};
 use super::page::{section, table, table_with_charts};
-use crate::digest::campaign::CampaignDigest;
+use crate::digest::campaign::CampaignReportContent;
 use crate::digest::mechanisms::{BUCKETS_PER_DECADE, DetectionMechanismStats, decade_latency};
 use crate::digest::outcome_counts::OUTCOMES;
-use crate::digest::outcome_maps::{OutcomeMapBand, OutcomeMaps, fraction_along};
-use crate::digest::run::{CampaignRun, RunReport};
-use crate::digest::statistics::GroupingColumn;
+use crate::digest::outcome_maps::{CampaignOutcomeCharts, OutcomeMapBand, fraction_along};
+use crate::digest::run::{CampaignRunReport, RunReport};
+use crate::digest::statistics::OutcomeGroupingColumn;
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{format_compact, format_count, format_number, format_percent, sanitize_line};
 use crate::report_tables::campaign as tables;
@@ -32,7 +32,7 @@ pub fn outcomes(summary: &CampaignSummary, is_machine: bool) -> Markup {
     table_with_charts("Outcomes", &tables::outcomes(summary, is_machine), Some(&bar))
 }
 
-fn breakdowns(campaign: &CampaignDigest) -> Markup {
+fn breakdowns(campaign: &CampaignReportContent) -> Markup {
     html! {
         @for (column, groups) in campaign.statistics.breakdowns() {
             @let table = tables::outcomes_by_group(column, groups);
@@ -44,7 +44,7 @@ fn breakdowns(campaign: &CampaignDigest) -> Markup {
 
 /// Labels the point that lies this `share` of the way along the time axis. On an axis whose ends are close together,
 /// counts of instructions keep all their digits.
-fn time_label(maps: &OutcomeMaps, share: f64) -> String {
+fn time_label(maps: &CampaignOutcomeCharts, share: f64) -> String {
     let range = &maps.time_range;
     let length = range.end - range.start;
     match range.start + share * length {
@@ -54,14 +54,14 @@ fn time_label(maps: &OutcomeMaps, share: f64) -> String {
     }
 }
 
-fn time_axis(maps: &OutcomeMaps) -> Markup {
+fn time_axis(maps: &CampaignOutcomeCharts) -> Markup {
     html! {
         (axis([0.0, 0.25, 0.5, 0.75, 1.0].map(|share| (share, time_label(maps, share)))))
         p.unit { (if maps.is_timed { "time" } else { "instructions" }) " before the fault" }
     }
 }
 
-fn outcomes_over_time(maps: &OutcomeMaps) -> Markup {
+fn outcomes_over_time(maps: &CampaignOutcomeCharts) -> Markup {
     let width = 1.0 / maps.over_time.len() as f64;
     let mut columns = Vec::new();
     let mut readings = Vec::new();
@@ -90,7 +90,7 @@ fn outcomes_over_time(maps: &OutcomeMaps) -> Markup {
 }
 
 /// Draws a band's faults as dots over time. The worst outcomes are drawn last, so that no others cover them.
-fn band_dots(maps: &OutcomeMaps, band: &OutcomeMapBand) -> Markup {
+fn band_dots(maps: &CampaignOutcomeCharts, band: &OutcomeMapBand) -> Markup {
     let layer = |outcome: InjectionOutcome| {
         let points = band.points.iter().filter(|point| point.outcome == outcome);
         // The first byte or bit is at the top, as the first band is.
@@ -102,7 +102,7 @@ fn band_dots(maps: &OutcomeMaps, band: &OutcomeMapBand) -> Markup {
 }
 
 /// Renders the memory map or the register map. Each band has its faults over time, and a bar of their outcomes.
-fn band_map(maps: &OutcomeMaps, bands: &[OutcomeMapBand]) -> Markup {
+fn band_map(maps: &CampaignOutcomeCharts, bands: &[OutcomeMapBand]) -> Markup {
     let has_time = bands.iter().any(|band| !band.points.is_empty());
     html! {
         @if !bands.is_empty() {
@@ -124,7 +124,7 @@ fn band_map(maps: &OutcomeMaps, bands: &[OutcomeMapBand]) -> Markup {
     }
 }
 
-fn functions(campaign: &CampaignDigest) -> Markup {
+fn functions(campaign: &CampaignReportContent) -> Markup {
     let estimates: Vec<_> = campaign.functions.values().map(|function| function.counts.estimate(Silent)).collect();
     let scale_end = estimates.iter().map(|estimate| estimate.high).fold(0.0, f64::max);
     let bar = |row: usize| interval_bar(Silent.name(), estimates[row], scale_end);
@@ -132,7 +132,7 @@ fn functions(campaign: &CampaignDigest) -> Markup {
 }
 
 /// Charts the share of all faults that each of the main mechanisms detected, against a logarithmic latency.
-fn coverage_chart(campaign: &CampaignDigest, injected: f64) -> Markup {
+fn coverage_chart(campaign: &CampaignReportContent, injected: f64) -> Markup {
     let decades = campaign.latency_decades();
     let last_bucket = decades * BUCKETS_PER_DECADE;
     let series = campaign.mechanisms().zip(SERIES_CLASSES);
@@ -157,7 +157,7 @@ fn coverage_chart(campaign: &CampaignDigest, injected: f64) -> Markup {
     }
 }
 
-fn coverage_section(campaign: &CampaignDigest, injected: f64) -> Markup {
+fn coverage_section(campaign: &CampaignReportContent, injected: f64) -> Markup {
     let detections = table("Detections", &tables::coverage(campaign, injected));
     if campaign.latency_decades() == 0 {
         return section("Coverage", "The share of all faults that each mechanism has caught.", detections);
@@ -170,7 +170,7 @@ fn coverage_section(campaign: &CampaignDigest, injected: f64) -> Markup {
 }
 
 /// Renders the sections about a campaign whose faults were drawn at random, so that shares of them are meaningful.
-fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &CampaignDigest) -> Markup {
+fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &CampaignReportContent) -> Markup {
     let maps = &campaign.maps;
     let dots = if maps.over_time.is_empty() {
         ""
@@ -179,7 +179,7 @@ fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &C
     } else {
         "Each dot is a fault."
     };
-    let models = campaign.statistics.grouped_by(GroupingColumn::Model).keys();
+    let models = campaign.statistics.grouped_by(OutcomeGroupingColumn::Model).keys();
     let models = models.map(String::as_str).collect::<Vec<_>>().join(", ");
     let outcomes_remark = format!("Shares of the injected faults ({models}), with their 95% intervals.");
     let memory_remark = format!("The bytes that faults could hit, with the gaps between them left out. {dots}");
@@ -196,7 +196,7 @@ fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &C
     }
 }
 
-pub fn sections(run: &RunReport, campaign: &CampaignRun, detail: &CampaignDigest) -> Markup {
+pub fn sections(run: &RunReport, campaign: &CampaignRunReport, detail: &CampaignReportContent) -> Markup {
     html! {
         @if !campaign.borderlines.is_empty() {
             @let borderlines = table("Borderlines", &tables::borderlines(&campaign.borderlines));

@@ -1,6 +1,6 @@
 //! Puts the HTML report together from its headline, its comparison and its runs.
 
-use super::page::{HtmlPage, badge};
+use super::page::{HtmlPageLayout, badge};
 use super::{overview, run};
 use crate::digest::run::RunReport;
 use crate::humanize::sanitize_line;
@@ -32,7 +32,7 @@ fn run_sections(runs: &[RunReport]) -> Markup {
 }
 
 impl ResultsReport {
-    /// Renders the report's content without the [`HtmlPage`] around it.
+    /// Renders the report's content without the [`HtmlPageLayout`] around it.
     pub fn markup(&self) -> Markup {
         let kind = if self.is_service() { "Service experiment" } else { "Fault campaign" };
         html! {
@@ -51,6 +51,6 @@ impl ResultsReport {
 
     /// Renders the report as a complete HTML document.
     pub fn html(&self) -> String {
-        HtmlPage { title: &self.title(), ..HtmlPage::default() }.render(self.markup())
+        HtmlPageLayout { title: &self.title(), ..HtmlPageLayout::default() }.render(self.markup())
     }
 }

@@ -1,11 +1,11 @@
 //! The parts of a campaign's report that a programmer acts on: annotated source lines, and faults to replay.
 
 use super::page::{copyable, scrollable, section};
-use crate::digest::findings::{Finding, WorstFindings};
+use crate::digest::findings::{CampaignFinding, WorstCampaignFindings};
 use crate::digest::run::RunReport;
 use crate::digest::sources::AnnotatedSourceFile;
 use crate::humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
-use crate::report_tables::campaign::{FindingDescription, describe_finding};
+use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use maud::{Markup, html};
 use results::InjectionOutcome::Silent;
 
@@ -42,8 +42,8 @@ fn split_carriage_returns(text: &str) -> String {
     text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-fn finding_card(run: &RunReport, finding: &Finding) -> Markup {
-    let FindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
+    let CampaignFindingDescription { outcome, place, similar_faults } = describe_finding(finding);
     let example = &finding.example;
     let fact = |label: &str, class: &str, text: &str| {
         html! {
@@ -71,7 +71,7 @@ fn finding_card(run: &RunReport, finding: &Finding) -> Markup {
     }
 }
 
-pub fn findings(run: &RunReport, WorstFindings { shown, total }: &WorstFindings) -> Markup {
+pub fn findings(run: &RunReport, WorstCampaignFindings { shown, total }: &WorstCampaignFindings) -> Markup {
     let (expanded, collapsed) = shown.split_at(EXPANDED_FINDINGS.min(shown.len()));
     let cards = html! {
         @for finding in expanded { (finding_card(run, finding)) }

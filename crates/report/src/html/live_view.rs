@@ -12,7 +12,7 @@ const MAX_LOG_LINES: usize = 200;
 
 /// The progress, chart and log of the latest variant in a results file that is still being written.
 #[derive(Default)]
-pub struct LiveRunView {
+pub struct LiveRunHtmlView {
     /// The name of the variant that is shown. It is empty until the file has one.
     pub variant: String,
     /// The share of the variant's run that is done, from 0 to 1.
@@ -22,7 +22,7 @@ pub struct LiveRunView {
     timeline: ExperimentTimeline,
 }
 
-impl LiveRunView {
+impl LiveRunHtmlView {
     /// Redraws the view from the file's current content. The view starts afresh when a new variant has begun.
     pub fn update(&mut self, mut file: ResultsFile) -> Result<()> {
         let Some(latest) = file.variants()?.pop() else { return Ok(()) };

@@ -13,5 +13,5 @@ mod service;
 mod timeline;
 mod timeline_layout;
 
-pub use live_view::LiveRunView;
-pub use page::{GENERATOR_META_TAG, HtmlPage, badge, scrollable};
+pub use live_view::LiveRunHtmlView;
+pub use page::{GENERATOR_META_TAG, HtmlPageLayout, badge, scrollable};

@@ -4,7 +4,7 @@ use super::charts::{AxisScale, outcome_bar, outcome_legend, plot, stripes};
 use super::page::{section, table};
 use super::timeline::throughput;
 use super::timeline_layout::TimelineLayout;
-use crate::compare::{RunComparison, TableCaption};
+use crate::compare::{ComparisonTableCaption, RunComparison};
 use crate::digest::run::RunReport;
 use crate::humanize::{format_number, format_percent, sanitize_line};
 use maud::{Markup, html};
@@ -76,8 +76,8 @@ pub fn sections(runs: &[RunReport], comparison: &RunComparison) -> Markup {
         @for (caption, figures) in comparison.report_tables() {
             @let title = caption.on_one_line();
             @match caption {
-                TableCaption::Heading(_) => h3 { (title) },
-                TableCaption::Explanation(_) => p.remark.apart { (title) },
+                ComparisonTableCaption::Heading(_) => h3 { (title) },
+                ComparisonTableCaption::Explanation(_) => p.remark.apart { (title) },
             }
             (table(&title, &figures))
         }

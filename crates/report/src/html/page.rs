@@ -20,7 +20,7 @@ const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg'
 
 /// The frame around the content of an HTML report or of a page of `faultload ui`.
 #[derive(Default)]
-pub struct HtmlPage<'a> {
+pub struct HtmlPageLayout<'a> {
     pub title: &'a str,
     /// The navigation that goes beside the logo at the top.
     pub menu: Markup,
@@ -30,7 +30,7 @@ pub struct HtmlPage<'a> {
     pub script: Option<&'static str>,
 }
 
-impl HtmlPage<'_> {
+impl HtmlPageLayout<'_> {
     /// Renders the whole HTML document around `main`.
     pub fn render(&self, main: Markup) -> String {
         let scripts: Vec<_> = [include_str!("../../assets/report.js")].into_iter().chain(self.script).collect();

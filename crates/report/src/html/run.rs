@@ -7,7 +7,7 @@ use crate::humanize::{sanitize_line, sanitize_text};
 use crate::report_tables::run::{experiment_text, failure_label, key_figures, reproduction_info};
 use crate::report_tables::service::hosts;
 use maud::{Markup, html};
-use results::Expectation;
+use results::CheckedExpectation;
 
 const MAX_NOTES: usize = 20;
 
@@ -22,7 +22,7 @@ pub fn key_figure_tiles(run: &RunReport) -> Markup {
 /// Lists the run's expectations, the other reasons for its verdict, and its notes.
 fn checks(run: &RunReport) -> Markup {
     let items = html! {
-        @for Expectation { condition, held } in &run.verdict.expectations {
+        @for CheckedExpectation { condition, held } in &run.verdict.expectations {
             li class=(if *held { "is-passed" } else { "is-failed" }) {
                 b { (if *held { "Held" } else { "Did not hold" }) } code { (sanitize_line(condition, 1000)) }
             }

@@ -15,7 +15,7 @@ const MAX_BOOLEAN_LANES: usize = 12;
 type SamplesByNode = OrderedNameMap<Vec<SensorSample>>;
 
 /// How one of the sensors that every node has is plotted.
-struct BuiltInPlot {
+struct BuiltInSensorPlot {
     sensor: &'static str,
     title: &'static str,
     unit: &'static str,
@@ -23,21 +23,21 @@ struct BuiltInPlot {
     is_counter: bool,
 }
 
-const BUILT_IN_PLOTS: [BuiltInPlot; 4] = [
-    BuiltInPlot { sensor: "cpu", title: "Processor", unit: "cores", is_counter: false },
-    BuiltInPlot { sensor: "memory", title: "Memory", unit: "bytes", is_counter: false },
-    BuiltInPlot { sensor: "bytes_in", title: "Network in", unit: "bytes a second", is_counter: true },
-    BuiltInPlot { sensor: "bytes_out", title: "Network out", unit: "bytes a second", is_counter: true },
+const BUILT_IN_PLOTS: [BuiltInSensorPlot; 4] = [
+    BuiltInSensorPlot { sensor: "cpu", title: "Processor", unit: "cores", is_counter: false },
+    BuiltInSensorPlot { sensor: "memory", title: "Memory", unit: "bytes", is_counter: false },
+    BuiltInSensorPlot { sensor: "bytes_in", title: "Network in", unit: "bytes a second", is_counter: true },
+    BuiltInSensorPlot { sensor: "bytes_out", title: "Network out", unit: "bytes a second", is_counter: true },
 ];
 
 /// One line in the plot of a sensor, with a value for each bucket of the timeline.
-struct ChartSeries {
+struct SensorPlotSeries {
     name: String,
     values: Vec<Option<f64>>,
 }
 
-fn series_by_node(layout: &TimelineLayout, nodes: &SamplesByNode) -> Vec<ChartSeries> {
-    let series = |(node, samples): (&String, &Vec<SensorSample>)| ChartSeries {
+fn series_by_node(layout: &TimelineLayout, nodes: &SamplesByNode) -> Vec<SensorPlotSeries> {
+    let series = |(node, samples): (&String, &Vec<SensorSample>)| SensorPlotSeries {
         name: sanitize_line(node, 40),
         values: resampled(samples, &layout.buckets),
     };
@@ -45,7 +45,7 @@ fn series_by_node(layout: &TimelineLayout, nodes: &SamplesByNode) -> Vec<ChartSe
 }
 
 /// Replaces more lines than can be told apart with their mean, maximum and minimum.
-fn aggregate_if_many(all: Vec<ChartSeries>, bucket_count: usize) -> Vec<ChartSeries> {
+fn aggregate_if_many(all: Vec<SensorPlotSeries>, bucket_count: usize) -> Vec<SensorPlotSeries> {
     if all.len() <= SERIES_CLASSES.len() {
         return all;
     }
@@ -54,7 +54,7 @@ fn aggregate_if_many(all: Vec<ChartSeries>, bucket_count: usize) -> Vec<ChartSer
             let values: Vec<_> = all.iter().filter_map(|series| series.values[bucket]).collect();
             (!values.is_empty()).then(|| combine(&values))
         };
-        ChartSeries { name: name.into(), values: (0..bucket_count).map(in_bucket).collect() }
+        SensorPlotSeries { name: name.into(), values: (0..bucket_count).map(in_bucket).collect() }
     };
     vec![
         aggregate("mean", |values| values.iter().sum::<f64>() / values.len() as f64),
@@ -64,9 +64,9 @@ fn aggregate_if_many(all: Vec<ChartSeries>, bucket_count: usize) -> Vec<ChartSer
 }
 
 /// Returns, for each bucket, the text that gives the value of every series there.
-fn readings(all: &[ChartSeries], bucket_count: usize) -> impl Iterator<Item = String> {
+fn readings(all: &[SensorPlotSeries], bucket_count: usize) -> impl Iterator<Item = String> {
     (0..bucket_count).map(|bucket| {
-        let reading = |series: &ChartSeries| {
+        let reading = |series: &SensorPlotSeries| {
             format!("{}: {}", series.name, series.values[bucket].map_or("-".into(), format_compact))
         };
         all.iter().map(reading).collect::<Vec<_>>().join(", ")
@@ -81,7 +81,7 @@ fn line_plot(layout: &TimelineLayout, title: &str, unit: Option<&str>, nodes: &S
     let all = aggregate_if_many(series_by_node(layout, nodes), layout.buckets.len());
     let scale = AxisScale::covering(all.iter().flat_map(|series| &series.values).flatten().copied());
     let keys = legend("dash", SERIES_CLASSES.into_iter().zip(all.iter().map(|series| &*series.name)));
-    let line = |class: &str, series: &ChartSeries| {
+    let line = |class: &str, series: &SensorPlotSeries| {
         let heights = series.values.iter().map(|value| value.map(|value| scale.height(value)));
         step_line(class, layout.bucket_ranges().zip(heights))
     };
@@ -120,7 +120,7 @@ fn user_sensor_plot(layout: &TimelineLayout, title: &str, nodes: &SamplesByNode)
     }
 }
 
-fn built_in_plot(layout: &TimelineLayout, plot: &BuiltInPlot) -> Markup {
+fn built_in_plot(layout: &TimelineLayout, plot: &BuiltInSensorPlot) -> Markup {
     let Some(mut nodes) = layout.timeline.sensors.get(plot.sensor) else { return html! {} };
     let rates: SamplesByNode;
     if plot.is_counter {

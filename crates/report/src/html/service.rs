@@ -4,11 +4,11 @@ use super::charts::css_span;
 use super::page::{scrollable, section, table};
 use super::timeline;
 use crate::digest::rows::TypedRowWithJson;
-use crate::digest::run::ServiceRun;
-use crate::digest::service::ServiceDigest;
-use crate::digest::service_rows::{CounterexampleOperation, RegisterAction, ServiceTables};
+use crate::digest::run::ServiceRunResults;
+use crate::digest::service::ServiceRunReport;
+use crate::digest::service_rows::{CounterexampleOperation, HistoryOperationKind, ServiceReportTables};
 use crate::humanize::sanitize_line;
-use crate::report_tables::service::{self as tables, OperationDescription, describe_operation};
+use crate::report_tables::service::{self as tables, CounterexampleOperationText, describe_operation};
 use maud::{Markup, html};
 
 /// A counterexample with more operations than this is shown as a table and not as a diagram.
@@ -38,11 +38,11 @@ fn counterexample_diagram(operations: &[TypedRowWithJson<CounterexampleOperation
     let rows = html! {
         .proof style={"--units:" (total_width)} {
             @for operation in operations {
-                @let OperationDescription { node, action, sent, answered } = describe_operation(operation);
+                @let CounterexampleOperationText { node, action, sent, answered } = describe_operation(operation);
                 .lane {
                     .name { (sanitize_line(&node, 60)) }
                     .track {
-                        .operation.read[operation.action == RegisterAction::Read].open[operation.answered_s.is_none()]
+                        .operation.read[operation.action == HistoryOperationKind::Read].open[operation.answered_s.is_none()]
                             style=(css_span(x(operation.sent_s)..x(end_s(operation)))) {
                             b { (action) } small { (sent) " to " (answered) }
                         }
@@ -54,7 +54,7 @@ fn counterexample_diagram(operations: &[TypedRowWithJson<CounterexampleOperation
     scrollable("The operations that prove it", rows)
 }
 
-fn counterexample_section(service: &ServiceTables) -> Markup {
+fn counterexample_section(service: &ServiceReportTables) -> Markup {
     let operations = &service.counterexample;
     let Some(first) = operations.first() else { return html! {} };
     let remark = format!(
@@ -70,7 +70,7 @@ fn counterexample_section(service: &ServiceTables) -> Markup {
     section("Why it is not linearizable", &remark, proof)
 }
 
-pub fn sections(service: &ServiceRun, detail: &ServiceDigest) -> Markup {
+pub fn sections(service: &ServiceRunResults, detail: &ServiceRunReport) -> Markup {
     let faults = html! {
         (table("Faults", &tables::faults(service)))
         @if let Some(note) = tables::omitted_faults_note(service) { p.remark.apart { (note) } }

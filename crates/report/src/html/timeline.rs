@@ -5,7 +5,7 @@ use super::page::scrollable;
 use super::sensors;
 use super::timeline_layout::{TimelineLayout, caption};
 use crate::digest::service_rows::FaultsViewRow;
-use crate::digest::timeline::{ExperimentTimeline, FailureKind, LogLine, TimelineBucket};
+use crate::digest::timeline::{ExperimentTimeline, LogLine, OperationFailureKind, TimelineBucket};
 use crate::humanize::{format_compact, format_count, format_milliseconds, format_number, sanitize_line};
 use indexmap::IndexSet;
 use maud::{Markup, html};
@@ -59,17 +59,17 @@ fn latency_plot(layout: &TimelineLayout) -> Markup {
 
 fn error_plot(layout: &TimelineLayout) -> Markup {
     let buckets = || layout.buckets.iter();
-    let mut seen_kinds = FailureKind::ALL.to_vec();
+    let mut seen_kinds = OperationFailureKind::ALL.to_vec();
     seen_kinds.retain(|&kind| buckets().any(|bucket| bucket.failures(kind) > 0.0));
     if seen_kinds.is_empty() {
         return html! { .caption { b { "Errors" } span { "none" } } };
     }
-    let counts = |bucket: &TimelineBucket| FailureKind::ALL.map(|kind| bucket.failures(kind));
+    let counts = |bucket: &TimelineBucket| OperationFailureKind::ALL.map(|kind| bucket.failures(kind));
     let scale = AxisScale::covering(buckets().map(|bucket| bucket.per_second(counts(bucket).iter().sum())));
     let heights = buckets().map(|bucket| counts(bucket).map(|count| scale.height(bucket.per_second(count))));
     let columns: Vec<_> = layout.bucket_ranges().zip(heights).collect();
     let reading = |bucket: &TimelineBucket| {
-        let rate = |&kind: &FailureKind| {
+        let rate = |&kind: &OperationFailureKind| {
             format!("{} {}", format_compact(bucket.per_second(bucket.failures(kind))), kind.name())
         };
         seen_kinds.iter().map(rate).collect::<Vec<_>>().join(", ")
@@ -77,7 +77,7 @@ fn error_plot(layout: &TimelineLayout) -> Markup {
     let keys = legend("swatch", seen_kinds.iter().map(|kind| (kind.name(), kind.name())));
     html! {
         (caption("Errors", html! { span { "a second" } (keys) }, buckets().map(reading)))
-        .track.low { (scale.grid(format_compact)) (plot(stacked_columns(FailureKind::ALL.map(FailureKind::name), &columns))) }
+        .track.low { (scale.grid(format_compact)) (plot(stacked_columns(OperationFailureKind::ALL.map(OperationFailureKind::name), &columns))) }
     }
 }
 

@@ -1,14 +1,14 @@
 //! The tables about a fault injection campaign.
 
 use super::table::{ReportTable, TableCell, format_interval};
-use crate::digest::borderlines::BorderlineRun;
-use crate::digest::campaign::CampaignDigest;
+use crate::digest::borderlines::ResourceLimitRun;
+use crate::digest::campaign::CampaignReportContent;
 use crate::digest::code_sites::FunctionOutcomes;
-use crate::digest::findings::Finding;
+use crate::digest::findings::CampaignFinding;
 use crate::digest::mechanisms::decade_latency;
 use crate::digest::name_map::OrderedNameMap;
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_with_marks};
-use crate::digest::statistics::GroupingColumn;
+use crate::digest::statistics::OutcomeGroupingColumn;
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
 use results::InjectionOutcome;
@@ -42,19 +42,20 @@ pub fn outcomes(summary: &CampaignSummary, is_machine: bool) -> ReportTable {
 }
 
 /// Tabulates the share of each outcome for each value of a column.
-pub fn outcomes_by_group(column: GroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> ReportTable {
+pub fn outcomes_by_group(column: OutcomeGroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> ReportTable {
     let row = |(name, counts): (&String, &OutcomeCounts)| {
         let mut cells = vec![name.clone().into(), format_count(counts.total()).into()];
         cells.extend(OUTCOMES.map(|outcome| TableCell::with_interval(counts.estimate(outcome), format_percent)));
         cells
     };
-    let mut header = vec![if column == GroupingColumn::Odc { "type of defect" } else { column.name() }, "faults"];
+    let mut header =
+        vec![if column == OutcomeGroupingColumn::Odc { "type of defect" } else { column.name() }, "faults"];
     header.extend(OUTCOMES.map(InjectionOutcome::name));
     ReportTable::new(&header, groups.iter().take(MAX_GROUPS).map(row))
 }
 
 /// Tabulates the functions with the most silent faults.
-pub fn functions(campaign: &CampaignDigest) -> ReportTable {
+pub fn functions(campaign: &CampaignReportContent) -> ReportTable {
     let row = |(label, FunctionOutcomes { counts, .. }): (&String, &FunctionOutcomes)| {
         vec![
             label.clone().into(),
@@ -68,7 +69,7 @@ pub fn functions(campaign: &CampaignDigest) -> ReportTable {
 
 /// Tabulates the share of all injected faults that each mechanism detected, within every other power of ten of
 /// instructions and in all.
-pub fn coverage(campaign: &CampaignDigest, injected: f64) -> ReportTable {
+pub fn coverage(campaign: &CampaignReportContent, injected: f64) -> ReportTable {
     let last_decade = campaign.latency_decades();
     let decades: Vec<_> = (1..=last_decade).filter(|decade| decade % 2 == last_decade % 2).collect();
     let limits: Vec<_> =
@@ -86,7 +87,7 @@ pub fn coverage(campaign: &CampaignDigest, injected: f64) -> ReportTable {
     ReportTable::new(&header, rows)
 }
 
-fn borderline_remark(run: &BorderlineRun) -> String {
+fn borderline_remark(run: &ResourceLimitRun) -> String {
     if run.fails_at.is_none() {
         return "it never failed, and this is the least that was tried".into();
     }
@@ -102,7 +103,7 @@ fn borderline_remark(run: &BorderlineRun) -> String {
 
 /// Returns the resource, the limit, the outcome and a remark for each run with a limited resource. Only the first
 /// row of each resource names it.
-pub fn borderline_rows(runs: &[BorderlineRun]) -> Vec<Vec<String>> {
+pub fn borderline_rows(runs: &[ResourceLimitRun]) -> Vec<Vec<String>> {
     let mut rows = Vec::new();
     for runs_of_resource in runs.chunk_by(|one, other| one.resource == other.resource) {
         for (index, run) in runs_of_resource.iter().enumerate() {
@@ -117,12 +118,12 @@ pub fn borderline_rows(runs: &[BorderlineRun]) -> Vec<Vec<String>> {
     rows
 }
 
-pub fn borderlines(runs: &[BorderlineRun]) -> ReportTable {
+pub fn borderlines(runs: &[ResourceLimitRun]) -> ReportTable {
     ReportTable::new(&["resource", "limit", "outcome", "remark"], borderline_rows(runs))
 }
 
 /// The phrases with which every format describes one finding of a campaign.
-pub struct FindingDescription {
+pub struct CampaignFindingDescription {
     /// The outcome with its marks.
     pub outcome: String,
     /// The function, source line or instruction at which the fault was injected.
@@ -137,14 +138,14 @@ pub fn describe_similar_faults(faults: u64, kinds: &str) -> String {
     if kinds.is_empty() { count } else { format!("{count}: {}", space_commas(kinds)) }
 }
 
-pub fn describe_finding(Finding { example, faults, kinds }: &Finding) -> FindingDescription {
+pub fn describe_finding(CampaignFinding { example, faults, kinds }: &CampaignFinding) -> CampaignFindingDescription {
     let place = match (&*example.function, &*example.file) {
         ("", "") => format!("{} {}", file_name(&example.object), example.address),
         (function, "") => format!("{function} ({})", file_name(&example.object)),
         (function, file) => format!("{function} ({file}:{})", example.line),
     };
     let similar_faults = if *faults > 1 { describe_similar_faults(*faults, kinds) } else { String::new() };
-    FindingDescription {
+    CampaignFindingDescription {
         outcome: outcome_with_marks(example.outcome, example.leaked, example.damaged),
         place: sanitize_line(place.trim(), 300),
         similar_faults: sanitize_line(&similar_faults, 300),

@@ -2,15 +2,15 @@
 
 use super::table::format_interval;
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::run::{CampaignOrServiceDigest, RunReport, ServiceRun};
-use crate::digest::service_rows::UserMeasure;
+use crate::digest::run::{CampaignOrServiceDigest, RunReport, ServiceRunResults};
+use crate::digest::service_rows::UserMeasureRow;
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{
     format_count, format_milliseconds, format_number, format_percent, format_seconds, sanitize_line,
 };
 
 /// One of the few figures at the top of a run's report.
-pub struct KeyFigure {
+pub struct ReportKeyFigure {
     pub name: String,
     pub value: String,
     /// A few words that qualify the value, such as its unit or its confidence interval.
@@ -19,7 +19,7 @@ pub struct KeyFigure {
     pub shows_harm: bool,
 }
 
-impl KeyFigure {
+impl ReportKeyFigure {
     fn new(name: &str, value: String, remark: &str) -> Self {
         Self { name: name.into(), value, remark: remark.into(), shows_harm: false }
     }
@@ -33,7 +33,7 @@ impl KeyFigure {
         Self { shows_harm: count > 0.0, ..Self::new(name, format_count(count), remark) }
     }
 
-    fn user_measure(measure: &UserMeasure) -> Self {
+    fn user_measure(measure: &UserMeasureRow) -> Self {
         let value = match (measure.number, measure.text.as_deref()) {
             (Some(number), _) if number.is_finite() => format_number(number),
             (_, Some(text)) if !text.is_empty() => sanitize_line(text, 40),
@@ -43,60 +43,60 @@ impl KeyFigure {
     }
 }
 
-fn campaign_key_figures(summary: &CampaignSummary, is_machine: bool) -> Vec<KeyFigure> {
+fn campaign_key_figures(summary: &CampaignSummary, is_machine: bool) -> Vec<ReportKeyFigure> {
     let planned = format!("of {} planned", format_count(summary.planned));
-    let mut figures = vec![KeyFigure::new("injected", format_count(summary.injected()), &planned)];
+    let mut figures = vec![ReportKeyFigure::new("injected", format_count(summary.injected()), &planned)];
     if let Some(share) = summary.share(summary.silent) {
-        figures.push(KeyFigure::share("silent", share));
+        figures.push(ReportKeyFigure::share("silent", share));
     }
     if let Some(share) = summary.fail_silent() {
-        figures.push(KeyFigure::share("fail-silent", share));
+        figures.push(ReportKeyFigure::share("fail-silent", share));
     }
-    figures.push(KeyFigure::harm_count("leaked", summary.leaked, "wrong bytes, then a stop"));
+    figures.push(ReportKeyFigure::harm_count("leaked", summary.leaked, "wrong bytes, then a stop"));
     if !is_machine {
-        figures.push(KeyFigure::harm_count("damaged", summary.damaged, "an existing file lost"));
+        figures.push(ReportKeyFigure::harm_count("damaged", summary.damaged, "an existing file lost"));
     }
     figures
 }
 
-fn service_key_figures(service: &ServiceRun) -> Vec<KeyFigure> {
+fn service_key_figures(service: &ServiceRunResults) -> Vec<ReportKeyFigure> {
     let summary = &service.summary;
     let mut figures = Vec::new();
     if let Some(share) = summary.availability() {
-        figures.push(KeyFigure::share("availability", share));
+        figures.push(ReportKeyFigure::share("availability", share));
     }
     if let Some(throughput) = summary.throughput.filter(|_| summary.operations > 0.0) {
-        figures.push(KeyFigure::new("throughput", format_number(throughput), "ok a second"));
+        figures.push(ReportKeyFigure::new("throughput", format_number(throughput), "ok a second"));
     }
     if summary.p99_ms.is_some() {
         let median = format!("p50 {}", format_milliseconds(summary.p50_ms));
-        figures.push(KeyFigure::new("latency, p99", format_milliseconds(summary.p99_ms), &median));
+        figures.push(ReportKeyFigure::new("latency, p99", format_milliseconds(summary.p99_ms), &median));
     }
     if let Some(downtime_s) = summary.downtime_s {
-        figures.push(KeyFigure::new("downtime", format_seconds(downtime_s), "the longest"));
+        figures.push(ReportKeyFigure::new("downtime", format_seconds(downtime_s), "the longest"));
         let recovery =
-            KeyFigure::new("recovery", summary.recovery_s.map_or("never".into(), format_seconds), "the slowest");
-        figures.push(KeyFigure { shows_harm: summary.recovery_s.is_none(), ..recovery });
+            ReportKeyFigure::new("recovery", summary.recovery_s.map_or("never".into(), format_seconds), "the slowest");
+        figures.push(ReportKeyFigure { shows_harm: summary.recovery_s.is_none(), ..recovery });
     }
     if let Some(lost_writes) = summary.lost_writes {
-        figures.push(KeyFigure::harm_count("lost writes", lost_writes, "were acknowledged"));
+        figures.push(ReportKeyFigure::harm_count("lost writes", lost_writes, "were acknowledged"));
     }
     if let Some(violations) = summary.violations {
-        figures.push(KeyFigure::harm_count("violations", violations, "of the data's rules"));
+        figures.push(ReportKeyFigure::harm_count("violations", violations, "of the data's rules"));
     }
     if let Some(is_linearizable) = summary.linearizable {
         let figure =
-            KeyFigure::new("linearizable", if is_linearizable { "yes" } else { "no" }.into(), "by its history");
-        figures.push(KeyFigure { shows_harm: !is_linearizable, ..figure });
+            ReportKeyFigure::new("linearizable", if is_linearizable { "yes" } else { "no" }.into(), "by its history");
+        figures.push(ReportKeyFigure { shows_harm: !is_linearizable, ..figure });
     }
     if let Some(detail) = &service.detail {
-        figures.extend(detail.tables.measures.iter().map(KeyFigure::user_measure));
+        figures.extend(detail.tables.measures.iter().map(ReportKeyFigure::user_measure));
     }
     figures
 }
 
 /// Returns the figures that matter most about a run. A campaign that limited resources has none.
-pub fn key_figures(run: &RunReport) -> Vec<KeyFigure> {
+pub fn key_figures(run: &RunReport) -> Vec<ReportKeyFigure> {
     match &run.kind {
         CampaignOrServiceDigest::Service(service) => service_key_figures(service),
         CampaignOrServiceDigest::Campaign(campaign) if campaign.borderlines.is_empty() => {

@@ -1,12 +1,14 @@
 //! The tables about a service experiment.
 
 use super::table::ReportTable;
-use crate::digest::run::ServiceRun;
-use crate::digest::service_rows::{CounterexampleOperation, FaultFiring, RegisterAction, ServiceTables};
+use crate::digest::run::ServiceRunResults;
+use crate::digest::service_rows::{
+    CounterexampleOperation, FaultFiringSummary, HistoryOperationKind, ServiceReportTables,
+};
 use crate::humanize::{
     escape_control, format_count, format_milliseconds, format_number, format_percent, format_seconds, space_commas,
 };
-use results::service::FailureMode;
+use results::service::OperationFailureMode;
 
 const MAX_FIRINGS: usize = 50;
 const MAX_COUNTEREXAMPLE_ROWS: usize = 100;
@@ -17,7 +19,7 @@ const INSTANT_S: f64 = 0.05;
 const BYTES_PER_GIB: f64 = (1u64 << 30) as f64;
 
 /// Names the nodes that a firing hit, or counts them if they are many.
-pub fn format_targets(firing: &FaultFiring) -> String {
+pub fn format_targets(firing: &FaultFiringSummary) -> String {
     if firing.node_count > MAX_NAMED_NODES {
         format!("{} nodes", firing.node_count)
     } else {
@@ -26,7 +28,7 @@ pub fn format_targets(firing: &FaultFiring) -> String {
 }
 
 /// Says when a firing was active, as in `from 4.0 s to 6.0 s`.
-pub fn format_period(firing: &FaultFiring) -> String {
+pub fn format_period(firing: &FaultFiringSummary) -> String {
     let start = firing.start_s;
     match firing.end_s {
         Some(end) if end - start < INSTANT_S => format!("at {start:.1} s"),
@@ -35,13 +37,13 @@ pub fn format_period(firing: &FaultFiring) -> String {
     }
 }
 
-fn firing_label(firing: &FaultFiring) -> String {
+fn firing_label(firing: &FaultFiringSummary) -> String {
     format!("{}: {}{}", firing.id, firing.kind, if firing.corrective { " (repair)" } else { "" })
 }
 
 /// Tabulates the firings of faults, with the downtime and recovery time after each.
-pub fn faults(service: &ServiceRun) -> ReportTable {
-    let row = |firing: &FaultFiring| {
+pub fn faults(service: &ServiceRunResults) -> ReportTable {
+    let row = |firing: &FaultFiringSummary| {
         let recovery = firing.downtime_s.map(|_| firing.recovery_s.map_or("- never".into(), format_seconds));
         let warning = if firing.applied { "" } else { "NOT APPLIED: " };
         vec![
@@ -58,15 +60,15 @@ pub fn faults(service: &ServiceRun) -> ReportTable {
 }
 
 /// Says how many firings the tables [`faults`] and [`phases`] leave out, if they leave out any.
-pub fn omitted_faults_note(service: &ServiceRun) -> Option<String> {
+pub fn omitted_faults_note(service: &ServiceRunResults) -> Option<String> {
     let omitted = service.firings.len().saturating_sub(MAX_FIRINGS);
     (omitted > 0).then(|| format!("{} more are in the views faults and phases.", format_count(omitted as f64)))
 }
 
 /// Tabulates the workload's figures before, during and after each firing, with a column for each failure mode that
 /// occurred.
-pub fn phases(service: &ServiceRun, tables: &ServiceTables) -> ReportTable {
-    use FailureMode::{Error, Late, Lost, NoAnswer, Wrong};
+pub fn phases(service: &ServiceRunResults, tables: &ServiceReportTables) -> ReportTable {
+    use OperationFailureMode::{Error, Late, Lost, NoAnswer, Wrong};
     let mut modes = vec![Error, NoAnswer, Late, Wrong, Lost];
     modes.retain(|&mode| tables.phases.iter().any(|phase| phase.count(mode) > 0.0));
     let mut rows = Vec::new();
@@ -91,7 +93,7 @@ pub fn phases(service: &ServiceRun, tables: &ServiceTables) -> ReportTable {
 }
 
 /// The phrases with which every format describes one operation of a linearizability counterexample.
-pub struct OperationDescription {
+pub struct CounterexampleOperationText {
     pub node: String,
     /// What the operation did, as in `write 7` or `read gave 7`.
     pub action: String,
@@ -99,14 +101,14 @@ pub struct OperationDescription {
     pub answered: String,
 }
 
-pub fn describe_operation(operation: &CounterexampleOperation) -> OperationDescription {
+pub fn describe_operation(operation: &CounterexampleOperation) -> CounterexampleOperationText {
     let time = |seconds: f64| format!("{seconds:.4} s");
     let value = operation.value.map_or("nothing".into(), |value| value.to_string());
-    OperationDescription {
+    CounterexampleOperationText {
         node: escape_control(&operation.node),
         action: match operation.action {
-            RegisterAction::Read => format!("read gave {value}"),
-            RegisterAction::Write => format!("write {value}"),
+            HistoryOperationKind::Read => format!("read gave {value}"),
+            HistoryOperationKind::Write => format!("write {value}"),
         },
         sent: time(operation.sent_s),
         answered: operation.answered_s.map_or("no answer".into(), time),
@@ -114,26 +116,26 @@ pub fn describe_operation(operation: &CounterexampleOperation) -> OperationDescr
 }
 
 /// Returns the sentence that introduces the counterexample, if the history is not linearizable.
-pub fn counterexample_title(tables: &ServiceTables) -> Option<String> {
+pub fn counterexample_title(tables: &ServiceReportTables) -> Option<String> {
     let key = tables.counterexample.first()?.key;
     Some(format!("No order of these operations on register {key} explains them:"))
 }
 
-pub fn counterexample(tables: &ServiceTables) -> ReportTable {
+pub fn counterexample(tables: &ServiceReportTables) -> ReportTable {
     let rows = tables.counterexample.iter().take(MAX_COUNTEREXAMPLE_ROWS).map(|operation| {
-        let OperationDescription { node, action, sent, answered } = describe_operation(operation);
+        let CounterexampleOperationText { node, action, sent, answered } = describe_operation(operation);
         vec![node, action, sent, answered]
     });
     ReportTable::new(&["node", "operation", "sent", "answered"], rows)
 }
 
-pub fn client_errors(tables: &ServiceTables) -> ReportTable {
+pub fn client_errors(tables: &ServiceReportTables) -> ReportTable {
     let rows = tables.client_errors.iter().map(|error| vec![error.detail.clone(), format_count(error.operations)]);
     ReportTable::new(&["what the client saw", "operations"], rows)
 }
 
 /// Tabulates the nodes that faults affected without being injected into them.
-pub fn spread(tables: &ServiceTables) -> ReportTable {
+pub fn spread(tables: &ServiceReportTables) -> ReportTable {
     let rows = tables.earliest_spread().into_iter().map(|spread| {
         vec![
             spread.node.clone(),
@@ -146,7 +148,7 @@ pub fn spread(tables: &ServiceTables) -> ReportTable {
 }
 
 /// Tabulates the errors that the guard library's checks reported in the nodes.
-pub fn detections(tables: &ServiceTables) -> ReportTable {
+pub fn detections(tables: &ServiceReportTables) -> ReportTable {
     let rows = tables
         .detections
         .iter()
@@ -155,7 +157,7 @@ pub fn detections(tables: &ServiceTables) -> ReportTable {
 }
 
 /// Tabulates the remote machines that ran nodes.
-pub fn hosts(service: &ServiceRun) -> ReportTable {
+pub fn hosts(service: &ServiceRunResults) -> ReportTable {
     let rows = service.hosts.iter().map(|host| {
         vec![
             format!("{}{}", host.host, if host.lost_s.is_some() { " (lost)" } else { "" }),

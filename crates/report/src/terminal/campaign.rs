@@ -1,15 +1,15 @@
 //! The terminal summary of a fault injection campaign.
 
 use super::coverage;
-use crate::digest::borderlines::BorderlineRun;
-use crate::digest::code_sites::{CodeSite, CodeSites, function_label, object_label};
+use crate::digest::borderlines::ResourceLimitRun;
+use crate::digest::code_sites::{CodeSiteOutcomes, InjectedCodeSites, function_label, object_label};
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::findings::{CallSiteFinding, WorstFault};
+use crate::digest::findings::{CallSiteFindingRow, WorstFault};
 use crate::digest::name_map::OrderedNameMap;
 use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark, outcome_with_marks};
-use crate::digest::run::{CampaignRun, RunReport};
+use crate::digest::run::{CampaignRunReport, RunReport};
 use crate::digest::statistics::{
-    CampaignStatistics, GroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
+    CampaignStatistics, OutcomeGroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
 };
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{escape_control, format_count, format_percent};
@@ -28,7 +28,7 @@ const MAX_FRAMES: usize = 6;
 const NOTABLE_SLOW_SHARE: f64 = 0.05;
 
 /// Returns the sections of the summary in order. Those that do not apply to the campaign are empty.
-pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRun) -> Result<Vec<String>> {
+pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunReport) -> Result<Vec<String>> {
     let summary = &campaign.summary;
     let mut sections = vec![heading(run, summary)];
     if campaign.borderlines.is_empty() {
@@ -39,7 +39,7 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRun) -> 
         sections.push(coverage::latency(summary, &statistics));
         sections.push(coverage::by_mechanism(summary, &statistics));
         sections.extend(silent_hotspots(&statistics.sites));
-        sections.push(findings(&CallSiteFinding::read_all(file, &statistics)?));
+        sections.push(findings(&CallSiteFindingRow::read_all(file, &statistics)?));
     } else {
         sections.push(borderlines(&campaign.borderlines));
     }
@@ -107,11 +107,11 @@ fn outcomes(summary: &CampaignSummary) -> String {
     align_columns(&rows, |column| (1..=3).contains(&column))
 }
 
-fn outcomes_by_group(column: GroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> String {
+fn outcomes_by_group(column: OutcomeGroupingColumn, groups: &OrderedNameMap<OutcomeCounts>) -> String {
     let title = match column {
-        GroupingColumn::Model => "By model",
-        GroupingColumn::Kind => "By kind of fault",
-        GroupingColumn::Odc => "By type of defect (ODC)",
+        OutcomeGroupingColumn::Model => "By model",
+        OutcomeGroupingColumn::Kind => "By kind of fault",
+        OutcomeGroupingColumn::Odc => "By type of defect (ODC)",
     };
     let header = [title, "faults"].into_iter().chain(LISTED_OUTCOMES.map(InjectionOutcome::name));
     let mut rows = vec![header.map(String::from).collect()];
@@ -132,7 +132,7 @@ fn hotspot_ranking<K>(title: &str, ranked: &[(K, OutcomeCounts)], label: impl Fn
     ranking(title, entries)
 }
 
-fn silent_hotspots(sites: &CodeSites) -> Vec<String> {
+fn silent_hotspots(sites: &InjectedCodeSites) -> Vec<String> {
     let functions = sites.rank_by_silent_faults(|site| Some((site.object.as_deref(), site.function.as_deref())));
     let lines = sites.rank_by_silent_faults(|site| Some((site.file.as_deref()?, site.line.unwrap_or(0))));
     let mut sections = vec![
@@ -143,8 +143,8 @@ fn silent_hotspots(sites: &CodeSites) -> Vec<String> {
     ];
     // Without symbols or line information, only an address can lead the user to the code.
     if let Some(((_, None), _)) = functions.first() {
-        let addresses =
-            sites.rank_by_silent_faults(|site: &CodeSite| Some((site.object.as_deref(), site.address.as_deref()?)));
+        let addresses = sites
+            .rank_by_silent_faults(|site: &CodeSiteOutcomes| Some((site.object.as_deref(), site.address.as_deref()?)));
         let title = "Instructions with most silent faults (build with -g to see lines)";
         sections.push(hotspot_ranking(title, &addresses, |&(object, address)| {
             format!("{} at {address}", object_label(object))
@@ -153,7 +153,7 @@ fn silent_hotspots(sites: &CodeSites) -> Vec<String> {
     sections
 }
 
-fn finding_paragraph(finding: &CallSiteFinding) -> String {
+fn finding_paragraph(finding: &CallSiteFindingRow) -> String {
     let outcome = outcome_with_marks(finding.outcome, false, finding.damaged);
     let harm: Vec<_> = [&*finding.ending, &*finding.difference].into_iter().filter(|part| !part.is_empty()).collect();
     let mut lines =
@@ -165,7 +165,7 @@ fn finding_paragraph(finding: &CallSiteFinding) -> String {
     lines.iter().map(|line| escape_control(line) + "\n").collect()
 }
 
-fn findings(findings: &[CallSiteFinding]) -> String {
+fn findings(findings: &[CallSiteFindingRow]) -> String {
     let count = match findings.len() {
         0 => return String::new(),
         all @ ..=MAX_FINDINGS => all.to_string(),
@@ -175,7 +175,7 @@ fn findings(findings: &[CallSiteFinding]) -> String {
     format!("Findings, by call site: {count}\n{paragraphs}")
 }
 
-fn borderlines(runs: &[BorderlineRun]) -> String {
+fn borderlines(runs: &[ResourceLimitRun]) -> String {
     titled_table("Borderlines", borderline_rows(runs), |column| column == 1)
 }
 

@@ -10,9 +10,9 @@ const MAX_DIFFERENCES: usize = 20;
 
 /// The rows of a two-column table of labels and values.
 #[derive(Default)]
-struct LabelledLines(Vec<Vec<String>>);
+struct LabelValueTable(Vec<Vec<String>>);
 
-impl LabelledLines {
+impl LabelValueTable {
     /// Adds a row for each line, if there are any. Only the first row gets the label.
     fn add(&mut self, label: &str, lines: impl IntoIterator<Item = impl AsRef<str>>) {
         for (index, line) in lines.into_iter().enumerate() {
@@ -33,7 +33,7 @@ fn read_source_line(path: &str, number: u32) -> Option<String> {
 
 /// Describes a replayed injection in full: the fault, its place, its outcome, and how the run left the golden run.
 pub fn describe_injection(ReplayResult { row, instructions_after, spread, differences }: &ReplayResult) -> String {
-    let mut lines = LabelledLines::default();
+    let mut lines = LabelValueTable::default();
     lines.add("fault", [format!("{} ({}): {}", row.id, row.model, row.fault)]);
     lines.add("instruction", row.instruction.map(|number| format_count(number as f64)));
     if let Some(address) = row.address {

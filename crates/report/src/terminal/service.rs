@@ -1,11 +1,11 @@
 //! The terminal summary of one run of a service experiment.
 
-use crate::digest::run::{RunReport, ServiceRun};
-use crate::digest::service_rows::{FaultFiring, ServiceTables};
-use crate::digest::summary::{ExperimentSettings, ServiceSummary};
+use crate::digest::run::{RunReport, ServiceRunResults};
+use crate::digest::service_rows::{FaultFiringSummary, ServiceReportTables};
+use crate::digest::summary::{ServiceAboutRow, ServiceRunSummary};
 use crate::humanize::{escape_control, format_count, format_milliseconds, format_number, format_percent, space_commas};
 use crate::report_tables::service::{
-    OperationDescription, counterexample_title, describe_operation, format_period, format_targets,
+    CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
 };
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
@@ -16,8 +16,8 @@ const MAX_FIRINGS: usize = 12;
 const MAX_NOTES: usize = 20;
 
 /// Returns the sections of the summary in order. Those that do not apply to the run are empty.
-pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRun) -> Result<Vec<String>> {
-    let tables = ServiceTables::read(file)?;
+pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRunResults) -> Result<Vec<String>> {
+    let tables = ServiceReportTables::read(file)?;
     Ok(vec![
         heading(run, &service.settings, &tables),
         workload_figures(&service.summary, &tables),
@@ -28,7 +28,7 @@ pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRun) -> Re
     ])
 }
 
-fn heading(run: &RunReport, settings: &ExperimentSettings, tables: &ServiceTables) -> String {
+fn heading(run: &RunReport, settings: &ServiceAboutRow, tables: &ServiceReportTables) -> String {
     let mut heading = escape_control(&settings.name);
     if run.common.variant != results::DEFAULT_VARIANT {
         heading += &format!(", variant {}", escape_control(&run.common.variant));
@@ -43,7 +43,7 @@ fn heading(run: &RunReport, settings: &ExperimentSettings, tables: &ServiceTable
     heading + "\n"
 }
 
-fn workload_figures(summary: &ServiceSummary, tables: &ServiceTables) -> String {
+fn workload_figures(summary: &ServiceRunSummary, tables: &ServiceReportTables) -> String {
     let Some(availability) = summary.availability() else { return String::new() };
     let list =
         |counts: [(f64, &str); 4]| counts.map(|(count, name)| format!("{} {name}", format_count(count))).join(", ");
@@ -86,7 +86,7 @@ fn workload_figures(summary: &ServiceSummary, tables: &ServiceTables) -> String 
     align_columns(&rows, |_| false)
 }
 
-fn faults(firings: &[FaultFiring], tables: &ServiceTables) -> String {
+fn faults(firings: &[FaultFiringSummary], tables: &ServiceReportTables) -> String {
     let mut text = String::new();
     for firing in firings.iter().take(MAX_FIRINGS) {
         text += &format!(
@@ -111,13 +111,13 @@ fn faults(firings: &[FaultFiring], tables: &ServiceTables) -> String {
     text
 }
 
-fn spread_clause(firing: &FaultFiring, tables: &ServiceTables) -> String {
+fn spread_clause(firing: &FaultFiringSummary, tables: &ServiceReportTables) -> String {
     let affected = tables.spread.iter().filter(|spread| spread.fault == firing.id);
     let nodes: Vec<_> = affected.map(|spread| format!("{} ({})", spread.node, spread.sign)).collect();
     if nodes.is_empty() { String::new() } else { format!("; it spread to {}", escape_control(&nodes.join(", "))) }
 }
 
-fn phases(firing: &FaultFiring, tables: &ServiceTables) -> String {
+fn phases(firing: &FaultFiringSummary, tables: &ServiceReportTables) -> String {
     let mut rows = vec![["", "availability", "ok a second", "p50", "p99"].map(String::from).into()];
     for phase in tables.phases_of(firing.id) {
         rows.push(vec![
@@ -131,17 +131,17 @@ fn phases(firing: &FaultFiring, tables: &ServiceTables) -> String {
     align_columns(&rows, |column| column > 0)
 }
 
-fn detections(tables: &ServiceTables) -> String {
+fn detections(tables: &ServiceReportTables) -> String {
     let checks = tables.detections.iter();
     let entries =
         checks.map(|check| (check.reports as f64, format!("{} on {}", check.name, space_commas(&check.nodes))));
     ranking("Detections by mechanism", entries)
 }
 
-fn counterexample(tables: &ServiceTables) -> String {
+fn counterexample(tables: &ServiceReportTables) -> String {
     let Some(title) = counterexample_title(tables) else { return String::new() };
     let rows = tables.counterexample.iter().map(|operation| {
-        let OperationDescription { node, action, sent, answered } = describe_operation(operation);
+        let CounterexampleOperationText { node, action, sent, answered } = describe_operation(operation);
         vec![sent, "to".into(), answered, node, action]
     });
     titled_table(&title, rows.collect(), |column| column < 3)

@@ -4,7 +4,7 @@ use crate::{schema, sqlite};
 use rusqlite::{Connection, Result};
 
 /// A table or view of the current schema.
-pub struct SchemaObject {
+pub struct SchemaTableOrView {
     pub name: String,
     /// The `CREATE` statement that makes the table or view.
     pub sql: String,
@@ -19,12 +19,12 @@ pub struct SchemaColumn {
 }
 
 /// The tables and views that a new results file has, in order of creation.
-pub struct CurrentSchema {
-    pub tables: Vec<SchemaObject>,
-    pub views: Vec<SchemaObject>,
+pub struct CurrentResultsSchema {
+    pub tables: Vec<SchemaTableOrView>,
+    pub views: Vec<SchemaTableOrView>,
 }
 
-impl CurrentSchema {
+impl CurrentResultsSchema {
     pub fn of_campaign() -> Result<Self> {
         Self::describe(schema::campaign::create)
     }
@@ -41,7 +41,7 @@ impl CurrentSchema {
     }
 }
 
-fn list_objects(connection: &Connection, object_type: &str) -> Result<Vec<SchemaObject>> {
+fn list_objects(connection: &Connection, object_type: &str) -> Result<Vec<SchemaTableOrView>> {
     let mut objects = connection.prepare("SELECT name, sql FROM sqlite_schema WHERE type = ? ORDER BY rowid")?;
     let mut columns =
         connection.prepare("SELECT name, type || ifnull(' DEFAULT ' || dflt_value, '') FROM pragma_table_info(?)")?;
@@ -49,7 +49,7 @@ fn list_objects(connection: &Connection, object_type: &str) -> Result<Vec<Schema
     let read_object = |row: &rusqlite::Row| {
         let name: String = row.get(0)?;
         let columns = columns.query_map([&name], read_column)?.collect::<Result<_>>()?;
-        Ok(SchemaObject { name, sql: row.get(1)?, columns })
+        Ok(SchemaTableOrView { name, sql: row.get(1)?, columns })
     };
     objects.query_map([object_type], read_object)?.collect()
 }

@@ -2,8 +2,8 @@
 //!
 //! The same expressions serve reading, upgrading and merging. SQLite evaluates only those that a query uses.
 
-use super::sentences::{self, FaultDescription, ParsedEndingSentence};
-use crate::record::campaign::InjectionModel;
+use super::sentences::{self, LegacyFaultSentenceFields, ParsedEndingSentence};
+use crate::record::campaign::RecordedFaultModelKind;
 use crate::rows::HexAddress;
 use rusqlite::functions::{Context, FunctionFlags};
 use rusqlite::{Connection, Result, ToSql};
@@ -64,9 +64,11 @@ pub fn register_functions(connection: &Connection) -> Result<()> {
 fn register_fault_field<T: ToSql + 'static>(
     connection: &Connection,
     column: &str,
-    field: fn(FaultDescription) -> Option<T>,
+    field: fn(LegacyFaultSentenceFields) -> Option<T>,
 ) -> Result<()> {
-    register_function(connection, column, 2, move |call| field(FaultDescription::parse(model(call)?, text(call, 1)?)))
+    register_function(connection, column, 2, move |call| {
+        field(LegacyFaultSentenceFields::parse(model(call)?, text(call, 1)?))
+    })
 }
 
 fn register_ending_field<T: ToSql + 'static>(
@@ -94,6 +96,6 @@ fn text<'a>(call: &'a Context, index: usize) -> Option<&'a str> {
 }
 
 /// Reads the first argument as a model's name. The sentences of an unknown model tell nothing.
-fn model(call: &Context) -> Option<InjectionModel> {
+fn model(call: &Context) -> Option<RecordedFaultModelKind> {
     text(call, 0)?.parse().ok()
 }

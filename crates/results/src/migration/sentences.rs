@@ -3,7 +3,7 @@
 //! The wording of format 1 is frozen, so this parser does not follow later changes to the messages. A field is `None`
 //! if the sentence does not state it. The parser allocates nothing, since a report may run it on millions of rows.
 
-use crate::record::campaign::{InjectionModel, MemoryRegion};
+use crate::record::campaign::{MemoryRegionKind, RecordedFaultModelKind};
 
 /// What the disassembler may print before an x86 mnemonic.
 const INSTRUCTION_PREFIXES: [&str; 22] = [
@@ -13,21 +13,21 @@ const INSTRUCTION_PREFIXES: [&str; 22] = [
 
 /// The fields that a format-1 `fault` sentence states about the first fault of a run.
 #[derive(Debug, Default, PartialEq)]
-pub struct FaultDescription<'a> {
+pub struct LegacyFaultSentenceFields<'a> {
     /// The register's name, in the case in which it was written.
     pub register: Option<&'a str>,
     pub bit: Option<u32>,
     pub memory_address: Option<u64>,
-    pub region: Option<MemoryRegion>,
+    pub region: Option<MemoryRegionKind>,
     pub variable: Option<&'a str>,
     pub variable_offset: Option<u64>,
     pub opcode: Option<&'a str>,
     pub level_text: Option<&'a str>,
 }
 
-impl<'a> FaultDescription<'a> {
-    pub fn parse(model: InjectionModel, fault: &'a str) -> Self {
-        use InjectionModel::*;
+impl<'a> LegacyFaultSentenceFields<'a> {
+    pub fn parse(model: RecordedFaultModelKind, fault: &'a str) -> Self {
+        use RecordedFaultModelKind::*;
         let parsed = match model {
             Reg | Mem => Self::parse_machine_bits(model, fault).or_else(|| Self::parse_program_bits(model, fault)),
             Code => Self::parse_program_bits(model, fault),
@@ -43,27 +43,29 @@ impl<'a> FaultDescription<'a> {
     }
 
     /// Parses a machine's `bits 3, 9 of r4`, `bit 3 of 0x2000` or `bit 3 of table+0xc`, which a trigger may follow.
-    fn parse_machine_bits(model: InjectionModel, fault: &'a str) -> Option<Self> {
+    fn parse_machine_bits(model: RecordedFaultModelKind, fault: &'a str) -> Option<Self> {
         let (bit, rest) = parse_bits(fault)?;
         let rest = rest.strip_prefix(" of ")?;
         // A symbol may contain a comma, so the place ends where a trigger begins.
         let end = rest.find(", at ").or_else(|| rest.find(", after ")).unwrap_or(rest.len());
         let place = &rest[..end];
         let fault = Self { bit: Some(bit), ..Self::default() };
-        if model == InjectionModel::Reg {
+        if model == RecordedFaultModelKind::Reg {
             return Some(Self { register: Some(place), ..fault });
         }
         Some(match place.rsplit_once('+') {
             Some((name, offset)) => {
                 Self { variable: Some(name), variable_offset: Some(parse_number(offset)?), ..fault }
             }
-            None => Self { memory_address: Some(parse_number(place)?), region: Some(MemoryRegion::Physical), ..fault },
+            None => {
+                Self { memory_address: Some(parse_number(place)?), region: Some(MemoryRegionKind::Physical), ..fault }
+            }
         })
     }
 
     /// Parses a program's ``rax bits 3,17 before `add rax, rcx` ``, ``code bit 8 of `shl rcx, 5` `` or
     /// `static 0x4040 bit 3 (table+12)`, and the looser forms of a fault list, such as `table + 8 BIT 70`.
-    fn parse_program_bits(model: InjectionModel, fault: &'a str) -> Option<Self> {
+    fn parse_program_bits(model: RecordedFaultModelKind, fault: &'a str) -> Option<Self> {
         let (place, bit, rest) = fault.match_indices(' ').find_map(|(space, _)| {
             let (bit, rest) = parse_bits(&fault[space + 1..])?;
             Some((&fault[..space], bit, rest))
@@ -73,8 +75,8 @@ impl<'a> FaultDescription<'a> {
             Some((name, offset)) => (name.trim_end(), parse_number(offset.trim_start())?),
             None => (place, 0),
         };
-        if model != InjectionModel::Mem {
-            let register = (model == InjectionModel::Reg).then_some(name);
+        if model != RecordedFaultModelKind::Mem {
+            let register = (model == RecordedFaultModelKind::Reg).then_some(name);
             return Some(Self { register, bit: Some(bit), opcode: quoted_opcode(rest), ..Self::default() });
         }
         // A fault list may count bits beyond the first byte.
@@ -140,7 +142,7 @@ fn parse_number(text: &str) -> Option<u64> {
 }
 
 /// Splits the name of a memory region off the front of a place such as `heap 0x4040`.
-fn split_region(place: &str) -> (Option<MemoryRegion>, &str) {
+fn split_region(place: &str) -> (Option<MemoryRegionKind>, &str) {
     match place.split_once(' ').map(|(word, rest)| (word.parse(), rest)) {
         // In `heap + 8`, the word is the name of a variable.
         Some((Ok(region), rest)) if !rest.starts_with('+') => (Some(region), rest),
@@ -167,8 +169,8 @@ fn quoted_opcode(text: &str) -> Option<&str> {
 
 /// Parses the seconds from a final `at 1.5ms` (timed mode) or `, after 2.000s` (a machine). A machine's fault that
 /// goes on to wait for a breakpoint is injected at an unknown time.
-pub fn parse_time_s(model: InjectionModel, fault: &str) -> Option<f64> {
-    use InjectionModel::*;
+pub fn parse_time_s(model: RecordedFaultModelKind, fault: &str) -> Option<f64> {
+    use RecordedFaultModelKind::*;
     if !matches!(model, Reg | Mem | Code | Mutate | Disk) {
         return None;
     }

@@ -1,6 +1,6 @@
 //! Rewrites an older campaign file in the current format, so that rows can be added to it.
 
-use super::current_schema::CurrentSchema;
+use super::current_schema::CurrentResultsSchema;
 use super::derived_columns;
 use crate::sqlite::{self, quote_identifier};
 use rusqlite::{Connection, Result, TransactionBehavior};
@@ -8,7 +8,7 @@ use rusqlite::{Connection, Result, TransactionBehavior};
 /// Adds the tables, columns and views that a campaign file lacks, and fills the typed columns of a format-1 file.
 /// This is one transaction, so a crash leaves the file as it was.
 pub fn upgrade_campaign(connection: &mut Connection) -> Result<()> {
-    let schema = CurrentSchema::of_campaign()?;
+    let schema = CurrentResultsSchema::of_campaign()?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     for table in &schema.tables {
         let stored = sqlite::stored_columns(&transaction, &table.name)?;

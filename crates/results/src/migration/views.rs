@@ -1,6 +1,6 @@
 //! Temporary views that present a file of any age with the current views and columns, without writing to it.
 
-use super::current_schema::{CurrentSchema, SchemaObject};
+use super::current_schema::{CurrentResultsSchema, SchemaTableOrView};
 use super::derived_columns;
 use crate::sqlite::{self, quote_identifier, quote_text};
 use rusqlite::{Connection, Result};
@@ -16,12 +16,12 @@ pub enum ResultsFileKind {
 
 impl ResultsFileKind {
     /// The current schema for this kind of file. It is built once, since the web interface opens many files.
-    fn current_schema(self) -> Result<&'static CurrentSchema> {
-        static CAMPAIGN: OnceLock<CurrentSchema> = OnceLock::new();
-        static SERVICE: OnceLock<CurrentSchema> = OnceLock::new();
-        let (cache, build): (_, fn() -> Result<CurrentSchema>) = match self {
-            Self::Campaign => (&CAMPAIGN, CurrentSchema::of_campaign),
-            Self::Service => (&SERVICE, CurrentSchema::of_service),
+    fn current_schema(self) -> Result<&'static CurrentResultsSchema> {
+        static CAMPAIGN: OnceLock<CurrentResultsSchema> = OnceLock::new();
+        static SERVICE: OnceLock<CurrentResultsSchema> = OnceLock::new();
+        let (cache, build): (_, fn() -> Result<CurrentResultsSchema>) = match self {
+            Self::Campaign => (&CAMPAIGN, CurrentResultsSchema::of_campaign),
+            Self::Service => (&SERVICE, CurrentResultsSchema::of_service),
         };
         if let Some(schema) = cache.get() {
             return Ok(schema);
@@ -77,7 +77,7 @@ impl CompatibilityViews {
 }
 
 /// Builds a query with the `stored` columns of a view and all that it lacks. Returns `None` if it lacks none.
-fn stand_in_query(view: &SchemaObject, stored: &[String], format: i32) -> Option<String> {
+fn stand_in_query(view: &SchemaTableOrView, stored: &[String], format: i32) -> Option<String> {
     let missing: Vec<_> =
         view.columns.iter().map(|column| &column.name).filter(|name| !stored.contains(name)).collect();
     if missing.is_empty() {

@@ -39,7 +39,7 @@ impl InjectionOutcome {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum InjectionModel {
+pub enum RecordedFaultModelKind {
     /// A bit fault in a register.
     #[default]
     Reg,
@@ -65,7 +65,7 @@ pub enum InjectionModel {
     Disk,
 }
 
-impl InjectionModel {
+impl RecordedFaultModelKind {
     /// The model's value in the `model` column.
     pub fn name(self) -> &'static str {
         self.into()
@@ -76,7 +76,7 @@ impl InjectionModel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum MemoryRegion {
+pub enum MemoryRegionKind {
     Stack,
     Heap,
     /// The data segments of the program and its libraries.
@@ -87,7 +87,7 @@ pub enum MemoryRegion {
     Physical,
 }
 
-impl MemoryRegion {
+impl MemoryRegionKind {
     /// The region's value in the `region` column.
     pub fn name(self) -> &'static str {
         self.into()
@@ -98,7 +98,7 @@ impl MemoryRegion {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum ExecutionRoute {
+pub enum FaultedRunStrategy {
     /// A fork of the fault-free run ended soon after the fault.
     #[default]
     Early,
@@ -116,7 +116,7 @@ pub enum ExecutionRoute {
     Timed,
 }
 
-impl ExecutionRoute {
+impl FaultedRunStrategy {
     /// The route's value in the `routes` view.
     pub fn name(self) -> &'static str {
         self.into()
@@ -164,7 +164,7 @@ pub struct CampaignMetadata {
 pub struct InjectionRecord {
     /// The fault's number within its variant, from 1.
     pub id: u64,
-    pub model: InjectionModel,
+    pub model: RecordedFaultModelKind,
     /// A description of the fault for people. Programs read the typed fields instead.
     pub fault: String,
     /// The number of instructions that had been executed before the faulted one.
@@ -189,7 +189,7 @@ pub struct InjectionRecord {
     pub ending: Option<String>,
     /// The end of a program's standard error, or a machine's kernel messages.
     pub stderr: Option<String>,
-    pub route: ExecutionRoute,
+    pub route: FaultedRunStrategy,
     /// The kind of fault within its model, such as an errno, a bus pin or a type of programming mistake.
     pub kind: Option<String>,
     /// The type of an emulated programming mistake in the Orthogonal Defect Classification.
@@ -223,7 +223,7 @@ pub struct InjectionRecord {
     /// The program's exit status, if it exited.
     pub exit_status: Option<u8>,
     /// The part of the address space that contains the corrupted memory byte.
-    pub region: Option<MemoryRegion>,
+    pub region: Option<MemoryRegionKind>,
     /// The offset of the corrupted memory byte within its variable.
     pub variable_offset: Option<u64>,
     /// The seconds from the start of the run to a fault that is triggered by time.

@@ -33,7 +33,7 @@ impl OperationOutcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum FailureMode {
+pub enum OperationFailureMode {
     /// The service gave a wrong answer.
     Wrong,
     /// The right answer came, but after the timeout.
@@ -46,7 +46,7 @@ pub enum FailureMode {
     NoAnswer,
 }
 
-impl FailureMode {
+impl OperationFailureMode {
     /// Every failure mode, in the order of the `phases` view's columns.
     pub const ALL: [Self; 5] = [Self::Wrong, Self::Late, Self::Lost, Self::Error, Self::NoAnswer];
 
@@ -80,7 +80,7 @@ pub enum OperationAction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum ConsistencyCheck {
+pub enum ConsistencyCheckKind {
     /// Every acknowledged member must be in the set at the end.
     Set,
     /// The reads and writes of each register must be linearizable.
@@ -88,7 +88,7 @@ pub enum ConsistencyCheck {
 }
 
 /// One operation of the workload: a row of the `operations` view.
-pub struct OperationRecord {
+pub struct WorkloadOperationRow {
     /// When the operation was due, in seconds of measured time.
     pub start_s: f64,
     /// When the request was sent, in seconds of measured time; `None` if it never was.
@@ -98,7 +98,7 @@ pub struct OperationRecord {
     /// The node to which the request was addressed.
     pub node: Option<Arc<str>>,
     pub outcome: OperationOutcome,
-    pub mode: Option<FailureMode>,
+    pub mode: Option<OperationFailureMode>,
     pub action: OperationAction,
     /// The error message, or what was wrong with the answer.
     pub detail: Option<String>,
@@ -106,7 +106,7 @@ pub struct OperationRecord {
 
 /// What one firing of a fault did to one node: a row of the `faults` view.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct FaultRecord {
+pub struct ServiceFaultRecord {
     /// The number of the firing, which the records of all the nodes that it hit share.
     pub id: u64,
     /// The index of this record among those of the same firing.
@@ -154,7 +154,7 @@ pub struct RemoteHostRecord {
 }
 
 /// What is known about one variant of a service experiment before it starts.
-pub struct ExperimentMetadata<'a> {
+pub struct ServiceRunMetadata<'a> {
     pub variant: &'a str,
     pub name: &'a str,
     pub seed: u64,
@@ -164,14 +164,14 @@ pub struct ExperimentMetadata<'a> {
     pub vars: String,
     /// The planned length of the measured time.
     pub duration_s: f64,
-    pub check: Option<ConsistencyCheck>,
+    pub check: Option<ConsistencyCheckKind>,
     /// The name, group, site and address of each node.
     pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
 }
 
 /// One event or observation that a running service experiment writes to its results file.
-pub enum ExperimentRecord {
-    Operation(OperationRecord),
+pub enum ServiceEventRecord {
+    Operation(WorkloadOperationRow),
     /// One reading of a sensor on a node. Its time counts from the run's first step.
     Sample {
         time_s: f64,
@@ -186,7 +186,7 @@ pub enum ExperimentRecord {
         line: String,
     },
     /// The state of a fault on one node. It replaces any earlier record with the same `id` and `hit`.
-    Fault(FaultRecord),
+    Fault(ServiceFaultRecord),
     /// A caveat for the reader of the results. If `fails` is set, it also fails the run.
     Note {
         text: String,

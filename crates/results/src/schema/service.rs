@@ -1,7 +1,7 @@
 //! The tables and views of a service experiment.
 
 use super::provenance;
-use crate::record::service::{FailureMode, OperationOutcome};
+use crate::record::service::{OperationFailureMode, OperationOutcome};
 use crate::sqlite;
 use crate::statistics::proportion_columns;
 use rusqlite::{Connection, Result};
@@ -88,7 +88,8 @@ fn summary_view(measures: &[&str]) -> String {
     let names = outcomes.join(", ");
     let counts = outcomes.map(|name| format!("count(id) FILTER (WHERE outcome = '{name}') AS {name}")).join(", ");
     let shares = outcomes.map(|name| proportion_columns(name, "_rate", name, "operations")).join(", ");
-    let modes = [FailureMode::Late, FailureMode::Error, FailureMode::NoAnswer].map(FailureMode::name);
+    let modes = [OperationFailureMode::Late, OperationFailureMode::Error, OperationFailureMode::NoAnswer]
+        .map(OperationFailureMode::name);
     let modes = modes.map(|mode| format!("count(id) FILTER (WHERE mode = '{mode}') AS {mode}")).join(", ");
     let availability = proportion_columns("availability", "", "ok", "operations");
     let of_faults = "FROM fault WHERE fault.variant = counted.variant AND applied AND NOT corrective";

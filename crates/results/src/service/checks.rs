@@ -4,10 +4,10 @@
 //! taken to be zero.
 
 use super::store::store_note;
-use crate::record::service::ConsistencyCheck;
-use crate::rows::TypedQueries;
+use crate::record::service::ConsistencyCheckKind;
+use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
-use checkers::{RegisterAction, RegisterOperation, SetInsertion, TimeBudget};
+use checkers::{HistoryRegisterAction, LinearizabilityTimeLimit, RegisterOperation, SetInsertOperation};
 use rusqlite::{Connection, params};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ const BUDGET_PER_KEY: Duration = Duration::from_secs(60);
 /// What decides whether a run's history can be checked.
 #[derive(Deserialize)]
 struct HistoryCheckPreconditions {
-    checks: Option<ConsistencyCheck>,
+    checks: Option<ConsistencyCheckKind>,
     /// Whether the set was read at the end of the run.
     was_read: bool,
     finished: bool,
@@ -37,10 +37,10 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
         Some(_) if !run.has_evidence => {
             Ok(store_note(connection, variant, "No operation succeeded that could be checked.", false)?)
         }
-        Some(ConsistencyCheck::Set) if run.was_read => check_set(connection, variant),
+        Some(ConsistencyCheckKind::Set) if run.was_read => check_set(connection, variant),
         // A run that was cut short has no record of the writes that were in flight.
-        Some(ConsistencyCheck::Register) if run.finished => check_registers(connection, variant),
-        Some(ConsistencyCheck::Set | ConsistencyCheck::Register) | None => Ok(()),
+        Some(ConsistencyCheckKind::Register) if run.finished => check_registers(connection, variant),
+        Some(ConsistencyCheckKind::Set | ConsistencyCheckKind::Register) | None => Ok(()),
     }
 }
 
@@ -53,7 +53,7 @@ fn check_set(connection: &Connection, variant: &str) -> Result<()> {
     connection.for_each_row(sql, [variant], |row| {
         let (id, member, acknowledged): (i64, i64, bool) = row.read()?;
         ids.push(id);
-        insertions.push(SetInsertion { member, acknowledged });
+        insertions.push(SetInsertOperation { member, acknowledged });
         Ok(())
     })?;
     let final_members = connection.rows("SELECT value FROM survivor WHERE variant = ?", [variant])?;
@@ -68,7 +68,7 @@ fn check_set(connection: &Connection, variant: &str) -> Result<()> {
 
 /// A read that succeeded, or a write that may have taken effect, as the `operation` table has it.
 #[derive(Deserialize)]
-struct RegisterRow {
+struct RegisterCheckOperationRow {
     id: i64,
     key: i64,
     is_read: bool,
@@ -80,26 +80,30 @@ struct RegisterRow {
 
 /// The history of one register, with the id in the `operation` table of each of its operations.
 #[derive(Default)]
-struct RecordedRegister {
+struct RecordedRegisterHistory {
     ids: Vec<i64>,
     operations: Vec<RegisterOperation>,
 }
 
-fn load_registers(connection: &Connection, variant: &str) -> Result<BTreeMap<i64, RecordedRegister>> {
+fn load_registers(connection: &Connection, variant: &str) -> Result<BTreeMap<i64, RecordedRegisterHistory>> {
     let sql = "SELECT id, key, action = 'read' AS is_read, value, sent_s,
             iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s
         FROM operation WHERE variant = ? AND (outcome = 'ok' OR (action = 'write' AND outcome != 'failed'))
         ORDER BY sent_s";
     let nanoseconds = |seconds: f64| (seconds * 1e9) as u64;
-    let mut registers = BTreeMap::<i64, RecordedRegister>::new();
+    let mut registers = BTreeMap::<i64, RecordedRegisterHistory>::new();
     connection.for_each_row(sql, [variant], |row| {
-        let row: RegisterRow = row.read()?;
+        let row: RegisterCheckOperationRow = row.read()?;
         let register = registers.entry(row.key).or_default();
         register.ids.push(row.id);
         register.operations.push(RegisterOperation {
             invoked: nanoseconds(row.sent_s),
             completed: row.answered_s.map(nanoseconds),
-            action: if row.is_read { RegisterAction::Read(row.value) } else { RegisterAction::Write(row.value) },
+            action: if row.is_read {
+                HistoryRegisterAction::Read(row.value)
+            } else {
+                HistoryRegisterAction::Write(row.value)
+            },
         });
         Ok(())
     })?;
@@ -110,7 +114,7 @@ fn load_registers(connection: &Connection, variant: &str) -> Result<BTreeMap<i64
 fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
     let registers = load_registers(connection, variant)?;
     let histories = registers.iter().map(|(key, register)| (*key, &register.operations[..]));
-    let findings = checkers::check_registers(histories, None, TimeBudget::PerRegister(BUDGET_PER_KEY));
+    let findings = checkers::check_registers(histories, None, LinearizabilityTimeLimit::PerRegister(BUDGET_PER_KEY));
     for (key, _) in &findings.undecided {
         let note = format!("The checker reached no verdict on key {key} within its budget.");
         store_note(connection, variant, &note, false)?;

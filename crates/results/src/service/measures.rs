@@ -4,10 +4,10 @@
 //! has recovered.
 
 use super::checks;
-use super::timeline::{OperationSample, OperationSeries};
+use super::timeline::{OperationSample, OperationSampleSlice};
 use crate::file::ResultsFile;
-use crate::record::service::FailureMode;
-use crate::rows::TypedQueries;
+use crate::record::service::OperationFailureMode;
+use crate::rows::SqliteTypedQueryExt;
 use anyhow::{Context, Result};
 use rusqlite::{Connection, params};
 use serde::Deserialize;
@@ -41,7 +41,7 @@ const HOST_LOSS_CLEANUP_SQL: [&str; 3] = [
 
 /// The period during which one firing of a fault was active on any of the nodes that it hit.
 #[derive(Deserialize)]
-struct FaultFiring {
+struct FaultFiringPeriod {
     id: i64,
     start_s: f64,
     end_s: f64,
@@ -63,7 +63,7 @@ impl ResultsFile {
         checks::check_history(&transaction, &variant)?;
 
         let samples = load_operations(&transaction, &variant)?;
-        let operations = OperationSeries(&samples);
+        let operations = OperationSampleSlice(&samples);
         let [p50, p90, p99, max] = operations.percentiles([0.5, 0.9, 0.99, 1.0]);
         let sql = "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ?";
         transaction.execute(sql, params![p50, p90, p99, max, variant])?;
@@ -72,7 +72,7 @@ impl ResultsFile {
         let sql = "SELECT id, min(start_s) AS start_s, min(?2, max(ifnull(end_s, ?2))) AS end_s FROM fault
             WHERE variant = ?1 AND applied AND NOT corrective AND fault.start_s < ?3 GROUP BY id ORDER BY 2";
         let firings = transaction.rows(sql, params![variant, end_s, host_lost_s])?;
-        FaultTimeline { operations, firings, end_s }.store_measures(&transaction, &variant)?;
+        OperationAndFaultTimeline { operations, firings, end_s }.store_measures(&transaction, &variant)?;
         transaction.execute(INSERT_SPREAD_SQL, params![variant, host_lost_s])?;
         Ok(transaction.commit()?)
     }
@@ -94,15 +94,15 @@ fn load_operations(connection: &Connection, variant: &str) -> Result<Vec<Operati
 }
 
 /// A run's operations and fault firings, from which the effect of each fault is measured.
-struct FaultTimeline<'a> {
-    operations: OperationSeries<'a>,
+struct OperationAndFaultTimeline<'a> {
+    operations: OperationSampleSlice<'a>,
     /// The applied faults, without repair actions, in order of their start.
-    firings: Vec<FaultFiring>,
+    firings: Vec<FaultFiringPeriod>,
     /// The end of the measured time.
     end_s: f64,
 }
 
-impl FaultTimeline<'_> {
+impl OperationAndFaultTimeline<'_> {
     /// Stores the downtime, the recovery time and the three phases of each firing.
     fn store_measures(&self, connection: &Connection, variant: &str) -> Result<()> {
         for (index, firing) in self.firings.iter().enumerate() {
@@ -147,12 +147,12 @@ impl FaultTimeline<'_> {
     }
 
     /// The operations from a firing's start to `until_s`, without those that a fault starting then could have hit.
-    fn operations_under(&self, firing: &FaultFiring, until_s: f64) -> OperationSeries<'_> {
+    fn operations_under(&self, firing: &FaultFiringPeriod, until_s: f64) -> OperationSampleSlice<'_> {
         let due = self.operations.within(&(firing.start_s..until_s));
         if until_s < self.end_s { due.ended_by(until_s) } else { due }
     }
 
-    fn recovery_time(&self, firing: &FaultFiring, until_s: f64) -> Option<f64> {
+    fn recovery_time(&self, firing: &FaultFiringPeriod, until_s: f64) -> Option<f64> {
         let before_any_fault = self.operations.within(&(0.0..self.firings[0].start_s));
         self.operations_under(firing, until_s).recovery_time(firing.start_s, before_any_fault)
     }
@@ -167,7 +167,8 @@ impl FaultTimeline<'_> {
     ) -> Result<()> {
         let operations = self.operations.within(&period);
         let [p50, p99] = operations.percentiles([0.5, 0.99]);
-        let [wrong, late, lost, error, no_answer] = FailureMode::ALL.map(|mode| operations.failure_count(mode) as i64);
+        let [wrong, late, lost, error, no_answer] =
+            OperationFailureMode::ALL.map(|mode| operations.failure_count(mode) as i64);
         connection.execute(
             "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![

@@ -7,8 +7,8 @@ mod store;
 mod timeline;
 
 pub use crate::record::service::{
-    ConsistencyCheck, ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction,
-    OperationOutcome, OperationRecord, RemoteHostRecord,
+    ConsistencyCheckKind, OperationAction, OperationFailureMode, OperationOutcome, RemoteHostRecord,
+    ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata, WorkloadOperationRow,
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;
-pub use recorder::ResultsRecorder;
+pub use recorder::ExperimentRecorderHandle;

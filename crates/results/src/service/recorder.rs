@@ -2,7 +2,7 @@
 
 use crate::file::ResultsFile;
 use crate::query::QueryResult;
-use crate::record::service::ExperimentRecord;
+use crate::record::service::ServiceEventRecord;
 use anyhow::{Result, anyhow, bail};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,37 +14,37 @@ const COMMIT_INTERVAL: Duration = Duration::from_millis(250);
 const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A request to the thread that owns the results file.
-enum RecorderCommand {
-    Records(Vec<ExperimentRecord>),
+enum ResultsRecorderCommand {
+    Records(Vec<ServiceEventRecord>),
     Query(String, oneshot::Sender<Result<QueryResult>>),
     Close,
 }
 
 /// A handle through which any task of a running experiment sends records and queries to the results file's thread.
 #[derive(Clone)]
-pub struct ResultsRecorder {
-    commands: mpsc::Sender<RecorderCommand>,
+pub struct ExperimentRecorderHandle {
+    commands: mpsc::Sender<ResultsRecorderCommand>,
     /// Aborts the query that the thread is running.
     interrupt: Arc<Mutex<dyn Fn() + Send>>,
     /// A callback that sees each record before it is sent to be stored.
     pub observer: Option<RecordObserver>,
 }
 
-type RecordObserver = Arc<dyn Fn(&ExperimentRecord) + Send + Sync>;
+type RecordObserver = Arc<dyn Fn(&ServiceEventRecord) + Send + Sync>;
 
 /// Stores records, answers queries and commits regularly, until the recorder is closed or a write fails.
-fn serve(mut file: ResultsFile, commands: mpsc::Receiver<RecorderCommand>) -> Result<()> {
+fn serve(mut file: ResultsFile, commands: mpsc::Receiver<ResultsRecorderCommand>) -> Result<()> {
     let mut last_commit = Instant::now();
     loop {
         match commands.recv_timeout(COMMIT_INTERVAL) {
-            Ok(RecorderCommand::Records(records)) => {
+            Ok(ResultsRecorderCommand::Records(records)) => {
                 for record in records {
                     file.record(record)?;
                 }
             }
             // The asker is gone if its query timed out, and has then reported that.
-            Ok(RecorderCommand::Query(sql, reply)) => drop(reply.send(file.query(&sql))),
-            Ok(RecorderCommand::Close) | Err(RecvTimeoutError::Disconnected) => return file.commit(),
+            Ok(ResultsRecorderCommand::Query(sql, reply)) => drop(reply.send(file.query(&sql))),
+            Ok(ResultsRecorderCommand::Close) | Err(RecvTimeoutError::Disconnected) => return file.commit(),
             Err(RecvTimeoutError::Timeout) => {}
         }
         if last_commit.elapsed() >= COMMIT_INTERVAL {
@@ -54,7 +54,7 @@ fn serve(mut file: ResultsFile, commands: mpsc::Receiver<RecorderCommand>) -> Re
     }
 }
 
-impl ResultsRecorder {
+impl ExperimentRecorderHandle {
     /// Starts the thread that owns the file. It ends before [`close`](Self::close) only if a write fails, and its
     /// handle then has the error.
     pub fn start(file: ResultsFile) -> Result<(Self, JoinHandle<Result<()>>)> {
@@ -64,34 +64,34 @@ impl ResultsRecorder {
         Ok((Self { commands, interrupt, observer: None }, thread))
     }
 
-    fn send(&self, command: RecorderCommand) {
+    fn send(&self, command: ResultsRecorderCommand) {
         // Sending fails only once the thread has ended, and whoever joins it gets the reason.
         let _ = self.commands.send(command);
     }
 
     /// Queues records to be stored, without waiting for the disk.
-    pub fn record_all(&self, records: Vec<ExperimentRecord>) {
+    pub fn record_all(&self, records: Vec<ServiceEventRecord>) {
         if let Some(observer) = &self.observer {
             for record in &records {
                 observer(record);
             }
         }
-        self.send(RecorderCommand::Records(records));
+        self.send(ResultsRecorderCommand::Records(records));
     }
 
     /// Queues one record to be stored, without waiting for the disk.
-    pub fn record(&self, record: ExperimentRecord) {
+    pub fn record(&self, record: ServiceEventRecord) {
         self.record_all(vec![record]);
     }
 
     /// Records a caveat for the reader of the results, which does not fail the run.
     pub fn note(&self, text: String) {
-        self.record(ExperimentRecord::Note { text, fails: false });
+        self.record(ServiceEventRecord::Note { text, fails: false });
     }
 
     /// Records a note that fails the run, whatever its expectations are.
     pub fn note_failure(&self, text: String) {
-        self.record(ExperimentRecord::Note { text, fails: true });
+        self.record(ServiceEventRecord::Note { text, fails: true });
     }
 
     /// Runs a read-only query that sees everything recorded so far, with the default timeout.
@@ -102,7 +102,7 @@ impl ResultsRecorder {
     /// Runs a read-only query that sees everything recorded so far, and aborts it after `timeout`.
     pub async fn query_with_timeout(&self, sql: &str, timeout: Duration) -> Result<QueryResult> {
         let (reply, answer) = oneshot::channel();
-        self.send(RecorderCommand::Query(sql.into(), reply));
+        self.send(ResultsRecorderCommand::Query(sql.into(), reply));
         let Ok(answer) = tokio::time::timeout(timeout, answer).await else {
             self.interrupt.lock().unwrap_or_else(PoisonError::into_inner)();
             bail!("this query takes over {timeout:?}: {sql}");
@@ -112,6 +112,6 @@ impl ResultsRecorder {
 
     /// Tells the thread to commit what it has received and to end.
     pub fn close(&self) {
-        self.send(RecorderCommand::Close);
+        self.send(ResultsRecorderCommand::Close);
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::file::ResultsFile;
 use crate::record::service::{
-    ExperimentMetadata, ExperimentRecord, FailureMode, FaultRecord, OperationAction, OperationRecord, RemoteHostRecord,
+    OperationAction, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
+    ServiceRunMetadata, WorkloadOperationRow,
 };
 use crate::schema;
 use anyhow::{Context, Result};
@@ -17,8 +18,8 @@ impl ResultsFile {
     }
 
     /// Adds a variant to a service experiment's file, and selects it.
-    pub fn add_service(&mut self, metadata: &ExperimentMetadata) -> Result<()> {
-        let ExperimentMetadata { variant, name, seed, experiment, vars, duration_s, check, nodes } = metadata;
+    pub fn add_service(&mut self, metadata: &ServiceRunMetadata) -> Result<()> {
+        let ServiceRunMetadata { variant, name, seed, experiment, vars, duration_s, check, nodes } = metadata;
         let check = check.map(<&str>::from);
         let transaction = self.connection.transaction()?;
         transaction.execute(
@@ -36,11 +37,11 @@ impl ResultsFile {
 
     /// Adds a record to the selected variant. This connection's queries see it at once, and other processes see it
     /// after [`commit`](Self::commit).
-    pub fn record(&mut self, record: ExperimentRecord) -> Result<()> {
+    pub fn record(&mut self, record: ServiceEventRecord) -> Result<()> {
         if self.connection.is_autocommit() {
             self.connection.execute_batch("BEGIN").with_context(|| self.write_error_message())?;
         }
-        let writer = VariantWriter { connection: &self.connection, variant: self.variant() };
+        let writer = VariantResultsWriter { connection: &self.connection, variant: self.variant() };
         writer.store(record).with_context(|| self.write_error_message())
     }
 
@@ -60,17 +61,17 @@ impl ResultsFile {
 }
 
 /// Stores the records of one variant in the tables of a service experiment.
-struct VariantWriter<'a> {
+struct VariantResultsWriter<'a> {
     connection: &'a Connection,
     variant: &'a str,
 }
 
-impl VariantWriter<'_> {
-    fn store(&self, record: ExperimentRecord) -> rusqlite::Result<()> {
+impl VariantResultsWriter<'_> {
+    fn store(&self, record: ServiceEventRecord) -> rusqlite::Result<()> {
         let variant = self.variant;
         match record {
-            ExperimentRecord::Operation(operation) => self.store_operation(&operation),
-            ExperimentRecord::Sample { time_s, node, sensor, value } => {
+            ServiceEventRecord::Operation(operation) => self.store_operation(&operation),
+            ServiceEventRecord::Sample { time_s, node, sensor, value } => {
                 let (node, sensor) = (&*node, &*sensor);
                 self.execute(
                     "INSERT INTO sample VALUES (?, ?, ?, ?, ?)",
@@ -78,30 +79,32 @@ impl VariantWriter<'_> {
                 )?;
                 self.execute("REPLACE INTO latest VALUES (?, ?, ?, ?)", params![variant, node, sensor, value])
             }
-            ExperimentRecord::Log { time_s, node, line } => {
+            ServiceEventRecord::Log { time_s, node, line } => {
                 self.execute("INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
             }
-            ExperimentRecord::Fault(fault) => self.store_fault(&fault),
-            ExperimentRecord::Note { text, fails } => store_note(self.connection, variant, &text, fails),
-            ExperimentRecord::MeasurementStart(seconds) => {
+            ServiceEventRecord::Fault(fault) => self.store_fault(&fault),
+            ServiceEventRecord::Note { text, fails } => store_note(self.connection, variant, &text, fails),
+            ServiceEventRecord::MeasurementStart(seconds) => {
                 self.execute("UPDATE service SET origin_s = ? WHERE variant = ?", params![seconds, variant])
             }
-            ExperimentRecord::MeasuredSeconds(seconds) => {
+            ServiceEventRecord::MeasuredSeconds(seconds) => {
                 self.execute("UPDATE service SET seconds = ? WHERE variant = ?", params![seconds, variant])
             }
-            ExperimentRecord::WorkloadPace { unsent, kept_up } => self.execute(
+            ServiceEventRecord::WorkloadPace { unsent, kept_up } => self.execute(
                 "UPDATE service SET unsent = ?, kept_up = ? WHERE variant = ?",
                 params![unsent as i64, kept_up, variant],
             ),
-            ExperimentRecord::FinalSetMembers(members) => {
+            ServiceEventRecord::FinalSetMembers(members) => {
                 for member in members {
                     self.execute("REPLACE INTO survivor VALUES (?, ?)", params![variant, member])?;
                 }
                 self.execute("UPDATE service SET was_read = 1 WHERE variant = ?", [variant])
             }
-            ExperimentRecord::Violations(invariants) => self.store_violations(&invariants),
-            ExperimentRecord::RemoteHost(host) => self.store_host(&host),
-            ExperimentRecord::Finished => self.execute("UPDATE service SET finished = 1 WHERE variant = ?", [variant]),
+            ServiceEventRecord::Violations(invariants) => self.store_violations(&invariants),
+            ServiceEventRecord::RemoteHost(host) => self.store_host(&host),
+            ServiceEventRecord::Finished => {
+                self.execute("UPDATE service SET finished = 1 WHERE variant = ?", [variant])
+            }
         }
     }
 
@@ -110,7 +113,7 @@ impl VariantWriter<'_> {
         Ok(())
     }
 
-    fn store_operation(&self, operation: &OperationRecord) -> rusqlite::Result<()> {
+    fn store_operation(&self, operation: &WorkloadOperationRow) -> rusqlite::Result<()> {
         let (action, key, value) = match operation.action {
             OperationAction::Request(number) => ("request", Some(number as i64), None),
             OperationAction::Custom { name, number, mark } => (name, Some(number as i64), mark),
@@ -127,7 +130,7 @@ impl VariantWriter<'_> {
                 operation.latency_ms,
                 operation.node.as_deref(),
                 operation.outcome.name(),
-                operation.mode.map(FailureMode::name),
+                operation.mode.map(OperationFailureMode::name),
                 action,
                 key,
                 value,
@@ -136,7 +139,7 @@ impl VariantWriter<'_> {
         )
     }
 
-    fn store_fault(&self, fault: &FaultRecord) -> rusqlite::Result<()> {
+    fn store_fault(&self, fault: &ServiceFaultRecord) -> rusqlite::Result<()> {
         self.execute(
             "REPLACE INTO fault (variant, id, hit, name, kind, node, start_s, end_s, applied, evidence, undo, corrective)
             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",

@@ -1,6 +1,6 @@
 //! Measures the quality of service over a period of a run, from the workload's operations.
 
-use crate::record::service::FailureMode;
+use crate::record::service::OperationFailureMode;
 use serde::Deserialize;
 use std::ops::Range;
 
@@ -17,14 +17,14 @@ pub struct OperationSample {
     pub start_s: f64,
     pub latency_ms: f64,
     pub is_ok: bool,
-    pub mode: Option<FailureMode>,
+    pub mode: Option<OperationFailureMode>,
 }
 
 /// Consecutive operations of the workload, in the order in which they were due.
 #[derive(Clone, Copy)]
-pub struct OperationSeries<'a>(pub &'a [OperationSample]);
+pub struct OperationSampleSlice<'a>(pub &'a [OperationSample]);
 
-impl OperationSeries<'_> {
+impl OperationSampleSlice<'_> {
     /// Narrows the series to the operations that were due within a period.
     pub fn within(self, seconds: &Range<f64>) -> Self {
         let [start, end] =
@@ -42,7 +42,7 @@ impl OperationSeries<'_> {
         self.0.iter().filter(|sample| sample.is_ok).count()
     }
 
-    pub fn failure_count(self, mode: FailureMode) -> usize {
+    pub fn failure_count(self, mode: OperationFailureMode) -> usize {
         self.0.iter().filter(|sample| sample.mode == Some(mode)).count()
     }
 
@@ -52,7 +52,7 @@ impl OperationSeries<'_> {
         let mut all: Vec<_> = self
             .0
             .iter()
-            .filter(|sample| sample.mode != Some(FailureMode::Error))
+            .filter(|sample| sample.mode != Some(OperationFailureMode::Error))
             .map(|sample| sample.latency_ms)
             .collect();
         all.sort_unstable_by(f64::total_cmp);
@@ -108,7 +108,7 @@ mod tests {
             start_s: index as f64 / 100.0,
             latency_ms: (index + 1) as f64,
             is_ok: !fails(index),
-            mode: fails(index).then_some(FailureMode::Error),
+            mode: fails(index).then_some(OperationFailureMode::Error),
         };
         (0..1000).map(sample).collect()
     }
@@ -117,7 +117,7 @@ mod tests {
     fn measures(fails: impl Fn(usize) -> bool) -> [Option<i64>; 2] {
         let samples = samples(fails);
         let (before, after) =
-            (OperationSeries(&samples).within(&(0.0..2.0)), OperationSeries(&samples).within(&(2.0..10.0)));
+            (OperationSampleSlice(&samples).within(&(0.0..2.0)), OperationSampleSlice(&samples).within(&(2.0..10.0)));
         [after.downtime(10.0), after.recovery_time(2.0, before)].map(|seconds| Some((seconds? * 100.0).round() as i64))
     }
 
@@ -146,10 +146,10 @@ mod tests {
     #[test]
     fn percentiles_go_by_rank_and_leave_out_errors() {
         assert_eq!(
-            OperationSeries(&samples(|index| index >= 100)).percentiles([0.5, 0.99, 1.0]),
+            OperationSampleSlice(&samples(|index| index >= 100)).percentiles([0.5, 0.99, 1.0]),
             [50.0, 99.0, 100.0].map(Some)
         );
-        assert_eq!(OperationSeries(&[]).percentiles([0.5]), [None]);
+        assert_eq!(OperationSampleSlice(&[]).percentiles([0.5]), [None]);
     }
 
     proptest! {

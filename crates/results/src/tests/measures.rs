@@ -4,8 +4,8 @@
 use super::*;
 use std::ops::Range;
 
-fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> FaultRecord {
-    FaultRecord {
+fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> ServiceFaultRecord {
+    ServiceFaultRecord {
         id,
         hit: 0,
         name: None,
@@ -21,25 +21,25 @@ fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> FaultRecord {
 }
 
 /// Makes the records of a run in which the operations that are due during an outage fail.
-fn records(outages: &[(f64, f64)], faults: &[FaultRecord]) -> Vec<ExperimentRecord> {
+fn records(outages: &[(f64, f64)], faults: &[ServiceFaultRecord]) -> Vec<ServiceEventRecord> {
     let record = |number: u32| {
         let (start_s, action) = (f64::from(number) / 16.0, OperationAction::Request(number.into()));
         if outages.iter().any(|&(start, end)| Range { start, end }.contains(&start_s)) {
-            operation(start_s, action, OperationOutcome::Failed, Some(FailureMode::Error))
+            operation(start_s, action, OperationOutcome::Failed, Some(OperationFailureMode::Error))
         } else {
             operation(start_s, action, OperationOutcome::Ok, None)
         }
     };
-    let faults = faults.iter().cloned().map(ExperimentRecord::Fault);
-    (0..160).map(record).chain(faults).chain([ExperimentRecord::Finished]).collect()
+    let faults = faults.iter().cloned().map(ServiceEventRecord::Fault);
+    (0..160).map(record).chain(faults).chain([ServiceEventRecord::Finished]).collect()
 }
 
-fn run(outages: &[(f64, f64)], faults: &[FaultRecord]) -> TestFile {
-    TestFile::service(None, records(outages, faults))
+fn run(outages: &[(f64, f64)], faults: &[ServiceFaultRecord]) -> TempResultsFile {
+    TempResultsFile::service(None, records(outages, faults))
 }
 
 /// Reads the downtime and the recovery time from each row of a view.
-fn downtime_and_recovery(test: &TestFile, view: &str) -> Vec<[Option<f64>; 2]> {
+fn downtime_and_recovery(test: &TempResultsFile, view: &str) -> Vec<[Option<f64>; 2]> {
     test.file.rows(&format!("SELECT downtime_s, recovery_s FROM {view}")).unwrap()
 }
 
@@ -88,8 +88,8 @@ fn one_fault_without_recovery_makes_the_recovery_time_null() {
 
 #[test]
 fn repairs_and_faults_that_were_not_applied_have_no_measures() {
-    let unapplied = FaultRecord { applied: false, ..fault(1, 2.0, None) };
-    let repair = FaultRecord { corrective: true, ..fault(2, 3.0, None) };
+    let unapplied = ServiceFaultRecord { applied: false, ..fault(1, 2.0, None) };
+    let repair = ServiceFaultRecord { corrective: true, ..fault(2, 3.0, None) };
     let test = run(&[(2.0, 4.0)], &[unapplied, repair]);
     assert_eq!(downtime_and_recovery(&test, "faults"), [[None; 2]; 2]);
     assert_eq!(test.file.row::<(u32, f64)>("SELECT faults, availability FROM summary").unwrap(), (0, 0.8));
@@ -98,7 +98,7 @@ fn repairs_and_faults_that_were_not_applied_have_no_measures() {
 #[test]
 fn what_follows_the_loss_of_a_remote_host_is_not_held_against_the_service() {
     let mut records = records(&[(5.0, 10.0)], &[fault(1, 2.0, Some(3.0))]);
-    records.push(ExperimentRecord::RemoteHost(RemoteHostRecord {
+    records.push(ServiceEventRecord::RemoteHost(RemoteHostRecord {
         name: "far".into(),
         nodes: "db".into(),
         cores: 1.0,
@@ -112,7 +112,7 @@ fn what_follows_the_loss_of_a_remote_host_is_not_held_against_the_service() {
         total_bytes: 1,
         lost_s: Some(5.0),
     }));
-    let test = TestFile::service(None, records);
+    let test = TempResultsFile::service(None, records);
     let sql = "SELECT operations, availability, throughput, downtime_s FROM summary";
     assert_eq!(test.file.row::<[f64; 4]>(sql).unwrap(), [80.0, 1.0, 16.0, 0.0]);
     assert_eq!(test.file.verdict(DEFAULT_VARIANT).unwrap().status, VerdictStatus::Unfinished);

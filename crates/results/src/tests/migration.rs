@@ -4,8 +4,8 @@ use super::*;
 use rusqlite::Connection;
 
 /// Makes a campaign with one of two rows, and changes it with SQL.
-fn altered_campaign(sql: &str) -> TestFile {
-    let test = TestFile::campaign(2, &[InjectionOutcome::Silent]);
+fn altered_campaign(sql: &str) -> TempResultsFile {
+    let test = TempResultsFile::campaign(2, &[InjectionOutcome::Silent]);
     Connection::open(&test.path).unwrap().execute_batch(sql).unwrap();
     test
 }

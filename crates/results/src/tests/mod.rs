@@ -13,7 +13,7 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 /// A results file in a temporary directory.
-struct TestFile {
+struct TempResultsFile {
     file: ResultsFile,
     path: PathBuf,
     _directory: TempDir,
@@ -35,7 +35,7 @@ fn campaign_metadata(variant: &str, planned: u64) -> CampaignMetadata {
     }
 }
 
-impl TestFile {
+impl TempResultsFile {
     fn new(create: impl FnOnce(&PathBuf) -> anyhow::Result<ResultsFile>) -> Self {
         let directory = TempDir::new().unwrap();
         let path = directory.path().join("results.db");
@@ -55,9 +55,9 @@ impl TestFile {
     }
 
     /// Makes a service experiment of ten seconds from its records, and computes its measures.
-    fn service(check: Option<ConsistencyCheck>, records: impl IntoIterator<Item = ExperimentRecord>) -> Self {
+    fn service(check: Option<ConsistencyCheckKind>, records: impl IntoIterator<Item = ServiceEventRecord>) -> Self {
         let mut test = Self::new(|path| ResultsFile::create_for_service(path, &[], &[], false));
-        let metadata = ExperimentMetadata {
+        let metadata = ServiceRunMetadata {
             variant: DEFAULT_VARIANT,
             name: "store",
             seed: 1,
@@ -68,7 +68,7 @@ impl TestFile {
             nodes: Vec::new(),
         };
         test.file.add_service(&metadata).unwrap();
-        for record in [ExperimentRecord::MeasuredSeconds(10.0)].into_iter().chain(records) {
+        for record in [ServiceEventRecord::MeasuredSeconds(10.0)].into_iter().chain(records) {
             test.file.record(record).unwrap();
         }
         test.file.commit().unwrap();
@@ -82,9 +82,9 @@ fn operation(
     start_s: f64,
     action: OperationAction,
     outcome: OperationOutcome,
-    mode: Option<FailureMode>,
-) -> ExperimentRecord {
-    ExperimentRecord::Operation(OperationRecord {
+    mode: Option<OperationFailureMode>,
+) -> ServiceEventRecord {
+    ServiceEventRecord::Operation(WorkloadOperationRow {
         start_s,
         sent_s: Some(start_s),
         latency_ms: 10.0,

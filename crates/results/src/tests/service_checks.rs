@@ -4,25 +4,29 @@ use super::*;
 use OperationAction::{Add, Read, Write};
 use OperationOutcome::{Failed, Ok, Unknown};
 
-type Step = (OperationAction, OperationOutcome, Option<FailureMode>);
+type Step = (OperationAction, OperationOutcome, Option<OperationFailureMode>);
 
-fn run(check: ConsistencyCheck, steps: &[Step], ending: impl IntoIterator<Item = ExperimentRecord>) -> TestFile {
+fn run(
+    check: ConsistencyCheckKind,
+    steps: &[Step],
+    ending: impl IntoIterator<Item = ServiceEventRecord>,
+) -> TempResultsFile {
     let record = |(&(action, outcome, mode), second): (&Step, u8)| operation(second.into(), action, outcome, mode);
-    TestFile::service(Some(check), steps.iter().zip(0..).map(record).chain(ending))
+    TempResultsFile::service(Some(check), steps.iter().zip(0..).map(record).chain(ending))
 }
 
 const ADDS: [Step; 5] = [
     (Add(1), Ok, None),
     (Add(2), Ok, None),
-    (Add(3), Unknown, Some(FailureMode::Late)),
-    (Add(4), Unknown, Some(FailureMode::NoAnswer)),
-    (Add(5), Failed, Some(FailureMode::Error)),
+    (Add(3), Unknown, Some(OperationFailureMode::Late)),
+    (Add(4), Unknown, Some(OperationFailureMode::NoAnswer)),
+    (Add(5), Failed, Some(OperationFailureMode::Error)),
 ];
 
 /// Returns `lost_writes`, and the values of the operations that are marked as lost.
 fn lost_writes(steps: &[Step], final_members: Option<&[i64]>) -> (Option<u32>, Vec<i64>) {
-    let final_read = final_members.map(|members| ExperimentRecord::FinalSetMembers(members.into()));
-    let test = run(ConsistencyCheck::Set, steps, final_read);
+    let final_read = final_members.map(|members| ServiceEventRecord::FinalSetMembers(members.into()));
+    let test = run(ConsistencyCheckKind::Set, steps, final_read);
     let marked = test.file.rows("SELECT value FROM operations WHERE mode = 'lost'").unwrap();
     (test.file.row("SELECT lost_writes FROM summary").unwrap(), marked)
 }
@@ -55,7 +59,7 @@ fn read(key: i64, value: Option<i64>) -> Step {
 
 /// Returns `linearizable`, and the ids of the counterexample's operations.
 fn linearizable(steps: &[Step]) -> (Option<bool>, Vec<i64>) {
-    let test = run(ConsistencyCheck::Register, steps, [ExperimentRecord::Finished]);
+    let test = run(ConsistencyCheckKind::Register, steps, [ServiceEventRecord::Finished]);
     let counterexample = test.file.rows("SELECT id FROM counterexample ORDER BY id").unwrap();
     (test.file.row("SELECT linearizable FROM summary").unwrap(), counterexample)
 }
@@ -76,15 +80,15 @@ fn an_unknown_write_may_take_effect_late_or_never_but_a_failed_one_may_not() {
 
 #[test]
 fn a_read_without_an_answer_is_not_a_read_of_nothing() {
-    let unanswered = (Read { key: 0, value: None }, Unknown, Some(FailureMode::NoAnswer));
+    let unanswered = (Read { key: 0, value: None }, Unknown, Some(OperationFailureMode::NoAnswer));
     assert_eq!(linearizable(&[write(0, 1, Ok), unanswered, read(0, Some(1))]).0, Some(true));
     assert_eq!(linearizable(&[write(0, 1, Ok), read(0, None)]).0, Some(false));
 }
 
 #[test]
 fn linearizable_is_null_without_a_read_or_for_a_run_that_was_cut_short() {
-    let no_read = run(ConsistencyCheck::Register, &[write(0, 1, Ok)], [ExperimentRecord::Finished]);
-    let cut_short = run(ConsistencyCheck::Register, &[read(0, Some(1))], []);
+    let no_read = run(ConsistencyCheckKind::Register, &[write(0, 1, Ok)], [ServiceEventRecord::Finished]);
+    let cut_short = run(ConsistencyCheckKind::Register, &[read(0, Some(1))], []);
     for test in [&no_read, &cut_short] {
         assert_eq!(test.file.row::<Option<bool>>("SELECT linearizable FROM summary").unwrap(), None);
     }
@@ -96,7 +100,7 @@ fn linearizable_is_null_without_a_read_or_for_a_run_that_was_cut_short() {
 fn violations_add_up_over_the_invariants() {
     let violations = |rows: [u64; 2]| {
         let invariants = vec![("balance".into(), rows[0]), ("stock".into(), rows[1])];
-        let test = TestFile::service(None, [ExperimentRecord::Violations(invariants)]);
+        let test = TempResultsFile::service(None, [ServiceEventRecord::Violations(invariants)]);
         test.file.row::<(u32, u32)>("SELECT violations, (SELECT count(*) FROM notes) FROM summary").unwrap()
     };
     assert_eq!([[0, 0], [0, 3], [2, 3]].map(violations), [(0, 0), (3, 1), (5, 2)]);

@@ -4,7 +4,7 @@ use super::*;
 use serde::Deserialize;
 
 #[derive(Debug, PartialEq, Deserialize)]
-struct Row {
+struct SampleTypedRow {
     count: u32,
     share: f64,
     flag: bool,
@@ -17,16 +17,16 @@ const GOOD: &str =
 
 #[test]
 fn a_struct_takes_its_columns_by_name() {
-    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let TempResultsFile { file, .. } = &TempResultsFile::campaign(1, &[]);
     let address = Some(HexAddress(u64::MAX));
-    let expected = Row { count: 3, share: 1.0, flag: true, outcome: InjectionOutcome::Hang, address };
-    assert_eq!(file.row::<Row>(GOOD).unwrap(), expected);
-    assert_eq!(file.row::<Row>(&GOOD.replace("'0xffffffffffffffff'", "NULL")).unwrap().address, None);
+    let expected = SampleTypedRow { count: 3, share: 1.0, flag: true, outcome: InjectionOutcome::Hang, address };
+    assert_eq!(file.row::<SampleTypedRow>(GOOD).unwrap(), expected);
+    assert_eq!(file.row::<SampleTypedRow>(&GOOD.replace("'0xffffffffffffffff'", "NULL")).unwrap().address, None);
 }
 
 #[test]
 fn a_missing_or_mistyped_column_is_an_error_that_names_it() {
-    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let TempResultsFile { file, .. } = &TempResultsFile::campaign(1, &[]);
     for (good, bad, message) in [
         ("AS count", "AS cuont", "no column count"),
         ("AS address", "AS adress", "no column address"),
@@ -39,14 +39,14 @@ fn a_missing_or_mistyped_column_is_an_error_that_names_it() {
         ("'hang'", "4", "column outcome"),
         ("'0xffffffffffffffff'", "'12'", "column address"),
     ] {
-        let error = file.row::<Row>(&GOOD.replace(good, bad)).unwrap_err().to_string();
+        let error = file.row::<SampleTypedRow>(&GOOD.replace(good, bad)).unwrap_err().to_string();
         assert!(error.contains(message), "{bad}: {error}");
     }
 }
 
 #[test]
 fn tuples_and_single_values_need_the_right_number_of_columns_and_rows() {
-    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let TempResultsFile { file, .. } = &TempResultsFile::campaign(1, &[]);
     assert_eq!(file.rows::<(u8, Option<bool>)>("VALUES (1, NULL), (2, 0)").unwrap(), [(1, None), (2, Some(false))]);
     assert_eq!(file.optional_row::<u8>("SELECT 1 WHERE 0").unwrap(), None);
     assert!(file.row::<u8>("SELECT 1 WHERE 0").is_err());
@@ -57,13 +57,13 @@ fn tuples_and_single_values_need_the_right_number_of_columns_and_rows() {
 #[test]
 fn one_row_can_be_read_as_several_types_that_borrow_its_text() {
     #[derive(Deserialize)]
-    struct Borrowed<'a> {
+    struct SampleBorrowedRow<'a> {
         outcome: &'a str,
     }
-    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let TempResultsFile { file, .. } = &TempResultsFile::campaign(1, &[]);
     let mut seen = Vec::new();
     file.for_each_row(&format!("{GOOD} UNION ALL {GOOD}"), |row| {
-        let (borrowed, whole) = (row.read::<Borrowed>()?, row.read::<Row>()?);
+        let (borrowed, whole) = (row.read::<SampleBorrowedRow>()?, row.read::<SampleTypedRow>()?);
         seen.push(format!("{} {} {}", borrowed.outcome, whole.count, row.to_json()?["flag"]));
         Ok(())
     })
@@ -73,20 +73,20 @@ fn one_row_can_be_read_as_several_types_that_borrow_its_text() {
 
 #[test]
 fn a_query_with_an_unknown_name_gets_a_typed_error_that_lists_the_views() {
-    let TestFile { file, .. } = &TestFile::campaign(1, &[]);
+    let TempResultsFile { file, .. } = &TempResultsFile::campaign(1, &[]);
     let error = file.query("SELECT cuont FROM summary").err().unwrap();
-    let UnknownNameError { message, views } = error.downcast_ref().unwrap();
+    let UnknownSqlNameError { message, views } = error.downcast_ref().unwrap();
     assert_eq!(error.to_string(), format!("no such column: cuont; the views are {views}"));
     assert!(message == "no such column: cuont" && views.contains("routes(route, faults, variant)"), "{error}");
-    assert!(!file.query("SELECT FROM").err().unwrap().is::<UnknownNameError>());
+    assert!(!file.query("SELECT FROM").err().unwrap().is::<UnknownSqlNameError>());
 }
 
 #[test]
 fn every_field_of_an_injection_reaches_its_own_column() {
-    let mut test = TestFile::campaign(1, &[]);
+    let mut test = TempResultsFile::campaign(1, &[]);
     let record = InjectionRecord {
         id: 1,
-        model: InjectionModel::Mem,
+        model: RecordedFaultModelKind::Mem,
         register: Some("rax".into()),
         bit: Some(2),
         memory_address: Some(0xffff_8000_0000_0003),
@@ -95,7 +95,7 @@ fn every_field_of_an_injection_reaches_its_own_column() {
         thread: Some(4),
         signal: Some("SIGBUS".into()),
         exit_status: Some(5),
-        region: Some(MemoryRegion::JavaHeap),
+        region: Some(MemoryRegionKind::JavaHeap),
         variable_offset: Some(6),
         time_s: Some(0.5),
         cause: Some("a check".into()),

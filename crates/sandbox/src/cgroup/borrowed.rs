@@ -2,7 +2,8 @@
 //! it.
 
 use super::{
-    CPU_PERIOD, CPU_QUOTA, Cgroup, CgroupController, CgroupDir, CgroupFile, MEMORY_LIMIT, PIDS_MAX, SWAP, lookup,
+    CPU_PERIOD, CPU_QUOTA, Cgroup, CgroupController, CgroupDir, CgroupFileNameByVersion, MEMORY_LIMIT, PIDS_MAX, SWAP,
+    lookup,
 };
 use anyhow::{Context, Result};
 use linux::memory::proc_fd_path;
@@ -88,7 +89,7 @@ impl Cgroup {
 
     /// Reads every control file that setting a limit can change, in the order in which to restore them.
     pub fn save_limits(&self) -> Vec<SavedCgroupValue> {
-        let read = |(dir, directory): &(CgroupDir, File), file: &CgroupFile| {
+        let read = |(dir, directory): &(CgroupDir, File), file: &CgroupFileNameByVersion| {
             let name = file.name_in(dir);
             // A kernel that cannot swap lacks the file for that.
             let value = fs::read_to_string(proc_fd_path(directory).join(name)).ok()?.trim().into();

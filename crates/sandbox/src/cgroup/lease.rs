@@ -2,7 +2,7 @@
 //! faultload to do it.
 
 use super::{CgroupController, CgroupDir, lookup};
-use crate::doctor::SetupError;
+use crate::doctor::MissingPrerequisiteError;
 use anyhow::{Context, Result, ensure};
 use linux::cleanup::CleanupProcess;
 use linux::process::Pid;
@@ -111,7 +111,7 @@ fn remove_abandoned(parent: &Path) {
 
 impl CgroupLease {
     /// Makes a cgroup with these controllers below the caller's own. The caller must have one thread. The error is a
-    /// [`SetupError`].
+    /// [`MissingPrerequisiteError`].
     pub fn acquire(controllers: &[CgroupController]) -> Result<Self> {
         Self::try_acquire(controllers).map_err(|error| {
             let is_unified =
@@ -121,7 +121,7 @@ impl CgroupLease {
             } else {
                 "run it as root, with /sys/fs/cgroup writable".into()
             };
-            SetupError { cause: format!("{error:#}"), fix }.into()
+            MissingPrerequisiteError { cause: format!("{error:#}"), fix }.into()
         })
     }
 

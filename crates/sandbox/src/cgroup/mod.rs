@@ -24,25 +24,27 @@ use std::rc::Rc;
 /// pauses.
 const PERIOD_US: f64 = 20_000.0;
 const MIN_QUOTA_US: f64 = 1000.0;
-const CPU_PERIOD: CgroupFile = CgroupFile { v1: "cpu.cfs_period_us", v2: "cpu.max" };
-const CPU_QUOTA: CgroupFile = CgroupFile { v1: "cpu.cfs_quota_us", v2: "cpu.max" };
-const CPU_STAT: CgroupFile = CgroupFile { v1: "cpu.stat", v2: "cpu.stat" };
-const SWAP: CgroupFile = CgroupFile { v1: "memory.swappiness", v2: "memory.swap.max" };
-const MEMORY_LIMIT: CgroupFile = CgroupFile { v1: "memory.limit_in_bytes", v2: "memory.max" };
-const MEMORY_USAGE: CgroupFile = CgroupFile { v1: "memory.usage_in_bytes", v2: "memory.current" };
-const MEMORY_EVENTS: CgroupFile = CgroupFile { v1: "memory.oom_control", v2: "memory.events" };
-const PIDS_MAX: CgroupFile = CgroupFile { v1: "pids.max", v2: "pids.max" };
-const PIDS_EVENTS: CgroupFile = CgroupFile { v1: "pids.events", v2: "pids.events" };
-const PROCESS_LIST: CgroupFile = CgroupFile { v1: "cgroup.procs", v2: "cgroup.procs" };
+const CPU_PERIOD: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "cpu.cfs_period_us", v2: "cpu.max" };
+const CPU_QUOTA: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "cpu.cfs_quota_us", v2: "cpu.max" };
+const CPU_STAT: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "cpu.stat", v2: "cpu.stat" };
+const SWAP: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "memory.swappiness", v2: "memory.swap.max" };
+const MEMORY_LIMIT: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "memory.limit_in_bytes", v2: "memory.max" };
+const MEMORY_USAGE: CgroupFileNameByVersion =
+    CgroupFileNameByVersion { v1: "memory.usage_in_bytes", v2: "memory.current" };
+const MEMORY_EVENTS: CgroupFileNameByVersion =
+    CgroupFileNameByVersion { v1: "memory.oom_control", v2: "memory.events" };
+const PIDS_MAX: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "pids.max", v2: "pids.max" };
+const PIDS_EVENTS: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "pids.events", v2: "pids.events" };
+const PROCESS_LIST: CgroupFileNameByVersion = CgroupFileNameByVersion { v1: "cgroup.procs", v2: "cgroup.procs" };
 
 /// A file in a cgroup's directory, with its name in each version of cgroups.
 #[derive(Clone, Copy)]
-struct CgroupFile {
+struct CgroupFileNameByVersion {
     v1: &'static str,
     v2: &'static str,
 }
 
-impl CgroupFile {
+impl CgroupFileNameByVersion {
     fn name_in(self, dir: &CgroupDir) -> &'static str {
         if dir.is_unified { self.v2 } else { self.v1 }
     }
@@ -121,20 +123,25 @@ impl Cgroup {
         self.directories.iter().find(|(dir, _)| dir.controller == controller).ok_or(io::ErrorKind::Unsupported.into())
     }
 
-    fn control_file(&self, controller: CgroupController, file: CgroupFile) -> io::Result<PathBuf> {
+    fn control_file(&self, controller: CgroupController, file: CgroupFileNameByVersion) -> io::Result<PathBuf> {
         let (dir, directory) = self.directory(controller)?;
         Ok(proc_fd_path(directory).join(file.name_in(dir)))
     }
 
     /// Writes a control file, with the value for whichever version of cgroups has the controller.
-    fn write(&self, controller: CgroupController, file: CgroupFile, [v1, v2]: [String; 2]) -> io::Result<()> {
+    fn write(
+        &self,
+        controller: CgroupController,
+        file: CgroupFileNameByVersion,
+        [v1, v2]: [String; 2],
+    ) -> io::Result<()> {
         let (dir, _) = self.directory(controller)?;
         let value = if dir.is_unified { v2 } else { v1 };
         File::options().write(true).open(self.control_file(controller, file)?)?.write_all(value.as_bytes())
     }
 
     /// Reads the number that follows `key` at the start of a line in a control file.
-    fn read(&self, controller: CgroupController, file: CgroupFile, key: &str) -> Result<u64> {
+    fn read(&self, controller: CgroupController, file: CgroupFileNameByVersion, key: &str) -> Result<u64> {
         let text = fs::read_to_string(self.control_file(controller, file)?)?;
         let number = text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok());
         number.with_context(|| format!("the kernel does not count {} {key}", controller.name()))

@@ -4,7 +4,7 @@
 //! the Rust type asks for one, and errors describe the expected type in users' words.
 
 use super::error::ConfigError;
-use super::tree::{LocatedValue, TableEntry, TomlValue};
+use super::tree::{LocatedValue, TomlTableEntry, TomlValue};
 use serde::de::value::{SeqDeserializer, StringDeserializer};
 use serde::de::{DeserializeSeed, Deserializer, Error, IntoDeserializer, MapAccess, Unexpected, Visitor};
 
@@ -26,7 +26,7 @@ impl LocatedValue {
             TomlValue::Date => Err(ConfigError::custom("no key takes a date or a time of day; put it in quotes")),
             TomlValue::Array(items) => SeqDeserializer::new(items.into_iter()).deserialize_any(visitor),
             TomlValue::Table(table) => {
-                visitor.visit_map(TableMapAccess { entries: table.entries.into_iter(), value: None })
+                visitor.visit_map(TomlTableMapAccess { entries: table.entries.into_iter(), value: None })
             }
         }
     }
@@ -136,17 +136,17 @@ impl IntoDeserializer<'_, ConfigError> for LocatedValue {
 }
 
 /// Hands the entries of a TOML table to a serde visitor, and places errors at their key or value.
-struct TableMapAccess {
-    entries: indexmap::map::IntoIter<String, TableEntry>,
+struct TomlTableMapAccess {
+    entries: indexmap::map::IntoIter<String, TomlTableEntry>,
     /// The value of the key that was handed out last.
     value: Option<LocatedValue>,
 }
 
-impl<'de> MapAccess<'de> for TableMapAccess {
+impl<'de> MapAccess<'de> for TomlTableMapAccess {
     type Error = ConfigError;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, ConfigError> {
-        let Some((key, TableEntry { key_offset, value })) = self.entries.next() else { return Ok(None) };
+        let Some((key, TomlTableEntry { key_offset, value })) = self.entries.next() else { return Ok(None) };
         self.value = Some(value);
         seed.deserialize(StringDeserializer::<ConfigError>::new(key)).map(Some).map_err(|error| error.or_at(key_offset))
     }

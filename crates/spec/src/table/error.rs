@@ -12,12 +12,12 @@ const MAX_LISTED_NAMES: usize = 40;
 pub struct ConfigError {
     /// The byte offset of the mistake in the file. It is filled in by the innermost value that the error passes.
     offset: Option<usize>,
-    problem: ConfigProblem,
+    problem: ConfigErrorKind,
 }
 
 /// What is wrong in a [`ConfigError`], kept in parts where a caller can word it better.
 #[derive(Clone, Debug)]
-enum ConfigProblem {
+enum ConfigErrorKind {
     MissingKey {
         table: String,
         key: &'static str,
@@ -41,7 +41,7 @@ pub fn suggest_name<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clon
 
 impl ConfigError {
     pub(crate) fn at(offset: usize, message: impl Into<String>) -> Self {
-        Self { offset: Some(offset), problem: ConfigProblem::Other(message.into()) }
+        Self { offset: Some(offset), problem: ConfigErrorKind::Other(message.into()) }
     }
 
     pub(crate) fn offset(&self) -> usize {
@@ -56,7 +56,7 @@ impl ConfigError {
 
     /// Replaces Rust's name for the expected type, such as `u16`, if the error is about the current value.
     pub(super) fn expecting(mut self, description: &str) -> Self {
-        if let (None, ConfigProblem::Mismatch { expected, .. }) = (self.offset, &mut self.problem) {
+        if let (None, ConfigErrorKind::Mismatch { expected, .. }) = (self.offset, &mut self.problem) {
             *expected = description.into();
         }
         self
@@ -64,13 +64,13 @@ impl ConfigError {
 
     /// Names the table in an error about a missing key, as in "this cpu fault" in place of "this table".
     pub fn naming_table(mut self, name: &str) -> Self {
-        if let ConfigProblem::MissingKey { table, .. } = &mut self.problem {
+        if let ConfigErrorKind::MissingKey { table, .. } = &mut self.problem {
             *table = name.into();
         }
         self
     }
 
-    fn unplaced(problem: ConfigProblem) -> Self {
+    fn unplaced(problem: ConfigErrorKind) -> Self {
         Self { offset: None, problem }
     }
 }
@@ -78,9 +78,9 @@ impl ConfigError {
 impl fmt::Display for ConfigError {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
         match &self.problem {
-            ConfigProblem::MissingKey { table, key } => write!(output, "{table} needs the key {key}"),
-            ConfigProblem::Mismatch { found, expected } => write!(output, "{found}, expected {expected}"),
-            ConfigProblem::Other(message) => output.write_str(&message.trim().replace('\n', "; ")),
+            ConfigErrorKind::MissingKey { table, key } => write!(output, "{table} needs the key {key}"),
+            ConfigErrorKind::Mismatch { found, expected } => write!(output, "{found}, expected {expected}"),
+            ConfigErrorKind::Other(message) => output.write_str(&message.trim().replace('\n', "; ")),
         }
     }
 }
@@ -89,17 +89,17 @@ impl std::error::Error for ConfigError {}
 
 impl de::Error for ConfigError {
     fn custom<T: fmt::Display>(message: T) -> Self {
-        Self::unplaced(ConfigProblem::Other(message.to_string()))
+        Self::unplaced(ConfigErrorKind::Other(message.to_string()))
     }
 
     fn invalid_type(found: Unexpected, expected: &dyn Expected) -> Self {
         let found = format!("invalid type: {found}");
-        Self::unplaced(ConfigProblem::Mismatch { found, expected: expected.to_string() })
+        Self::unplaced(ConfigErrorKind::Mismatch { found, expected: expected.to_string() })
     }
 
     fn invalid_value(found: Unexpected, expected: &dyn Expected) -> Self {
         let found = format!("invalid value: {found}");
-        Self::unplaced(ConfigProblem::Mismatch { found, expected: expected.to_string() })
+        Self::unplaced(ConfigErrorKind::Mismatch { found, expected: expected.to_string() })
     }
 
     fn unknown_variant(given: &str, known: &'static [&'static str]) -> Self {
@@ -111,6 +111,6 @@ impl de::Error for ConfigError {
     }
 
     fn missing_field(key: &'static str) -> Self {
-        Self::unplaced(ConfigProblem::MissingKey { table: "this table".into(), key })
+        Self::unplaced(ConfigErrorKind::MissingKey { table: "this table".into(), key })
     }
 }

@@ -10,12 +10,12 @@ use toml::de::{DeTable, DeValue};
 pub struct ConfigTable {
     /// The byte offset of the table's header or opening brace.
     pub(super) offset: usize,
-    pub(super) entries: IndexMap<String, TableEntry>,
+    pub(super) entries: IndexMap<String, TomlTableEntry>,
 }
 
 /// The value of one key in a TOML table, with the byte offset of the key.
 #[derive(Clone)]
-pub(super) struct TableEntry {
+pub(super) struct TomlTableEntry {
     pub key_offset: usize,
     pub value: LocatedValue,
 }
@@ -92,7 +92,7 @@ impl ConfigTable {
     fn from_toml(table: DeTable, offset: usize) -> Result<Self, ConfigError> {
         let mut entries = IndexMap::new();
         for (key, value) in table {
-            let entry = TableEntry { key_offset: key.span().start, value: LocatedValue::from_toml(value)? };
+            let entry = TomlTableEntry { key_offset: key.span().start, value: LocatedValue::from_toml(value)? };
             entries.insert(key.into_inner().into_owned(), entry);
         }
         Ok(Self { offset, entries })

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 /// The files, libraries and system calls that a golden run used, from which a campaign learns what the program needs of
 /// its sandbox.
 #[derive(Default)]
-pub struct GoldenAccessLog {
+pub struct GoldenSandboxAccessLog {
     /// The existing files that the run opened without truncating them.
     pub opened: BTreeSet<PathBuf>,
     /// The files that the run loaded code from.

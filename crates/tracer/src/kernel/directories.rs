@@ -5,7 +5,7 @@
 
 use super::inodes::hash;
 use super::syscall::fail_with;
-use super::{TracedSyscall, paths};
+use super::{SyscallHandlerContext, paths};
 use anyhow::Result;
 use libc::{DT_DIR, DT_LNK, DT_REG, DT_UNKNOWN, SEEK_CUR, SEEK_SET, SYS_lseek};
 use nix::errno::Errno;
@@ -30,7 +30,7 @@ fn to_dirent(entry: DirEntry) -> (i64, OsString, u8) {
     ((2 + hash(name.as_bytes()) % POSITION_COUNT) as i64, name, kind)
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     /// Answers `getdents64`. Entries with the same position are returned together or not at all.
     pub(super) fn handle_getdents(&mut self) -> Result<i64> {
         let [fd, buffer, capacity, ..] = self.arguments;

@@ -1,17 +1,17 @@
 //! Routes each traced system call to the code that answers it.
 
-use super::syscall::{SyscallDisposition, SyscallErrno, TracedSyscall};
+use super::syscall::{EmulatedSyscallErrno, SyscallDisposition, SyscallHandlerContext};
 use super::{PID_TARGETING_SYSCALLS, changes_files, filter};
-use crate::termination::Termination;
+use crate::termination::ProgramTermination;
 use anyhow::Result;
 use libc::*;
 use nix::errno::Errno;
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     /// Answers the system call, and tells the caller how to complete it.
     pub fn handle(mut self) -> Result<SyscallDisposition> {
         let answer = self.dispatch().or_else(|error| {
-            error.downcast().map(|SyscallErrno(errno)| SyscallDisposition::Returns(-(errno as i64)))
+            error.downcast().map(|EmulatedSyscallErrno(errno)| SyscallDisposition::Returns(-(errno as i64)))
         })?;
         Ok(match answer {
             SyscallDisposition::Returns(value) if self.kernel.fire_alarm_if_due(self.tracee)? => {
@@ -53,7 +53,7 @@ impl TracedSyscall<'_> {
     fn dispatch_exact(&mut self) -> Result<SyscallDisposition> {
         let value = match self.number {
             SYS_exit | SYS_exit_group => {
-                return Ok(SyscallDisposition::Terminates(Termination::Exit(self.arguments[0] as u8)));
+                return Ok(SyscallDisposition::Terminates(ProgramTermination::Exit(self.arguments[0] as u8)));
             }
             SYS_rt_sigreturn | SYS_execve | SYS_execveat | SYS_pause | SYS_rt_sigsuspend => {
                 return Ok(SyscallDisposition::PassThrough);

@@ -2,7 +2,7 @@
 
 use super::paths::{self, path_arguments};
 use super::syscall::fail_with;
-use super::{SyscallDisposition, TracedSyscall, VIRTUAL_PID, random};
+use super::{SyscallDisposition, SyscallHandlerContext, VIRTUAL_PID, random};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
@@ -43,7 +43,7 @@ fn may_be_sandbox_error(result: i64) -> bool {
 }
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     pub(super) fn handle_open(&mut self) -> Result<SyscallDisposition> {
         let flags = open_flags(self.number, &self.arguments).unwrap_or_default();
         let found = match self.resolve_first_path(flags & O_NOFOLLOW == 0, false) {
@@ -51,7 +51,7 @@ impl TracedSyscall<'_> {
             found => found.ok(),
         };
         // A named pipe of the host leads to a process outside the sandbox, even on a read-only mount.
-        let leads_outside = |found: &paths::ResolvedFile| {
+        let leads_outside = |found: &paths::ResolvedSyscallFile| {
             (found.metadata.file_type().is_fifo()
                 && found.name.is_absolute()
                 && !self.tree.is_in_upper_layer(&found.name))

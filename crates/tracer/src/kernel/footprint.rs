@@ -16,7 +16,7 @@ pub struct SyscallFootprint {
 
 /// How a system call uses one of its arguments. Sizes are in bytes, and are upper bounds.
 #[derive(Clone, Copy)]
-enum ArgumentUse {
+enum SyscallArgumentUse {
     Value,
     Path,
     Reads(u64),
@@ -33,8 +33,8 @@ const TIMESPEC_SIZE: u64 = 16;
 
 /// Lists how a call uses each of its arguments. Returns `None` for a call whose use of memory is not known.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<ArgumentUse>> {
-    use ArgumentUse::*;
+fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<SyscallArgumentUse>> {
+    use SyscallArgumentUse::*;
     Some(match number {
         SYS_getpid | SYS_gettid | SYS_getppid | SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => vec![],
         SYS_close | SYS_fsync | SYS_fdatasync | SYS_dup | SYS_umask | SYS_exit_group | SYS_exit => vec![Value],
@@ -105,30 +105,33 @@ fn round_up_to_pages(length: u64) -> u64 {
 }
 
 /// Collects the address ranges and the hash of a [`SyscallFootprint`], one argument at a time.
-struct FootprintBuilder<'a> {
+struct SyscallFootprintBuilder<'a> {
     tracee: &'a Tracee,
     memory: Vec<Range<u64>>,
     hasher: blake3::Hasher,
 }
 
-impl FootprintBuilder<'_> {
-    fn add_argument(&mut self, address: u64, how: ArgumentUse) -> Option<()> {
+impl SyscallFootprintBuilder<'_> {
+    fn add_argument(&mut self, address: u64, how: SyscallArgumentUse) -> Option<()> {
         self.hasher.update(&address.to_ne_bytes());
         let length = match how {
-            ArgumentUse::Value => 0,
+            SyscallArgumentUse::Value => 0,
             _ if address == 0 => 0,
-            ArgumentUse::Writes(length) => length,
-            ArgumentUse::Reads(length) => self.read(address, length)?.len() as u64,
-            ArgumentUse::Path => {
+            SyscallArgumentUse::Writes(length) => length,
+            SyscallArgumentUse::Reads(length) => self.read(address, length)?.len() as u64,
+            SyscallArgumentUse::Path => {
                 let path = self.tracee.read_string(address).ok()?;
                 self.hasher.update(&path).update(&[0]);
                 path.len() as u64 + 1
             }
-            ArgumentUse::Gathers(count) | ArgumentUse::Scatters(count) => {
+            SyscallArgumentUse::Gathers(count) | SyscallArgumentUse::Scatters(count) => {
                 let vectors = self.read(address, count.checked_mul(16)?)?;
                 for &[start, length] in vectors.as_chunks().0.as_chunks().0 {
-                    let each =
-                        if matches!(how, ArgumentUse::Gathers(_)) { ArgumentUse::Reads } else { ArgumentUse::Writes };
+                    let each = if matches!(how, SyscallArgumentUse::Gathers(_)) {
+                        SyscallArgumentUse::Reads
+                    } else {
+                        SyscallArgumentUse::Writes
+                    };
                     self.add_argument(u64::from_ne_bytes(start), each(u64::from_ne_bytes(length)))?;
                 }
                 vectors.len() as u64
@@ -155,7 +158,7 @@ impl SyscallFootprint {
     pub fn for_next_syscall(tracee: &Tracee) -> Option<Self> {
         let number = crate::x86_64::next_syscall_number(&tracee.registers);
         let arguments = tracee.registers.syscall_arguments();
-        let mut builder = FootprintBuilder { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
+        let mut builder = SyscallFootprintBuilder { tracee, memory: Vec::new(), hasher: blake3::Hasher::new() };
         builder.hasher.update(&number.to_ne_bytes());
         for (how, value) in argument_uses(number, arguments)?.into_iter().zip(arguments) {
             builder.add_argument(value, how)?;

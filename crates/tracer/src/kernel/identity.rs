@@ -1,9 +1,9 @@
 //! System calls about the process itself in exact mode: its ids, limits and signals. It is told that it is alone on a
 //! machine with one core.
 
-use super::syscall::{SyscallDisposition, TracedSyscall, fail_with};
+use super::syscall::{SyscallDisposition, SyscallHandlerContext, fail_with};
 use super::virtual_time::UPTIME;
-use crate::termination::Termination;
+use crate::termination::ProgramTermination;
 use anyhow::Result;
 use libc::*;
 use linux::process;
@@ -17,7 +17,7 @@ fn is_self(pid: u64) -> bool {
 }
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     pub(super) fn handle_process_info(&mut self) -> Result<i64> {
         let [first, second, third, ..] = self.arguments;
         Ok(match self.number {
@@ -73,7 +73,7 @@ impl TracedSyscall<'_> {
         }
         // The kernel does not let a tracer intercept these two signals.
         if let signal @ (SIGKILL | SIGSTOP) = self.arguments[targets] as i32 {
-            return Ok(SyscallDisposition::Terminates(Termination::from_unhandled_signal(signal, SI_USER)));
+            return Ok(SyscallDisposition::Terminates(ProgramTermination::from_unhandled_signal(signal, SI_USER)));
         }
         self.arguments[..targets].fill(self.tracee.pid().as_raw() as u64);
         self.execute().map(SyscallDisposition::Signalled)

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 /// The inode numbers that a program is shown. A file's number is a hash of its path, unless it got that path by a
 /// rename or a link.
 #[derive(Clone, Default)]
-pub(super) struct VirtualInodes(FxHashMap<PathBuf, u64>);
+pub(super) struct TraceeInodeNumbers(FxHashMap<PathBuf, u64>);
 
 /// Hashes bytes to a nonzero number of 48 bits.
 pub(super) fn hash(bytes: &[u8]) -> u64 {
     u64::from_le_bytes(*blake3::hash(bytes).as_bytes().first_chunk().expect("a hash has 32 bytes")) >> 16 | 1
 }
 
-impl VirtualInodes {
+impl TraceeInodeNumbers {
     pub fn number_for(&self, name: &Path) -> u64 {
         self.0.get(name).copied().unwrap_or_else(|| hash(name.as_os_str().as_bytes()))
     }

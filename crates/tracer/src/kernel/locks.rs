@@ -1,13 +1,13 @@
 //! File locks in exact mode. A run is alone with its files, so it is granted every lock, and never takes a real one
 //! from another process.
 
-use super::TracedSyscall;
+use super::SyscallHandlerContext;
 use super::syscall::fail_with;
 use anyhow::Result;
 use libc::*;
 use nix::errno::Errno;
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     pub(super) fn handle_lock(&mut self) -> Result<i64> {
         let [fd, command, lock, ..] = self.arguments;
         self.resolve_fd(fd)?;

@@ -2,7 +2,7 @@
 //! told of them.
 
 use super::syscall::fail_with;
-use super::{SyscallDisposition, TracedSyscall, paths};
+use super::{SyscallDisposition, SyscallHandlerContext, paths};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::TOOL_AREA;
@@ -13,7 +13,7 @@ fn span(start: u64, length: u64) -> Range<u64> {
     start..start.saturating_add(length)
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_mapping_change(&mut self) -> Result<SyscallDisposition> {
         let [address, length, third, flags, fifth, _] = self.arguments;

@@ -34,15 +34,15 @@ mod waiting;
 mod wall_clock;
 
 pub use crate::x86_64::VirtualCpuid;
-pub use access_log::GoldenAccessLog;
+pub use access_log::GoldenSandboxAccessLog;
 pub use files::{changes_files, open_flags};
 pub use footprint::SyscallFootprint;
 pub use identity::VIRTUAL_PID;
 pub use paths::{fd_path, proc_fd_link};
 pub use pid_isolation::PID_TARGETING_SYSCALLS;
-pub use random_stream::DeterministicRandom;
+pub use random_stream::TraceeRandomStream;
 pub use rlimits::ContainmentLimits;
 pub use state::VirtualKernel;
-pub use syscall::{SyscallDisposition, TracedSyscall};
+pub use syscall::{SyscallDisposition, SyscallHandlerContext};
 pub use syscall_override::{SyscallDelay, SyscallOverride};
 pub use wall_clock::VirtualWallClock;

@@ -1,7 +1,7 @@
 //! Resolves the paths and descriptors of a system call to file names that are the same in every run.
 
 use super::syscall::fail_with;
-use super::{TracedSyscall, VIRTUAL_PID};
+use super::{SyscallHandlerContext, VIRTUAL_PID};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
@@ -17,22 +17,22 @@ use std::path::{Path, PathBuf};
 /// The positions of a path and of its directory descriptor among a system call's arguments. Without a directory the
 /// path is relative to the working directory. Without a path the call is about the descriptor's own file.
 #[derive(Clone, Copy)]
-pub(super) struct PathArgument {
+pub(super) struct SyscallPathArgumentIndices {
     pub directory: Option<usize>,
     pub path: Option<usize>,
 }
 
-const fn cwd_relative(path: usize) -> PathArgument {
-    PathArgument { directory: None, path: Some(path) }
+const fn cwd_relative(path: usize) -> SyscallPathArgumentIndices {
+    SyscallPathArgumentIndices { directory: None, path: Some(path) }
 }
 
-const fn dirfd_relative(directory: usize) -> PathArgument {
-    PathArgument { directory: Some(directory), path: Some(directory + 1) }
+const fn dirfd_relative(directory: usize) -> SyscallPathArgumentIndices {
+    SyscallPathArgumentIndices { directory: Some(directory), path: Some(directory + 1) }
 }
 
 /// Lists the arguments by which a system call names files.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-pub(super) fn path_arguments(number: i64) -> &'static [PathArgument] {
+pub(super) fn path_arguments(number: i64) -> &'static [SyscallPathArgumentIndices] {
     match number {
         SYS_open | SYS_creat | SYS_stat | SYS_lstat | SYS_statfs | SYS_access | SYS_readlink | SYS_truncate
         | SYS_unlink | SYS_mkdir | SYS_rmdir | SYS_mknod | SYS_chmod | SYS_chown | SYS_lchown | SYS_utime
@@ -44,7 +44,7 @@ pub(super) fn path_arguments(number: i64) -> &'static [PathArgument] {
             const { &[dirfd_relative(0)] }
         }
         SYS_fstat | SYS_fstatfs | SYS_fchmod | SYS_fchown | SYS_fsetxattr | SYS_fremovexattr => {
-            &[PathArgument { directory: Some(0), path: None }]
+            &[SyscallPathArgumentIndices { directory: Some(0), path: None }]
         }
         SYS_rename | SYS_link => const { &[cwd_relative(0), cwd_relative(1)] },
         SYS_renameat | SYS_renameat2 | SYS_linkat => const { &[dirfd_relative(0), dirfd_relative(2)] },
@@ -79,17 +79,17 @@ pub(super) fn normalize_link_target(target: &Path, pid: Pid) -> PathBuf {
 }
 
 /// The file that a system call's path or descriptor refers to, with its path inside the sandbox.
-pub(super) struct ResolvedFile {
+pub(super) struct ResolvedSyscallFile {
     pub name: PathBuf,
     pub metadata: Metadata,
 }
 
-impl TracedSyscall<'_> {
-    fn dirfd_argument(&self, argument: PathArgument) -> u64 {
+impl SyscallHandlerContext<'_> {
+    fn dirfd_argument(&self, argument: SyscallPathArgumentIndices) -> u64 {
         argument.directory.map_or(AT_FDCWD as u64, |index| self.arguments[index])
     }
 
-    pub(super) fn read_path(&self, argument: PathArgument) -> Result<PathBuf> {
+    pub(super) fn read_path(&self, argument: SyscallPathArgumentIndices) -> Result<PathBuf> {
         match argument.path.map(|index| self.arguments[index]) {
             None | Some(0) if argument.directory.is_some() => Ok(PathBuf::new()),
             address => Ok(OsString::from_vec(self.tracee.read_string(address.unwrap_or(0)).or_else(fail_with)?).into()),
@@ -110,23 +110,30 @@ impl TracedSyscall<'_> {
     }
 
     /// Returns the absolute form of a path argument, with the symbolic links in its directory resolved where possible.
-    pub(super) fn absolute_path(&self, argument: PathArgument) -> Result<PathBuf> {
+    pub(super) fn absolute_path(&self, argument: SyscallPathArgumentIndices) -> Result<PathBuf> {
         let start = fd_path(self.tracee.pid(), self.dirfd_argument(argument) as i32).unwrap_or_default();
         let path: PathBuf = start.join(self.read_path(argument)?).components().collect();
         let resolved = || Some(self.tree.resolve(path.parent()?).ok()?.join(path.file_name()?));
         Ok(resolved().unwrap_or(path))
     }
 
-    pub(super) fn resolve_fd(&self, fd: u64) -> Result<ResolvedFile> {
+    pub(super) fn resolve_fd(&self, fd: u64) -> Result<ResolvedSyscallFile> {
         let (pid, fd) = (self.tracee.pid(), fd as i32);
         let found = || {
-            Ok::<_, io::Error>(ResolvedFile { name: fd_path(pid, fd)?, metadata: fs::metadata(proc_fd_link(pid, fd))? })
+            Ok::<_, io::Error>(ResolvedSyscallFile {
+                name: fd_path(pid, fd)?,
+                metadata: fs::metadata(proc_fd_link(pid, fd))?,
+            })
         };
         found().or_else(|_| fail_with(Errno::EBADF))
     }
 
     /// Looks up the call's first path as the process itself would, without really opening it.
-    pub(super) fn resolve_first_path(&mut self, follow: bool, empty_means_descriptor: bool) -> Result<ResolvedFile> {
+    pub(super) fn resolve_first_path(
+        &mut self,
+        follow: bool,
+        empty_means_descriptor: bool,
+    ) -> Result<ResolvedSyscallFile> {
         let argument = path_arguments(self.number)[0];
         let directory = self.dirfd_argument(argument);
         let path = self.first_path()?;

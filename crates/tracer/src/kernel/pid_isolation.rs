@@ -1,7 +1,7 @@
 //! Keeps a timed run that has no PID namespace from acting on the machine's other processes.
 
 use super::syscall::fail_with;
-use super::{SyscallDisposition, TracedSyscall};
+use super::{SyscallDisposition, SyscallHandlerContext};
 use anyhow::Result;
 use libc::*;
 use linux::process::{self, Pid};
@@ -18,7 +18,7 @@ fn belongs_to_run(pid: Pid) -> bool {
     process::ancestors(pid).skip(1).any(|ancestor| ancestor == Pid::this())
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     /// Lets a call through only if the process or group that it names belongs to the run.
     pub(super) fn restrict_target_pid(&mut self) -> Result<SyscallDisposition> {
         let is_own_group = |group: i32| {

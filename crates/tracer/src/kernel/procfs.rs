@@ -2,7 +2,7 @@
 //! or would reveal the tracer.
 
 use super::virtual_time::{EPOCH, UPTIME};
-use super::{TracedSyscall, VIRTUAL_PID, paths};
+use super::{SyscallHandlerContext, VIRTUAL_PID, paths};
 use anyhow::Result;
 use linux::memory::sealed_file;
 use linux::{maps, process};
@@ -14,7 +14,7 @@ use std::path::Path;
 
 const MAX_FILE_SIZE: u64 = 16 << 20;
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     /// Replaces the descriptor `fd`, which has just been opened on a file in `/proc`, with one for a constant copy.
     pub(super) fn snapshot_proc_file(&mut self, fd: i32, name: &Path, close_on_exec: i32) -> Result<()> {
         let mut real = Vec::new();

@@ -1,6 +1,6 @@
 //! `getrandom` and the random devices, which give the same bytes in every run and under every seed.
 
-use super::{SyscallDisposition, TracedSyscall, filter, paths};
+use super::{SyscallDisposition, SyscallHandlerContext, filter, paths};
 use anyhow::Result;
 use libc::{SYS_read, SYS_readv};
 use std::path::Path;
@@ -9,7 +9,7 @@ pub(super) fn is_random_device(name: &Path) -> bool {
     name == "/dev/urandom" || name == "/dev/random"
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     fn fill_random(&mut self, address: u64, length: u64) -> Result<i64> {
         let bytes = self.kernel.random.next_bytes(length);
         self.write_bytes(address, &bytes).map(|()| bytes.len() as i64)

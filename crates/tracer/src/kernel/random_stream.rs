@@ -8,19 +8,19 @@ const MAX_RANDOM_BYTES: u64 = 1 << 20;
 
 /// The random bytes that one process is given in place of the kernel's, which are the same in every run.
 #[derive(Clone)]
-pub struct DeterministicRandom {
+pub struct TraceeRandomStream {
     generator: ChaCha8Rng,
     /// Whether the process's reads stop for the tracer, because it has opened a random device.
     pub(super) tracing_reads: bool,
 }
 
-impl Default for DeterministicRandom {
+impl Default for TraceeRandomStream {
     fn default() -> Self {
         Self { generator: ChaCha8Rng::seed_from_u64(0), tracing_reads: false }
     }
 }
 
-impl DeterministicRandom {
+impl TraceeRandomStream {
     /// Derives the stream for a child process, so that neither process's bytes depend on which of them runs first.
     pub fn for_child(&mut self) -> Self {
         Self { generator: ChaCha8Rng::seed_from_u64(self.generator.next_u64()), ..*self }

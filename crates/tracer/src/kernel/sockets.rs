@@ -2,7 +2,7 @@
 //! a service outside it.
 
 use super::syscall::fail_with;
-use super::{SyscallDisposition, TracedSyscall, fd_path};
+use super::{SyscallDisposition, SyscallHandlerContext, fd_path};
 use anyhow::Result;
 use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
 use nix::errno::Errno;
@@ -10,7 +10,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_socket_address(&mut self) -> Result<SyscallDisposition> {
         let [address, length] = match self.number {

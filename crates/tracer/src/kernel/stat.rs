@@ -1,11 +1,11 @@
 //! File status without what differs between file trees and between runs: inode numbers, devices, block counts and
 //! recent times.
 
-use super::TracedSyscall;
+use super::SyscallHandlerContext;
 use super::inodes::hash;
-use super::paths::ResolvedFile;
+use super::paths::ResolvedSyscallFile;
 use super::virtual_time::EPOCH;
-use crate::x86_64::FileStatus;
+use crate::x86_64::EmulatedFileStat;
 use anyhow::Result;
 use libc::*;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,7 @@ const BLOCK_SIZE: u64 = 4096;
 const DEVICE_ID: u64 = 1;
 
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     pub(super) fn handle_stat(&mut self) -> Result<i64> {
         let (flags, buffer) = match (self.number, self.arguments) {
             (SYS_newfstatat, [_, _, buffer, flags, ..]) | (SYS_statx, [_, _, flags, _, buffer, _]) => {
@@ -23,7 +23,7 @@ impl TracedSyscall<'_> {
             (SYS_lstat, [_, buffer, ..]) => (AT_SYMLINK_NOFOLLOW, buffer),
             (_, [_, buffer, ..]) => (0, buffer),
         };
-        let ResolvedFile { name, metadata: real } =
+        let ResolvedSyscallFile { name, metadata: real } =
             self.resolve_first_path(flags & AT_SYMLINK_NOFOLLOW == 0, flags & AT_EMPTY_PATH != 0)?;
         let (links, size) = if real.is_dir() { (1, BLOCK_SIZE) } else { (real.nlink(), real.size()) };
         let is_real_hard_link = links > 1 && !self.tree.is_in_upper_layer(&name);
@@ -31,7 +31,7 @@ impl TracedSyscall<'_> {
         let keeps_number = is_real_hard_link || (self.is_timed() && !name.is_absolute());
         let inode = if keeps_number { hash(&real.ino().to_le_bytes()) } else { self.kernel.inodes.number_for(&name) };
         let is_old = !real.is_dir() && real.modified()? < self.kernel.started && !name.starts_with("/proc");
-        let status = FileStatus {
+        let status = EmulatedFileStat {
             device: DEVICE_ID,
             inode,
             links,

@@ -1,9 +1,9 @@
 //! The state that the tracer keeps for a process in place of the real kernel.
 
-use super::inodes::VirtualInodes;
+use super::inodes::TraceeInodeNumbers;
 use super::rlimits::VirtualRlimits;
 use super::virtual_time::VirtualTime;
-use super::{ContainmentLimits, DeterministicRandom, VirtualWallClock};
+use super::{ContainmentLimits, TraceeRandomStream, VirtualWallClock};
 use crate::x86_64::{self, CpuLevel, VirtualCpuid};
 use linux::process::Pid;
 use linux::tracee::Tracee;
@@ -16,10 +16,10 @@ use translator::EmulatedInstruction;
 #[derive(Clone)]
 pub struct VirtualKernel {
     pub(super) time: VirtualTime,
-    pub random: DeterministicRandom,
+    pub random: TraceeRandomStream,
     /// The date that a timed run is shown. It is `None` in exact mode.
     pub(super) wall_clock: Option<VirtualWallClock>,
-    pub(super) inodes: VirtualInodes,
+    pub(super) inodes: TraceeInodeNumbers,
     pub(crate) limits: VirtualRlimits,
     cpuid: VirtualCpuid,
     /// The real time before any run began. A file with a later modification time was changed by the run itself.
@@ -38,9 +38,9 @@ impl VirtualKernel {
     ) -> Self {
         Self {
             time: VirtualTime::default(),
-            random: DeterministicRandom::default(),
+            random: TraceeRandomStream::default(),
             wall_clock,
-            inodes: VirtualInodes::default(),
+            inodes: TraceeInodeNumbers::default(),
             limits: VirtualRlimits::new(limits),
             cpuid,
             started,

@@ -1,7 +1,7 @@
 //! A system call that has stopped for the tracer, and the operations that its handlers share.
 
-use super::{GoldenAccessLog, VirtualKernel};
-use crate::termination::Termination;
+use super::{GoldenSandboxAccessLog, VirtualKernel};
+use crate::termination::ProgramTermination;
 use anyhow::Result;
 use linux::tracee::Tracee;
 use nix::errno::Errno;
@@ -22,38 +22,38 @@ pub enum SyscallDisposition {
     /// returns.
     PassThroughWith([u64; 6]),
     /// The call ends the run.
-    Terminates(Termination),
+    Terminates(ProgramTermination),
 }
 
 /// A system call that has stopped for the tracer, with all that is needed to answer it.
-pub struct TracedSyscall<'a> {
+pub struct SyscallHandlerContext<'a> {
     pub kernel: &'a mut VirtualKernel,
     pub tracee: &'a mut Tracee,
     pub tree: &'a OverlayTree,
     /// The record of what the program accesses, which only a golden run keeps.
-    pub access_log: Option<&'a mut GoldenAccessLog>,
+    pub access_log: Option<&'a mut GoldenSandboxAccessLog>,
     pub number: i64,
     pub arguments: [u64; 6],
 }
 
 /// An error number that a system call is to return to the program, as opposed to a failure of the tracer.
 #[derive(Debug)]
-pub(super) struct SyscallErrno(pub Errno);
+pub(super) struct EmulatedSyscallErrno(pub Errno);
 
-impl std::fmt::Display for SyscallErrno {
+impl std::fmt::Display for EmulatedSyscallErrno {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         self.0.fmt(formatter)
     }
 }
 
-impl std::error::Error for SyscallErrno {}
+impl std::error::Error for EmulatedSyscallErrno {}
 
 /// Ends the handling of a system call with an error for the program.
 pub(super) fn fail_with<T>(errno: Errno) -> Result<T> {
-    Err(SyscallErrno(errno).into())
+    Err(EmulatedSyscallErrno(errno).into())
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     pub(super) fn is_timed(&self) -> bool {
         self.kernel.wall_clock.is_some()
     }
@@ -93,7 +93,7 @@ impl TracedSyscall<'_> {
     pub(super) fn unsupported(&mut self, what: &'static str, errno: Errno) -> Result<SyscallDisposition> {
         self.kernel.unsupported_feature.get_or_insert(what);
         if self.access_log.is_some() {
-            Ok(SyscallDisposition::Terminates(Termination::Unsupported(what)))
+            Ok(SyscallDisposition::Terminates(ProgramTermination::Unsupported(what)))
         } else {
             fail_with(errno)
         }

@@ -1,7 +1,7 @@
 //! System calls that read clocks, sleep or set an alarm.
 
-use super::syscall::{SyscallDisposition, TracedSyscall, fail_with};
-use super::virtual_time::{AlarmTimer, EPOCH, MAX_TIME, VirtualTime};
+use super::syscall::{SyscallDisposition, SyscallHandlerContext, fail_with};
+use super::virtual_time::{EPOCH, MAX_TIME, VirtualAlarmTimer, VirtualTime};
 use super::{SyscallDelay, VirtualKernel, VirtualWallClock};
 use crate::clock_calls::{self, MICROSECOND, SECOND, split_seconds};
 use anyhow::Result;
@@ -47,8 +47,8 @@ impl VirtualKernel {
     /// Schedules the next expiry of an alarm that has gone off, or clears it if it does not repeat.
     fn rearm(&mut self, tracee: &mut Tracee) {
         let repeating = self.time.alarm.filter(|alarm| alarm.interval != 0);
-        self.time.alarm =
-            repeating.map(|AlarmTimer { interval, .. }| AlarmTimer { due: self.time.now + interval, interval });
+        self.time.alarm = repeating
+            .map(|VirtualAlarmTimer { interval, .. }| VirtualAlarmTimer { due: self.time.now + interval, interval });
         self.set_alarm_wakeup(tracee);
     }
 
@@ -58,7 +58,7 @@ impl VirtualKernel {
     }
 }
 
-impl TracedSyscall<'_> {
+impl SyscallHandlerContext<'_> {
     /// Answers a call that reads a clock or the CPU time, in exact mode.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_get_time(&mut self) -> Result<i64> {
@@ -139,8 +139,10 @@ impl TracedSyscall<'_> {
     /// Sets the alarm, or clears it if `delay` is 0. Returns the time that was left of the previous one.
     fn arm_alarm(&mut self, delay: u64, interval: u64) -> u64 {
         let time = &mut self.kernel.time;
-        let old =
-            std::mem::replace(&mut time.alarm, (delay != 0).then_some(AlarmTimer { due: time.now + delay, interval }));
+        let old = std::mem::replace(
+            &mut time.alarm,
+            (delay != 0).then_some(VirtualAlarmTimer { due: time.now + delay, interval }),
+        );
         let left = old.map_or(0, |old| old.due.saturating_sub(time.now));
         self.kernel.set_alarm_wakeup(self.tracee);
         left
@@ -167,8 +169,9 @@ impl TracedSyscall<'_> {
     /// Writes the interval and the remaining time of the timer that the call names, unless `address` is null.
     pub(super) fn write_itimer(&mut self, address: u64) -> Result<i64> {
         let VirtualTime { now, alarm, .. } = self.kernel.time;
-        let alarm =
-            alarm.filter(|_| self.arguments[0] as i32 == ITIMER_REAL).unwrap_or(AlarmTimer { due: 0, interval: 0 });
+        let alarm = alarm
+            .filter(|_| self.arguments[0] as i32 == ITIMER_REAL)
+            .unwrap_or(VirtualAlarmTimer { due: 0, interval: 0 });
         let times = [alarm.interval, alarm.due.saturating_sub(now)].map(|time| split_seconds(time, MICROSECOND));
         self.write_words_unless_null(address, times.as_flattened()).map(|()| 0)
     }

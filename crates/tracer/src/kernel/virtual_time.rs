@@ -1,7 +1,7 @@
 //! The virtual time of exact mode. It advances when the program reads it or sleeps, and never with the real clock or
 //! with the instructions executed.
 
-use crate::clock_calls::{ClockSource, MICROSECOND, SECOND};
+use crate::clock_calls::{MICROSECOND, SECOND, TraceeClockSource};
 use libc::*;
 
 /// The ids of the clocks that tell the date.
@@ -29,12 +29,12 @@ pub(super) struct VirtualTime {
     pub slept: u64,
     /// The part of `now` during which the date stood still.
     pub wall_clock_lag: u64,
-    pub alarm: Option<AlarmTimer>,
+    pub alarm: Option<VirtualAlarmTimer>,
 }
 
 /// A pending `SIGALRM`, in nanoseconds of virtual time. An `interval` of 0 means that it does not repeat.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct AlarmTimer {
+pub(super) struct VirtualAlarmTimer {
     pub due: u64,
     pub interval: u64,
 }
@@ -66,7 +66,7 @@ impl VirtualTime {
     }
 }
 
-impl ClockSource for VirtualTime {
+impl TraceeClockSource for VirtualTime {
     fn now(&self, clock: i32) -> Option<u64> {
         Some(self.clock_value(clock))
     }

@@ -1,7 +1,7 @@
 //! The date in timed mode. It is the same in every run, while the clocks that measure durations are the real ones.
 
 use super::virtual_time::{EPOCH, WALL_CLOCK_IDS};
-use crate::clock_calls::{ClockSource, SECOND};
+use crate::clock_calls::{SECOND, TraceeClockSource};
 use std::time::{Instant, SystemTime};
 
 /// The date that a program is shown in timed mode. It starts at the same moment in every run.
@@ -23,7 +23,7 @@ impl VirtualWallClock {
     }
 }
 
-impl ClockSource for VirtualWallClock {
+impl TraceeClockSource for VirtualWallClock {
     fn now(&self, clock: i32) -> Option<u64> {
         WALL_CLOCK_IDS.contains(&clock).then(|| self.date())
     }

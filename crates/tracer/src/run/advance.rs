@@ -1,14 +1,14 @@
 //! Runs a program in exact mode, under the translator up to a chosen point, or natively to its end.
 
-use super::state::{AdvanceOutcome, ExactRun, StateSharedWithParent};
-use crate::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
-use crate::termination::{HangReason, Termination};
+use super::state::{ExactModeRun, ExactRunStopReason, StateSharedWithParent};
+use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
+use crate::termination::{HangReason, ProgramTermination};
 use crate::x86_64;
 use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::{TraceeSet, TraceeStop};
 use std::time::Duration;
-use translator::{StopCondition, Translator, TranslatorEvent};
+use translator::{Translator, TranslatorStopCondition, TranslatorStopReason};
 
 /// The most instructions that the translator runs at once, so that time limits are checked in between.
 const SLICE_INSTRUCTIONS: u64 = 1 << 27;
@@ -17,9 +17,13 @@ const SLICE_INSTRUCTIONS: u64 = 1 << 27;
 /// it would take hours to reach its budget.
 const MAX_GENERATED_INSTRUCTIONS: u64 = 100_000;
 
-impl ExactRun {
+impl ExactModeRun {
     /// Runs the program under the translator until the condition is met or the run ends.
-    pub fn advance(&mut self, translator: &mut Translator, until: StopCondition) -> Result<AdvanceOutcome> {
+    pub fn advance(
+        &mut self,
+        translator: &mut Translator,
+        until: TranslatorStopCondition,
+    ) -> Result<ExactRunStopReason> {
         self.advance_unless(translator, until, |_| false)
     }
 
@@ -28,12 +32,12 @@ impl ExactRun {
     pub(super) fn advance_unless(
         &mut self,
         translator: &mut Translator,
-        until: StopCondition,
+        until: TranslatorStopCondition,
         is_far_enough: fn(&Self) -> bool,
-    ) -> Result<AdvanceOutcome> {
+    ) -> Result<ExactRunStopReason> {
         while !is_far_enough(self) {
-            let trigger = self.next_trigger.unwrap_or(StopCondition::END);
-            let slice = StopCondition {
+            let trigger = self.next_trigger.unwrap_or(TranslatorStopCondition::END);
+            let slice = TranslatorStopCondition {
                 instructions: until
                     .instructions
                     .min(trigger.instructions)
@@ -44,7 +48,7 @@ impl ExactRun {
                 single_step: trigger.single_step,
             };
             let termination = match translator.run(&mut self.tracee, &mut self.translator_state, slice)? {
-                TranslatorEvent::Reached => {
+                TranslatorStopReason::Reached => {
                     let at_site = self.instructions() < slice.instructions;
                     if self.instructions() >= trigger.instructions || (at_site && slice.site == trigger.site) {
                         self.trigger_fault(translator)?
@@ -54,71 +58,73 @@ impl ExactRun {
                         None
                     }
                 }
-                TranslatorEvent::BeforeSyscall if until.before_syscall => return Ok(AdvanceOutcome::BeforeSyscall),
-                TranslatorEvent::BeforeSyscall => self.unshare_descriptors().map(|()| None)?,
-                TranslatorEvent::Emulate(emulated) => self.emulate_instruction(emulated).map(|()| None)?,
-                TranslatorEvent::Xgetbv => {
+                TranslatorStopReason::BeforeSyscall if until.before_syscall => {
+                    return Ok(ExactRunStopReason::BeforeSyscall);
+                }
+                TranslatorStopReason::BeforeSyscall => self.unshare_descriptors().map(|()| None)?,
+                TranslatorStopReason::Emulate(emulated) => self.emulate_instruction(emulated).map(|()| None)?,
+                TranslatorStopReason::Xgetbv => {
                     x86_64::mask_xgetbv(&mut self.tracee.registers, self.kernel.cpu_level());
                     None
                 }
-                TranslatorEvent::SteppingGeneratedCode if self.access_log.is_some() => {
-                    Some(Termination::Unsupported("generated code"))
+                TranslatorStopReason::SteppingGeneratedCode if self.access_log.is_some() => {
+                    Some(ProgramTermination::Unsupported("generated code"))
                 }
-                TranslatorEvent::SteppingGeneratedCode => (self.translator_state.generated_instructions
+                TranslatorStopReason::SteppingGeneratedCode => (self.translator_state.generated_instructions
                     >= MAX_GENERATED_INSTRUCTIONS)
-                    .then_some(Termination::Hang(HangReason::Instructions)),
-                TranslatorEvent::Stopped(stop) => self.handle_stop(stop, translator)?,
+                    .then_some(ProgramTermination::Hang(HangReason::Instructions)),
+                TranslatorStopReason::Stopped(stop) => self.handle_stop(stop, translator)?,
             };
             if let Some(termination) = self.check_limits(termination)? {
-                return Ok(AdvanceOutcome::Ended(termination));
+                return Ok(ExactRunStopReason::Ended(termination));
             }
         }
-        Ok(AdvanceOutcome::Reached)
+        Ok(ExactRunStopReason::Reached)
     }
 
     /// Executes the next instruction, such as the system call or the sync point that the run has stopped before.
-    pub fn step_over(&mut self, translator: &mut Translator) -> Result<AdvanceOutcome> {
-        self.advance(translator, StopCondition::instructions(self.instructions() + 1))
+    pub fn step_over(&mut self, translator: &mut Translator) -> Result<ExactRunStopReason> {
+        self.advance(translator, TranslatorStopCondition::instructions(self.instructions() + 1))
     }
 
     /// Runs the program under the translator to its end. Reaching `budget` instructions is a hang.
-    pub fn finish_translated(&mut self, translator: &mut Translator, budget: u64) -> Result<Termination> {
-        Ok(match self.advance(translator, StopCondition::instructions(budget))? {
-            AdvanceOutcome::Ended(termination) => termination,
-            _ => Termination::Hang(HangReason::Instructions),
+    pub fn finish_translated(&mut self, translator: &mut Translator, budget: u64) -> Result<ProgramTermination> {
+        Ok(match self.advance(translator, TranslatorStopCondition::instructions(budget))? {
+            ExactRunStopReason::Ended(termination) => termination,
+            _ => ProgramTermination::Hang(HangReason::Instructions),
         })
     }
 
     /// Runs the program natively to its end, without counting instructions.
-    pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<Termination> {
+    pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<ProgramTermination> {
         self.unshare_descriptors()?;
         self.switch_to_native()?;
         self.tracee.resume_thread(self.tracee.pid(), 0, false)?;
-        run_stop_loop(&mut NativeExecution { run: self, translator })
+        run_stop_loop(&mut NativeRunStopHandler { run: self, translator })
     }
 }
 
 /// The stop loop's handler for an exact-mode run that has left the translator.
-struct NativeExecution<'a> {
-    run: &'a mut ExactRun,
+struct NativeRunStopHandler<'a> {
+    run: &'a mut ExactModeRun,
     translator: &'a mut Translator,
 }
 
-impl StopHandler for NativeExecution<'_> {
-    type Output = Termination;
+impl TraceeStopHandler for NativeRunStopHandler<'_> {
+    type Output = ProgramTermination;
 
     fn tracees(&mut self) -> &mut impl TraceeSet {
         &mut self.run.tracee
     }
 
-    fn next_step(&mut self) -> Result<StopLoopControl<Termination>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<ProgramTermination>> {
         // The tracee's watchdog ends the wait.
         Ok(StopLoopControl::Wait(Duration::MAX))
     }
 
-    fn on_stop(&mut self, _: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {
+    fn on_stop(&mut self, _: Pid, stop: TraceeStop) -> Result<TraceeStopAction<ProgramTermination>> {
         let termination = self.run.handle_stop(stop, self.translator)?;
         // `handle_stop` has already delivered any signal that the program catches.
-        Ok(self.run.check_limits(termination)?.map_or(StopAction::ResumeWithoutSignal, StopAction::Finish))
+        Ok(self.run.check_limits(termination)?.map_or(TraceeStopAction::ResumeWithoutSignal, TraceeStopAction::Finish))
     }
 }

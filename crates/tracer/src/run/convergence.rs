@@ -1,6 +1,6 @@
 //! Compares the state of a faulted run with that of a fault-free one, to find what is left of the fault.
 
-use super::ExactRun;
+use super::ExactModeRun;
 use super::state::StateSharedWithParent;
 use crate::objects;
 use anyhow::Result;
@@ -16,7 +16,7 @@ pub type MemoryDiff = Vec<(u64, u64)>;
 const MAX_DIFF_WORDS: usize = 2048;
 const PAGES_PER_READ: usize = 32;
 
-impl ExactRun {
+impl ExactModeRun {
     /// Whether this run is a fork that has made no system call since it was forked.
     pub fn has_made_no_syscall(&self) -> bool {
         self.sharing == StateSharedWithParent::Everything

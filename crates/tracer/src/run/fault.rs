@@ -1,15 +1,15 @@
 //! Arms a fault in an exact-mode run, and triggers it.
 
-use super::{AdvanceOutcome, ExactRun, Termination};
-use crate::hook::{FaultContinuation, InjectableRunState, InjectionHook};
+use super::{ExactModeRun, ExactRunStopReason, ProgramTermination};
+use crate::hook::{ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
 use anyhow::Result;
-use translator::{StopCondition, Translator};
+use translator::{Translator, TranslatorStopCondition};
 
-impl ExactRun {
+impl ExactModeRun {
     /// Arms a fault, which is triggered as soon as the run continues.
     pub fn arm(&mut self, fault: Box<dyn InjectionHook>) {
         self.fault = Some(fault);
-        self.next_trigger = Some(StopCondition::instructions(self.instructions()));
+        self.next_trigger = Some(TranslatorStopCondition::instructions(self.instructions()));
     }
 
     /// Runs the program under the translator for as long as the fault needs that, or until it has executed
@@ -18,10 +18,10 @@ impl ExactRun {
         &mut self,
         translator: &mut Translator,
         instructions: u64,
-    ) -> Result<Option<Termination>> {
+    ) -> Result<Option<ProgramTermination>> {
         let is_over = |run: &Self| run.next_trigger.is_none() && !run.translator_state.has_stuck_bits();
-        Ok(match self.advance_unless(translator, StopCondition::instructions(instructions), is_over)? {
-            AdvanceOutcome::Ended(termination) => Some(termination),
+        Ok(match self.advance_unless(translator, TranslatorStopCondition::instructions(instructions), is_over)? {
+            ExactRunStopReason::Ended(termination) => Some(termination),
             _ => None,
         })
     }
@@ -32,8 +32,8 @@ impl ExactRun {
     }
 
     /// Borrows the parts of the run that a fault, or a debugger, may change.
-    pub fn fault_target<'a>(&'a mut self, translator: &'a mut Translator) -> InjectableRunState<'a> {
-        InjectableRunState {
+    pub fn fault_target<'a>(&'a mut self, translator: &'a mut Translator) -> ExactRunInjectionContext<'a> {
+        ExactRunInjectionContext {
             tracee: &mut self.tracee,
             translator,
             translator_state: &mut self.translator_state,
@@ -43,17 +43,18 @@ impl ExactRun {
         }
     }
 
-    pub(super) fn trigger_fault(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
+    pub(super) fn trigger_fault(&mut self, translator: &mut Translator) -> Result<Option<ProgramTermination>> {
         let Some(mut fault) = self.fault.take() else { return Ok(None) };
         if fault.uses_open_files() {
             self.unshare_descriptors()?;
         }
         let continuation = fault.on_trigger(&mut self.fault_target(translator))?;
-        self.next_trigger = if let FaultContinuation::TriggerAgain(until) = continuation { Some(until) } else { None };
+        self.next_trigger =
+            if let FaultHookNextAction::TriggerAgain(until) = continuation { Some(until) } else { None };
         match continuation {
-            FaultContinuation::Done => {}
-            FaultContinuation::StayArmed | FaultContinuation::TriggerAgain(_) => self.fault = Some(fault),
-            FaultContinuation::HandleStop(stop) => return self.handle_stop(stop, translator),
+            FaultHookNextAction::Done => {}
+            FaultHookNextAction::StayArmed | FaultHookNextAction::TriggerAgain(_) => self.fault = Some(fault),
+            FaultHookNextAction::HandleStop(stop) => return self.handle_stop(stop, translator),
         }
         Ok(None)
     }

@@ -12,7 +12,7 @@ const STDERR: &str = "/dev/stderr";
 
 /// A run's private file tree and its captured stdout and stderr. A clone refers to the same files.
 #[derive(Clone)]
-pub struct RunFiles {
+pub struct SandboxedRunFiles {
     pub tree: Rc<OverlayTree>,
     pub stdout: Rc<File>,
     pub stderr: Rc<File>,
@@ -26,7 +26,7 @@ pub(super) fn copy_to_memfd(name: &str, file: &File) -> Result<File> {
     Ok(copy)
 }
 
-impl RunFiles {
+impl SandboxedRunFiles {
     pub fn new(tree: OverlayTree) -> Result<Self> {
         Ok(Self { tree: tree.into(), stdout: anonymous_file(STDOUT)?.into(), stderr: anonymous_file(STDERR)?.into() })
     }

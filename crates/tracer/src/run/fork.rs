@@ -6,7 +6,7 @@
 
 use super::files::copy_to_memfd;
 use super::state::StateSharedWithParent;
-use super::{ExactRun, MemoryDiff, RunFiles};
+use super::{ExactModeRun, MemoryDiff, SandboxedRunFiles};
 use crate::kernel::{fd_path, proc_fd_link};
 use crate::objects;
 use anyhow::{Context, Result, ensure};
@@ -108,7 +108,7 @@ impl OpenDescriptor {
     }
 }
 
-impl ExactRun {
+impl ExactModeRun {
     /// Whether a fork would be independent of this run and lose nothing. Shared memory, a mapped file that the run has
     /// changed or removed, and a pending signal all prevent that.
     pub fn can_fork(&self, mappings: &[MemoryMapping]) -> Result<bool> {
@@ -224,7 +224,7 @@ impl ExactRun {
 
     /// Opens the process's files again within `files`. Returns the new files and, for each descriptor, the index of the
     /// one that replaces it.
-    fn reopen_all(&self, descriptors: &[OpenDescriptor], files: &RunFiles) -> Result<(Vec<File>, Vec<usize>)> {
+    fn reopen_all(&self, descriptors: &[OpenDescriptor], files: &SandboxedRunFiles) -> Result<(Vec<File>, Vec<usize>)> {
         let pid = self.tracee.pid();
         let mut copies = FxHashMap::default();
         for (old, new) in [(&self.files.stdout, &files.stdout), (&self.files.stderr, &files.stderr)] {

@@ -1,7 +1,7 @@
 //! Removes from a program that has just been loaded everything that would differ from run to run.
 
-use super::ExactRun;
-use crate::kernel::{GoldenAccessLog, VirtualKernel};
+use super::ExactModeRun;
+use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
 use crate::objects;
 use crate::x86_64::{self, CpuLevel};
 use anyhow::Result;
@@ -9,7 +9,7 @@ use linux::maps;
 use linux::tracee::Tracee;
 use translator::Translator;
 
-impl ExactRun {
+impl ExactModeRun {
     /// Prepares a program that has just been loaded, and attaches the translator to it.
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
         self.stack_base = self.tracee.registers.stack_pointer();
@@ -34,7 +34,7 @@ impl ExactRun {
 pub fn make_image_deterministic(
     tracee: &mut Tracee,
     kernel: &mut VirtualKernel,
-    mut access_log: Option<&mut GoldenAccessLog>,
+    mut access_log: Option<&mut GoldenSandboxAccessLog>,
 ) -> Result<()> {
     tracee.install_gadget()?;
     for mapping in maps::read(tracee.pid())? {

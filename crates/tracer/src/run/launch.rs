@@ -1,9 +1,9 @@
 //! Starts a program in the sandbox, in the same state every time.
 
 use super::state::StateSharedWithParent;
-use super::{ExactRun, RunFiles};
+use super::{ExactModeRun, SandboxedRunFiles};
 use crate::SerializableOsString;
-use crate::kernel::{ContainmentLimits, GoldenAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
+use crate::kernel::{ContainmentLimits, GoldenSandboxAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
 use anyhow::{Context, Result, anyhow};
 use linux::memory::proc_fd_path;
 use linux::tracee::Tracee;
@@ -11,7 +11,7 @@ use linux::{privileges, process};
 use nix::sys::stat::{Mode, umask};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, execve};
-use sandbox::Sandbox;
+use sandbox::SandboxFileViewFactory;
 use std::ffi::CString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -21,7 +21,7 @@ use translator::Translator;
 
 /// Everything that is needed to start a campaign's program in the sandbox, identically for each run.
 pub struct ProgramLauncher {
-    pub sandbox: Sandbox,
+    pub sandbox: SandboxFileViewFactory,
     pub program: PathBuf,
     pub arguments: Vec<SerializableOsString>,
     /// The environment variables, each as `NAME=value`.
@@ -56,15 +56,19 @@ impl ProgramLauncher {
     }
 
     /// Starts an exact-mode run in a fresh file tree, stopped at its first instruction.
-    pub fn start(&self, translator: &mut Translator, access_log: Option<GoldenAccessLog>) -> Result<ExactRun> {
-        let files = RunFiles::new(self.new_tree()?)?;
+    pub fn start(
+        &self,
+        translator: &mut Translator,
+        access_log: Option<GoldenSandboxAccessLog>,
+    ) -> Result<ExactModeRun> {
+        let files = SandboxedRunFiles::new(self.new_tree()?)?;
         let kernel = self.new_kernel(None);
         let prepare = || {
             self.set_up_child(&files)?;
             privileges::disable_aslr().context("cannot turn off address randomisation")?;
             kernel.limits.apply(Pid::this())
         };
-        let mut run = ExactRun {
+        let mut run = ExactModeRun {
             tracee: Tracee::launch(prepare, &filter::EXACT, || self.exec_program())?,
             translator_state: Default::default(),
             files,
@@ -93,7 +97,7 @@ impl ProgramLauncher {
 
     /// Gives this process the standard streams, the file tree and the memory settings that the program is to start
     /// with.
-    pub fn set_up_child(&self, files: &RunFiles) -> Result<()> {
+    pub fn set_up_child(&self, files: &SandboxedRunFiles) -> Result<()> {
         let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
         dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
         dup2_stdout(File::options().write(true).open(proc_fd_path(&*files.stdout))?)?;

@@ -1,7 +1,7 @@
 //! Exact mode: one single-threaded process, from its start or its fork to its end.
 //!
 //! The translator counts the process's instructions, so a run can be stopped at exactly the same point every time. The
-//! virtual kernel makes everything else repeat. [`ExactRun`] holds the state, and each file here adds one aspect of its
+//! virtual kernel makes everything else repeat. [`ExactModeRun`] holds the state, and each file here adds one aspect of its
 //! behaviour.
 
 mod advance;
@@ -15,10 +15,10 @@ mod signals;
 mod state;
 mod stops;
 
-pub use crate::termination::{HangReason, Termination};
+pub use crate::termination::{HangReason, ProgramTermination};
 pub use convergence::MemoryDiff;
-pub use files::RunFiles;
+pub use files::SandboxedRunFiles;
 pub use fork::UnforkableError;
 pub use image::make_image_deterministic;
 pub use launch::ProgramLauncher;
-pub use state::{AdvanceOutcome, ExactRun};
+pub use state::{ExactModeRun, ExactRunStopReason};

@@ -1,21 +1,21 @@
 //! The state of a run in exact mode.
 
-use super::RunFiles;
-use crate::hook::{CallingThread, InjectionEvidence, InjectionHook};
-use crate::kernel::{GoldenAccessLog, VirtualKernel};
-use crate::termination::Termination;
+use super::SandboxedRunFiles;
+use crate::hook::{CallingThread, ExactRunFaultEvidence, InjectionHook};
+use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
+use crate::termination::ProgramTermination;
 use linux::tracee::Tracee;
 use std::path::Path;
-use translator::{StopCondition, TranslatorState};
+use translator::{TranslatorState, TranslatorStopCondition};
 
 /// One run of a program in exact mode: a single traced process whose instructions are counted, with its files, its
 /// virtual kernel and any armed fault.
-pub struct ExactRun {
+pub struct ExactModeRun {
     pub tracee: Tracee,
     pub translator_state: TranslatorState,
-    pub files: RunFiles,
+    pub files: SandboxedRunFiles,
     /// The record of what the program accesses, which only a golden run keeps.
-    pub access_log: Option<GoldenAccessLog>,
+    pub access_log: Option<GoldenSandboxAccessLog>,
     /// The number of traced system calls, trapped instructions and signals so far. They take few instructions but much
     /// time.
     pub stops: u64,
@@ -29,22 +29,22 @@ pub struct ExactRun {
     pub exec_count: u64,
     /// Whether the run has skipped instructions by resuming from a checkpoint of the golden run.
     pub fast_forwarded: bool,
-    pub effects: InjectionEvidence,
+    pub effects: ExactRunFaultEvidence,
     pub kernel: VirtualKernel,
     pub(super) fault: Option<Box<dyn InjectionHook>>,
     /// When the armed fault is next triggered.
-    pub(super) next_trigger: Option<StopCondition>,
+    pub(super) next_trigger: Option<TranslatorStopCondition>,
     pub(super) sharing: StateSharedWithParent,
     /// Whether the run has left the translator.
     pub(super) is_native: bool,
 }
 
-/// Why [`ExactRun::advance`] returned: the run reached the requested point, stopped before a system call, or ended.
+/// Why [`ExactModeRun::advance`] returned: the run reached the requested point, stopped before a system call, or ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AdvanceOutcome {
+pub enum ExactRunStopReason {
     Reached,
     BeforeSyscall,
-    Ended(Termination),
+    Ended(ProgramTermination),
 }
 
 /// What a forked run still shares with the run that it was forked from.
@@ -57,7 +57,7 @@ pub(super) enum StateSharedWithParent {
     Nothing,
 }
 
-impl ExactRun {
+impl ExactModeRun {
     /// The number of instructions that the run has executed under the translator.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions

@@ -1,19 +1,21 @@
 //! Handles the ptrace stops of a run in exact mode, whether it runs under the translator or natively.
 
-use super::ExactRun;
-use crate::kernel::{self, SyscallDisposition, SyscallOverride, TracedSyscall};
-use crate::termination::{HangReason, Termination};
+use super::ExactModeRun;
+use crate::kernel::{self, SyscallDisposition, SyscallHandlerContext, SyscallOverride};
+use crate::termination::{HangReason, ProgramTermination};
 use crate::x86_64;
 use anyhow::{Result, bail};
-use linux::tracee::{SyscallBlockedError, TraceeStop};
+use linux::tracee::{SyscallWouldBlockError, TraceeStop};
 use translator::{EmulatedInstruction, Translator};
 
-impl ExactRun {
+impl ExactModeRun {
     /// Returns `termination` or, if there is none, a hang if the run has passed its budget of stops or of time.
-    pub(super) fn check_limits(&self, termination: Option<Termination>) -> Result<Option<Termination>> {
+    pub(super) fn check_limits(&self, termination: Option<ProgramTermination>) -> Result<Option<ProgramTermination>> {
         Ok(match termination {
-            None if self.stops > self.max_stops => Some(Termination::Hang(HangReason::Syscalls)),
-            None if self.tracee.watchdog.is_overdue(self.tracee.pid())? => Some(Termination::Hang(HangReason::Time)),
+            None if self.stops > self.max_stops => Some(ProgramTermination::Hang(HangReason::Syscalls)),
+            None if self.tracee.watchdog.is_overdue(self.tracee.pid())? => {
+                Some(ProgramTermination::Hang(HangReason::Time))
+            }
             termination => termination,
         })
     }
@@ -27,7 +29,11 @@ impl ExactRun {
     }
 
     /// Handles a ptrace stop, and leaves the process ready to continue. Returns how the run ended, if it did.
-    pub(super) fn handle_stop(&mut self, stop: TraceeStop, translator: &mut Translator) -> Result<Option<Termination>> {
+    pub(super) fn handle_stop(
+        &mut self,
+        stop: TraceeStop,
+        translator: &mut Translator,
+    ) -> Result<Option<ProgramTermination>> {
         self.kernel.sync_alarm(&mut self.tracee);
         match stop {
             TraceeStop::SyscallEntry { foreign: true } => {
@@ -36,7 +42,9 @@ impl ExactRun {
                 Ok(None)
             }
             TraceeStop::SyscallEntry { foreign: false } => match self.handle_syscall(translator) {
-                Err(error) if error.is::<SyscallBlockedError>() => Ok(Some(Termination::Hang(HangReason::Blocked))),
+                Err(error) if error.is::<SyscallWouldBlockError>() => {
+                    Ok(Some(ProgramTermination::Hang(HangReason::Blocked)))
+                }
                 served => served,
             },
             TraceeStop::SyscallExit | TraceeStop::Paused => self.deliver_pending_signal(translator),
@@ -45,13 +53,13 @@ impl ExactRun {
                 other => bail!("exec ended with {other:?}"),
             },
             TraceeStop::Signal(signal) => self.handle_signal(signal, translator),
-            TraceeStop::Killed(number) => Ok(Some(Termination::Signal { number, code: libc::SI_KERNEL })),
-            TraceeStop::Blocked => Ok(Some(Termination::Hang(HangReason::Blocked))),
-            TraceeStop::LimitExceeded => Ok(Some(Termination::Hang(HangReason::Time))),
+            TraceeStop::Killed(number) => Ok(Some(ProgramTermination::Signal { number, code: libc::SI_KERNEL })),
+            TraceeStop::Blocked => Ok(Some(ProgramTermination::Hang(HangReason::Blocked))),
+            TraceeStop::LimitExceeded => Ok(Some(ProgramTermination::Hang(HangReason::Time))),
         }
     }
 
-    fn handle_syscall(&mut self, translator: &mut Translator) -> Result<Option<Termination>> {
+    fn handle_syscall(&mut self, translator: &mut Translator) -> Result<Option<ProgramTermination>> {
         let number = self.tracee.registers.syscall_number();
         let arguments = self.tracee.registers.syscall_arguments();
         if let Some(result) = self.intercepted_result()? {
@@ -64,7 +72,7 @@ impl ExactRun {
         if kernel::changes_files(number, &arguments) {
             self.unshare_tree()?;
         }
-        let syscall = TracedSyscall {
+        let syscall = SyscallHandlerContext {
             kernel: &mut self.kernel,
             tracee: &mut self.tracee,
             tree: &self.files.tree,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// The time, threads, memory and file space that a run in timed mode has used.
 #[derive(Clone, Copy, Default)]
-pub struct ResourceUsage {
+pub struct TimedRunResourceUsage {
     /// The wall-clock time until the main process ended.
     pub wall_time: Duration,
     /// The most threads that existed at once, in all processes.
@@ -21,7 +21,7 @@ pub struct ResourceUsage {
 }
 
 /// The limits on time, threads and memory beyond which a run in timed mode counts as a hang.
-pub struct ResourceBudget {
+pub struct TimedModeHangLimits {
     /// The limit on time spent computing or idle. Waiting for a core or for the tracer does not count.
     pub charged_time: Duration,
     pub wall_time: Duration,
@@ -30,10 +30,10 @@ pub struct ResourceBudget {
     pub resident: u64,
 }
 
-impl ResourceBudget {
+impl TimedModeHangLimits {
     /// Derives a faulted run's budget from the golden run's usage. `delay` is the time for which the fault itself holds
     /// up the run.
-    pub fn from_golden(golden: &ResourceUsage, delay: Duration) -> Self {
+    pub fn from_golden(golden: &TimedRunResourceUsage, delay: Duration) -> Self {
         let charged_time = 4 * golden.wall_time + Duration::from_secs(1) + delay;
         Self {
             charged_time,

@@ -9,5 +9,5 @@ mod stops;
 mod syscalls;
 mod usage;
 
-pub use budget::{ResourceBudget, ResourceUsage};
-pub use state::TimedRun;
+pub use budget::{TimedModeHangLimits, TimedRunResourceUsage};
+pub use state::TimedModeRun;

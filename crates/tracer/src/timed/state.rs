@@ -1,12 +1,12 @@
 //! Starts a run in timed mode, and keeps track of its processes and threads.
 
-use super::ResourceUsage;
+use super::TimedRunResourceUsage;
 use crate::hook::{CallingThread, InjectionHook};
 use crate::kernel::{
-    DeterministicRandom, GoldenAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, VirtualKernel, VirtualWallClock,
-    filter,
+    GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
+    VirtualWallClock, filter,
 };
-use crate::run::{ProgramLauncher, RunFiles, Termination};
+use crate::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 use anyhow::{Context, Result, ensure};
 use linux::process::{Pid, signal_name};
 use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 /// What the tracer knows about one process of a timed run.
 #[derive(Clone, Default)]
-pub(super) struct TracedProcess {
+pub(super) struct TimedRunProcessState {
     /// A number for the address space, which changes with each fork and exec.
     pub image_id: u64,
     /// The `image_id` of the process that this one was forked from, or 0 after an exec.
@@ -27,7 +27,7 @@ pub(super) struct TracedProcess {
     pub program: PathBuf,
     /// The stack pointer at the program's first instruction.
     pub stack_base: u64,
-    pub random: DeterministicRandom,
+    pub random: TraceeRandomStream,
     /// The latest signal that was delivered to the process.
     pub last_signal: i32,
     /// The `si_code` of `last_signal`, which a wait status does not carry.
@@ -36,7 +36,7 @@ pub(super) struct TracedProcess {
     pub cpu_time: Duration,
 }
 
-impl TracedProcess {
+impl TimedRunProcessState {
     /// Whether the process runs the user's program, as opposed to the code that sets up the sandbox before the exec.
     pub fn has_loaded_program(&self) -> bool {
         self.program.is_absolute()
@@ -70,23 +70,23 @@ pub(super) struct TracedThread {
 }
 
 /// A stopped thread of a timed run, with the tracer's records of it and of its process.
-pub(super) struct StoppedThread<'a> {
+pub(super) struct TimedRunStoppedThread<'a> {
     pub tracee: &'a mut Tracee,
     pub thread: &'a mut TracedThread,
-    pub process: &'a mut TracedProcess,
+    pub process: &'a mut TimedRunProcessState,
 }
 
 /// One run of a program in timed mode, with all its processes and threads. Dropping it kills them.
-pub struct TimedRun {
+pub struct TimedModeRun {
     pub(super) tracees: TracedProcessTree,
-    pub files: RunFiles,
+    pub files: SandboxedRunFiles,
     /// The record of what the program accesses, which only a golden run keeps.
-    pub access_log: Option<GoldenAccessLog>,
-    pub usage: ResourceUsage,
+    pub access_log: Option<GoldenSandboxAccessLog>,
+    pub usage: TimedRunResourceUsage,
     /// A description of the first process, other than the main one, that a signal killed.
     pub first_killed_child: Option<String>,
     pub(super) kernel: VirtualKernel,
-    pub(super) processes: FxHashMap<Pid, TracedProcess>,
+    pub(super) processes: FxHashMap<Pid, TimedRunProcessState>,
     pub(super) threads: FxHashMap<Pid, TracedThread>,
     main_pid: Option<Pid>,
     /// The number of forks and execs so far.
@@ -96,18 +96,18 @@ pub struct TimedRun {
     /// The time at which the program was loaded or, until then, at which the run was created.
     pub(super) started: Instant,
     /// How the main process ended, once it has.
-    pub(super) termination: Option<Termination>,
+    pub(super) termination: Option<ProgramTermination>,
 }
 
-impl TimedRun {
+impl TimedModeRun {
     /// Starts the program in a fresh file tree. It makes progress only during [`finish`](Self::finish).
     pub fn start(
         launcher: &ProgramLauncher,
         wall_clock: VirtualWallClock,
-        access_log: Option<GoldenAccessLog>,
+        access_log: Option<GoldenSandboxAccessLog>,
         hook: &dyn InjectionHook,
     ) -> Result<Self> {
-        let files = RunFiles::new(launcher.new_tree()?)?;
+        let files = SandboxedRunFiles::new(launcher.new_tree()?)?;
         let kernel = launcher.new_kernel(Some(wall_clock));
         let prepare = || {
             files.tree.expose_files(&[])?;
@@ -136,7 +136,7 @@ impl TimedRun {
             tracees: TracedProcessTree::launch(files.tree.clone_flags(), prepare, exec)?,
             files,
             access_log,
-            usage: ResourceUsage::default(),
+            usage: TimedRunResourceUsage::default(),
             first_killed_child: None,
             kernel,
             processes: FxHashMap::default(),
@@ -156,14 +156,14 @@ impl TimedRun {
         if process == child {
             self.image_count += 1;
             let forked = match parent_process.and_then(|pid| self.processes.get_mut(&pid)) {
-                Some(parent) => TracedProcess {
+                Some(parent) => TimedRunProcessState {
                     image_id: self.image_count,
                     parent_image_id: parent.image_id,
                     random: parent.random.for_child(),
                     cpu_time: Duration::ZERO,
                     ..parent.clone()
                 },
-                None => TracedProcess::default(),
+                None => TimedRunProcessState::default(),
             };
             self.processes.insert(child, forked);
         }
@@ -190,10 +190,10 @@ impl TimedRun {
             self.usage.wall_time = self.started.elapsed();
             self.termination = Some(match status.signal() {
                 Some(number) if number == process.last_signal => {
-                    Termination::Signal { number, code: process.last_signal_code }
+                    ProgramTermination::Signal { number, code: process.last_signal_code }
                 }
-                Some(number) => Termination::Signal { number, code: libc::SI_USER },
-                None => Termination::Exit(status.code().unwrap_or_default() as u8),
+                Some(number) => ProgramTermination::Signal { number, code: libc::SI_USER },
+                None => ProgramTermination::Exit(status.code().unwrap_or_default() as u8),
             });
         } else if let Some(signal) = status.signal().filter(|&signal| signal != libc::SIGPIPE) {
             let name = process.program.file_name().unwrap_or_default().display();
@@ -202,9 +202,9 @@ impl TimedRun {
         Ok(())
     }
 
-    pub(super) fn stopped_thread(&mut self, id: Pid) -> Result<StoppedThread<'_>> {
+    pub(super) fn stopped_thread(&mut self, id: Pid) -> Result<TimedRunStoppedThread<'_>> {
         let thread = self.threads.get_mut(&id).context("a thread of the run went unnoticed")?;
         let process = self.processes.get_mut(&thread.process).context("a process of the run went unnoticed")?;
-        Ok(StoppedThread { tracee: self.tracees.tracee_mut(id)?, thread, process })
+        Ok(TimedRunStoppedThread { tracee: self.tracees.tracee_mut(id)?, thread, process })
     }
 }

@@ -1,10 +1,10 @@
 //! Drives a run in timed mode: handles its stops, enforces its budget, and pauses threads for the hook.
 
-use super::ResourceBudget;
-use super::state::{StoppedThread, TimedRun};
+use super::TimedModeHangLimits;
+use super::state::{TimedModeRun, TimedRunStoppedThread};
 use crate::hook::InjectionHook;
-use crate::stop_loop::{StopAction, StopHandler, StopLoopControl, run_stop_loop};
-use crate::termination::{HangReason, Termination};
+use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
+use crate::termination::{HangReason, ProgramTermination};
 use anyhow::Result;
 use linux::process::Pid;
 use linux::status::ProcStatus;
@@ -21,11 +21,11 @@ const RETRY_INTERVAL: Duration = Duration::from_micros(150);
 /// How many times the retry interval may double for a thread that makes no progress between pauses.
 const MAX_RETRY_DOUBLINGS: u32 = 6;
 
-impl TimedRun {
+impl TimedModeRun {
     /// Runs the program until it ends, passes its budget, or is given up by the hook.
-    pub fn finish(&mut self, budget: &ResourceBudget, hook: &mut dyn InjectionHook) -> Result<Termination> {
+    pub fn finish(&mut self, budget: &TimedModeHangLimits, hook: &mut dyn InjectionHook) -> Result<ProgramTermination> {
         let now = Instant::now();
-        run_stop_loop(&mut TimedExecution {
+        run_stop_loop(&mut TimedRunStopHandler {
             run: self,
             budget,
             hook,
@@ -37,9 +37,9 @@ impl TimedRun {
 }
 
 /// The stop loop's handler for a run in timed mode.
-struct TimedExecution<'a> {
-    run: &'a mut TimedRun,
-    budget: &'a ResourceBudget,
+struct TimedRunStopHandler<'a> {
+    run: &'a mut TimedModeRun,
+    budget: &'a TimedModeHangLimits,
     hook: &'a mut dyn InjectionHook,
     last_measurement: Instant,
     /// The earliest time for the next attempt to pause a thread for the hook.
@@ -48,9 +48,9 @@ struct TimedExecution<'a> {
     attempts: usize,
 }
 
-impl TimedExecution<'_> {
+impl TimedRunStopHandler<'_> {
     /// Returns how the run has ended, if it is over or must be cut short.
-    fn check_for_end(&mut self, now: Instant) -> Option<Termination> {
+    fn check_for_end(&mut self, now: Instant) -> Option<ProgramTermination> {
         let run = &mut *self.run;
         if run.termination.is_some()
             && (run.threads.is_empty() || now > run.started + run.usage.wall_time + EXIT_GRACE_PERIOD)
@@ -58,14 +58,14 @@ impl TimedExecution<'_> {
             return run.termination;
         }
         if self.hook.has_given_up() {
-            return Some(Termination::Hang(HangReason::Time));
+            return Some(ProgramTermination::Hang(HangReason::Time));
         }
         if run.threads.len() > self.budget.threads {
-            return Some(Termination::Hang(HangReason::Processes));
+            return Some(ProgramTermination::Hang(HangReason::Processes));
         }
         if now >= self.last_measurement + MEASUREMENT_INTERVAL {
             if let Some(reason) = run.check_budget(self.budget, now - self.last_measurement) {
-                return Some(run.termination.unwrap_or(Termination::Hang(reason)));
+                return Some(run.termination.unwrap_or(ProgramTermination::Hang(reason)));
             }
             self.last_measurement = now;
         }
@@ -93,11 +93,11 @@ impl TimedExecution<'_> {
     }
 
     /// Shows a paused thread to the hook, if the hook is due to see one.
-    fn on_pause(&mut self, id: Pid) -> Result<StopAction<Termination>> {
+    fn on_pause(&mut self, id: Pid) -> Result<TraceeStopAction<ProgramTermination>> {
         let elapsed = self.run.started.elapsed();
-        let StoppedThread { tracee, thread, process } = self.run.stopped_thread(id)?;
+        let TimedRunStoppedThread { tracee, thread, process } = self.run.stopped_thread(id)?;
         if !process.has_loaded_program() || self.hook.sample_after().is_none_or(|due| due > elapsed) {
-            return Ok(StopAction::Resume);
+            return Ok(TraceeStopAction::Resume);
         }
         let address = tracee.registers.instruction_pointer();
         thread.repeated_pauses = if address == thread.last_pause_address { thread.repeated_pauses + 1 } else { 0 };
@@ -107,18 +107,18 @@ impl TimedExecution<'_> {
         let further_stop = self.hook.on_thread_paused(tracee, process.calling_thread(thread), elapsed)?;
         self.hook.on_attempt_finished(elapsed);
         self.next_attempt = Instant::now() + backoff;
-        Ok(further_stop.map_or(StopAction::Resume, StopAction::Handle))
+        Ok(further_stop.map_or(TraceeStopAction::Resume, TraceeStopAction::Handle))
     }
 }
 
-impl StopHandler for TimedExecution<'_> {
-    type Output = Termination;
+impl TraceeStopHandler for TimedRunStopHandler<'_> {
+    type Output = ProgramTermination;
 
     fn tracees(&mut self) -> &mut impl TraceeSet {
         &mut self.run.tracees
     }
 
-    fn next_step(&mut self) -> Result<StopLoopControl<Termination>> {
+    fn next_step(&mut self) -> Result<StopLoopControl<ProgramTermination>> {
         let now = Instant::now();
         if let Some(termination) = self.check_for_end(now) {
             return Ok(StopLoopControl::Finish(termination));
@@ -136,32 +136,32 @@ impl StopHandler for TimedExecution<'_> {
         Ok(StopLoopControl::Wait(wake_at.saturating_duration_since(Instant::now())))
     }
 
-    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<StopAction<Termination>> {
+    fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<ProgramTermination>> {
         match stop {
             TraceeStop::SyscallEntry { foreign } => return self.run.enter_syscall(thread, foreign, self.hook),
             TraceeStop::SyscallExit => self.run.finish_syscall(thread, self.hook)?,
             TraceeStop::Exec => self.run.finish_exec(thread, self.hook)?,
             TraceeStop::Signal(libc::SIGXFSZ) if !self.run.kernel.has_own_file_size_limit(thread) => {
-                return Ok(StopAction::Finish(Termination::Hang(HangReason::Output)));
+                return Ok(TraceeStopAction::Finish(ProgramTermination::Hang(HangReason::Output)));
             }
             TraceeStop::Signal(signal) => {
-                let StoppedThread { tracee, process, .. } = self.run.stopped_thread(thread)?;
+                let TimedRunStoppedThread { tracee, process, .. } = self.run.stopped_thread(thread)?;
                 process.last_signal_code = tracee.signal_info()?.code();
                 process.last_signal = signal;
             }
             TraceeStop::Paused => return self.on_pause(thread),
             TraceeStop::Killed(_) | TraceeStop::Blocked | TraceeStop::LimitExceeded => {}
         }
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     fn stops_at_syscalls(&self, thread: Pid) -> bool {
         self.run.threads.get(&thread).is_some_and(|thread| thread.syscall_override.is_some())
     }
 
-    fn on_release(&mut self, thread: Pid) -> Result<StopAction<Termination>> {
+    fn on_release(&mut self, thread: Pid) -> Result<TraceeStopAction<ProgramTermination>> {
         self.run.execute_syscall(thread, self.hook)?;
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     fn on_spawn(&mut self, parent: Option<Pid>, child: Pid, is_thread: bool) {

@@ -1,11 +1,13 @@
 //! The traced system calls of a run in timed mode.
 
-use super::state::{StoppedThread, TimedRun};
+use super::state::{TimedModeRun, TimedRunStoppedThread};
 use crate::hook::InjectionHook;
-use crate::kernel::{GoldenAccessLog, SyscallDisposition, SyscallOverride, TracedSyscall, VirtualKernel};
+use crate::kernel::{
+    GoldenSandboxAccessLog, SyscallDisposition, SyscallHandlerContext, SyscallOverride, VirtualKernel,
+};
 use crate::objects;
-use crate::run::{Termination, make_image_deterministic};
-use crate::stop_loop::StopAction;
+use crate::run::{ProgramTermination, make_image_deterministic};
+use crate::stop_loop::TraceeStopAction;
 use anyhow::{Result, ensure};
 use linux::maps;
 use linux::process::Pid;
@@ -14,13 +16,13 @@ use sandbox::OverlayTree;
 use std::mem;
 use std::time::Instant;
 
-impl TimedRun {
+impl TimedModeRun {
     /// Runs `work` with the virtual kernel as one thread sees it. All processes share that kernel, but each has its own
     /// stream of random bytes.
     fn with_kernel<T>(
         &mut self,
         id: Pid,
-        work: impl FnOnce(&mut Tracee, &mut VirtualKernel, &OverlayTree, Option<&mut GoldenAccessLog>) -> Result<T>,
+        work: impl FnOnce(&mut Tracee, &mut VirtualKernel, &OverlayTree, Option<&mut GoldenSandboxAccessLog>) -> Result<T>,
     ) -> Result<T> {
         self.kernel.random = mem::take(&mut self.stopped_thread(id)?.process.random);
         let result = work(self.tracees.tracee_mut(id)?, &mut self.kernel, &self.files.tree, self.access_log.as_mut());
@@ -34,8 +36,8 @@ impl TimedRun {
         id: Pid,
         foreign: bool,
         hook: &mut dyn InjectionHook,
-    ) -> Result<StopAction<Termination>> {
-        let StoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
+    ) -> Result<TraceeStopAction<ProgramTermination>> {
+        let TimedRunStoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
         if foreign {
             tracee.answer_syscall(-i64::from(libc::ENOSYS));
         } else if process.has_loaded_program() {
@@ -43,16 +45,16 @@ impl TimedRun {
             let delay = thread.syscall_override.and_then(|syscall_override| syscall_override.delay);
             thread.delayed_until = delay.and_then(|delay| Instant::now().checked_add(delay.length));
             if thread.delayed_until.is_some() {
-                return Ok(StopAction::Hold);
+                return Ok(TraceeStopAction::Hold);
             }
             self.execute_syscall(id, hook)?;
         }
-        Ok(StopAction::Resume)
+        Ok(TraceeStopAction::Resume)
     }
 
     /// Answers the system call that a thread is entering, or prepares the thread to make it in the real kernel.
     pub(super) fn execute_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
-        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
+        let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         thread.delayed_until = None;
         let process = thread.process;
         let number = tracee.registers.syscall_number();
@@ -64,10 +66,10 @@ impl TimedRun {
         let disposition = self.with_kernel(id, |tracee, kernel, tree, access_log| match syscall_override {
             SyscallOverride { skip: true, .. } => Ok(SyscallDisposition::Returns(0)),
             SyscallOverride { arguments, .. } => {
-                TracedSyscall { kernel, tracee, tree, access_log, number, arguments }.handle()
+                SyscallHandlerContext { kernel, tracee, tree, access_log, number, arguments }.handle()
             }
         })?;
-        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
+        let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         match disposition {
             SyscallDisposition::Returns(value) => {
                 tracee.answer_syscall(value);
@@ -84,7 +86,7 @@ impl TimedRun {
 
     /// Completes the override of a system call that has returned, and tells the hook the result.
     pub(super) fn finish_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
-        let StoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
+        let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         if let Some(syscall_override) = thread.syscall_override.take() {
             syscall_override.finish(tracee)?;
             hook.after_syscall(id, tracee.registers.syscall_result())?;
@@ -101,7 +103,7 @@ impl TimedRun {
             ensure!(tracee.finish_syscall()? == TraceeStop::SyscallExit, "an exec did not return");
             make_image_deterministic(tracee, kernel, access_log)
         })?;
-        let StoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
+        let TimedRunStoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
         if thread.syscall_override.take().is_some() {
             hook.after_syscall(id, 0)?;
         }

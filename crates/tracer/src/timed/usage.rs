@@ -1,16 +1,16 @@
 //! Measures what a run in timed mode uses, and compares that with its budget.
 
-use super::ResourceBudget;
-use super::state::{TimedRun, TracedThread};
+use super::TimedModeHangLimits;
+use super::state::{TimedModeRun, TracedThread};
 use crate::run::HangReason;
 use linux::process;
 use linux::status::ProcStatus;
 use std::time::Duration;
 
-impl TimedRun {
+impl TimedModeRun {
     /// Updates the run's usage, and returns the budget that it has passed, if any. `passed` is the time since the
     /// previous call.
-    pub(super) fn check_budget(&mut self, budget: &ResourceBudget, passed: Duration) -> Option<HangReason> {
+    pub(super) fn check_budget(&mut self, budget: &TimedModeHangLimits, passed: Duration) -> Option<HangReason> {
         let mut cpu_time_used = Duration::ZERO;
         for (&pid, process) in &mut self.processes {
             let now = process::cpu_time(pid).unwrap_or(process.cpu_time);

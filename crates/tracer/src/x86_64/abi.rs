@@ -1,7 +1,7 @@
 //! The conventions of Linux on x86-64 for system calls, the stack, signals and file status.
 
 use libc::*;
-use linux::tracee::Registers;
+use linux::tracee::GeneralPurposeRegisters;
 
 const ARCH_SET_GS: i32 = 0x1001;
 const ARCH_SET_FS: i32 = 0x1002;
@@ -15,12 +15,12 @@ const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
 const RED_ZONE_BYTES: u64 = 128;
 
 /// The number of the system call that a thread standing before a `syscall` instruction is about to make.
-pub fn next_syscall_number(registers: &Registers) -> i64 {
+pub fn next_syscall_number(registers: &GeneralPurposeRegisters) -> i64 {
     registers.rax as i64
 }
 
 /// If a signal has interrupted a system call, rewinds the thread so that it makes the call again.
-pub fn restart_interrupted_syscall(registers: &mut Registers) {
+pub fn restart_interrupted_syscall(registers: &mut GeneralPurposeRegisters) {
     if registers.is_in_interrupted_syscall() {
         registers.rax = registers.orig_rax;
         registers.rip -= SYSCALL_INSTRUCTION_BYTES;
@@ -28,7 +28,7 @@ pub fn restart_interrupted_syscall(registers: &mut Registers) {
 }
 
 /// The address of 128 bytes below the stack's red zone, where the program keeps nothing.
-pub fn free_space_below_stack(registers: &Registers) -> u64 {
+pub fn free_space_below_stack(registers: &GeneralPurposeRegisters) -> u64 {
     registers.rsp.wrapping_sub(2 * RED_ZONE_BYTES)
 }
 
@@ -50,7 +50,7 @@ pub fn hardware_exception(number: i32, code: i32) -> Option<&'static str> {
 }
 
 /// The fields that the tracer reports in answer to `stat` and `statx`.
-pub struct FileStatus {
+pub struct EmulatedFileStat {
     pub device: u64,
     pub inode: u64,
     pub links: u64,
@@ -69,7 +69,7 @@ fn pack_u32s(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-impl FileStatus {
+impl EmulatedFileStat {
     /// The file's size in units of 512 bytes, rounded up to whole blocks.
     fn sectors(&self) -> u64 {
         self.size.next_multiple_of(self.block_size) / 512

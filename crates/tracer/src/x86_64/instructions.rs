@@ -3,8 +3,8 @@
 use super::{CpuLevel, VirtualCpuid};
 use anyhow::Result;
 use linux::privileges::ARCH_SET_CPUID;
-use linux::tracee::{Registers, Tracee};
-use translator::{DecodedInstruction, EmulatedInstruction};
+use linux::tracee::{GeneralPurposeRegisters, Tracee};
+use translator::{DecodedX86Instruction, EmulatedInstruction};
 
 /// The virtual time-stamp counter runs at 3 GHz.
 const CYCLES_PER_NANOSECOND: u64 = 3;
@@ -21,23 +21,23 @@ pub fn trapped_instruction(tracee: &Tracee, signal: i32, code: i32) -> Result<Op
     if (signal, code) != (libc::SIGSEGV, libc::SI_KERNEL) {
         return Ok(None);
     }
-    Ok(DecodedInstruction::decode_next(tracee)?.as_emulated())
+    Ok(DecodedX86Instruction::decode_next(tracee)?.as_emulated())
 }
 
 /// Moves the tracee past its next instruction without executing it.
 pub fn skip_instruction(tracee: &mut Tracee) -> Result<()> {
-    tracee.registers.rip = DecodedInstruction::decode_next(tracee)?.next_address();
+    tracee.registers.rip = DecodedX86Instruction::decode_next(tracee)?.next_address();
     Ok(())
 }
 
 /// Sets the registers as `cpuid` would on the virtual processor.
-pub fn answer_cpuid(registers: &mut Registers, cpuid: &VirtualCpuid) {
+pub fn answer_cpuid(registers: &mut GeneralPurposeRegisters, cpuid: &VirtualCpuid) {
     let answer = cpuid.query(registers.rax as u32, registers.rcx as u32);
     [registers.rax, registers.rbx, registers.rcx, registers.rdx] = answer.map(u64::from);
 }
 
 /// Sets the registers as `rdtsc` or `rdtscp` would on core 0, this many nanoseconds into the run.
-pub fn answer_timestamp(registers: &mut Registers, instruction: EmulatedInstruction, nanoseconds: u64) {
+pub fn answer_timestamp(registers: &mut GeneralPurposeRegisters, instruction: EmulatedInstruction, nanoseconds: u64) {
     let cycles = nanoseconds * CYCLES_PER_NANOSECOND;
     registers.rax = cycles & 0xffff_ffff;
     registers.rdx = cycles >> 32;
@@ -47,6 +47,6 @@ pub fn answer_timestamp(registers: &mut Registers, instruction: EmulatedInstruct
 }
 
 /// Removes from the result of `xgetbv` the register sets that the virtual processor lacks.
-pub fn mask_xgetbv(registers: &mut Registers, level: Option<CpuLevel>) {
+pub fn mask_xgetbv(registers: &mut GeneralPurposeRegisters, level: Option<CpuLevel>) {
     registers.rax &= u64::from(level.map_or(u32::MAX, CpuLevel::xcr0));
 }

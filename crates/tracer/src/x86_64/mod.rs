@@ -7,7 +7,7 @@ mod cpuid;
 mod instructions;
 
 pub use abi::{
-    FileStatus, SEGMENT_BASE_OPERATIONS, free_space_below_stack, hardware_exception, next_syscall_number,
+    EmulatedFileStat, SEGMENT_BASE_OPERATIONS, free_space_below_stack, hardware_exception, next_syscall_number,
     restart_interrupted_syscall,
 };
 pub use cpu_level::CpuLevel;

@@ -2,7 +2,7 @@
 
 use super::layout::{heading, render_page, token_field};
 use crate::state::WebAppState;
-use crate::validation::ValidationOutcome;
+use crate::validation::EditorValidationResult;
 use anyhow::{Context, Result, ensure};
 use benchmarks::{EXPERIMENT_FILE_NAME, StandardBenchmark};
 use maud::html;
@@ -19,7 +19,7 @@ const STARTER_TEMPLATE: StandardBenchmark = StandardBenchmark {
 
 /// The unsaved text of an experiment file, as the editor sends it to be checked or saved.
 #[derive(Deserialize)]
-pub struct ExperimentDraft {
+pub struct ExperimentEditorDraft {
     path: String,
     text: String,
     /// The text of the file when the editor opened or last saved it, or `None` if the draft is new to this path.
@@ -104,10 +104,10 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
 }
 
 /// Checks a draft without saving it.
-pub async fn validate(app: &WebAppState, draft: ExperimentDraft) -> Result<Value> {
-    let ValidationOutcome { is_valid, message, line } = match app.workspace.experiment_path(&draft.path) {
+pub async fn validate(app: &WebAppState, draft: ExperimentEditorDraft) -> Result<Value> {
+    let EditorValidationResult { is_valid, message, line } = match app.workspace.experiment_path(&draft.path) {
         Ok(path) => app.cli.validate(path, &draft.text).await?,
-        Err(error) => ValidationOutcome::from(Err(error)),
+        Err(error) => EditorValidationResult::from(Err(error)),
     };
     let mut answer = json!({"valid": is_valid, "message": message});
     if !is_valid {
@@ -118,7 +118,7 @@ pub async fn validate(app: &WebAppState, draft: ExperimentDraft) -> Result<Value
 
 /// Saves a draft, along with any of its template's other files that are missing. Text that the editor has not shown
 /// to the user is never overwritten.
-pub fn save(app: &WebAppState, draft: ExperimentDraft) -> Result<Value> {
+pub fn save(app: &WebAppState, draft: ExperimentEditorDraft) -> Result<Value> {
     let name = &draft.path;
     let path = app.workspace.experiment_path(name)?;
     let on_disk = app.workspace.read_experiment(name)?;

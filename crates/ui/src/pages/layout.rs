@@ -3,7 +3,7 @@
 use crate::state::WebAppState;
 use maud::{Markup, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use report::html::HtmlPage;
+use report::html::HtmlPageLayout;
 use web::HttpResponse;
 
 /// The path and the label of each entry in the menu.
@@ -27,7 +27,7 @@ pub fn render_page(app: &WebAppState, menu_path: &str, title: &str, main: Markup
             a href=(link(app, path, &[])) aria-current=[(path == menu_path).then_some("page")] { (name) }
         } }
     };
-    let page = HtmlPage {
+    let page = HtmlPageLayout {
         title,
         menu,
         style: include_str!("../../assets/ui.css"),

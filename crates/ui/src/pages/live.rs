@@ -3,9 +3,9 @@
 use super::layout::{heading, link, render_page};
 use super::manual_faults;
 use crate::blocking::run_blocking;
-use crate::control_client::{FaultStatus, RunStatus};
+use crate::control_client::{ControlApiFaultStatus, ExperimentProgress};
 use crate::state::WebAppState;
-use crate::subprocess::{ExperimentSubprocess, RunProcessExit, StartRunRequest};
+use crate::subprocess::{RunProcessExit, StartRunRequest, WebLaunchedRun};
 use anyhow::{Context, Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::scrollable;
@@ -16,7 +16,7 @@ use std::sync::PoisonError;
 use web::HttpResponse;
 
 /// A copy of what the live view of a run shows at one moment.
-struct LiveSnapshot {
+struct LiveViewSnapshot {
     /// The variant that is running. It is empty until the results file has one.
     variant: String,
     /// The share of the variant's run that is done, from 0 to 1.
@@ -47,10 +47,10 @@ pub fn page(app: &WebAppState) -> HttpResponse {
 }
 
 fn status_line(
-    run: &ExperimentSubprocess,
+    run: &WebLaunchedRun,
     ending: Option<RunProcessExit>,
     variant: &str,
-    status: Option<&RunStatus>,
+    status: Option<&ExperimentProgress>,
 ) -> Markup {
     let (class, word) = match ending {
         Some(RunProcessExit::Finished) => ("is-passed", "finished"),
@@ -64,14 +64,14 @@ fn status_line(
     html! {
         span class={"badge " (class)} { (word) } " "
         @if !["", results::DEFAULT_VARIANT].contains(&variant) { "variant " b { (variant) } " · " }
-        @if let Some(RunStatus { time_s: Some(time_s), duration_s, ok, operations, .. }) = status {
+        @if let Some(ExperimentProgress { time_s: Some(time_s), duration_s, ok, operations, .. }) = status {
             (format!("{:.0} of {duration_s:.0} s · {ok} of {operations} operations ok · ", time_s.min(*duration_s)))
         }
         (run.results_name)
     }
 }
 
-fn actions(app: &WebAppState, run: &ExperimentSubprocess, has_ended: bool, has_results: bool) -> Markup {
+fn actions(app: &WebAppState, run: &WebLaunchedRun, has_ended: bool, has_results: bool) -> Markup {
     html! {
         @if has_ended {
             a.button href=(link(app, "/edit", &[("path", &run.experiment_name)])) { "Edit" }
@@ -83,7 +83,7 @@ fn actions(app: &WebAppState, run: &ExperimentSubprocess, has_ended: bool, has_r
 }
 
 /// Brings the run's live view up to date from its results file, if that exists yet.
-async fn read_snapshot(app: &WebAppState, run: &ExperimentSubprocess) -> Result<LiveSnapshot> {
+async fn read_snapshot(app: &WebAppState, run: &WebLaunchedRun) -> Result<LiveViewSnapshot> {
     let live_view = run.live_view.clone();
     let workspace = app.workspace.clone();
     let results_name = run.results_name.clone();
@@ -92,7 +92,7 @@ async fn read_snapshot(app: &WebAppState, run: &ExperimentSubprocess) -> Result<
         if Path::new(&results_name).exists() {
             live_view.update(workspace.open(&results_name)?)?;
         }
-        Ok(LiveSnapshot {
+        Ok(LiveViewSnapshot {
             variant: live_view.variant.clone(),
             progress: live_view.progress,
             chart_html: live_view.chart.0.clone(),
@@ -102,7 +102,7 @@ async fn read_snapshot(app: &WebAppState, run: &ExperimentSubprocess) -> Result<
     .await
 }
 
-async fn fetch_status_and_faults(run: &ExperimentSubprocess) -> Result<(RunStatus, Vec<FaultStatus>)> {
+async fn fetch_status_and_faults(run: &WebLaunchedRun) -> Result<(ExperimentProgress, Vec<ControlApiFaultStatus>)> {
     let client = run.control_client()?;
     Ok((client.status().await?, manual_faults::fetch_faults(&client).await?))
 }
@@ -152,7 +152,7 @@ pub async fn start(app: &WebAppState, request: StartRunRequest) -> Result<Value>
         app.active_run().is_none(),
         "another run is going on, and two would spoil each other's figures; stop it under Live"
     );
-    app.latest_run.replace(Some(Rc::new(ExperimentSubprocess::start(&app.cli, request)?)));
+    app.latest_run.replace(Some(Rc::new(WebLaunchedRun::start(&app.cli, request)?)));
     Ok(json!({ "next": link(app, "/live", &[]) }))
 }
 

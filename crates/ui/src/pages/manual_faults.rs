@@ -1,6 +1,6 @@
 //! The part of the live page through which users inject faults by hand into a running experiment, and lift them.
 
-use crate::control_client::{ControlApiClient, FaultState, FaultStatus, RunStatus};
+use crate::control_client::{ControlApiClient, ControlApiFaultStatus, ExperimentProgress, LiveFaultProgress};
 use crate::state::WebAppState;
 use anyhow::{Result, anyhow};
 use maud::{Markup, html};
@@ -63,7 +63,7 @@ pub fn form() -> Markup {
 }
 
 /// Renders the choices of the form's target field: each node, each group of nodes, and no target.
-pub fn target_options(status: &RunStatus) -> Markup {
+pub fn target_options(status: &ExperimentProgress) -> Markup {
     let nodes = status.nodes.iter().map(|entry| &entry.node);
     // A node's name is the name of its group, a hyphen and a number.
     let groups: BTreeSet<_> = nodes.clone().filter_map(|node| Some(node.rsplit_once('-')?.0)).collect();
@@ -75,7 +75,7 @@ pub fn target_options(status: &RunStatus) -> Markup {
 }
 
 /// Renders the run's faults, with a button to lift each manual one that is not over.
-pub fn table(faults: &[FaultStatus]) -> Markup {
+pub fn table(faults: &[ControlApiFaultStatus]) -> Markup {
     let table = html! {
         table {
             thead { tr { th { "fault" } th { "nodes" } th { "from" } th { "state" } td {} } }
@@ -86,7 +86,7 @@ pub fn table(faults: &[FaultStatus]) -> Markup {
                     td { @if nodes.len() > MAX_NAMED_NODES { (nodes.len()) " nodes" } @else { (Vec::from_iter(nodes).join(", ")) } }
                     td { (if fault.from_outside { "by hand" } else { "the file" }) }
                     td { (fault.state) @for failure in &fault.failures { ": " (failure) } }
-                    td.figure { @if fault.from_outside && fault.state != FaultState::Over {
+                    td.figure { @if fault.from_outside && fault.state != LiveFaultProgress::Over {
                         button id={"lift-" (fault.number)} data-lift=(fault.number) aria-label={"Lift the " (fault.kind) " fault"} { "Lift" }
                     } }
                 }
@@ -97,7 +97,7 @@ pub fn table(faults: &[FaultStatus]) -> Markup {
 }
 
 /// Fetches all of a run's faults, the latest ones with the nodes that they hit.
-pub async fn fetch_faults(client: &ControlApiClient) -> Result<Vec<FaultStatus>> {
+pub async fn fetch_faults(client: &ControlApiClient) -> Result<Vec<ControlApiFaultStatus>> {
     let mut faults = client.faults().await?;
     for fault in faults.iter_mut().rev().take(MAX_DETAILED_FAULTS) {
         *fault = client.fault(fault.number).await?;

@@ -6,7 +6,7 @@ use crate::state::WebAppState;
 use anyhow::{Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::scrollable;
-use results::{QueryResult, ResultsFile, UnknownNameError, Value};
+use results::{QueryResult, ResultsFile, UnknownSqlNameError, Value};
 use serde::Deserialize;
 use std::sync::mpsc;
 use std::sync::mpsc::RecvTimeoutError;
@@ -23,7 +23,7 @@ const VIEWS_SQL: &str = "SELECT v.name, (SELECT group_concat(name, ', ') FROM pr
 
 /// One view of a results file, as the SQL page lists it.
 #[derive(Deserialize)]
-struct ViewDescription {
+struct SqlViewDescription {
     name: String,
     /// The names of the view's columns, separated by commas.
     columns: String,
@@ -32,7 +32,7 @@ struct ViewDescription {
 /// Describes why a query failed. An unknown name comes without its list of views, which the page shows anyway.
 fn error_message(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
-        Some(UnknownNameError { message, .. }) => message.clone(),
+        Some(UnknownSqlNameError { message, .. }) => message.clone(),
         None => format!("{error:#}"),
     }
 }
@@ -111,7 +111,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
     let query = sql.to_owned();
     let (views, table) = run_blocking(move || {
         let file = workspace.open(&name)?;
-        Ok((file.rows::<ViewDescription>(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
+        Ok((file.rows::<SqlViewDescription>(VIEWS_SQL)?, query_with_timeout(&file, &query, max_rows, timeout)))
     })
     .await?;
     if let Some(format) = format {
@@ -133,7 +133,7 @@ pub async fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpRespon
         }
         section {
             h2 { "Views" }
-            dl.facts { @for ViewDescription { name, columns } in &views {
+            dl.facts { @for SqlViewDescription { name, columns } in &views {
                 dt { a href=(link(app, "/sql", &[("file", &chosen), ("sql", &format!("SELECT * FROM {name}"))])) { (name) } }
                 dd.quiet { (columns) }
             } }

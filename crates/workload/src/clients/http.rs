@@ -13,16 +13,16 @@ pub struct ReceivedHttpResponse {
 }
 
 /// How the end of an HTTP response's body is marked.
-enum BodyFraming {
+enum HttpBodyFraming {
     Length(usize),
     Chunks,
     UntilClose,
 }
 
 /// What the status line and the headers of an HTTP response say.
-struct ResponseHead {
+struct HttpResponseHead {
     status: u16,
-    framing: BodyFraming,
+    framing: HttpBodyFraming,
     /// The number of bytes up to the start of the body.
     length: usize,
     /// Whether the server will close the connection after this response.
@@ -45,7 +45,7 @@ pub fn build_request(method: &str, host: &str, path: &str, headers: &[(&str, &st
 }
 
 /// Parses the head of a response. Returns `None` if it is not complete yet.
-fn parse_head(bytes: &[u8]) -> io::Result<Option<ResponseHead>> {
+fn parse_head(bytes: &[u8]) -> io::Result<Option<HttpResponseHead>> {
     if bytes.is_empty() {
         return Ok(None);
     }
@@ -63,22 +63,22 @@ fn parse_head(bytes: &[u8]) -> io::Result<Option<ResponseHead>> {
     };
     let status = response.code.unwrap_or_default();
     let framing = if matches!(status, ..200 | 204 | 304) {
-        BodyFraming::Length(0)
+        HttpBodyFraming::Length(0)
     } else if has_token("transfer-encoding", "chunked") {
-        BodyFraming::Chunks
+        HttpBodyFraming::Chunks
     } else if let Some(digits) = header("content-length") {
         let body_length = str::from_utf8(digits).ok().and_then(|digits| digits.trim().parse().ok());
-        BodyFraming::Length(body_length.ok_or_else(|| malformed_response("HTTP"))?)
+        HttpBodyFraming::Length(body_length.ok_or_else(|| malformed_response("HTTP"))?)
     } else {
-        BodyFraming::UntilClose
+        HttpBodyFraming::UntilClose
     };
     let is_http_1_0 = response.version == Some(0);
     let closes_connection = has_token("connection", "close") || (is_http_1_0 && !has_token("connection", "keep-alive"));
-    Ok(Some(ResponseHead { status, framing, length, closes_connection }))
+    Ok(Some(HttpResponseHead { status, framing, length, closes_connection }))
 }
 
 /// Reads the head of the final response, and skips interim ones such as 100 Continue.
-async fn read_head(stream: &mut BufferedTcpStream) -> io::Result<ResponseHead> {
+async fn read_head(stream: &mut BufferedTcpStream) -> io::Result<HttpResponseHead> {
     loop {
         let Some(head) = parse_head(stream.unread())? else {
             stream.fill().await?;
@@ -114,9 +114,9 @@ pub async fn round_trip(stream: &mut BufferedTcpStream, request: &[u8]) -> io::R
     let head = read_head(stream).await?;
     let body = match head.framing {
         _ if request.starts_with(b"HEAD ") => Vec::new(),
-        BodyFraming::Length(length) => stream.read_exact(length).await?.into(),
-        BodyFraming::Chunks => read_chunked_body(stream).await?,
-        BodyFraming::UntilClose => {
+        HttpBodyFraming::Length(length) => stream.read_exact(length).await?.into(),
+        HttpBodyFraming::Chunks => read_chunked_body(stream).await?,
+        HttpBodyFraming::UntilClose => {
             while stream.try_fill().await? {}
             stream.is_closing = true;
             stream.unread().into()

@@ -7,7 +7,7 @@ mod pacer;
 mod setup;
 mod state;
 
-use crate::driver::{DriverContext, WorkloadDriver};
+use crate::driver::{WorkloadDriverContext, WorkloadProtocolDriver};
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 use state::LoadGenerator;
@@ -16,7 +16,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// A step of the run that the experiment's runner asks the workload to carry out.
-pub enum WorkloadCommand {
+pub enum WorkloadStepRequest {
     /// Prepares every target before the measured time, for example by creating tables.
     Prepare,
     /// Sends operations from `origin` for `duration`. It is done when the last operation has ended.
@@ -26,23 +26,26 @@ pub enum WorkloadCommand {
 }
 
 /// A load generator whose driver's type is hidden, so that one thread can run any kind of workload.
-pub trait WorkloadGenerator {
+pub trait DynLoadGenerator {
     /// Carries out one step of the run.
-    fn execute(self: Rc<Self>, command: &WorkloadCommand) -> LocalBoxFuture<'_, Result<()>>;
+    fn execute(self: Rc<Self>, command: &WorkloadStepRequest) -> LocalBoxFuture<'_, Result<()>>;
 }
 
 /// Builds the load generator that sends its operations through `driver`.
-pub fn new_generator(driver: impl WorkloadDriver, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+pub fn new_generator(
+    driver: impl WorkloadProtocolDriver,
+    context: &WorkloadDriverContext,
+) -> Result<Rc<dyn DynLoadGenerator>> {
     Ok(Rc::new(LoadGenerator::new(driver, context.clone())?))
 }
 
-impl<D: WorkloadDriver> WorkloadGenerator for LoadGenerator<D> {
-    fn execute(self: Rc<Self>, command: &WorkloadCommand) -> LocalBoxFuture<'_, Result<()>> {
+impl<D: WorkloadProtocolDriver> DynLoadGenerator for LoadGenerator<D> {
+    fn execute(self: Rc<Self>, command: &WorkloadStepRequest) -> LocalBoxFuture<'_, Result<()>> {
         Box::pin(async move {
             match command {
-                WorkloadCommand::Prepare => setup::prepare_targets(&self).await,
-                WorkloadCommand::Run { origin, duration } => open_loop::run(self, *origin, *duration).await,
-                WorkloadCommand::ReadFinalState { running } => {
+                WorkloadStepRequest::Prepare => setup::prepare_targets(&self).await,
+                WorkloadStepRequest::Run { origin, duration } => open_loop::run(self, *origin, *duration).await,
+                WorkloadStepRequest::ReadFinalState { running } => {
                     setup::read_final_state(&self, running).await;
                     Ok(())
                 }

@@ -1,12 +1,12 @@
 //! The loop that starts operations when they are due, and sheds load when the generator itself cannot keep up.
 
 use super::operation::{self, DueOperation};
-use super::overload::{GeneratorSample, OverloadDetector};
+use super::overload::{GeneratorOverloadDetector, LoadGeneratorSample};
 use super::pacer::{HighResolutionTimer, RatePacer};
 use super::state::LoadGenerator;
-use crate::driver::{OperationMix, WorkloadDriver};
+use crate::driver::{WorkloadOperationFamily, WorkloadProtocolDriver};
 use anyhow::Result;
-use results::service::{ExperimentRecord, OperationAction};
+use results::service::{OperationAction, ServiceEventRecord};
 use rng::SeededRng;
 use std::rc::Rc;
 use std::time::Duration;
@@ -25,14 +25,14 @@ const LATE_THRESHOLD_SECONDS: f64 = 0.02;
 const MIN_SLEEP_SECONDS: f64 = 20e-6;
 
 /// The state of the loop that starts a workload's operations. Times are in seconds from `origin`.
-struct OpenLoopSender<D: WorkloadDriver> {
+struct OpenLoopSender<D: WorkloadProtocolDriver> {
     generator: Rc<LoadGenerator<D>>,
     origin: Instant,
     duration: f64,
     /// How many operations are due at the same moment. The pacer counts such bursts.
     burst_size: u64,
     pacer: RatePacer,
-    overload: OverloadDetector,
+    overload: GeneratorOverloadDetector,
     rng: SeededRng,
     /// The index, in the list of targets, of the node that gets the next operation.
     next_target: usize,
@@ -44,7 +44,7 @@ struct OpenLoopSender<D: WorkloadDriver> {
 }
 
 /// Sends operations for `duration` from `origin`, waits for the last to end, and records whether the rate was kept.
-pub async fn run<D: WorkloadDriver>(
+pub async fn run<D: WorkloadProtocolDriver>(
     generator: Rc<LoadGenerator<D>>,
     origin: Instant,
     duration: Duration,
@@ -55,7 +55,7 @@ pub async fn run<D: WorkloadDriver>(
         duration: duration.as_secs_f64(),
         burst_size,
         pacer: RatePacer::new(generator.context.control.rate() / burst_size as f64),
-        overload: OverloadDetector::default(),
+        overload: GeneratorOverloadDetector::default(),
         rng: SeededRng::new(generator.context.seed, RNG_STREAM),
         next_target: 0,
         sent: 0,
@@ -72,7 +72,7 @@ pub async fn run<D: WorkloadDriver>(
     Ok(())
 }
 
-impl<D: WorkloadDriver> OpenLoopSender<D> {
+impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
     fn now(&self) -> f64 {
         self.origin.elapsed().as_secs_f64()
     }
@@ -107,7 +107,8 @@ impl<D: WorkloadDriver> OpenLoopSender<D> {
         let timeout = self.generator.timeout.as_secs_f64();
         self.skip_before(now - timeout / 2.0);
         let backlog = self.generator.backlog.get();
-        let sample = GeneratorSample { time: now, sent: self.sent, responses: self.generator.responses.get(), backlog };
+        let sample =
+            LoadGeneratorSample { time: now, sent: self.sent, responses: self.generator.responses.get(), backlog };
         if let Some(sent_while_overloaded) = self.overload.update(sample, has_slept) {
             // New operations would also wait behind the backlog that the generator has caused.
             let backlog_wait = backlog as f64 / self.generator.context.control.rate();
@@ -140,9 +141,11 @@ impl<D: WorkloadDriver> OpenLoopSender<D> {
         // Every written value is distinct, which lets the checkers tell which write a read has seen.
         let value = self.sent as i64 + 1;
         match self.generator.context.mix {
-            OperationMix::Requests => OperationAction::Request(self.sent / self.generator.targets.len() as u64),
-            OperationMix::SetAdditions => OperationAction::Add(value),
-            OperationMix::Registers { count } => {
+            WorkloadOperationFamily::Requests => {
+                OperationAction::Request(self.sent / self.generator.targets.len() as u64)
+            }
+            WorkloadOperationFamily::SetAdditions => OperationAction::Add(value),
+            WorkloadOperationFamily::Registers { count } => {
                 let key = self.rng.below(count.into()) as i64;
                 if self.rng.chance(0.5) {
                     OperationAction::Write { key, value }
@@ -177,7 +180,7 @@ impl<D: WorkloadDriver> OpenLoopSender<D> {
         let late = self.late.min(sent);
         // A shared machine stalls now and then, so up to 5% of the operations may be late.
         let kept_up = unsent == 0 && late * 20 <= sent;
-        recorder.record(ExperimentRecord::WorkloadPace { unsent, kept_up });
+        recorder.record(ServiceEventRecord::WorkloadPace { unsent, kept_up });
         if !kept_up {
             recorder.note(format!(
                 "The workload could not keep up with its rate: {unsent} operations were not sent, and about {late} of the {sent} \

@@ -1,8 +1,10 @@
 //! Performs one operation within its timeout, and decides whether it happened, did not happen, or may have.
 
 use super::state::LoadGenerator;
-use crate::driver::{OperationResult, WorkloadDriver};
-use results::service::{ExperimentRecord, FailureMode, OperationAction, OperationOutcome, OperationRecord};
+use crate::driver::{WorkloadOperationResult, WorkloadProtocolDriver};
+use results::service::{
+    OperationAction, OperationFailureMode, OperationOutcome, ServiceEventRecord, WorkloadOperationRow,
+};
 use std::cell::Cell;
 use std::io;
 use std::pin::pin;
@@ -23,7 +25,7 @@ pub struct DueOperation {
 
 /// How the attempt to perform one operation ended, as the client saw it.
 enum OperationAttemptEnd {
-    Answered(OperationResult),
+    Answered(WorkloadOperationResult),
     /// The connection could not be made, or it broke.
     Broken {
         error: io::Error,
@@ -41,7 +43,7 @@ enum OperationAttemptEnd {
 #[derive(Debug, PartialEq)]
 struct OperationFailure {
     outcome: OperationOutcome,
-    mode: FailureMode,
+    mode: OperationFailureMode,
     detail: String,
 }
 
@@ -52,16 +54,30 @@ fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<Operati
     let is_read_only = matches!(action, OperationAction::Read { .. } | OperationAction::Custom { mark: None, .. });
     let in_doubt = if is_read_only { Failed } else { Unknown };
     let (outcome, mode, detail) = match end {
-        OperationAttemptEnd::Answered(OperationResult::Success | OperationResult::Value(_)) => return None,
-        OperationAttemptEnd::Answered(OperationResult::Wrong(detail)) => (Wrong, FailureMode::Wrong, detail),
-        OperationAttemptEnd::Answered(OperationResult::Rejected(detail)) => (Failed, FailureMode::Error, detail),
-        OperationAttemptEnd::Answered(OperationResult::Indeterminate(detail)) => (in_doubt, FailureMode::Error, detail),
-        OperationAttemptEnd::Broken { error, was_sent: true } => (in_doubt, FailureMode::Error, error.to_string()),
-        OperationAttemptEnd::Broken { error, was_sent: false } => (Failed, FailureMode::Error, error.to_string()),
-        OperationAttemptEnd::NeverSent => (Failed, FailureMode::NoAnswer, "no connection in time".into()),
-        OperationAttemptEnd::TimedOut { succeeded_later: true } => (Unknown, FailureMode::Late, "timed out".into()),
+        OperationAttemptEnd::Answered(WorkloadOperationResult::Success | WorkloadOperationResult::Value(_)) => {
+            return None;
+        }
+        OperationAttemptEnd::Answered(WorkloadOperationResult::Wrong(detail)) => {
+            (Wrong, OperationFailureMode::Wrong, detail)
+        }
+        OperationAttemptEnd::Answered(WorkloadOperationResult::Rejected(detail)) => {
+            (Failed, OperationFailureMode::Error, detail)
+        }
+        OperationAttemptEnd::Answered(WorkloadOperationResult::Indeterminate(detail)) => {
+            (in_doubt, OperationFailureMode::Error, detail)
+        }
+        OperationAttemptEnd::Broken { error, was_sent: true } => {
+            (in_doubt, OperationFailureMode::Error, error.to_string())
+        }
+        OperationAttemptEnd::Broken { error, was_sent: false } => {
+            (Failed, OperationFailureMode::Error, error.to_string())
+        }
+        OperationAttemptEnd::NeverSent => (Failed, OperationFailureMode::NoAnswer, "no connection in time".into()),
+        OperationAttemptEnd::TimedOut { succeeded_later: true } => {
+            (Unknown, OperationFailureMode::Late, "timed out".into())
+        }
         OperationAttemptEnd::TimedOut { succeeded_later: false } => {
-            (Unknown, FailureMode::NoAnswer, "timed out".into())
+            (Unknown, OperationFailureMode::NoAnswer, "timed out".into())
         }
     };
     Some(OperationFailure { outcome, mode, detail })
@@ -96,7 +112,11 @@ fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction 
 }
 
 /// Performs an operation and adds its record to the generator's. `origin` is the start of the measured time.
-pub async fn perform<D: WorkloadDriver>(generator: &LoadGenerator<D>, origin: Instant, operation: DueOperation) {
+pub async fn perform<D: WorkloadProtocolDriver>(
+    generator: &LoadGenerator<D>,
+    origin: Instant,
+    operation: DueOperation,
+) {
     let DueOperation { start_s, node: turn, action } = operation;
     let due = origin + Duration::from_secs_f64(start_s);
     // The attempt fills these in as it goes, so that they are known even if it times out.
@@ -135,14 +155,14 @@ pub async fn perform<D: WorkloadDriver>(generator: &LoadGenerator<D>, origin: In
         }
     };
     let action = match (action, &end) {
-        (OperationAction::Read { key, .. }, &OperationAttemptEnd::Answered(OperationResult::Value(value))) => {
+        (OperationAction::Read { key, .. }, &OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value))) => {
             OperationAction::Read { key, value }
         }
         _ => action,
     };
     let failure = classify(end, action);
     generator.context.control.count_operation(failure.is_none());
-    generator.records.borrow_mut().push(ExperimentRecord::Operation(OperationRecord {
+    generator.records.borrow_mut().push(ServiceEventRecord::Operation(WorkloadOperationRow {
         start_s,
         sent_s: sent_s.get(),
         latency_ms: 1e3 * latency.as_secs_f64(),
@@ -173,12 +193,15 @@ mod tests {
 
     #[test]
     fn a_write_has_failed_only_if_it_was_refused_or_never_sent() {
-        assert_eq!(outcome(OperationAttemptEnd::Answered(OperationResult::Rejected("no".into())), WRITE), Some(Failed));
+        assert_eq!(
+            outcome(OperationAttemptEnd::Answered(WorkloadOperationResult::Rejected("no".into())), WRITE),
+            Some(Failed)
+        );
         assert_eq!(outcome(broken(false), WRITE), Some(Failed));
         assert_eq!(outcome(OperationAttemptEnd::NeverSent, WRITE), Some(Failed));
         assert_eq!(outcome(broken(true), WRITE), Some(Unknown));
         assert_eq!(
-            outcome(OperationAttemptEnd::Answered(OperationResult::Indeterminate("?".into())), WRITE),
+            outcome(OperationAttemptEnd::Answered(WorkloadOperationResult::Indeterminate("?".into())), WRITE),
             Some(Unknown)
         );
     }
@@ -187,20 +210,20 @@ mod tests {
     fn an_error_in_a_read_is_a_definite_failure() {
         assert_eq!(outcome(broken(true), READ), Some(Failed));
         assert_eq!(
-            outcome(OperationAttemptEnd::Answered(OperationResult::Indeterminate("?".into())), READ),
+            outcome(OperationAttemptEnd::Answered(WorkloadOperationResult::Indeterminate("?".into())), READ),
             Some(Failed)
         );
     }
 
     #[test]
     fn only_a_timely_and_well_formed_answer_is_a_success() {
-        assert_eq!(classify(OperationAttemptEnd::Answered(OperationResult::Value(None)), READ), None);
+        assert_eq!(classify(OperationAttemptEnd::Answered(WorkloadOperationResult::Value(None)), READ), None);
         assert_eq!(
-            outcome(OperationAttemptEnd::Answered(OperationResult::from_register(Some("x"))), READ),
+            outcome(OperationAttemptEnd::Answered(WorkloadOperationResult::from_register(Some("x"))), READ),
             Some(Wrong)
         );
         let timed_out = |succeeded_later| classify(OperationAttemptEnd::TimedOut { succeeded_later }, WRITE).unwrap();
-        assert_eq!((timed_out(true).outcome, timed_out(true).mode), (Unknown, FailureMode::Late));
-        assert_eq!((timed_out(false).outcome, timed_out(false).mode), (Unknown, FailureMode::NoAnswer));
+        assert_eq!((timed_out(true).outcome, timed_out(true).mode), (Unknown, OperationFailureMode::Late));
+        assert_eq!((timed_out(false).outcome, timed_out(false).mode), (Unknown, OperationFailureMode::NoAnswer));
     }
 }

@@ -12,7 +12,7 @@ const BUSY_FRACTION: f64 = 0.75;
 
 /// The load generator's counters at one moment.
 #[derive(Clone, Copy, Default)]
-pub struct GeneratorSample {
+pub struct LoadGeneratorSample {
     /// Seconds from the start of the measured time.
     pub time: f64,
     /// How many operations have been started so far.
@@ -25,18 +25,18 @@ pub struct GeneratorSample {
 
 /// Detects that the load generator, and not the service, is the bottleneck.
 #[derive(Default)]
-pub struct OverloadDetector {
-    window_start: GeneratorSample,
+pub struct GeneratorOverloadDetector {
+    window_start: LoadGeneratorSample,
     /// The time of the previous sample.
     last_iteration: f64,
     /// The busy seconds in the current window.
     busy: f64,
 }
 
-impl OverloadDetector {
+impl GeneratorOverloadDetector {
     /// Takes the sample of one iteration of the generator's loop. If that ends a window in which the generator was
     /// overloaded, returns how many operations it started in that window.
-    pub fn update(&mut self, now: GeneratorSample, has_slept: bool) -> Option<u64> {
+    pub fn update(&mut self, now: LoadGeneratorSample, has_slept: bool) -> Option<u64> {
         let iteration = now.time - std::mem::replace(&mut self.last_iteration, now.time);
         if !has_slept && iteration >= LONG_ITERATION {
             self.busy += iteration;
@@ -58,9 +58,11 @@ mod tests {
 
     /// Whether overload is detected over iterations of `length` seconds, each with the given operations and answers.
     fn is_overloaded(length: f64, has_slept: bool, backlog: u64, [sent, responses]: [u64; 2]) -> bool {
-        let mut detector =
-            OverloadDetector { window_start: GeneratorSample { backlog, ..Default::default() }, ..Default::default() };
-        let sample = |iteration: u64| GeneratorSample {
+        let mut detector = GeneratorOverloadDetector {
+            window_start: LoadGeneratorSample { backlog, ..Default::default() },
+            ..Default::default()
+        };
+        let sample = |iteration: u64| LoadGeneratorSample {
             time: iteration as f64 * length,
             sent: iteration * sent,
             responses: iteration * responses,

@@ -1,10 +1,10 @@
 //! The workload's steps outside the measured time: preparing the targets before it, and reading their data after it.
 
 use super::state::LoadGenerator;
-use crate::driver::{OperationMix, PermanentError, WorkloadDriver};
+use crate::driver::{FatalWorkloadSetupError, WorkloadOperationFamily, WorkloadProtocolDriver};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::join_all;
-use results::service::ExperimentRecord;
+use results::service::ServiceEventRecord;
 use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
@@ -20,14 +20,16 @@ async fn retry_until_timeout<T>(limit: Duration, attempt: impl AsyncFn() -> Resu
     let start = Instant::now();
     loop {
         match attempt().await {
-            Err(error) if start.elapsed() < limit && !error.is::<PermanentError>() => sleep(RETRY_INTERVAL).await,
+            Err(error) if start.elapsed() < limit && !error.is::<FatalWorkloadSetupError>() => {
+                sleep(RETRY_INTERVAL).await
+            }
             result => return result,
         }
     }
 }
 
 /// Makes one attempt at `work` on a connection to the node, within the driver's time limit. An error names the node.
-async fn with_connection<D: WorkloadDriver, T>(
+async fn with_connection<D: WorkloadProtocolDriver, T>(
     generator: &LoadGenerator<D>,
     node: usize,
     work: impl AsyncFnOnce(&mut D::Connection) -> Result<T>,
@@ -46,7 +48,7 @@ async fn with_connection<D: WorkloadDriver, T>(
 }
 
 /// Has the driver prepare every target that runs from the start, and retries until all of them succeed.
-pub async fn prepare_targets<D: WorkloadDriver>(generator: &LoadGenerator<D>) -> Result<()> {
+pub async fn prepare_targets<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>) -> Result<()> {
     let LoadGenerator { driver, context, key_offset, .. } = generator;
     let members: Vec<_> = generator.targets.iter().copied().filter(|&node| context.control.is_member(node)).collect();
     let prepare =
@@ -61,14 +63,17 @@ pub async fn prepare_targets<D: WorkloadDriver>(generator: &LoadGenerator<D>) ->
     if let Some(note) = notes.into_iter().flatten().next() {
         context.recorder.note(note);
     }
-    if *key_offset != 0 && context.mix != OperationMix::Requests {
+    if *key_offset != 0 && context.mix != WorkloadOperationFamily::Requests {
         context.recorder.note(format!("In the service, {key_offset} is added to the workload's members and keys."));
     }
     Ok(())
 }
 
 /// Reads the union of the sets on the authoritative nodes, so a write has survived if any of those nodes has it.
-async fn read_final_set<D: WorkloadDriver>(generator: &LoadGenerator<D>, running: &[usize]) -> Result<Vec<String>> {
+async fn read_final_set<D: WorkloadProtocolDriver>(
+    generator: &LoadGenerator<D>,
+    running: &[usize],
+) -> Result<Vec<String>> {
     ensure!(!running.is_empty(), "no target is running");
     let driver = &generator.driver;
     let read =
@@ -105,9 +110,9 @@ impl FinalSetContents {
 }
 
 /// Records the final members of the set, and the violations of the data's invariants. What cannot be read gets a note.
-pub async fn read_final_state<D: WorkloadDriver>(generator: &LoadGenerator<D>, running: &[bool]) {
+pub async fn read_final_state<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, running: &[bool]) {
     let recorder = &generator.context.recorder;
-    if generator.context.mix != OperationMix::SetAdditions {
+    if generator.context.mix != WorkloadOperationFamily::SetAdditions {
         return;
     }
     let targets: Vec<_> = generator.targets.iter().copied().filter(|&node| running[node]).collect();
@@ -117,7 +122,7 @@ pub async fn read_final_state<D: WorkloadDriver>(generator: &LoadGenerator<D>, r
     };
     match with_connection(generator, targets[0], async |connection| generator.driver.violations(connection).await).await
     {
-        Ok(Some(violations)) => recorder.record(ExperimentRecord::Violations(violations)),
+        Ok(Some(violations)) => recorder.record(ServiceEventRecord::Violations(violations)),
         Ok(None) => {}
         Err(error) => recorder.note(format!("The data could not be checked: {error:#}.")),
     }
@@ -128,7 +133,7 @@ pub async fn read_final_state<D: WorkloadDriver>(generator: &LoadGenerator<D>, r
             malformed.len()
         ));
     }
-    recorder.record(ExperimentRecord::FinalSetMembers(members));
+    recorder.record(ServiceEventRecord::FinalSetMembers(members));
 }
 
 #[cfg(test)]

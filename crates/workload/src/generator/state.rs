@@ -1,9 +1,9 @@
 //! The state that the load generator shares with its operations in flight, with the connection pools.
 
-use crate::driver::{DriverContext, WorkloadDriver};
+use crate::driver::{WorkloadDriverContext, WorkloadProtocolDriver};
 use anyhow::Result;
-use results::service::ExperimentRecord;
-use spec::layout::HostInfo;
+use results::service::ServiceEventRecord;
+use spec::layout::ExperimentHost;
 use spec::values::duration_or_millis;
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use tokio::sync::Semaphore;
 
 /// The workload's connections to one node.
-pub struct ConnectionPool<C> {
+pub struct WorkloadConnectionPool<C> {
     /// What the results call the node: its name, or the floating address.
     pub name: Arc<str>,
     pub idle: RefCell<Vec<C>>,
@@ -21,9 +21,9 @@ pub struct ConnectionPool<C> {
 }
 
 /// An open-loop load generator: a protocol driver, its connection pools, and counts of the operations under way.
-pub struct LoadGenerator<D: WorkloadDriver> {
+pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub driver: D,
-    pub context: DriverContext,
+    pub context: WorkloadDriverContext,
     /// The indices of the nodes that receive operations.
     pub targets: Vec<usize>,
     /// How long an operation may take, counted from when it is due.
@@ -32,7 +32,7 @@ pub struct LoadGenerator<D: WorkloadDriver> {
     /// a run's data apart from that of earlier runs.
     pub key_offset: i64,
     /// The connection pool of each host, by the host's index.
-    pub pools: Vec<ConnectionPool<D::Connection>>,
+    pub pools: Vec<WorkloadConnectionPool<D::Connection>>,
     /// How many operations have been started and have not ended.
     pub in_flight: Cell<usize>,
     /// How many operations are waiting for a free connection.
@@ -40,13 +40,13 @@ pub struct LoadGenerator<D: WorkloadDriver> {
     /// How many operations the service has answered so far.
     pub responses: Cell<u64>,
     /// The finished operations that have not been passed to the recorder yet.
-    pub records: RefCell<Vec<ExperimentRecord>>,
+    pub records: RefCell<Vec<ServiceEventRecord>>,
 }
 
-impl<D: WorkloadDriver> LoadGenerator<D> {
-    pub fn new(driver: D, context: DriverContext) -> Result<Self> {
-        let DriverContext { keys, layout, .. } = &context;
-        let new_pool = |host: &HostInfo| ConnectionPool {
+impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
+    pub fn new(driver: D, context: WorkloadDriverContext) -> Result<Self> {
+        let WorkloadDriverContext { keys, layout, .. } = &context;
+        let new_pool = |host: &ExperimentHost| WorkloadConnectionPool {
             name: keys.address.map_or(host.name.clone(), |address| address.to_string()).into(),
             idle: RefCell::default(),
             permits: Semaphore::new(keys.connections.unwrap_or(D::DEFAULT_CONNECTIONS)),

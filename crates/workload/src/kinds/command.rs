@@ -3,18 +3,19 @@
 
 use crate::clients::stream::BufferedTcpStream;
 use crate::driver::{
-    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_key_count,
+    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
+    validate_key_count,
 };
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Context, Result, bail};
 use node::NodeJobHandle;
-use node::protocol::NodeJob;
+use node::protocol::NodeAgentJob;
 use results::service::OperationAction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use spec::{KeyValidator, ValidationResult};
+use spec::{ExperimentKeyValidator, ValidationResult};
 use std::io;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
@@ -34,32 +35,32 @@ pub struct CommandWorkload {
     command: String,
 }
 
-impl WorkloadDefinition for CommandWorkload {
+impl WorkloadKindBehavior for CommandWorkload {
     fn default_port(&self) -> u16 {
         0
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::from_keys(self.check, self.keys)
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::from_keys(self.check, self.keys)
     }
 
-    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+    fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         validate_key_count(self.keys)
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
-        new_generator(CommandDriver { context: context.clone(), command: self.command.clone() }, context)
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
+        new_generator(CommandWorkloadDriver { context: context.clone(), command: self.command.clone() }, context)
     }
 }
 
 /// Performs the operations of the `command` workload by passing them to processes of the user's client.
-struct CommandDriver {
-    context: DriverContext,
+struct CommandWorkloadDriver {
+    context: WorkloadDriverContext,
     command: String,
 }
 
 /// One running process of the user's client program. Dropping it kills the process.
-struct ClientProcess {
+struct WorkloadClientProcess {
     /// A loopback connection whose other end is the process's stdin and stdout.
     stream: BufferedTcpStream,
     _job: NodeJobHandle,
@@ -68,7 +69,7 @@ struct ClientProcess {
 /// How the user's client says that an operation ended. The first three names are Jepsen's.
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum ClientReplyType {
+enum CommandClientReplyType {
     /// The operation happened.
     Ok,
     /// The operation did not happen.
@@ -82,15 +83,15 @@ enum ClientReplyType {
 
 /// The JSON line with which the user's client answers one operation.
 #[derive(Deserialize)]
-struct ClientReply {
-    r#type: ClientReplyType,
+struct CommandClientReply {
+    r#type: CommandClientReplyType,
     #[serde(default)]
     value: Value,
     error: Option<String>,
 }
 
-impl ClientProcess {
-    async fn call(&mut self, request: Value) -> io::Result<ClientReply> {
+impl WorkloadClientProcess {
+    async fn call(&mut self, request: Value) -> io::Result<CommandClientReply> {
         self.stream.send(format!("{request}\n").as_bytes()).await?;
         let Ok(line) = self.stream.read_line().await else {
             return Err(io::Error::other("the client ended; the log of workload may say why"));
@@ -109,11 +110,11 @@ fn parse_number(value: &Value) -> Option<i64> {
     value.as_i64().or_else(|| value.as_str()?.parse().ok())
 }
 
-impl WorkloadDriver for CommandDriver {
-    type Connection = ClientProcess;
+impl WorkloadProtocolDriver for CommandWorkloadDriver {
+    type Connection = WorkloadClientProcess;
     const DEFAULT_CONNECTIONS: usize = 8;
 
-    async fn connect(&self, node: usize) -> io::Result<ClientProcess> {
+    async fn connect(&self, node: usize) -> io::Result<WorkloadClientProcess> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let address = self.context.address(node);
         let variables = vec![
@@ -122,27 +123,27 @@ impl WorkloadDriver for CommandDriver {
             ("TARGET_PORT".into(), address.port().to_string()),
         ];
         let port = listener.local_addr()?.port();
-        let job = self.context.host.spawn_job(NodeJob::Client { command: self.command.clone(), port, variables });
+        let job = self.context.host.spawn_job(NodeAgentJob::Client { command: self.command.clone(), port, variables });
         let (stream, _) = listener.accept().await?;
-        Ok(ClientProcess { stream: BufferedTcpStream::new(stream)?, _job: job })
+        Ok(WorkloadClientProcess { stream: BufferedTcpStream::new(stream)?, _job: job })
     }
 
-    async fn is_usable(client: &mut ClientProcess) -> bool {
+    async fn is_usable(client: &mut WorkloadClientProcess) -> bool {
         client.stream.is_usable()
     }
 
     /// Sends an operation that changes no data, to show that the client speaks the protocol.
-    async fn prepare(&self, client: &mut ClientProcess, node: usize) -> Result<Option<String>> {
+    async fn prepare(&self, client: &mut WorkloadClientProcess, node: usize) -> Result<Option<String>> {
         let action = match self.context.mix {
-            OperationMix::SetAdditions => return self.read_set(client).await.map(|_| None),
-            OperationMix::Registers { .. } => OperationAction::Read { key: 0, value: None },
-            OperationMix::Requests => OperationAction::Request(0),
+            WorkloadOperationFamily::SetAdditions => return self.read_set(client).await.map(|_| None),
+            WorkloadOperationFamily::Registers { .. } => OperationAction::Read { key: 0, value: None },
+            WorkloadOperationFamily::Requests => OperationAction::Request(0),
         };
         match self.perform(client, node, action).await? {
-            OperationResult::Success | OperationResult::Value(_) => Ok(None),
-            OperationResult::Rejected(reason)
-            | OperationResult::Indeterminate(reason)
-            | OperationResult::Wrong(reason) => {
+            WorkloadOperationResult::Success | WorkloadOperationResult::Value(_) => Ok(None),
+            WorkloadOperationResult::Rejected(reason)
+            | WorkloadOperationResult::Indeterminate(reason)
+            | WorkloadOperationResult::Wrong(reason) => {
                 bail!(reason)
             }
         }
@@ -150,10 +151,10 @@ impl WorkloadDriver for CommandDriver {
 
     async fn perform(
         &self,
-        client: &mut ClientProcess,
+        client: &mut WorkloadClientProcess,
         _: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let request = match action {
             OperationAction::Request(number) | OperationAction::Custom { number, .. } => {
                 json!({"f": "request", "value": number})
@@ -162,23 +163,25 @@ impl WorkloadDriver for CommandDriver {
             OperationAction::Write { key, value } => json!({"f": "write", "key": key, "value": value}),
             OperationAction::Read { key, .. } => json!({"f": "read", "key": key}),
         };
-        let ClientReply { r#type, value, error } = client.call(request).await?;
+        let CommandClientReply { r#type, value, error } = client.call(request).await?;
         let reason = || error.unwrap_or("the client gave no reason".into());
         Ok(match r#type {
-            ClientReplyType::Ok if !matches!(action, OperationAction::Read { .. }) => OperationResult::Success,
-            ClientReplyType::Ok => match parse_number(&value) {
-                None if !value.is_null() => OperationResult::Wrong(format!("the register holds {value}")),
-                number => OperationResult::Value(number),
+            CommandClientReplyType::Ok if !matches!(action, OperationAction::Read { .. }) => {
+                WorkloadOperationResult::Success
+            }
+            CommandClientReplyType::Ok => match parse_number(&value) {
+                None if !value.is_null() => WorkloadOperationResult::Wrong(format!("the register holds {value}")),
+                number => WorkloadOperationResult::Value(number),
             },
-            ClientReplyType::Fail => OperationResult::Rejected(reason()),
-            ClientReplyType::Info => OperationResult::Indeterminate(reason()),
-            ClientReplyType::Wrong => OperationResult::Wrong(reason()),
+            CommandClientReplyType::Fail => WorkloadOperationResult::Rejected(reason()),
+            CommandClientReplyType::Info => WorkloadOperationResult::Indeterminate(reason()),
+            CommandClientReplyType::Wrong => WorkloadOperationResult::Wrong(reason()),
         })
     }
 
-    async fn read_set(&self, client: &mut ClientProcess) -> Result<Vec<String>> {
+    async fn read_set(&self, client: &mut WorkloadClientProcess) -> Result<Vec<String>> {
         let reply = client.call(json!({"f": "members"})).await?;
-        if !matches!(reply.r#type, ClientReplyType::Ok) {
+        if !matches!(reply.r#type, CommandClientReplyType::Ok) {
             bail!(reply.error.unwrap_or("the client could not read the members".into()));
         }
         let as_text = |member| Some(parse_number(member)?.to_string());

@@ -2,9 +2,11 @@
 
 use crate::clients::http::{build_request, round_trip};
 use crate::clients::stream::BufferedTcpStream;
-use crate::driver::{DriverContext, OperationMix, OperationResult, WorkloadDriver, validate_key_count};
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::driver::{
+    WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver, validate_key_count,
+};
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use results::service::OperationAction;
@@ -12,7 +14,7 @@ use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha1::{Digest, Sha1};
-use spec::{KeyValidator, ValidationResult, require};
+use spec::{ExperimentKeyValidator, ValidationResult, require};
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
@@ -31,16 +33,16 @@ pub struct DhtWorkload {
     askers: Option<usize>,
 }
 
-impl WorkloadDefinition for DhtWorkload {
+impl WorkloadKindBehavior for DhtWorkload {
     fn default_port(&self) -> u16 {
         8080
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::Requests
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::Requests
     }
 
-    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+    fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         validate_key_count(self.keys)?;
         require(
             self.askers.is_none_or(|count| (1..=100).contains(&count)),
@@ -49,7 +51,7 @@ impl WorkloadDefinition for DhtWorkload {
         )
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let mut initial_nodes = context.layout.resolve(&context.keys.target);
         initial_nodes.retain(|&node| !context.layout.hosts[node].is_spare);
         let driver = DhtDriver {
@@ -64,7 +66,7 @@ impl WorkloadDefinition for DhtWorkload {
 
 /// Performs the stores and the lookups of the `dht` workload.
 struct DhtDriver {
-    context: DriverContext,
+    context: WorkloadDriverContext,
     /// The targets that run from the start, which leaves out the spare ones.
     initial_nodes: Vec<usize>,
     entry_count: usize,
@@ -95,7 +97,7 @@ fn first_value(response: &str) -> Option<&str> {
     Some(value)
 }
 
-impl WorkloadDriver for DhtDriver {
+impl WorkloadProtocolDriver for DhtDriver {
     type Connection = BufferedTcpStream;
     const SETUP_TIMEOUT: Duration = Duration::from_secs(120);
     const SKIPS_DOWN_NODES: bool = true;
@@ -137,7 +139,7 @@ impl WorkloadDriver for DhtDriver {
         stream: &mut BufferedTcpStream,
         _: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let OperationAction::Custom { number, .. } = action else { return Err(io::ErrorKind::Unsupported.into()) };
         let index = SeededRng::new(self.context.seed, RNG_STREAM + number).below(self.entry_count as u64);
         let entry = self.entry(index as usize);
@@ -147,11 +149,11 @@ impl WorkloadDriver for DhtDriver {
             let has_more = stream.try_fill().await?;
             let response = String::from_utf8_lossy(stream.unread());
             match first_value(&response) {
-                Some(found) if found == entry.base64_value => return Ok(OperationResult::Success),
-                Some(_) => return Ok(OperationResult::Wrong("another value was found".into())),
+                Some(found) if found == entry.base64_value => return Ok(WorkloadOperationResult::Success),
+                Some(_) => return Ok(WorkloadOperationResult::Wrong("another value was found".into())),
                 None if !has_more && response.is_empty() => return Err(io::ErrorKind::ConnectionReset.into()),
                 None if !has_more || response.ends_with(LAST_CHUNK) => {
-                    return Ok(OperationResult::Rejected("not found".into()));
+                    return Ok(WorkloadOperationResult::Rejected("not found".into()));
                 }
                 None => {}
             }

@@ -3,10 +3,11 @@
 use crate::clients::http::{build_request, round_trip};
 use crate::clients::stream::{BufferedTcpStream, malformed_response};
 use crate::driver::{
-    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_store_keys,
+    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
+    validate_store_keys,
 };
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Error, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use proxy::ProxyProtocol;
@@ -14,7 +15,7 @@ use results::service::OperationAction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use spec::{KeyValidator, ValidationResult};
+use spec::{ExperimentKeyValidator, ValidationResult};
 use std::io;
 use std::rc::Rc;
 
@@ -44,16 +45,16 @@ enum EtcdReadConsistency {
     Serializable,
 }
 
-impl WorkloadDefinition for EtcdWorkload {
+impl WorkloadKindBehavior for EtcdWorkload {
     fn default_port(&self) -> u16 {
         2379
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::from_keys(self.check, self.keys)
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::from_keys(self.check, self.keys)
     }
 
-    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+    fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         validate_store_keys(self.check, self.keys)
     }
 
@@ -61,7 +62,7 @@ impl WorkloadDefinition for EtcdWorkload {
         Some(ProxyProtocol::Http)
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let has_serializable_reads = self.reads == Some(EtcdReadConsistency::Serializable);
         new_generator(EtcdDriver { context: context.clone(), has_serializable_reads }, context)
     }
@@ -69,7 +70,7 @@ impl WorkloadDefinition for EtcdWorkload {
 
 /// Performs the operations of the `etcd` workload as requests to the JSON gateway.
 struct EtcdDriver {
-    context: DriverContext,
+    context: WorkloadDriverContext,
     has_serializable_reads: bool,
 }
 
@@ -102,7 +103,7 @@ fn entry_fields(reply: &Value, field: &str) -> impl Iterator<Item = String> {
     })
 }
 
-impl WorkloadDriver for EtcdDriver {
+impl WorkloadProtocolDriver for EtcdDriver {
     type Connection = BufferedTcpStream;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
@@ -123,7 +124,7 @@ impl WorkloadDriver for EtcdDriver {
         stream: &mut BufferedTcpStream,
         _: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let register = |key| encode(format!("faultload/register/{key}"));
         let (method, arguments) = match action {
             OperationAction::Add(value) => ("put", json!({"key": encode(format!("{SET_PREFIX}{value}"))})),
@@ -137,11 +138,11 @@ impl WorkloadDriver for EtcdDriver {
         };
         Ok(match call(stream, method, arguments).await? {
             // A proposal that has timed out, or whose leader has changed, can still be committed.
-            Err(message) => OperationResult::Indeterminate(message),
+            Err(message) => WorkloadOperationResult::Indeterminate(message),
             Ok(reply) if matches!(action, OperationAction::Read { .. }) => {
-                OperationResult::from_register(entry_fields(&reply, "value").next().as_deref())
+                WorkloadOperationResult::from_register(entry_fields(&reply, "value").next().as_deref())
             }
-            Ok(_) => OperationResult::Success,
+            Ok(_) => WorkloadOperationResult::Success,
         })
     }
 

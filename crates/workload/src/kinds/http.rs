@@ -2,9 +2,12 @@
 
 use crate::clients::http::{ReceivedHttpResponse, build_request, round_trip};
 use crate::clients::stream::BufferedTcpStream;
-use crate::driver::{DriverContext, OperationMix, OperationResult, PermanentError, WorkloadDriver};
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::driver::{
+    FatalWorkloadSetupError, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult,
+    WorkloadProtocolDriver,
+};
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use proxy::ProxyProtocol;
@@ -13,7 +16,7 @@ use results::service::OperationAction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::StringList;
-use spec::{KeyValidator, ValidationResult, require};
+use spec::{ExperimentKeyValidator, ValidationResult, require};
 use std::borrow::Cow;
 use std::cell::RefCell;
 use std::io;
@@ -50,16 +53,16 @@ fn is_token(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-impl WorkloadDefinition for HttpWorkload {
+impl WorkloadKindBehavior for HttpWorkload {
     fn default_port(&self) -> u16 {
         80
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::Requests
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::Requests
     }
 
-    fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+    fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         for path in self.path.iter() {
             validator.validate_request_path("workload/path", path)?;
         }
@@ -78,33 +81,33 @@ impl WorkloadDefinition for HttpWorkload {
         Some(ProxyProtocol::Http)
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
-        new_generator(HttpDriver::new(self, context)?, context)
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
+        new_generator(HttpWorkloadDriver::new(self, context)?, context)
     }
 }
 
 /// The response that a node gave for one path before any fault, which later responses must match.
 #[derive(Clone)]
-struct BaselineResponse {
+struct BaselineHttpResponse {
     status: u16,
     /// The masked body, or `None` if it varied between requests and so is not compared.
     body: Option<Vec<u8>>,
 }
 
 /// Sends the requests of the `http` workload, and compares each response with its baseline.
-struct HttpDriver {
-    context: DriverContext,
+struct HttpWorkloadDriver {
+    context: WorkloadDriverContext,
     paths: Vec<String>,
     required_status: Option<u16>,
     masks: Vec<Regex>,
     /// The encoded requests, indexed by host and then by path.
     requests: Vec<Vec<Vec<u8>>>,
     /// The baselines, indexed by host and then by path. A node that has not joined yet has none.
-    baselines: RefCell<Vec<Vec<Option<BaselineResponse>>>>,
+    baselines: RefCell<Vec<Vec<Option<BaselineHttpResponse>>>>,
 }
 
-impl HttpDriver {
-    fn new(keys: &HttpWorkload, context: &DriverContext) -> Result<Self> {
+impl HttpWorkloadDriver {
+    fn new(keys: &HttpWorkload, context: &WorkloadDriverContext) -> Result<Self> {
         let paths = if keys.path.is_empty() { vec!["/".into()] } else { keys.path.to_vec() };
         let method = keys.method.as_deref().unwrap_or("GET").to_uppercase();
         let headers: Vec<_> = keys.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
@@ -153,7 +156,7 @@ impl HttpDriver {
 
     /// Chooses a baseline for a node that joined during the run. If the other nodes agree with each other, it must
     /// agree with them. Otherwise its own first response with the right status becomes its baseline.
-    fn baseline_for_new_node(&self, path: usize, response: &ReceivedHttpResponse) -> Option<BaselineResponse> {
+    fn baseline_for_new_node(&self, path: usize, response: &ReceivedHttpResponse) -> Option<BaselineHttpResponse> {
         let baselines = self.baselines.borrow();
         let others: Vec<_> = baselines.iter().filter_map(|by_path| by_path[path].as_ref()).collect();
         let first = *others.first()?;
@@ -161,26 +164,30 @@ impl HttpDriver {
             return Some(first.clone());
         }
         let body = first.body.is_some().then(|| response.body.clone());
-        (first.status == response.status).then_some(BaselineResponse { status: first.status, body })
+        (first.status == response.status).then_some(BaselineHttpResponse { status: first.status, body })
     }
 }
 
 /// Judges a response against the baseline of its node and path.
-fn compare(response: &ReceivedHttpResponse, baseline: Option<&BaselineResponse>) -> OperationResult {
+fn compare(response: &ReceivedHttpResponse, baseline: Option<&BaselineHttpResponse>) -> WorkloadOperationResult {
     let Some(baseline) = baseline.filter(|baseline| baseline.status == response.status) else {
         let detail = format!("status {}", response.status);
-        return if response.status >= 400 { OperationResult::Rejected(detail) } else { OperationResult::Wrong(detail) };
+        return if response.status >= 400 {
+            WorkloadOperationResult::Rejected(detail)
+        } else {
+            WorkloadOperationResult::Wrong(detail)
+        };
     };
     match &baseline.body {
         Some(expected) if *expected != response.body => {
             let offset = expected.iter().zip(&response.body).take_while(|(one, other)| one == other).count();
-            OperationResult::Wrong(format!("the body differs at byte {offset}"))
+            WorkloadOperationResult::Wrong(format!("the body differs at byte {offset}"))
         }
-        _ => OperationResult::Success,
+        _ => WorkloadOperationResult::Success,
     }
 }
 
-impl WorkloadDriver for HttpDriver {
+impl WorkloadProtocolDriver for HttpWorkloadDriver {
     type Connection = BufferedTcpStream;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
@@ -210,7 +217,9 @@ impl WorkloadDriver for HttpDriver {
             ensure!(second.status == status && status < 500, "{path} gives status {} and then {status}", second.status);
             ensure!(
                 self.required_status.map_or(status < 400, |required| required == status),
-                PermanentError(format!("{path} gives status {status}; if that is right, say status = {status}"))
+                FatalWorkloadSetupError(format!(
+                    "{path} gives status {status}; if that is right, say status = {status}"
+                ))
             );
             let is_steady = first_round[index] == *second && *second == third;
             if !is_steady {
@@ -219,7 +228,7 @@ impl WorkloadDriver for HttpDriver {
                 ));
             }
             self.baselines.borrow_mut()[node][index] =
-                Some(BaselineResponse { status, body: is_steady.then_some(third.body) });
+                Some(BaselineHttpResponse { status, body: is_steady.then_some(third.body) });
         }
         Ok(note)
     }
@@ -229,13 +238,13 @@ impl WorkloadDriver for HttpDriver {
         stream: &mut BufferedTcpStream,
         node: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let OperationAction::Request(number) = action else { return Err(io::ErrorKind::Unsupported.into()) };
         let path = number as usize % self.paths.len();
         let response = match self.fetch(stream, node, path).await {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 stream.is_closing = true;
-                return Ok(OperationResult::Wrong(error.to_string()));
+                return Ok(WorkloadOperationResult::Wrong(error.to_string()));
             }
             response => response?,
         };
@@ -251,17 +260,20 @@ impl WorkloadDriver for HttpDriver {
 mod tests {
     use super::*;
 
-    fn judge(status: u16, body: &str, expected_body: Option<&str>) -> OperationResult {
-        let baseline = BaselineResponse { status: 200, body: expected_body.map(Vec::from) };
+    fn judge(status: u16, body: &str, expected_body: Option<&str>) -> WorkloadOperationResult {
+        let baseline = BaselineHttpResponse { status: 200, body: expected_body.map(Vec::from) };
         compare(&ReceivedHttpResponse { status, body: body.into() }, Some(&baseline))
     }
 
     #[test]
     fn only_the_baselines_status_and_body_are_a_success() {
-        assert_eq!(judge(200, "hello", Some("hello")), OperationResult::Success);
-        assert_eq!(judge(200, "anything", None), OperationResult::Success);
-        assert_eq!(judge(200, "hel", Some("hello")), OperationResult::Wrong("the body differs at byte 3".into()));
-        assert_eq!(judge(204, "hello", Some("hello")), OperationResult::Wrong("status 204".into()));
-        assert_eq!(judge(503, "hello", Some("hello")), OperationResult::Rejected("status 503".into()));
+        assert_eq!(judge(200, "hello", Some("hello")), WorkloadOperationResult::Success);
+        assert_eq!(judge(200, "anything", None), WorkloadOperationResult::Success);
+        assert_eq!(
+            judge(200, "hel", Some("hello")),
+            WorkloadOperationResult::Wrong("the body differs at byte 3".into())
+        );
+        assert_eq!(judge(204, "hello", Some("hello")), WorkloadOperationResult::Wrong("status 204".into()));
+        assert_eq!(judge(503, "hello", Some("hello")), WorkloadOperationResult::Rejected("status 503".into()));
     }
 }

@@ -2,7 +2,7 @@
 
 spec::kinds! {
     /// The kind of a workload, with the keys that only that kind has.
-    pub enum WorkloadKind: dyn crate::kind::WorkloadDefinition {
+    pub enum WorkloadKind: dyn crate::kind::WorkloadKindBehavior {
         "http" => Http(http::HttpWorkload),
         "redis" => Redis(redis::RedisWorkload),
         "etcd" => Etcd(etcd::EtcdWorkload),

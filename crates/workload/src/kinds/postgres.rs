@@ -3,16 +3,17 @@
 use crate::clients::postgres::{DEFAULT_NAME, DEFAULT_PORT, PostgresSession, error_message};
 use crate::clients::sql::SqlLogin;
 use crate::driver::{
-    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_store_keys,
+    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
+    validate_store_keys,
 };
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Result, anyhow};
 use proxy::ProxyProtocol;
 use results::service::OperationAction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::{KeyValidator, ValidationResult};
+use spec::{ExperimentKeyValidator, ValidationResult};
 use std::io;
 use std::rc::Rc;
 use tokio_postgres::error::SqlState;
@@ -35,16 +36,16 @@ pub struct PostgresWorkload {
     password: Option<String>,
 }
 
-impl WorkloadDefinition for PostgresWorkload {
+impl WorkloadKindBehavior for PostgresWorkload {
     fn default_port(&self) -> u16 {
         DEFAULT_PORT
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::from_keys(self.check, self.keys)
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::from_keys(self.check, self.keys)
     }
 
-    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+    fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         validate_store_keys(self.check, self.keys)
     }
 
@@ -52,7 +53,7 @@ impl WorkloadDefinition for PostgresWorkload {
         Some(ProxyProtocol::Postgres)
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let login = SqlLogin {
             user: self.user.as_deref().unwrap_or(DEFAULT_NAME).into(),
             database: self.database.as_deref().unwrap_or(DEFAULT_NAME).into(),
@@ -64,11 +65,11 @@ impl WorkloadDefinition for PostgresWorkload {
 
 /// Performs the operations of the `postgres` workload as SQL statements.
 struct PostgresDriver {
-    context: DriverContext,
+    context: WorkloadDriverContext,
     login: SqlLogin,
 }
 
-impl WorkloadDriver for PostgresDriver {
+impl WorkloadProtocolDriver for PostgresDriver {
     type Connection = PostgresSession;
     /// This stays well under the 100 connections that PostgreSQL allows by default.
     const DEFAULT_CONNECTIONS: usize = 32;
@@ -98,7 +99,7 @@ impl WorkloadDriver for PostgresDriver {
         session: &mut PostgresSession,
         _: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let sql = match action {
             OperationAction::Add(value) => format!("INSERT INTO faultload_set VALUES ({value})"),
             OperationAction::Write { key, value } => format!(
@@ -111,10 +112,10 @@ impl WorkloadDriver for PostgresDriver {
         };
         Ok(match session.query(&sql).await? {
             Ok(rows) if matches!(action, OperationAction::Read { .. }) => {
-                OperationResult::from_register(rows.iter().flatten().next().map(String::as_str))
+                WorkloadOperationResult::from_register(rows.iter().flatten().next().map(String::as_str))
             }
-            Ok(_) => OperationResult::Success,
-            Err(message) => OperationResult::Rejected(message),
+            Ok(_) => WorkloadOperationResult::Success,
+            Err(message) => WorkloadOperationResult::Rejected(message),
         })
     }
 

@@ -3,10 +3,11 @@
 use crate::clients::resp::call;
 use crate::clients::stream::BufferedTcpStream;
 use crate::driver::{
-    DriverContext, OperationMix, OperationResult, WorkloadCheckKind, WorkloadDriver, validate_store_keys,
+    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
+    validate_store_keys,
 };
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Error, Result, ensure};
 use futures_util::future::try_join_all;
 use proxy::ProxyProtocol;
@@ -14,7 +15,7 @@ use results::service::OperationAction;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::StringList;
-use spec::{KeyValidator, ValidationResult};
+use spec::{ExperimentKeyValidator, ValidationResult};
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
@@ -50,16 +51,16 @@ impl RedisWorkload {
     }
 }
 
-impl WorkloadDefinition for RedisWorkload {
+impl WorkloadKindBehavior for RedisWorkload {
     fn default_port(&self) -> u16 {
         6379
     }
 
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::from_keys(self.check, self.keys)
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::from_keys(self.check, self.keys)
     }
 
-    fn validate(&self, validator: &KeyValidator) -> ValidationResult {
+    fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         validator.validate_host_names("workload/sentinels", &self.sentinels, false)?;
         validate_store_keys(self.check, self.keys)
     }
@@ -72,7 +73,7 @@ impl WorkloadDefinition for RedisWorkload {
         Some((&self.sentinels, self.sentinel_port()))
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let driver = RedisDriver {
             context: context.clone(),
             keys: self.clone(),
@@ -86,7 +87,7 @@ impl WorkloadDefinition for RedisWorkload {
 
 /// Performs the operations of the `redis` workload, and follows the master through failovers.
 struct RedisDriver {
-    context: DriverContext,
+    context: WorkloadDriverContext,
     keys: RedisWorkload,
     sentinels: Vec<usize>,
     /// The master that the sentinels last named. It is forgotten when an operation on it fails.
@@ -119,7 +120,7 @@ impl RedisDriver {
     }
 }
 
-impl WorkloadDriver for RedisDriver {
+impl WorkloadProtocolDriver for RedisDriver {
     type Connection = BufferedTcpStream;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
@@ -172,7 +173,7 @@ impl WorkloadDriver for RedisDriver {
         stream: &mut BufferedTcpStream,
         _: usize,
         action: OperationAction,
-    ) -> io::Result<OperationResult> {
+    ) -> io::Result<WorkloadOperationResult> {
         let register = |key| format!("faultload:register:{key}");
         let reply = match action {
             OperationAction::Add(value) => call(stream, &["SADD", SET_KEY, &value.to_string()]).await?,
@@ -183,11 +184,11 @@ impl WorkloadDriver for RedisDriver {
             }
         };
         Ok(match reply {
-            Err(message) => OperationResult::Rejected(message),
+            Err(message) => WorkloadOperationResult::Rejected(message),
             Ok(items) if matches!(action, OperationAction::Read { .. }) => {
-                OperationResult::from_register(items.into_iter().next().flatten().as_deref())
+                WorkloadOperationResult::from_register(items.into_iter().next().flatten().as_deref())
             }
-            Ok(_) => OperationResult::Success,
+            Ok(_) => WorkloadOperationResult::Success,
         })
     }
 

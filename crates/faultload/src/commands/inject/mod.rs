@@ -6,15 +6,15 @@ mod remote;
 pub mod table;
 mod values;
 
-pub use options::CampaignArgs;
+pub use options::ProgramCampaignArgs;
 
 use super::conclusion::{CliExitStatus, conclude_campaign};
 use super::output::print_json;
 use super::provenance;
 use anyhow::{Context, Result};
-use campaign::{CampaignJob, CampaignShard};
+use campaign::{CampaignRunConfig, CampaignShard};
 use clap::Args;
-use remote::{ClusterArgs, ClusterSchedulerKind};
+use remote::{ClusterCampaignArgs, ClusterSchedulerKind};
 use results::{DEFAULT_VARIANT, SqlValidator};
 use std::path::PathBuf;
 
@@ -22,7 +22,7 @@ use std::path::PathBuf;
 #[derive(Args)]
 pub struct InjectArgs {
     #[command(flatten)]
-    options: CampaignArgs,
+    options: ProgramCampaignArgs,
 
     /// A condition on the summary, such as "silent = 0"; exit 1 unless it holds; repeatable
     #[arg(long, value_name = "SQL", help_heading = "Results")]
@@ -41,7 +41,7 @@ pub struct InjectArgs {
     #[arg(long, value_name = "I/N", help_heading = "Clusters")]
     shard: Option<CampaignShard>,
     #[command(flatten)]
-    remote: ClusterArgs,
+    remote: ClusterCampaignArgs,
 }
 
 impl InjectArgs {
@@ -51,7 +51,7 @@ impl InjectArgs {
             Some(ClusterSchedulerKind::Kubernetes) => self.options.into_image_backend()?,
             Some(ClusterSchedulerKind::Slurm) | None => self.options.into_backend()?,
         };
-        let job = CampaignJob {
+        let job = CampaignRunConfig {
             backend,
             shard: self.shard,
             out: self.out,

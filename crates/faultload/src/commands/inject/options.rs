@@ -1,15 +1,15 @@
 //! The options of a campaign on a program. They are defined once here, for `inject` and for the `[program]` table.
 
 use super::values::{
-    EnumOptionValue, ErrorMargin, FractionOptionValue, HumanTime, OptionListItem, WeightedModel, WholeNumber,
+    CliEnumValue, CommaSeparatedArgItem, DurationArg, ErrorMargin, FractionOptionValue, WeightedModel, WholeNumber,
 };
 use anyhow::{Context, Result};
 use clap::Args;
 use models::{
-    BitFaultOptions, BusPin, CallFaultOptions, CampaignSpec, FaultModelName, FaultPersistence, OptionError,
-    OutputComparisonOptions, ResourceLimitKind,
+    BitFaultOptions, BusPinKind, CallFaultOptions, CliOptionError, FaultModelName, FaultPersistence,
+    OutputComparisonOptions, ProgramCampaignSpec, ResourceLimitKind,
 };
-use program::ProgramBackend;
+use program::ProgramCampaignBackend;
 use serde::{Deserialize, Deserializer};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ const JUDGING_HEADING: &str = "Judging";
 /// The options that describe a campaign on a program, from the command line or from a `[program]` table.
 #[derive(Args, Deserialize)]
 #[command(about = None, long_about = None)]
-pub struct CampaignArgs {
+pub struct ProgramCampaignArgs {
     /// The fault models: reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',')]
     model: Vec<WeightedModel>,
@@ -42,7 +42,7 @@ pub struct CampaignArgs {
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
     #[arg(long)]
-    persistence: Option<EnumOptionValue<FaultPersistence>>,
+    persistence: Option<CliEnumValue<FaultPersistence>>,
     /// The file that every run gets as its standard input [default: none]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
@@ -51,7 +51,7 @@ pub struct CampaignArgs {
     timed: bool,
     /// Show the program this processor instead of the real one, so that different machines give the same rows
     #[arg(long, value_name = "LEVEL")]
-    cpu: Option<EnumOptionValue<CpuLevel>>,
+    cpu: Option<CliEnumValue<CpuLevel>>,
 
     /// The memory in which the mem model flips bits [default: stack,heap,static]
     #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
@@ -61,16 +61,16 @@ pub struct CampaignArgs {
     pc: bool,
     /// The pins that bus faults hit [default: all]
     #[arg(long, value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
-    pins: Vec<EnumOptionValue<BusPin>>,
+    pins: Vec<CliEnumValue<BusPinKind>>,
     /// The resources for which the resource model finds the limit at which the program fails [default: all]
     #[arg(long, value_delimiter = ',')]
-    resources: Vec<EnumOptionValue<ResourceLimitKind>>,
+    resources: Vec<CliEnumValue<ResourceLimitKind>>,
     /// The number of bits in one word that each fault hits
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     bits: u32,
     /// Force the bits to this value instead of flipping them
     #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING)]
-    stuck_at: Option<EnumOptionValue<bool>>,
+    stuck_at: Option<CliEnumValue<bool>>,
     /// The number of faults that each run gets
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
     per_run: u32,
@@ -83,19 +83,19 @@ pub struct CampaignArgs {
 
     /// The system calls (each with its family, or io) or the functions to inject into [default: all system calls; malloc and related functions]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
-    calls: Vec<OptionListItem>,
+    calls: Vec<CommaSeparatedArgItem>,
     /// Inject only into calls that operate on these files; repeatable
     #[arg(long, value_name = "GLOB", help_heading = CALL_FAULTS_HEADING)]
     path: Vec<String>,
     /// The failures to inject: errors such as ENOSPC, short, delay [default: all that the call can really give]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
-    errors: Vec<OptionListItem>,
+    errors: Vec<CommaSeparatedArgItem>,
     /// The values that a failing function returns [default: its usual failure, or -1 and 0]
     #[arg(long, value_name = "VALUE,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING, allow_hyphen_values = true)]
-    returns: Vec<OptionListItem>,
+    returns: Vec<CommaSeparatedArgItem>,
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
     #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
-    delay: Option<HumanTime>,
+    delay: Option<DurationArg>,
     /// Fail the dynamic loader's own calls too
     #[arg(long, help_heading = CALL_FAULTS_HEADING)]
     loader: bool,
@@ -114,10 +114,10 @@ pub struct CampaignArgs {
     check: Option<String>,
     /// Count a run as a hang after this wall-clock time, such as 30s, instead of after a number of instructions
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
-    timeout: Option<HumanTime>,
+    timeout: Option<DurationArg>,
     /// How long the golden run may take [default: 30s, or --timeout]
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
-    golden_timeout: Option<HumanTime>,
+    golden_timeout: Option<DurationArg>,
     /// Run the program from start to end for every fault, without checkpoints; the rows are the same
     #[arg(long, help_heading = JUDGING_HEADING)]
     no_shortcuts: bool,
@@ -143,11 +143,11 @@ fn deserialize_command<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec
     Ok(Vec::<String>::deserialize(deserializer)?.into_iter().map(OsString::from).collect())
 }
 
-fn into_strings(words: Vec<OptionListItem>) -> Vec<String> {
+fn into_strings(words: Vec<CommaSeparatedArgItem>) -> Vec<String> {
     words.into_iter().map(|word| word.0).collect()
 }
 
-impl CampaignArgs {
+impl ProgramCampaignArgs {
     /// Makes the paths of `--stdin` and `--faults` relative to a directory other than the working directory.
     pub fn resolve_paths_in(&mut self, directory: &Path) {
         for path in [&mut self.stdin, &mut self.faults].into_iter().flatten() {
@@ -156,12 +156,12 @@ impl CampaignArgs {
     }
 
     /// Returns the chosen models with their weights, sorted by model.
-    fn weighted_models(&self) -> Result<Vec<(FaultModelName, u32)>, OptionError> {
+    fn weighted_models(&self) -> Result<Vec<(FaultModelName, u32)>, CliOptionError> {
         let mut models: Vec<_> = self.model.iter().map(|chosen| (chosen.model, chosen.weight)).collect();
         models.sort();
         models.dedup();
         if !models.is_sorted_by(|(model, _), (next, _)| model < next) {
-            return Err(OptionError::sentence("--model", "gives one model two weights"));
+            return Err(CliOptionError::sentence("--model", "gives one model two weights"));
         }
         if models.is_empty() {
             models.push((if self.faults.is_some() { FaultModelName::List } else { FaultModelName::Reg }, 1));
@@ -170,7 +170,7 @@ impl CampaignArgs {
     }
 
     /// Builds the settings for a program that runs in a container image, where `--stdin` names a file in that image.
-    pub fn into_image_backend(mut self) -> Result<ProgramBackend> {
+    pub fn into_image_backend(mut self) -> Result<ProgramCampaignBackend> {
         let stdin = self.stdin.take().map(SerializableOsString::new);
         let mut backend = self.into_backend()?;
         backend.spec.stdin = stdin;
@@ -178,9 +178,9 @@ impl CampaignArgs {
     }
 
     /// Builds the settings for a program that runs in the working directory.
-    pub fn into_backend(self) -> Result<ProgramBackend> {
+    pub fn into_backend(self) -> Result<ProgramCampaignBackend> {
         let models = self.weighted_models()?;
-        let spec = CampaignSpec {
+        let spec = ProgramCampaignSpec {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
             stdin: self.stdin.as_deref().map(program::find_input).transpose()?.map(SerializableOsString::new),
@@ -226,7 +226,7 @@ impl CampaignArgs {
             cpu: self.cpu.map(|level| level.0),
         };
         let golden_timeout = self.golden_timeout.or(self.timeout).map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0);
-        Ok(ProgramBackend { spec, workers: self.workers, golden_timeout })
+        Ok(ProgramCampaignBackend { spec, workers: self.workers, golden_timeout })
     }
 }
 
@@ -238,13 +238,13 @@ mod tests {
     use serde_json::{Value, json};
 
     fn from_table(table: Value) -> Result<Value> {
-        let options: CampaignArgs = deserialize_table(table.as_object().unwrap(), "no advice")?;
+        let options: ProgramCampaignArgs = deserialize_table(table.as_object().unwrap(), "no advice")?;
         Ok(json!(options.into_backend()?))
     }
 
     fn from_command_line(line: &str) -> Value {
-        let matches = CampaignArgs::augment_args(Command::new("inject")).get_matches_from(line.split(' '));
-        json!(CampaignArgs::from_arg_matches(&matches).unwrap().into_backend().unwrap())
+        let matches = ProgramCampaignArgs::augment_args(Command::new("inject")).get_matches_from(line.split(' '));
+        json!(ProgramCampaignArgs::from_arg_matches(&matches).unwrap().into_backend().unwrap())
     }
 
     #[test]

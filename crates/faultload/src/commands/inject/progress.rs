@@ -1,7 +1,7 @@
 //! Runs a campaign on this machine, with a progress bar.
 
 use anyhow::Result;
-use campaign::{CampaignBackend, CampaignJob, DispatchProgress, PreparedCampaign};
+use campaign::{CampaignBackend, CampaignRunConfig, DispatchProgress, PreparedCampaign};
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 use results::ResultsFile;
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub fn spinner(message: &'static str) -> ProgressBar {
 /// Starts or resumes a campaign, and runs it until it is done or interrupted. A new campaign records `facts` about its
 /// origin. `preparing_message` is shown until the first fault is injected.
 pub fn run_with_progress(
-    job: &CampaignJob<impl CampaignBackend>,
+    job: &CampaignRunConfig<impl CampaignBackend>,
     preparing_message: &'static str,
     facts: &[(String, String)],
 ) -> Result<ResultsFile> {

@@ -3,11 +3,11 @@
 use super::super::print_error;
 use super::progress::{GOLDEN_RUN_MESSAGE, SPINNER_TICK, spinner};
 use anyhow::{Context, Result, ensure};
-use batch::{BatchProgress, BatchScheduler, KubernetesScheduler, SlurmScheduler};
-use campaign::{CampaignJob, MAX_SHARDS, ShardCollector};
+use batch::{BatchProgress, ClusterScheduler, KubernetesScheduler, SlurmScheduler};
+use campaign::{CampaignRunConfig, MAX_SHARDS, ShardCollector};
 use clap::{Args, ValueEnum};
 use indicatif::ProgressStyle;
-use program::ProgramBackend;
+use program::ProgramCampaignBackend;
 use results::ResultsFile;
 use std::path::PathBuf;
 
@@ -21,7 +21,7 @@ pub enum ClusterSchedulerKind {
 /// The options of `inject` for running a campaign as a batch job on a cluster.
 #[derive(Args)]
 #[command(next_help_heading = "Clusters", about = None, long_about = None)]
-pub struct ClusterArgs {
+pub struct ClusterCampaignArgs {
     /// Run the shards as tasks on this cluster, each with -j workers or else one, and merge their results
     #[arg(long, value_name = "SCHEDULER", conflicts_with = "shard")]
     pub on: Option<ClusterSchedulerKind>,
@@ -39,15 +39,19 @@ pub struct ClusterArgs {
     job_patch: Option<PathBuf>,
 }
 
-impl ClusterArgs {
+impl ClusterCampaignArgs {
     /// Runs the campaign on the cluster. Returns its results file, or `None` if the user interrupted before any task had
     /// made the golden run.
-    pub fn run(self, kind: ClusterSchedulerKind, mut job: CampaignJob<ProgramBackend>) -> Result<Option<ResultsFile>> {
+    pub fn run(
+        self,
+        kind: ClusterSchedulerKind,
+        mut job: CampaignRunConfig<ProgramCampaignBackend>,
+    ) -> Result<Option<ResultsFile>> {
         let workers = *job.backend.workers.get_or_insert(1);
         let bar = spinner(GOLDEN_RUN_MESSAGE);
         bar.enable_steady_tick(SPINNER_TICK);
         let campaign;
-        let mut scheduler: Box<dyn BatchScheduler> = match kind {
+        let mut scheduler: Box<dyn ClusterScheduler> = match kind {
             ClusterSchedulerKind::Slurm => {
                 ensure!(self.image.is_none(), "--image is for --on kubernetes; Slurm's tasks use this machine's files");
                 SlurmScheduler::check_available()?;

@@ -34,7 +34,7 @@ impl serde::de::Error for OptionTableError {
 }
 
 /// The values that a table gives to one option. It deserialises as the option's field.
-struct OptionValues<'a> {
+struct OptionValuesDeserializer<'a> {
     option: &'a Arg,
     /// The key as the table spells it, or empty if the table does not have the option.
     key: &'a str,
@@ -86,18 +86,19 @@ pub fn deserialize_table<Options: Args + DeserializeOwned>(
             let message = format!("unknown key {key}; {}", suggestion.as_deref().unwrap_or(unknown_key_advice));
             return Err(OptionTableError { key: key.clone(), message });
         };
-        given.push(OptionValues::from_table(option, key, value)?);
+        given.push(OptionValuesDeserializer::from_table(option, key, value)?);
     }
     given.retain(|values| !values.words.is_empty());
     ensure_no_conflict(&command, &given)?;
     let is_given = |option: &Arg| given.iter().any(|values| values.option == option);
-    let absent: Vec<_> = command.get_arguments().filter(|option| !is_given(option)).map(OptionValues::absent).collect();
+    let absent: Vec<_> =
+        command.get_arguments().filter(|option| !is_given(option)).map(OptionValuesDeserializer::absent).collect();
     let fields = given.into_iter().chain(absent).map(|values| (values.option.get_id().as_str(), values));
     Options::deserialize(MapDeserializer::new(fields))
 }
 
 /// Fails if a table has two options that exclude each other, or one option under both spellings of its key.
-fn ensure_no_conflict(command: &Command, given: &[OptionValues]) -> Result<(), OptionTableError> {
+fn ensure_no_conflict(command: &Command, given: &[OptionValuesDeserializer]) -> Result<(), OptionTableError> {
     let excludes = |option: &Arg, other: &Arg| command.get_arg_conflicts_with(option).contains(&other);
     for (index, first) in given.iter().enumerate() {
         for second in &given[index + 1..] {
@@ -121,7 +122,7 @@ fn value_texts(value: &Value) -> Vec<String> {
     }
 }
 
-impl<'a> OptionValues<'a> {
+impl<'a> OptionValuesDeserializer<'a> {
     fn absent(option: &'a Arg) -> Self {
         let defaults = if option.get_action().takes_values() { option.get_default_values() } else { &[] };
         Self { option, key: "", words: defaults.iter().map(|value| value.to_string_lossy().into_owned()).collect() }
@@ -191,7 +192,7 @@ impl<'a> OptionValues<'a> {
     }
 }
 
-impl<'de> Deserializer<'de> for OptionValues<'_> {
+impl<'de> Deserializer<'de> for OptionValuesDeserializer<'_> {
     type Error = OptionTableError;
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, OptionTableError> {
@@ -228,7 +229,7 @@ impl<'de> Deserializer<'de> for OptionValues<'_> {
     }
 }
 
-impl IntoDeserializer<'_, OptionTableError> for OptionValues<'_> {
+impl IntoDeserializer<'_, OptionTableError> for OptionValuesDeserializer<'_> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {

@@ -2,7 +2,7 @@
 //! and the `[program]` table accept the same values.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser, ValueParserFactory};
-use models::{BusPin, FaultModelName, FaultPersistence, ResourceLimitKind};
+use models::{BusPinKind, FaultModelName, FaultPersistence, ResourceLimitKind};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use std::fmt::{self, Display};
@@ -40,7 +40,14 @@ macro_rules! deserialize_from_text {
     )*};
 }
 
-deserialize_from_text!(WeightedModel, OptionListItem, WholeNumber, FractionOptionValue, ErrorMargin, HumanTime);
+deserialize_from_text!(
+    WeightedModel,
+    CommaSeparatedArgItem,
+    WholeNumber,
+    FractionOptionValue,
+    ErrorMargin,
+    DurationArg
+);
 
 /// A fault model with its weight in the campaign, written as `reg` or `reg:3`.
 #[derive(Clone, Copy)]
@@ -66,9 +73,9 @@ impl FromStr for WeightedModel {
 
 /// A non-empty item of a comma-separated list, without the spaces around it.
 #[derive(Clone)]
-pub struct OptionListItem(pub String);
+pub struct CommaSeparatedArgItem(pub String);
 
-impl FromStr for OptionListItem {
+impl FromStr for CommaSeparatedArgItem {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -121,9 +128,9 @@ impl FromStr for ErrorMargin {
 
 /// A duration that is written with its unit, such as `100ms` or `30s`.
 #[derive(Clone, Copy)]
-pub struct HumanTime(pub Duration);
+pub struct DurationArg(pub Duration);
 
-impl FromStr for HumanTime {
+impl FromStr for DurationArg {
     type Err = humantime::DurationError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -139,16 +146,16 @@ pub trait OptionEnum: Copy + Send + Sync + 'static {
 
 /// The value of an option that has a fixed list of choices. Help texts and shell completions show that list.
 #[derive(Clone, Copy)]
-pub struct EnumOptionValue<T>(pub T);
+pub struct CliEnumValue<T>(pub T);
 
-impl<T: OptionEnum> EnumOptionValue<T> {
+impl<T: OptionEnum> CliEnumValue<T> {
     fn from_name(given: String) -> Result<Self, &'static str> {
         let found = T::choices().into_iter().find(|(name, _)| *name == given);
         found.map(|(_, value)| Self(value)).ok_or("it is not one of the choices")
     }
 }
 
-impl<T: OptionEnum> ValueParserFactory for EnumOptionValue<T> {
+impl<T: OptionEnum> ValueParserFactory for CliEnumValue<T> {
     type Parser = ValueParser;
 
     fn value_parser() -> ValueParser {
@@ -156,7 +163,7 @@ impl<T: OptionEnum> ValueParserFactory for EnumOptionValue<T> {
     }
 }
 
-impl<'de, T: OptionEnum> Deserialize<'de> for EnumOptionValue<T> {
+impl<'de, T: OptionEnum> Deserialize<'de> for CliEnumValue<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         Self::from_name(String::deserialize(deserializer)?).map_err(D::Error::custom)
     }
@@ -174,7 +181,7 @@ impl OptionEnum for CpuLevel {
     }
 }
 
-impl OptionEnum for BusPin {
+impl OptionEnum for BusPinKind {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|pin| (pin.name(), pin)).into()
     }

@@ -6,11 +6,11 @@ use super::super::output::print;
 use super::super::provenance;
 use super::args::RunArgs;
 use anyhow::{Result, ensure};
-use campaign::{CampaignBackend, CampaignJob};
+use campaign::{CampaignBackend, CampaignRunConfig};
 use experiment::ExperimentFile;
 
 /// A campaign back end whose settings come from a table of an experiment file.
-pub trait ExperimentBackend: CampaignBackend + Clone {
+pub trait ExperimentFileCampaignBackend: CampaignBackend + Clone {
     /// The text that is shown while the campaign is being prepared.
     const PREPARING_MESSAGE: &str = GOLDEN_RUN_MESSAGE;
 
@@ -19,7 +19,7 @@ pub trait ExperimentBackend: CampaignBackend + Clone {
 }
 
 /// Runs one campaign for each variant and repetition. `backends` has the settings of each variant.
-pub fn run<Backend: ExperimentBackend>(
+pub fn run<Backend: ExperimentFileCampaignBackend>(
     command: &RunArgs,
     file: &ExperimentFile,
     backends: &[Backend],
@@ -44,7 +44,7 @@ pub fn run<Backend: ExperimentBackend>(
         let mut backend = backends[run.variant_index].clone();
         let seed = backend.seed_mut();
         *seed = seed.wrapping_add(run.seed_offset);
-        let job = CampaignJob {
+        let job = CampaignRunConfig {
             backend,
             shard: command.shard,
             out: out.clone(),

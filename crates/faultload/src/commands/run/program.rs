@@ -1,16 +1,16 @@
 //! Reads the `[program]` table of an experiment file. Its keys are `command` and the options of `inject`.
 
-use super::super::inject::{CampaignArgs, table};
+use super::super::inject::{ProgramCampaignArgs, table};
 use super::args::DEFAULT_SEED;
-use super::campaign::ExperimentBackend;
+use super::campaign::ExperimentFileCampaignBackend;
 use anyhow::Result;
 use experiment::{ExperimentFile, ExperimentVariant};
-use models::OptionError;
-use program::ProgramBackend;
+use models::CliOptionError;
+use program::ProgramCampaignBackend;
 use serde_json::{Map, Value, json};
 use tracer::SerializableOsString;
 
-impl ExperimentBackend for ProgramBackend {
+impl ExperimentFileCampaignBackend for ProgramCampaignBackend {
     fn seed_mut(&mut self) -> &mut u64 {
         &mut self.spec.seed
     }
@@ -20,26 +20,31 @@ impl ExperimentBackend for ProgramBackend {
 pub fn schema() -> Value {
     let command = json!({"type": "array", "items": {"type": "string"}, "description": "The program and its arguments"});
     let mut properties = Map::from_iter([("command".into(), command)]);
-    properties.extend(table::schema_properties::<CampaignArgs>());
+    properties.extend(table::schema_properties::<ProgramCampaignArgs>());
     json!({"type": "object", "properties": properties, "required": ["command"], "additionalProperties": false})
 }
 
 /// Reads and validates the campaign of each variant. `seed` takes precedence over the file's seeds.
-pub fn read_backends(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<ProgramBackend>> {
+pub fn read_backends(file: &ExperimentFile, seed: Option<u64>) -> Result<Vec<ProgramCampaignBackend>> {
     file.variants.iter().map(|variant| read_backend(file, variant, seed)).collect()
 }
 
-fn read_backend(file: &ExperimentFile, variant: &ExperimentVariant, seed: Option<u64>) -> Result<ProgramBackend> {
+fn read_backend(
+    file: &ExperimentFile,
+    variant: &ExperimentVariant,
+    seed: Option<u64>,
+) -> Result<ProgramCampaignBackend> {
     let keys = variant.program().cloned().unwrap_or_default();
     let error_at = |key: &str, message: String| file.error_at_key(&format!("program/{key}"), message);
-    let mut options: CampaignArgs = table::deserialize_table(&keys, "the keys are command and the options of inject")
-        .map_err(|error| error_at(&error.key, error.message))?;
+    let mut options: ProgramCampaignArgs =
+        table::deserialize_table(&keys, "the keys are command and the options of inject")
+            .map_err(|error| error_at(&error.key, error.message))?;
     if keys.get("command").and_then(Value::as_array).is_none_or(Vec::is_empty) {
         let message = r#"[program] needs command, a list of words such as ["gzip", "-c", "file"]"#;
         return Err(error_at("command", message.into()));
     }
     let locate_option_error = |error: anyhow::Error| {
-        let option = error.downcast_ref::<OptionError>().map(OptionError::key);
+        let option = error.downcast_ref::<CliOptionError>().map(CliOptionError::key);
         let key = option.and_then(|option| keys.keys().find(|key| table::is_same_key(key, option)));
         error_at(key.map_or("", String::as_str), format!("{error:#}"))
     };

@@ -5,7 +5,7 @@ use crate::commands::conclusion::{CliExitStatus, conclude_service_run, print_int
 use crate::commands::output::{print, shell_path};
 use crate::commands::provenance;
 use anyhow::{Context, Result};
-use experiment::{ControlListener, ExperimentFile, RunConfig, RunProgress};
+use experiment::{ControlApiListener, ExperimentFile, ServiceRunConfig, ServiceRunProgress};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
 use serde_json::{Value as Json, json};
@@ -19,7 +19,7 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
     for variant in &file.variants {
         agents::check_prerequisites(variant)?;
     }
-    let control_listener = command.control.as_deref().map(ControlListener::open).transpose()?;
+    let control_listener = command.control.as_deref().map(ControlApiListener::open).transpose()?;
     let results = experiment::create_results(file, command.out.as_deref(), command.overwrite)?;
     let path = results.path().to_owned();
     // A run forks, so the database must be closed. The lock keeps other runs away from the file meanwhile.
@@ -34,8 +34,14 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
         let seed = command.seed.or(variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(*seed_offset);
         ResultsFile::open(&path)?.record_facts(name, &provenance::collect_facts(Some(file)))?;
         let (_deployment, agents) = agents::deploy(variant, seed)?.unzip();
-        let config =
-            RunConfig { file, variant, name, seed, results_path: &path, control_listener: control_listener.as_ref() };
+        let config = ServiceRunConfig {
+            file,
+            variant,
+            name,
+            seed,
+            results_path: &path,
+            control_listener: control_listener.as_ref(),
+        };
         let ran_to_end = experiment::run(config, agents, &mut progress_display(has_several_runs.then_some(name)))
             .inspect_err(|error| provenance::record_error(&path, name, error))
             .with_context(|| {
@@ -80,15 +86,15 @@ fn conclude(path: &Path, run: &VariantRun, ran_to_end: bool, should_print: bool)
 }
 
 /// Returns the callback that draws a run's progress bar, with the variant's name before it if one is given.
-fn progress_display(variant_name: Option<&String>) -> impl FnMut(RunProgress) + use<> {
+fn progress_display(variant_name: Option<&String>) -> impl FnMut(ServiceRunProgress) + use<> {
     let style = ProgressStyle::with_template("{prefix}{bar:30} {msg}").expect("the template is valid");
     let prefix = variant_name.map(|name| report::escape_control(name) + " ").unwrap_or_default();
     let bar = ProgressBar::new(PROGRESS_STEPS).with_style(style).with_prefix(prefix);
     move |progress| match progress {
-        RunProgress::Starting { ready, nodes } => {
+        ServiceRunProgress::Starting { ready, nodes } => {
             bar.set_message(format!("starting: {ready} of {nodes} nodes are ready"))
         }
-        RunProgress::Measuring { elapsed, duration, up, operations, ok } => {
+        ServiceRunProgress::Measuring { elapsed, duration, up, operations, ok } => {
             bar.set_position((PROGRESS_STEPS as f64 * elapsed.div_duration_f64(duration)) as u64);
             let load = if operations > 0 { format!(", {ok} of {operations} operations ok") } else { String::new() };
             bar.set_message(format!(
@@ -97,9 +103,9 @@ fn progress_display(variant_name: Option<&String>) -> impl FnMut(RunProgress) + 
                 duration.as_secs_f64()
             ));
         }
-        RunProgress::Finishing => bar.set_message("healing, and reading the data"),
+        ServiceRunProgress::Finishing => bar.set_message("healing, and reading the data"),
         // The bar prints this only on a terminal. Anywhere else, stderr is kept for errors.
-        RunProgress::Announcement(line) => bar.println(report::escape_control(&line)),
-        RunProgress::Done => bar.finish_and_clear(),
+        ServiceRunProgress::Announcement(line) => bar.println(report::escape_control(&line)),
+        ServiceRunProgress::Done => bar.finish_and_clear(),
     }
 }

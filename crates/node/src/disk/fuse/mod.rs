@@ -1,11 +1,11 @@
-//! Answers the kernel's FUSE requests for one mount of a [`SharedDisk`].
+//! Answers the kernel's FUSE requests for one mount of a [`FuseDiskStateHandle`].
 
 mod requests;
 
-use super::busy_poll::BusyPoll;
-use super::device::{DiskState, SharedDisk};
+use super::busy_poll::FuseBusyPoller;
+use super::device::{FuseDiskStateHandle, NodeDiskState};
 use super::faults::{DiskAccess, DiskAccessKind};
-use super::protocol::DiskFeatures;
+use super::protocol::DiskFaultRequirements;
 use disk::{BLOCK_SIZE, FileOwner, FsResult};
 use fuser::{FileAttr, FileType, FopenFlags, INodeNo, Owner};
 use libc::{S_IFDIR, S_IFLNK, S_IFMT};
@@ -19,15 +19,15 @@ use std::time::Duration;
 type DirectoryListing = Vec<(u64, FileType, OsString)>;
 
 /// The handler of FUSE requests for one mount of a node's disk. A power loss replaces it with a new one.
-pub struct FuseMount {
-    device: SharedDisk,
+pub struct FuseRequestHandler {
+    device: FuseDiskStateHandle,
     /// The value that the disk's `mount_generation` has while this mount is the current one.
     generation: u64,
     /// Whether the kernel may cache data and write it back later. Otherwise each write and each error happens at once.
     is_cached: bool,
     /// Whether a power loss may undo changes to directories.
     loses_entries: bool,
-    busy_poll: BusyPoll,
+    busy_poll: FuseBusyPoller,
     /// The listing of each open directory, by file handle.
     listings: Mutex<FxHashMap<u64, DirectoryListing>>,
     next_handle: AtomicU64,
@@ -44,9 +44,9 @@ fn file_type(mode: u32) -> FileType {
 }
 
 /// Returns an inode's attributes, which fails while the disk is lost.
-fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
+fn attributes(state: &mut NodeDiskState, number: u64) -> FsResult<FileAttr> {
     if state.faults.is_lost() {
-        let DiskState { volume, faults, .. } = state;
+        let NodeDiskState { volume, faults, .. } = state;
         faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Open, number))?;
     }
     let inode = state.volume.inode(number)?;
@@ -71,15 +71,15 @@ fn attributes(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
 }
 
 /// Returns an inode's attributes for a reply that gives the kernel a reference to the inode, and counts that reference.
-fn attributes_with_reference(state: &mut DiskState, number: u64) -> FsResult<FileAttr> {
+fn attributes_with_reference(state: &mut NodeDiskState, number: u64) -> FsResult<FileAttr> {
     attributes(state, number).inspect(|_| state.volume.adjust_references(number, 1))
 }
 
-impl FuseMount {
+impl FuseRequestHandler {
     pub fn new(
-        device: SharedDisk,
-        DiskFeatures { has_io_faults, loses_entries, .. }: DiskFeatures,
-        busy_poll: BusyPoll,
+        device: FuseDiskStateHandle,
+        DiskFaultRequirements { has_io_faults, loses_entries, .. }: DiskFaultRequirements,
+        busy_poll: FuseBusyPoller,
     ) -> Self {
         let generation = device.lock().mount_generation;
         Self {
@@ -102,12 +102,12 @@ impl FuseMount {
     }
 
     /// Locks the disk for a request that no fault can hit.
-    fn state(&self) -> FsResult<MutexGuard<'_, DiskState>> {
+    fn state(&self) -> FsResult<MutexGuard<'_, NodeDiskState>> {
         self.device.lock_for_mount(self.generation)
     }
 
     /// Locks the disk for a request that transfers no data, after the faults have had their effect on it.
-    fn access(&self, access: DiskAccessKind, inode: INodeNo) -> FsResult<MutexGuard<'_, DiskState>> {
+    fn access(&self, access: DiskAccessKind, inode: INodeNo) -> FsResult<MutexGuard<'_, NodeDiskState>> {
         self.device.access(self.generation, DiskAccess::without_data(access, inode.0))
     }
 

@@ -1,7 +1,7 @@
 //! The handler of each kind of FUSE request.
 
-use super::{FuseMount, attributes, attributes_with_reference, file_type};
-use crate::disk::device::DiskState;
+use super::{FuseRequestHandler, attributes, attributes_with_reference, file_type};
+use crate::disk::device::NodeDiskState;
 use crate::disk::faults::{DiskAccess, DiskAccessKind};
 use disk::{BLOCK_SIZE, FileOwner, FsResult, MAX_NAME_BYTES, ROOT_INODE};
 use fuser::*;
@@ -28,20 +28,20 @@ macro_rules! answer {
     };
 }
 
-impl FuseMount {
+impl FuseRequestHandler {
     fn send_entry(&self, reply: ReplyEntry, found: FsResult<FileAttr>) {
         answer!(self, reply, found, attr => reply.entry(self.cache_ttl(), &attr, Generation(0)))
     }
 }
 
-impl Filesystem for FuseMount {
+impl Filesystem for FuseRequestHandler {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
         let wanted = if self.is_cached { InitFlags::FUSE_WRITEBACK_CACHE } else { InitFlags::FUSE_AUTO_INVAL_DATA };
         config.add_capabilities(wanted).map_err(|_| std::io::ErrorKind::Unsupported.into())
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let look = |mut state: MutexGuard<DiskState>| match state.volume.lookup(parent.0, name) {
+        let look = |mut state: MutexGuard<NodeDiskState>| match state.volume.lookup(parent.0, name) {
             // Inode 0 lets the kernel remember that there is no such name.
             Err(libc::ENOENT) if self.is_cached => {
                 attributes(&mut state, parent.0).map(|attr| FileAttr { ino: INodeNo(0), ..attr })
@@ -59,7 +59,7 @@ impl Filesystem for FuseMount {
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
-        let get = |mut state: MutexGuard<DiskState>| {
+        let get = |mut state: MutexGuard<NodeDiskState>| {
             let actual = attributes(&mut state, inode.0)?;
             // The kernel drops the cached pages of a file whose time has changed, so that reads reach a new fault. It
             // asks with a handle before a read, and without one for `stat`, so programs still see the true time.
@@ -88,7 +88,7 @@ impl Filesystem for FuseMount {
         _: bool,
         reply: ReplyAttr,
     ) {
-        let change = |mut state: MutexGuard<DiskState>| {
+        let change = |mut state: MutexGuard<NodeDiskState>| {
             if let Some(size) = size {
                 state.volume.update_content(number.0, |content| content.resize(size))?;
             }
@@ -135,7 +135,7 @@ impl Filesystem for FuseMount {
     }
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let link = |mut state: MutexGuard<DiskState>| {
+        let link = |mut state: MutexGuard<NodeDiskState>| {
             state
                 .volume
                 .set_entry(parent.0, name, Some(inode.0))
@@ -167,14 +167,15 @@ impl Filesystem for FuseMount {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let rename = |mut state: MutexGuard<DiskState>| state.volume.rename((from.0, old), (to.0, new), flags.bits());
+        let rename =
+            |mut state: MutexGuard<NodeDiskState>| state.volume.rename((from.0, old), (to.0, new), flags.bits());
         answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(rename))
     }
 
     fn open(&self, _: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let is_read_only = flags.0 & O_ACCMODE == O_RDONLY;
         let opened = self.access(DiskAccessKind::Open, inode).and_then(|mut state| {
-            let DiskState { volume, faults, .. } = &mut *state;
+            let NodeDiskState { volume, faults, .. } = &mut *state;
             if !is_read_only && faults.is_read_only() {
                 faults.check_access(volume, DiskAccess::without_data(DiskAccessKind::Write, inode.0))?;
             }
@@ -228,8 +229,8 @@ impl Filesystem for FuseMount {
         reply: ReplyData,
     ) {
         let request = DiskAccess { kind: DiskAccessKind::Read, inode: inode.0, offset, length: size as usize };
-        let read = |mut state: MutexGuard<DiskState>| {
-            let DiskState { volume, faults, .. } = &mut *state;
+        let read = |mut state: MutexGuard<NodeDiskState>| {
+            let NodeDiskState { volume, faults, .. } = &mut *state;
             let mut bytes = volume.inode(inode.0)?.content.read(offset, request.length);
             faults.corrupt(volume, request, &mut bytes);
             Ok(bytes)
@@ -263,7 +264,7 @@ impl Filesystem for FuseMount {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let allocate = |mut state: MutexGuard<DiskState>| {
+        let allocate = |mut state: MutexGuard<NodeDiskState>| {
             if mode & !libc::FALLOC_FL_KEEP_SIZE != 0 {
                 return Err(libc::EOPNOTSUPP);
             }
@@ -302,7 +303,7 @@ impl Filesystem for FuseMount {
     }
 
     fn readdir(&self, _: &Request, inode: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let list = |state: MutexGuard<DiskState>| {
+        let list = |state: MutexGuard<NodeDiskState>| {
             let inodes = &state.volume.inodes;
             let directory = inodes.get(&inode.0).ok_or(libc::ESTALE)?;
             let dots = [(inode.0, "."), (directory.parent.max(ROOT_INODE), "..")]

@@ -1,10 +1,10 @@
 //! Jobs for an external node. Its agent is outside the node, so each job first enters the namespaces that it needs.
 
 use super::ExternalNode;
-use super::generation::NodeGeneration;
+use super::generation::ExternalNodeIncarnation;
 use crate::external::process_identity::ProcessIdentity;
 use crate::external::subprocess;
-use crate::protocol::NodeJob;
+use crate::protocol::NodeAgentJob;
 use anyhow::Result;
 use linux::process;
 use linux::process::Pid;
@@ -16,14 +16,19 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 impl ExternalNode {
     /// Remembers a job that has started if it is a stressor, which must be stopped when the node exits.
-    pub fn track_job(&mut self, job: &NodeJob, pid: Pid) {
+    pub fn track_job(&mut self, job: &NodeAgentJob, pid: Pid) {
         if let Some(generation) = self.generation.as_mut().filter(|_| job.is_stressor()) {
             generation.stressors.extend(ProcessIdentity::for_pid(pid));
         }
     }
 
     /// Moves the calling process, which must be the job's own, to where the node is. `work` then does the job itself.
-    pub fn run_job(&self, job: &NodeJob, agent: Pid, work: impl Fn(&NodeJob) -> Result<String>) -> Result<String> {
+    pub fn run_job(
+        &self,
+        job: &NodeAgentJob,
+        agent: Pid,
+        work: impl Fn(&NodeAgentJob) -> Result<String>,
+    ) -> Result<String> {
         subprocess::set_parent_death_signal(agent, SIGKILL)?;
         let enter_network = || match &self.generation {
             Some(generation) => process::enter_network_namespace(&generation.connection.network),
@@ -39,24 +44,24 @@ impl ExternalNode {
             enter_network().map(|()| SocketAddr::new(node_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), address.port()))
         };
         match job {
-            NodeJob::Shell(_) | NodeJob::LoggedShell(_) => {
+            NodeAgentJob::Shell(_) | NodeAgentJob::LoggedShell(_) => {
                 enter_network().and_then(|()| subprocess::run_tied_to_parent(agent, || work(job)))
             }
-            NodeJob::AwaitPort(address) if !has_gateway || address.ip().is_loopback() => {
-                work(&NodeJob::AwaitPort(local_address(address)?))
+            NodeAgentJob::AwaitPort(address) if !has_gateway || address.ip().is_loopback() => {
+                work(&NodeAgentJob::AwaitPort(local_address(address)?))
             }
-            NodeJob::Fetch { address, path } => {
-                work(&NodeJob::Fetch { address: local_address(address)?, path: path.clone() })
+            NodeAgentJob::Fetch { address, path } => {
+                work(&NodeAgentJob::Fetch { address: local_address(address)?, path: path.clone() })
             }
             // The node's executables and libraries are found only in its own mount namespace.
-            NodeJob::FlipBits { flip, seed } => {
-                let NodeGeneration { members, pidfd, .. } = self.generation()?;
+            NodeAgentJob::FlipBits { flip, seed } => {
+                let ExternalNodeIncarnation { members, pidfd, .. } = self.generation()?;
                 let pids = members.pids();
                 setns(pidfd, CloneFlags::CLONE_NEWNS)?;
                 sandbox::make_proc_writable().and_then(|()| flip.inject(&pids, SeededRng::new(*seed, 0)))
             }
-            NodeJob::FailSyscalls { fault, seed } => {
-                let NodeGeneration { members, process, .. } = self.generation()?;
+            NodeAgentJob::FailSyscalls { fault, seed } => {
+                let ExternalNodeIncarnation { members, process, .. } = self.generation()?;
                 fault.inject(
                     &members.pids(),
                     &fs::read_link(format!("/proc/{}/cwd", process.pid()))?,

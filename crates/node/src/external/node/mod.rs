@@ -7,27 +7,27 @@ mod log;
 mod network;
 mod resources;
 
-use super::config::ExternalNodesConfig;
-use super::discovery::{self, DiscoveredNode};
-use super::journal::UndoJournal;
-use super::manager::{ExternalNodeHandle, ExternalNodeStatus};
+use super::config::ExternalNodeDiscoveryContext;
+use super::discovery::{self, DiscoveredExternalNode};
+use super::journal::ExternalNodeUndoJournal;
+use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
-use super::subprocess::ShellCommand;
-use super::undo::UndoAction;
-use crate::host_resources::HostResources;
-use crate::jobs::ProcessLauncher;
-use crate::limits::NodeLimits;
-use crate::processes::{self, NodeProcesses};
-use crate::protocol::{NodeAgentEvent, NodeAgentRequest, NodeJob};
+use super::subprocess::ExternalNodeShellCommand;
+use super::undo::ExternalNodeUndoAction;
+use crate::host_resources::CgroupAndFuseHandles;
+use crate::jobs::NodeProcessLauncher;
+use crate::limits::ActiveNodeResourceLimits;
+use crate::processes::{self, NodeProcessScope};
+use crate::protocol::{NodeAgentEvent, NodeAgentJob, NodeAgentRequest};
 use anyhow::{Context, Result};
-use generation::NodeGeneration;
+use generation::ExternalNodeIncarnation;
 use ipnet::IpNet;
 use linux::netlink::{LOOPBACK_INDEX, NetlinkSocket};
 use linux::process::{self, Pid};
-use log::LogFollower;
+use log::ExternalNodeLogFollower;
 use network::ExternalNodeNetwork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use resources::ExternalNodeLimits;
+use resources::ExternalNodeLimitPreparer;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -45,17 +45,17 @@ pub struct ExternalNode {
     pub directory: PathBuf,
     /// The account that the user's commands run as.
     user: Option<String>,
-    handle: ExternalNodeHandle,
+    handle: ExternalNodeLocator,
     /// Whether the node is taken down when the run ends, so that it need not be restarted.
     is_transient: bool,
     /// Whether the node's manager starts it again when it fails.
     auto_restarts: bool,
-    journal: UndoJournal,
-    resources: ExternalNodeLimits,
+    journal: ExternalNodeUndoJournal,
+    resources: ExternalNodeLimitPreparer,
     network: ExternalNodeNetwork,
-    log: LogFollower,
+    log: ExternalNodeLogFollower,
     /// The node's current life, or `None` while it is down.
-    generation: Option<NodeGeneration>,
+    generation: Option<ExternalNodeIncarnation>,
     has_attached: bool,
     /// Whether the next signal that ends the node goes through its manager, so that it stays down until it is started.
     is_kept_down: bool,
@@ -67,12 +67,12 @@ pub struct ExternalNode {
 
 impl ExternalNode {
     pub fn new(
-        found: DiscoveredNode,
-        config: &ExternalNodesConfig,
-        resources: &HostResources,
-        journal: &UndoJournal,
+        found: DiscoveredExternalNode,
+        config: &ExternalNodeDiscoveryContext,
+        resources: &CgroupAndFuseHandles,
+        journal: &ExternalNodeUndoJournal,
     ) -> Result<Self> {
-        let DiscoveredNode { host, handle, is_transient, .. } = found;
+        let DiscoveredExternalNode { host, handle, is_transient, .. } = found;
         let host_info = &config.layout.hosts[host];
         let group = &config.groups[&host_info.group];
         let journal = journal.for_node(&host_info.name);
@@ -82,10 +82,12 @@ impl ExternalNode {
             handle,
             is_transient,
             auto_restarts: host_info.external.is_some_and(|traits| traits.restarts_on_failure),
-            resources: ExternalNodeLimits::new(config, host, resources, journal.clone())?,
+            resources: ExternalNodeLimitPreparer::new(config, host, resources, journal.clone())?,
             journal,
             network: ExternalNodeNetwork::new(config, host)?,
-            log: LogFollower::new(is_transient || group.ready.as_ref().is_some_and(|ready| ready.log.is_some())),
+            log: ExternalNodeLogFollower::new(
+                is_transient || group.ready.as_ref().is_some_and(|ready| ready.log.is_some()),
+            ),
             generation: None,
             has_attached: false,
             is_kept_down: false,
@@ -94,7 +96,7 @@ impl ExternalNode {
         })
     }
 
-    fn generation(&self) -> Result<&NodeGeneration> {
+    fn generation(&self) -> Result<&ExternalNodeIncarnation> {
         self.generation.as_ref().context("it is not running")
     }
 
@@ -125,13 +127,13 @@ impl ExternalNode {
     fn schedule_poll(&mut self) {
         // Asking Docker takes processor time from the experiment, so it is done seldom unless a restart is due.
         let is_due = self.auto_restarts && !self.is_kept_down;
-        let rounds = if !is_due && matches!(self.handle, ExternalNodeHandle::Container(_)) { 5 } else { 1 };
+        let rounds = if !is_due && matches!(self.handle, ExternalNodeLocator::Container(_)) { 5 } else { 1 };
         let time = Instant::now() + rounds * Duration::from_millis(POLL_INTERVAL_MS.into());
-        self.next_poll = (!matches!(self.handle, ExternalNodeHandle::Process(_))).then_some(time);
+        self.next_poll = (!matches!(self.handle, ExternalNodeLocator::Process(_))).then_some(time);
     }
 
     /// Checks whether the node has exited, or whether somebody else has started it again.
-    pub fn poll_event(&mut self, limits: &mut NodeLimits) -> Result<Option<NodeAgentEvent>> {
+    pub fn poll_event(&mut self, limits: &mut ActiveNodeResourceLimits) -> Result<Option<NodeAgentEvent>> {
         let has_ended = self.has_exited();
         if let Some(generation) = self.generation.take_if(|_| has_ended) {
             self.end_generation(generation, limits)?;
@@ -156,7 +158,7 @@ impl ExternalNode {
 
     /// Attaches to the node, after starting it unless this is the first time. Returns its processes, or `None` if it
     /// has exited already.
-    pub fn attach(&mut self, launcher: &mut ProcessLauncher) -> Result<Option<NodeProcesses>> {
+    pub fn attach(&mut self, launcher: &mut NodeProcessLauncher) -> Result<Option<NodeProcessScope>> {
         let is_first = !std::mem::replace(&mut self.has_attached, true);
         if is_first {
             NetlinkSocket::open()?.set_link_up(LOOPBACK_INDEX)?;
@@ -182,9 +184,9 @@ impl ExternalNode {
         Ok(self.generation.as_ref().map(|generation| generation.members.clone()))
     }
 
-    fn begin_generation(&mut self, process: ProcessIdentity, limits: &mut NodeLimits) -> Result<()> {
+    fn begin_generation(&mut self, process: ProcessIdentity, limits: &mut ActiveNodeResourceLimits) -> Result<()> {
         let pid = process.pid();
-        let generation = NodeGeneration {
+        let generation = ExternalNodeIncarnation {
             process,
             pidfd: process::open_pidfd(pid)?,
             members: discovery::validate_target(&self.handle, pid)?,
@@ -197,8 +199,8 @@ impl ExternalNode {
 
     fn end_generation(
         &mut self,
-        NodeGeneration { process, connection, stressors, .. }: NodeGeneration,
-        limits: &mut NodeLimits,
+        ExternalNodeIncarnation { process, connection, stressors, .. }: ExternalNodeIncarnation,
+        limits: &mut ActiveNodeResourceLimits,
     ) -> Result<()> {
         for stressor in &stressors {
             stressor.signal(libc::SIGTERM);
@@ -223,7 +225,7 @@ impl ExternalNode {
 
     /// Updates the routes of a running node. `table` has each host's addresses.
     pub fn update_routes(&mut self, table: &[Vec<IpNet>]) -> Result<()> {
-        let Some(NodeGeneration { connection, process, .. }) = &mut self.generation else { return Ok(()) };
+        let Some(ExternalNodeIncarnation { connection, process, .. }) = &mut self.generation else { return Ok(()) };
         let done = self.network.update_routes(connection, process, table, &self.journal);
         if done.is_err() && process.exits_soon() { Ok(()) } else { done }
     }
@@ -235,7 +237,7 @@ impl ExternalNode {
             request,
             NodeAgentRequest::Signal(_)
                 | NodeAgentRequest::SetLimit { value: Some(_), .. }
-                | NodeAgentRequest::Run(NodeJob::FlipBits { .. } | NodeJob::FailSyscalls { .. })
+                | NodeAgentRequest::Run(NodeAgentJob::FlipBits { .. } | NodeAgentJob::FailSyscalls { .. })
         );
         if may_end_it && !self.journal.contains(START_KEY) {
             self.journal_restart(None)?;
@@ -248,14 +250,14 @@ impl ExternalNode {
         }
     }
 
-    pub fn restore_unused_limits(&self, limits: &NodeLimits) -> Result<()> {
+    pub fn restore_unused_limits(&self, limits: &ActiveNodeResourceLimits) -> Result<()> {
         self.resources.restore_unused_limits(limits)
     }
 
     fn journal_restart(&self, stopping: Option<ProcessIdentity>) -> Result<()> {
         let is_wanted = self.handle.can_start() && !self.is_transient;
         if is_wanted {
-            self.journal.write(START_KEY, &UndoAction::Start { handle: self.handle.clone(), stopping })
+            self.journal.write(START_KEY, &ExternalNodeUndoAction::Start { handle: self.handle.clone(), stopping })
         } else {
             Ok(())
         }
@@ -270,9 +272,10 @@ impl ExternalNode {
     ) -> Result<()> {
         let key = format!("command-{firing}");
         let Some(line) = command else { return self.journal.remove(&key) };
-        let shell = ShellCommand { line, directory: self.directory.clone(), variables, user: self.user.clone() };
+        let shell =
+            ExternalNodeShellCommand { line, directory: self.directory.clone(), variables, user: self.user.clone() };
         let network_owner = self.network_owner().and_then(ProcessIdentity::for_pid);
-        self.journal.write(&key, &UndoAction::Command { shell, network_owner })
+        self.journal.write(&key, &ExternalNodeUndoAction::Command { shell, network_owner })
     }
 
     pub fn keep_down(&mut self) {
@@ -281,11 +284,13 @@ impl ExternalNode {
 
     /// Signals the node's processes, through its manager if it is to stay down, and returns how many got the signal.
     pub fn signal(&self, signal: i32) -> Result<usize> {
-        let NodeGeneration { members, process, .. } = self.generation()?;
+        let ExternalNodeIncarnation { members, process, .. } = self.generation()?;
         if matches!(signal, libc::SIGSTOP | libc::SIGKILL) {
             self.journal.write(
                 PAUSE_KEY,
-                &UndoAction::Resume(members.pids().into_iter().filter_map(ProcessIdentity::for_pid).collect()),
+                &ExternalNodeUndoAction::Resume(
+                    members.pids().into_iter().filter_map(ProcessIdentity::for_pid).collect(),
+                ),
             )?;
         }
         if matches!(signal, libc::SIGTERM | libc::SIGKILL) {
@@ -298,7 +303,7 @@ impl ExternalNode {
             _ if !self.is_kept_down || !self.handle.is_managed() => send(),
             (libc::SIGTERM, _) => stop().map(|()| 1),
             // The kill comes first, or systemd would wake the node and let it shut down cleanly.
-            (libc::SIGKILL, ExternalNodeHandle::Unit(_)) => send().and_then(|count| stop().map(|()| count)),
+            (libc::SIGKILL, ExternalNodeLocator::Unit(_)) => send().and_then(|count| stop().map(|()| count)),
             (libc::SIGKILL, _) => {
                 // Freezing makes the node as good as dead at once, however long Docker takes to kill it.
                 let count = processes::freeze(members)?.len();

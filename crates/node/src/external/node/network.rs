@@ -1,17 +1,17 @@
 //! How the experiment's hosts reach an external node: through a gateway if it has a network namespace of its own, and
 //! otherwise through a relay.
 
-use crate::external::gateway::NodeGateway;
-use crate::external::journal::UndoJournal;
+use crate::external::gateway::ExternalNodeGateway;
+use crate::external::journal::ExternalNodeUndoJournal;
 use crate::external::process_identity::ProcessIdentity;
-use crate::external::undo::UndoAction;
-use crate::external::{ExternalNodesConfig, gateway, relay, subprocess};
+use crate::external::undo::ExternalNodeUndoAction;
+use crate::external::{ExternalNodeDiscoveryContext, gateway, relay, subprocess};
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use linux::process;
 use linux::process::Pid;
 use nix::sys::signal::SIGKILL;
-use spec::layout::HostLayout;
+use spec::layout::ExperimentHostList;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -26,21 +26,21 @@ pub struct ExternalNodeNetwork {
     /// The network namespace that faultload was started in.
     pub host_namespace: File,
     host: usize,
-    layout: HostLayout,
+    layout: ExperimentHostList,
     /// The ports that a relay has to forward.
     ports: BTreeSet<u16>,
 }
 
 /// The connection of one life of an external node to the experiment's network. Dropping it disconnects the node.
-pub struct NetworkAttachment {
+pub struct ExternalNodeNetworkAttachment {
     /// The node's network namespace.
     pub network: File,
     pub addresses: Vec<IpNet>,
-    pub gateway: Option<NodeGateway>,
+    pub gateway: Option<ExternalNodeGateway>,
     relay: Option<ProcessIdentity>,
 }
 
-impl Drop for NetworkAttachment {
+impl Drop for ExternalNodeNetworkAttachment {
     fn drop(&mut self) {
         if let Some(relay) = &self.relay {
             relay.signal(libc::SIGTERM);
@@ -49,7 +49,7 @@ impl Drop for NetworkAttachment {
 }
 
 impl ExternalNodeNetwork {
-    pub fn new(config: &ExternalNodesConfig, host: usize) -> Result<Self> {
+    pub fn new(config: &ExternalNodeDiscoveryContext, host: usize) -> Result<Self> {
         let layout = &config.layout;
         Ok(Self {
             is_shared: layout.hosts[host].external.is_some_and(|traits| traits.shares_network),
@@ -61,17 +61,22 @@ impl ExternalNodeNetwork {
     }
 
     /// Attaches the node whose main process is `pid`. Its gateway is made later, when its first routes arrive.
-    pub fn connect(&self, pid: Pid) -> Result<NetworkAttachment> {
+    pub fn connect(&self, pid: Pid) -> Result<ExternalNodeNetworkAttachment> {
         let network = process::open_network_namespace(pid)?;
         if self.is_shared {
             let relay = if self.ports.is_empty() { None } else { self.start_relay(&network)? };
-            return Ok(NetworkAttachment { network, addresses: Vec::new(), gateway: None, relay });
+            return Ok(ExternalNodeNetworkAttachment { network, addresses: Vec::new(), gateway: None, relay });
         }
         ensure!(
             network.metadata()?.ino() != self.host_namespace.metadata()?.ino(),
             "it has started in the host's own network"
         );
-        Ok(NetworkAttachment { addresses: gateway::addresses_in(&network)?, network, gateway: None, relay: None })
+        Ok(ExternalNodeNetworkAttachment {
+            addresses: gateway::addresses_in(&network)?,
+            network,
+            gateway: None,
+            relay: None,
+        })
     }
 
     fn start_relay(&self, network: &File) -> Result<Option<ProcessIdentity>> {
@@ -94,16 +99,23 @@ impl ExternalNodeNetwork {
     /// Updates the routes of the node's gateway, after making it if necessary. `table` has each host's addresses.
     pub fn update_routes(
         &self,
-        attachment: &mut NetworkAttachment,
+        attachment: &mut ExternalNodeNetworkAttachment,
         process: &ProcessIdentity,
         table: &[Vec<IpNet>],
-        journal: &UndoJournal,
+        journal: &ExternalNodeUndoJournal,
     ) -> Result<()> {
         if attachment.gateway.is_none() && !self.is_shared {
             let namespace_inode = attachment.network.metadata()?.ino();
-            journal.write(JOURNAL_KEY, &UndoAction::Disconnect { process: process.clone(), namespace_inode })?;
-            attachment.gateway =
-                Some(NodeGateway::open(&attachment.network, attachment.addresses.clone(), self.host, &self.layout)?);
+            journal.write(
+                JOURNAL_KEY,
+                &ExternalNodeUndoAction::Disconnect { process: process.clone(), namespace_inode },
+            )?;
+            attachment.gateway = Some(ExternalNodeGateway::open(
+                &attachment.network,
+                attachment.addresses.clone(),
+                self.host,
+                &self.layout,
+            )?);
         }
         if let Some(gateway) = &mut attachment.gateway {
             gateway.update_routes(table)?;

@@ -1,13 +1,13 @@
 //! Journals and prepares an external node before a resource limit is put on it, and restores it once no limit is left.
 
-use super::generation::NodeGeneration;
-use crate::external::config::ExternalNodesConfig;
-use crate::external::journal::UndoJournal;
-use crate::external::manager::ExternalNodeHandle;
+use super::generation::ExternalNodeIncarnation;
+use crate::external::config::ExternalNodeDiscoveryContext;
+use crate::external::journal::ExternalNodeUndoJournal;
+use crate::external::manager::ExternalNodeLocator;
 use crate::external::process_identity::{ProcessIdentity, boot_id};
-use crate::external::undo::{CgroupMove, ProcessTunable, UndoAction};
-use crate::host_resources::HostResources;
-use crate::limits::{LimitedResource, NodeLimits};
+use crate::external::undo::{CgroupMoveUndoRecord, ExternalNodeUndoAction, ProcessTunable};
+use crate::host_resources::CgroupAndFuseHandles;
+use crate::limits::{ActiveNodeResourceLimits, LimitedResource};
 use anyhow::{Result, ensure};
 use linux::process::Pid;
 use sandbox::cgroup::{Cgroup, CgroupController, CgroupDir};
@@ -20,11 +20,11 @@ const OPEN_FILES: &str = "open-files";
 pub const JOURNAL_KEYS: [&str; 3] = [CGROUP, OOM_SCORE, OPEN_FILES];
 
 /// Makes sure that each resource limit on an external node can be undone.
-pub struct ExternalNodeLimits {
+pub struct ExternalNodeLimitPreparer {
     controllers: BTreeSet<CgroupController>,
     /// The cgroup that a plain process is moved into while it is limited, since it has none to itself.
     temporary_cgroup: Option<Vec<CgroupDir>>,
-    journal: UndoJournal,
+    journal: ExternalNodeUndoJournal,
 }
 
 /// Returns the property that makes systemd give a unit a cgroup of this controller.
@@ -36,12 +36,12 @@ fn enabling_property(controller: CgroupController) -> &'static str {
     }
 }
 
-impl ExternalNodeLimits {
+impl ExternalNodeLimitPreparer {
     pub fn new(
-        config: &ExternalNodesConfig,
+        config: &ExternalNodeDiscoveryContext,
         host: usize,
-        resources: &HostResources,
-        journal: UndoJournal,
+        resources: &CgroupAndFuseHandles,
+        journal: ExternalNodeUndoJournal,
     ) -> Result<Self> {
         let controllers = config.needs[&host].controllers.clone();
         let is_managed = config.groups[&config.layout.hosts[host].group].is_managed();
@@ -56,7 +56,7 @@ impl ExternalNodeLimits {
     }
 
     /// Opens the cgroup that limits are set on. Returns `None` if no fault needs one.
-    pub fn open_cgroup(&self, handle: &ExternalNodeHandle, pid: Pid) -> Result<Option<Cgroup>> {
+    pub fn open_cgroup(&self, handle: &ExternalNodeLocator, pid: Pid) -> Result<Option<Cgroup>> {
         let borrow = || {
             let dirs = self.controllers.iter().map(|&controller| handle.cgroup_dir(pid, controller));
             Cgroup::borrow(&dirs.collect::<Result<Vec<_>>>()?)
@@ -65,7 +65,7 @@ impl ExternalNodeLimits {
             _ if self.controllers.is_empty() => Ok(None),
             (Some(dirs), _) => Cgroup::open(dirs).map(Some),
             // Enabling a controller would change how the unit's neighbours are treated, so that is left to the user.
-            (None, ExternalNodeHandle::Unit(name)) => borrow().map(Some).map_err(|error| {
+            (None, ExternalNodeLocator::Unit(name)) => borrow().map(Some).map_err(|error| {
                 let settings = Vec::from_iter(self.controllers.iter().copied().map(enabling_property)).join(" ");
                 anyhow::anyhow!("{error}; run: systemctl set-property --runtime {name} {settings}")
             }),
@@ -74,14 +74,14 @@ impl ExternalNodeLimits {
     }
 
     /// Journals what a limit on `resource` will change, and moves the node into its temporary cgroup if it needs one.
-    pub fn prepare(&self, resource: LimitedResource, generation: &NodeGeneration) -> Result<()> {
+    pub fn prepare(&self, resource: LimitedResource, generation: &ExternalNodeIncarnation) -> Result<()> {
         let journal_tunable = |key, tunable: ProcessTunable| {
             let values = generation
                 .members
                 .pids()
                 .into_iter()
                 .filter_map(|pid| ProcessIdentity::for_pid(pid).zip(tunable.read(pid)));
-            self.journal.write(key, &UndoAction::RestoreTunable { tunable, values: values.collect() })
+            self.journal.write(key, &ExternalNodeUndoAction::RestoreTunable { tunable, values: values.collect() })
         };
         if resource == LimitedResource::OpenFiles && !self.journal.contains(OPEN_FILES) {
             journal_tunable(OPEN_FILES, ProcessTunable::OpenFiles)?;
@@ -95,16 +95,17 @@ impl ExternalNodeLimits {
         match generation.cgroup.as_ref().filter(|_| is_new) {
             None => Ok(()),
             Some(cgroup) if self.temporary_cgroup.is_some() => self.move_into_cgroup(cgroup, generation),
-            Some(cgroup) => self
-                .journal
-                .write(CGROUP, &UndoAction::RestoreLimits { boot: boot_id(), settings: cgroup.save_limits() }),
+            Some(cgroup) => self.journal.write(
+                CGROUP,
+                &ExternalNodeUndoAction::RestoreLimits { boot: boot_id(), settings: cgroup.save_limits() },
+            ),
         }
     }
 
     fn move_into_cgroup(
         &self,
         cgroup: &Cgroup,
-        NodeGeneration { members, process, .. }: &NodeGeneration,
+        ExternalNodeIncarnation { members, process, .. }: &ExternalNodeIncarnation,
     ) -> Result<()> {
         let way_back = |dir: &CgroupDir| {
             let origin = CgroupDir::for_process(process.pid(), dir.controller())?;
@@ -112,10 +113,10 @@ impl ExternalNodeLimits {
                 CgroupDir::for_process(pid, dir.controller()).is_ok_and(|other| other.path() != origin.path())
             };
             ensure!(!members.pids().iter().any(is_elsewhere), "its processes are in several cgroups");
-            Ok(CgroupMove { from: dir.path().into(), to: origin.path().into() })
+            Ok(CgroupMoveUndoRecord { from: dir.path().into(), to: origin.path().into() })
         };
         let groups = cgroup.dirs().map(way_back).collect::<Result<_>>()?;
-        self.journal.write(CGROUP, &UndoAction::MoveBack { boot: boot_id(), groups })?;
+        self.journal.write(CGROUP, &ExternalNodeUndoAction::MoveBack { boot: boot_id(), groups })?;
         // The main process is moved before its children are listed, so that none is forked outside meanwhile.
         cgroup.add(process.pid())?;
         let add = |pid| cgroup.add(pid).or_else(|error| ProcessIdentity::for_pid(pid).map_or(Ok(()), |_| Err(error)));
@@ -125,9 +126,9 @@ impl ExternalNodeLimits {
     /// Puts the limits that are in force on a node that has started again.
     pub fn reapply_limits(
         &self,
-        handle: &ExternalNodeHandle,
-        generation: &NodeGeneration,
-        limits: &mut NodeLimits,
+        handle: &ExternalNodeLocator,
+        generation: &ExternalNodeIncarnation,
+        limits: &mut ActiveNodeResourceLimits,
     ) -> Result<()> {
         let all = CgroupController::ALL.map(LimitedResource::Cgroup).into_iter().chain([LimitedResource::OpenFiles]);
         for resource in all.filter(|&resource| limits.has_any(|limited| limited == resource)) {
@@ -137,7 +138,7 @@ impl ExternalNodeLimits {
     }
 
     /// Carries out the journal entries that no limit in force needs any longer.
-    pub fn restore_unused_limits(&self, limits: &NodeLimits) -> Result<()> {
+    pub fn restore_unused_limits(&self, limits: &ActiveNodeResourceLimits) -> Result<()> {
         let needs = [
             (CGROUP, limits.has_any(|limited| matches!(limited, LimitedResource::Cgroup(_)))),
             (OOM_SCORE, limits.has_any(|limited| limited == LimitedResource::Cgroup(CgroupController::Memory))),

@@ -8,7 +8,7 @@
 
 use crate::worker::protocol::GoldenProfile;
 use std::time::{Duration, Instant};
-use tracer::run::ExactRun;
+use tracer::run::ExactModeRun;
 
 /// The number of instructions after a fault for which a run does not go native, so that the latency of a crash is
 /// measured. Nearly all crashes happen within this window.
@@ -47,7 +47,7 @@ pub struct HangBudget {
 
 /// The CPU time within which a run that finishes natively is known to have kept its instruction budget.
 #[derive(Clone, Copy)]
-pub struct NativeCpuAllowance {
+pub struct NativeRunCpuTimeAllowance {
     /// The allowance for a run that ends in any way.
     pub any_termination: Duration,
     /// The allowance for a run that ends as the golden run does, and so has also had the rest of that run's work to do.
@@ -77,7 +77,7 @@ impl HangBudget {
     }
 
     /// Sets the limits on stops and time in a run whose fault is about to be injected.
-    pub fn apply_to(&self, run: &mut ExactRun) {
+    pub fn apply_to(&self, run: &mut ExactModeRun) {
         run.max_stops = self.stops;
         run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
@@ -85,7 +85,7 @@ impl HangBudget {
 
     /// Returns the allowance for a run that goes native after `executed` instructions, or `None` if `--timeout`
     /// replaces the instruction budget.
-    pub fn native_allowance(&self, executed: u64) -> Option<NativeCpuAllowance> {
+    pub fn native_allowance(&self, executed: u64) -> Option<NativeRunCpuTimeAllowance> {
         if self.timeout.is_some() {
             return None;
         }
@@ -94,7 +94,7 @@ impl HangBudget {
         let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);
         let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
         let any_termination = min_time_to_exhaust(executed);
-        Some(NativeCpuAllowance {
+        Some(NativeRunCpuTimeAllowance {
             any_termination,
             golden_termination: any_termination.max(golden_work + min_time_to_exhaust(self.golden_instructions)),
         })

@@ -10,12 +10,12 @@
 
 use super::memory_budget::{CheckpointMemoryBudget, PROGRESS_STEPS};
 use super::sync_points;
-use super::sync_points::{BranchCounts, SyncPointIndex};
+use super::sync_points::{BranchCounts, GoldenComparisonVisitMap};
 use anyhow::Result;
 use std::fs;
 use tracer::kernel::SyscallFootprint;
-use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination, UnforkableError};
-use translator::{AccessedWordSet, StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, ProgramTermination, UnforkableError};
+use translator::{AccessedWordSet, Translator, TranslatorStopCondition};
 
 const MAX_SEGMENTS: u64 = 64;
 /// The shortest segment, in instructions. Skipping fewer would cost more than executing them.
@@ -30,7 +30,7 @@ pub struct CheckpointIndex {
     pub segment_length: u64,
     pub segments: Vec<GoldenRunSegment>,
     pub calls: Vec<GoldenSyscall>,
-    pub sync_points: SyncPointIndex,
+    pub sync_points: GoldenComparisonVisitMap,
 }
 
 /// A span of the golden run's instructions, with the checkpoint at its start and the memory that it accesses.
@@ -41,7 +41,7 @@ pub struct GoldenRunSegment {
     pub first_call: usize,
     /// A stopped process in the state at the segment's start. The first segment has none, and neither has one at which
     /// the process cannot be forked or would take too much memory.
-    pub checkpoint: Option<ExactRun>,
+    pub checkpoint: Option<ExactModeRun>,
     /// The words of memory that the segment reads or writes.
     pub touched: AccessedWordSet,
 }
@@ -56,7 +56,7 @@ pub struct GoldenSyscall {
 }
 
 /// Whether the run may have `/proc/PID/mem` open, through which a system call can access any memory.
-fn has_own_memory_open(run: &ExactRun) -> Result<bool> {
+fn has_own_memory_open(run: &ExactModeRun) -> Result<bool> {
     let mut open = fs::read_dir(format!("/proc/{}/fd", run.tracee.pid()))?.flatten();
     Ok(open.any(|entry| fs::read_link(entry.path()).is_ok_and(|name| name.ends_with("mem"))))
 }
@@ -72,7 +72,7 @@ impl CheckpointIndex {
     pub fn build(
         launcher: &ProgramLauncher,
         translator: &mut Translator,
-        golden_termination: Termination,
+        golden_termination: ProgramTermination,
         golden_instructions: u64,
         memory_budget: CheckpointMemoryBudget,
     ) -> Result<Option<Self>> {
@@ -89,8 +89,11 @@ impl CheckpointIndex {
         {
             return Ok(None);
         }
-        checkpoints.sync_points =
-            SyncPointIndex::record(&mut launcher.start(translator, None)?, translator, sync_points::choose(&branches))?;
+        checkpoints.sync_points = GoldenComparisonVisitMap::record(
+            &mut launcher.start(translator, None)?,
+            translator,
+            sync_points::choose(&branches),
+        )?;
         Ok(Some(checkpoints))
     }
 
@@ -102,7 +105,7 @@ impl CheckpointIndex {
         translator: &mut Translator,
         branches: &mut Vec<BranchCounts>,
         mut memory_budget: CheckpointMemoryBudget,
-    ) -> Result<Option<(Termination, u64)>> {
+    ) -> Result<Option<(ProgramTermination, u64)>> {
         let mut run = launcher.start(translator, None)?;
         let length = self.segment_length;
         let mut next_checkpoint = None;
@@ -115,9 +118,12 @@ impl CheckpointIndex {
             let progress = loop {
                 match run.advance(
                     translator,
-                    StopCondition { before_syscall: true, ..StopCondition::instructions(start + length) },
+                    TranslatorStopCondition {
+                        before_syscall: true,
+                        ..TranslatorStopCondition::instructions(start + length)
+                    },
                 )? {
-                    AdvanceOutcome::BeforeSyscall => {}
+                    ExactRunStopReason::BeforeSyscall => {}
                     other => break other,
                 }
                 let footprint = SyscallFootprint::for_next_syscall(&run.tracee);
@@ -126,7 +132,7 @@ impl CheckpointIndex {
                 self.calls.push(GoldenSyscall { instructions: run.instructions(), digest });
                 footprints_known &= digest.is_some();
                 memory.extend(footprint.unwrap_or_default().memory);
-                if let ending @ AdvanceOutcome::Ended(_) = run.step_over(translator)? {
+                if let ending @ ExactRunStopReason::Ended(_) = run.step_over(translator)? {
                     break ending;
                 }
                 let result = run.tracee.registers.rax;
@@ -150,7 +156,7 @@ impl CheckpointIndex {
                 touched.add_all();
             }
             self.segments.push(GoldenRunSegment { start, first_call, checkpoint: next_checkpoint.take(), touched });
-            if let AdvanceOutcome::Ended(termination) = progress {
+            if let ExactRunStopReason::Ended(termination) = progress {
                 return Ok(Some((termination, run.instructions())));
             }
             let progress_steps = PROGRESS_STEPS * run.instructions() / self.instructions + 1;

@@ -19,8 +19,8 @@ use std::io;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use tracer::run::{AdvanceOutcome, ExactRun, Termination};
-use translator::{StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
+use translator::{Translator, TranslatorStopCondition};
 
 type GdbStopReason = SingleThreadStopReason<u64>;
 
@@ -33,7 +33,7 @@ const INTERRUPT_POLL_INSTRUCTIONS: u64 = 50_000_000;
 /// A faulted run that gdb controls through its remote serial protocol.
 struct GdbServerSession<'a> {
     translator: &'a mut Translator,
-    run: ExactRun,
+    run: ExactModeRun,
     stepping: bool,
     /// A stop that injecting the fault caused before gdb connected. It is reported when gdb first continues.
     first_stop: Option<GdbStopReason>,
@@ -60,7 +60,7 @@ pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Re
     };
     // Running for no instructions applies the part of the fault that precedes the next instruction.
     session.first_stop = session.run_for(0)?;
-    match GdbStub::new(GdbConnection { socket: listener.accept()?.0, unsent: Vec::new(), peeked: None })
+    match GdbStub::new(GdbStubSocket { socket: listener.accept()?.0, unsent: Vec::new(), peeked: None })
         .run_blocking::<GdbServerSession>(&mut session)
     {
         Err(error) if error.is_target_error() => {
@@ -88,21 +88,25 @@ impl GdbServerSession<'_> {
         if let Some(reason) = self.first_stop.take().or(self.fatal_signal.map(GdbStopReason::Terminated)) {
             return Ok(Some(reason));
         }
-        let until = StopCondition::instructions(self.run.instructions() + instructions);
-        let AdvanceOutcome::Ended(termination) = self.run.advance(self.translator, until)? else {
+        let until = TranslatorStopCondition::instructions(self.run.instructions() + instructions);
+        let ExactRunStopReason::Ended(termination) = self.run.advance(self.translator, until)? else {
             return Ok(self.stepping.then_some(GdbStopReason::DoneStep));
         };
         let rip = &mut self.run.tracee.registers.rip;
         Ok(Some(match termination {
-            Termination::Signal { number: libc::SIGTRAP, .. }
+            ProgramTermination::Signal { number: libc::SIGTRAP, .. }
                 if self.breakpoints.contains_key(&rip.wrapping_sub(1)) =>
             {
                 *rip -= 1;
                 GdbStopReason::SwBreak(())
             }
-            Termination::Exit(status) => GdbStopReason::Exited(status),
-            Termination::Signal { number, .. } => GdbStopReason::Signal(*self.fatal_signal.insert(gdb_signal(number))),
-            Termination::Hang(_) | Termination::Unsupported(_) => GdbStopReason::Terminated(Signal::SIGKILL),
+            ProgramTermination::Exit(status) => GdbStopReason::Exited(status),
+            ProgramTermination::Signal { number, .. } => {
+                GdbStopReason::Signal(*self.fatal_signal.insert(gdb_signal(number)))
+            }
+            ProgramTermination::Hang(_) | ProgramTermination::Unsupported(_) => {
+                GdbStopReason::Terminated(Signal::SIGKILL)
+            }
         }))
     }
 
@@ -117,13 +121,13 @@ impl GdbServerSession<'_> {
 }
 
 /// The socket to gdb. It replaces gdbstub's own Unix socket connection, which cannot peek, as Ctrl-C requires.
-struct GdbConnection {
+struct GdbStubSocket {
     socket: UnixStream,
     unsent: Vec<u8>,
     peeked: Option<u8>,
 }
 
-impl gdbstub::conn::Connection for GdbConnection {
+impl gdbstub::conn::Connection for GdbStubSocket {
     type Error = io::Error;
 
     fn write(&mut self, byte: u8) -> io::Result<()> {
@@ -136,7 +140,7 @@ impl gdbstub::conn::Connection for GdbConnection {
     }
 }
 
-impl ConnectionExt for GdbConnection {
+impl ConnectionExt for GdbStubSocket {
     fn read(&mut self) -> io::Result<u8> {
         if let Some(byte) = self.peeked.take() {
             return Ok(byte);
@@ -160,12 +164,12 @@ impl ConnectionExt for GdbConnection {
 
 impl BlockingEventLoop for GdbServerSession<'_> {
     type Target = Self;
-    type Connection = GdbConnection;
+    type Connection = GdbStubSocket;
     type StopReason = GdbStopReason;
 
     fn wait_for_stop_reason(
         session: &mut Self,
-        connection: &mut GdbConnection,
+        connection: &mut GdbStubSocket,
     ) -> Result<Event<GdbStopReason>, WaitForStopReasonError<Error, io::Error>> {
         loop {
             let instructions = if session.stepping { 1 } else { INTERRUPT_POLL_INSTRUCTIONS };

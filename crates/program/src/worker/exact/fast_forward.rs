@@ -13,8 +13,8 @@
 use super::checkpoints::CheckpointIndex;
 use anyhow::Result;
 use tracer::kernel::SyscallFootprint;
-use tracer::run::{AdvanceOutcome, ExactRun, MemoryDiff, Termination};
-use translator::{DecodedInstruction, StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason, MemoryDiff, ProgramTermination};
+use translator::{DecodedX86Instruction, Translator, TranslatorStopCondition};
 
 /// The most consecutive segments that a run executes without a jump before fast-forwarding is given up.
 const MAX_WAIT_SEGMENTS: usize = 16;
@@ -28,11 +28,11 @@ const EXPLORATION_PERIOD: u64 = 16;
 const SYNC_REACH_SEGMENTS: u64 = 8;
 
 /// The state in which fast-forwarding leaves a faulted run.
-pub enum FastForwardResult {
+pub enum FaultedRunFastForwardResult {
     /// Nothing that the fault changed is accessed again, so the run would end as the golden run does.
     Converged,
     /// The run has terminated.
-    Ended(Termination),
+    Ended(ProgramTermination),
     /// The golden run cannot predict the rest, so the run has to be executed from where it is.
     Diverged,
 }
@@ -71,7 +71,7 @@ impl FastForwardStats {
 }
 
 /// The position of a faulted run relative to the golden run, while the run is being fast-forwarded.
-pub struct FastForward<'a> {
+pub struct FastForwardCursor<'a> {
     checkpoints: &'a mut CheckpointIndex,
     stats: &'a mut FastForwardStats,
     /// The index of the segment in which the run was last forked from a fault-free process.
@@ -83,13 +83,13 @@ pub struct FastForward<'a> {
 }
 
 /// The result of executing a faulted run towards the start of the next segment.
-enum LockstepProgress {
+enum FastForwardProgress {
     /// The run has reached the point that probably corresponds to the start of this segment.
     AtSegment(usize),
-    Finished(FastForwardResult),
+    Finished(FaultedRunFastForwardResult),
 }
 
-impl<'a> FastForward<'a> {
+impl<'a> FastForwardCursor<'a> {
     /// Starts to follow a run that was forked after `forked_at` instructions, and has made no system call since.
     pub fn new(checkpoints: &'a mut CheckpointIndex, stats: &'a mut FastForwardStats, forked_at: u64) -> Self {
         let origin_segment = checkpoints.segment_at(forked_at);
@@ -101,10 +101,10 @@ impl<'a> FastForward<'a> {
     /// this instruction, if it is known to differ in nothing else.
     pub fn run(
         &mut self,
-        run: &mut ExactRun,
+        run: &mut ExactModeRun,
         translator: &mut Translator,
         mut diff: Option<MemoryDiff>,
-    ) -> Result<FastForwardResult> {
+    ) -> Result<FaultedRunFastForwardResult> {
         let mut at = self.checkpoints.segment_at(run.instructions());
         let mut waited = 0;
         let wait_limit = self.stats.next_wait_limit();
@@ -113,7 +113,7 @@ impl<'a> FastForward<'a> {
                 let Some(touching) = self.checkpoints.first_segment_touching(at, &words) else {
                     self.stats.saved[waited] += (self.checkpoints.segments.len() - at) as u64;
                     run.fast_forwarded |= !words.is_empty();
-                    return Ok(FastForwardResult::Converged);
+                    return Ok(FaultedRunFastForwardResult::Converged);
                 };
                 // A jump costs about as much as executing a segment, so it must land at least two segments ahead.
                 let ahead = self.checkpoints.segments.iter_mut().enumerate().take(touching + 1).skip(at + 2);
@@ -128,20 +128,24 @@ impl<'a> FastForward<'a> {
                 }
             }
             if waited == wait_limit {
-                return Ok(FastForwardResult::Diverged);
+                return Ok(FaultedRunFastForwardResult::Diverged);
             }
             waited += 1;
             self.stats.executed[waited] += 1;
             match self.run_to_next_segment(run, translator)? {
-                LockstepProgress::AtSegment(segment) => at = segment,
-                LockstepProgress::Finished(result) => return Ok(result),
+                FastForwardProgress::AtSegment(segment) => at = segment,
+                FastForwardProgress::Finished(result) => return Ok(result),
             }
             diff = self.diff_against_checkpoint(run, at)?;
         }
     }
 
     /// Executes the run to the start of the next segment, as long as it makes the golden run's system calls.
-    fn run_to_next_segment(&mut self, run: &mut ExactRun, translator: &mut Translator) -> Result<LockstepProgress> {
+    fn run_to_next_segment(
+        &mut self,
+        run: &mut ExactModeRun,
+        translator: &mut Translator,
+    ) -> Result<FastForwardProgress> {
         let checkpoints = &*self.checkpoints;
         let mut sync_points = 0;
         let reach = SYNC_REACH_SEGMENTS * checkpoints.segment_length;
@@ -156,15 +160,19 @@ impl<'a> FastForward<'a> {
             };
             match run.advance(
                 translator,
-                StopCondition { before_syscall: true, before_sync_point: true, ..StopCondition::instructions(end) },
+                TranslatorStopCondition {
+                    before_syscall: true,
+                    before_sync_point: true,
+                    ..TranslatorStopCondition::instructions(end)
+                },
             )? {
-                AdvanceOutcome::Ended(termination) => {
-                    return Ok(LockstepProgress::Finished(FastForwardResult::Ended(termination)));
+                ExactRunStopReason::Ended(termination) => {
+                    return Ok(FastForwardProgress::Finished(FaultedRunFastForwardResult::Ended(termination)));
                 }
-                AdvanceOutcome::Reached => return Ok(LockstepProgress::AtSegment(next)),
-                AdvanceOutcome::BeforeSyscall => {}
+                ExactRunStopReason::Reached => return Ok(FastForwardProgress::AtSegment(next)),
+                ExactRunStopReason::BeforeSyscall => {}
             }
-            let golden_position = if DecodedInstruction::decode_next(&run.tracee)?.is_system_call() {
+            let golden_position = if DecodedX86Instruction::decode_next(&run.tracee)?.is_system_call() {
                 let digest = SyscallFootprint::for_next_syscall(&run.tracee).map(|footprint| footprint.digest);
                 let Some(golden) =
                     checkpoints.calls.get(self.next_call).filter(|call| digest.is_some() && call.digest == digest)
@@ -184,16 +192,16 @@ impl<'a> FastForward<'a> {
             if let Some(position) = golden_position {
                 self.lag = run.instructions().wrapping_sub(position) as i64;
             }
-            if let AdvanceOutcome::Ended(termination) = run.step_over(translator)? {
-                return Ok(LockstepProgress::Finished(FastForwardResult::Ended(termination)));
+            if let ExactRunStopReason::Ended(termination) = run.step_over(translator)? {
+                return Ok(FastForwardProgress::Finished(FaultedRunFastForwardResult::Ended(termination)));
             }
         }
-        Ok(LockstepProgress::Finished(FastForwardResult::Diverged))
+        Ok(FastForwardProgress::Finished(FaultedRunFastForwardResult::Diverged))
     }
 
     /// Returns the words in which the run differs from the checkpoint of `segment`. Returns `None` if there is no
     /// checkpoint, or if the two differ in more than a few words of memory.
-    fn diff_against_checkpoint(&self, run: &ExactRun, segment: usize) -> Result<Option<MemoryDiff>> {
+    fn diff_against_checkpoint(&self, run: &ExactModeRun, segment: usize) -> Result<Option<MemoryDiff>> {
         let since = &self.checkpoints.segments[self.origin_segment..segment];
         let here = &self.checkpoints.segments[segment];
         let Some(golden) = here.checkpoint.as_ref().filter(|_| self.next_call == here.first_call) else {

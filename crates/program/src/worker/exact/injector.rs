@@ -16,21 +16,26 @@
 
 use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
-use super::fast_forward::{FastForward, FastForwardResult, FastForwardStats};
+use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
 use crate::outcome::RunStateAfterFault;
 use crate::plan::InjectionRequest;
-use crate::worker::context::WorkerContext;
-use crate::worker::protocol::InjectionReport;
+use crate::worker::context::ProgramWorkerContext;
+use crate::worker::protocol::WorkerInjectionResult;
 use crate::worker::row;
 use anyhow::Result;
 use linux::maps::MemoryMapping;
 use linux::{maps, process};
-use models::{FaultAction, FaultLabel, FaultModel, FaultSequence, PlannedFault, SeededRng, TargetThread};
-use results::{ExecutionRoute, InjectionOutcome};
+use models::{
+    FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault, ProgramFaultAction,
+    ProgramFaultModel, SeededRng,
+};
+use results::{FaultedRunStrategy, InjectionOutcome};
 use tracer::backtrace::{Backtracer, CodeLocation};
-use tracer::run::{AdvanceOutcome, ExactRun, HangReason, RunFiles, Termination, UnforkableError};
-use translator::{StopCondition, Translator};
+use tracer::run::{
+    ExactModeRun, ExactRunStopReason, HangReason, ProgramTermination, SandboxedRunFiles, UnforkableError,
+};
+use translator::{Translator, TranslatorStopCondition};
 
 /// The cost of building a checkpoint index is about this many golden runs, plus [`INDEX_COST_INSTRUCTIONS`].
 const INDEX_COST_GOLDEN_RUNS: u64 = 6;
@@ -43,7 +48,7 @@ const LARGE_CAMPAIGN_FAULTS: u64 = 500;
 /// The engine that injects faults at exact instruction counts, and reuses a template run and checkpoints between
 /// faults.
 pub struct ExactModeInjector {
-    pub context: WorkerContext,
+    pub context: ProgramWorkerContext,
     /// One translator for each model, since each model counts its own fault sites.
     pub translators: Vec<Translator>,
     pub budget: HangBudget,
@@ -51,7 +56,7 @@ pub struct ExactModeInjector {
     /// network.
     pub binds_address: bool,
     /// The template run, if the previous fault has left one.
-    template: Option<TemplateRun>,
+    template: Option<ForkTemplateRun>,
     /// The checkpoint index of each model. An index is built once the runs have executed as many instructions without
     /// it as it costs, so a small campaign has none.
     checkpoint_indexes: Vec<CheckpointIndexState>,
@@ -60,8 +65,8 @@ pub struct ExactModeInjector {
 }
 
 /// A fault-free run that is stopped at the latest injection point, and is forked for each fault.
-struct TemplateRun {
-    run: ExactRun,
+struct ForkTemplateRun {
+    run: ExactModeRun,
     /// The index of the model under whose translator the run executes.
     model: usize,
     /// The injection point at which the run is stopped, as [`InjectionRequest::moment`] counts it.
@@ -78,31 +83,31 @@ enum CheckpointIndexState {
 }
 
 /// A fault whose action has been chosen in a run that is stopped at its injection point.
-pub struct ResolvedFault<'a> {
+pub struct ReadyToInjectFault<'a> {
     request: &'a InjectionRequest,
-    action: FaultAction,
+    action: ProgramFaultAction,
     /// The generator that chooses the run's later faults, for `--per-run`.
     rng: SeededRng,
     mappings: Vec<MemoryMapping>,
     /// The part of the report that is known before the fault is injected.
-    report: InjectionReport,
+    report: WorkerInjectionResult,
 }
 
 /// The way in which the execution of a faulted run finished, before its outputs are judged.
-enum FaultedRunResult {
+enum FaultedExecutionEnd {
     /// The fault changed nothing, or the run ended before the fault could act.
     NotInjected,
     /// The rest of the run would be the same as the golden run's, so it was not executed.
     Converged,
     /// The run terminated. Holds the number of instructions since the fault, if all of them were counted.
-    Ended(Termination, Option<u64>),
+    Ended(ProgramTermination, Option<u64>),
     /// The run took so long natively that only the translator can tell whether it kept its hang budget.
     Undecided,
 }
 
 impl ExactModeInjector {
     pub fn new(
-        context: WorkerContext,
+        context: ProgramWorkerContext,
         translators: Vec<Translator>,
         budget: HangBudget,
         is_deterministic: bool,
@@ -149,7 +154,7 @@ impl ExactModeInjector {
     }
 
     /// Injects a fault into a fork of the template run, with every shortcut.
-    pub fn inject_by_fork(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+    pub fn inject_by_fork(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         self.build_checkpoints_if_due(request.model)?;
         let (mut template, resolved) = match self.advance_to_fault(request)? {
             Ok(found) => found,
@@ -159,7 +164,8 @@ impl ExactModeInjector {
             match self.inject_into_fork(&mut template, &resolved) {
                 Err(error) if error.is::<UnforkableError>() => {}
                 report => {
-                    self.template = Some(TemplateRun { run: template, model: request.model, moment: request.moment });
+                    self.template =
+                        Some(ForkTemplateRun { run: template, model: request.model, moment: request.moment });
                     return report;
                 }
             }
@@ -168,16 +174,16 @@ impl ExactModeInjector {
         // its mappings.
         let at_fault = template.files.copy(true)?;
         match self.run_natively(&mut template, &resolved, None)? {
-            FaultedRunResult::Undecided => {
+            FaultedExecutionEnd::Undecided => {
                 drop(template);
                 self.inject_in_fresh_run(request)
             }
-            result => self.build_report(&resolved, result, template, &at_fault, ExecutionRoute::Plain),
+            result => self.build_report(&resolved, result, template, &at_fault, FaultedRunStrategy::Plain),
         }
     }
 
     /// Injects a fault by the plain route: in a new run, all of which executes under the translator.
-    pub fn inject_in_fresh_run(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+    pub fn inject_in_fresh_run(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         self.template = None;
         let (mut run, resolved) = match self.advance_to_fault(request)? {
             Ok(found) => found,
@@ -185,7 +191,7 @@ impl ExactModeInjector {
         };
         let at_fault = run.files.copy(true)?;
         let result = self.run_translated(&mut run, &resolved)?;
-        self.build_report(&resolved, result, run, &at_fault, ExecutionRoute::Plain)
+        self.build_report(&resolved, result, run, &at_fault, FaultedRunStrategy::Plain)
     }
 
     /// Advances the template run, or a new run, to a fault's injection point, and chooses the fault's action there. If
@@ -193,7 +199,7 @@ impl ExactModeInjector {
     pub fn advance_to_fault<'a>(
         &mut self,
         request: &'a InjectionRequest,
-    ) -> Result<Result<(ExactRun, ResolvedFault<'a>), Box<InjectionReport>>> {
+    ) -> Result<Result<(ExactModeRun, ReadyToInjectFault<'a>), Box<WorkerInjectionResult>>> {
         let context = &self.context;
         let translator = &mut self.translators[request.model];
         let reusable = self
@@ -204,27 +210,31 @@ impl ExactModeInjector {
             Some(template) => template.run,
             None => context.launcher.start(translator, None)?,
         };
-        let missed =
-            |why: &str| context.blank_report(request, FaultLabel { fault: why.into(), ..FaultLabel::default() });
-        let until = if request.fault.is_some() {
-            StopCondition::instructions(request.moment)
-        } else {
-            StopCondition::site(request.moment)
+        let missed = |why: &str| {
+            context.blank_report(
+                request,
+                FaultDescriptionColumns { fault: why.into(), ..FaultDescriptionColumns::default() },
+            )
         };
-        if run.advance(translator, until)? != AdvanceOutcome::Reached {
+        let until = if request.fault.is_some() {
+            TranslatorStopCondition::instructions(request.moment)
+        } else {
+            TranslatorStopCondition::site(request.moment)
+        };
+        if run.advance(translator, until)? != ExactRunStopReason::Reached {
             return Ok(Err(missed("the run ended before the fault's moment").into()));
         }
         let mappings = maps::read(run.tracee.pid())?;
         let mut rng = SeededRng::for_location(context.model_context.spec.seed, request.id);
-        let target = TargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
+        let target = FaultTargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
         let planned = match (&context.models[request.model], &request.fault) {
-            (FaultModel::Random(model), _) => model.choose_fault(&target, &mut rng)?,
+            (ProgramFaultModel::Random(model), _) => model.choose_fault(&target, &mut rng)?,
             (model, Some(listed)) => {
                 let mut label = listed.row_label();
-                if let FaultModel::Enumerated(model) = model {
+                if let ProgramFaultModel::Enumerated(model) = model {
                     label.details = model.details(listed, &target)?;
                 }
-                Some(PlannedFault { label, action: listed.action.clone() })
+                Some(PlannedProgramFault { label, action: listed.action.clone() })
             }
             (_, None) => None,
         };
@@ -238,42 +248,54 @@ impl ExactModeInjector {
             None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
         };
         let Some(action) = action else {
-            self.template = Some(TemplateRun { run, model: request.model, moment: request.moment });
+            self.template = Some(ForkTemplateRun { run, model: request.model, moment: request.moment });
             return Ok(Err(report.into()));
         };
-        Ok(Ok((run, ResolvedFault { request, action, rng, mappings, report })))
+        Ok(Ok((run, ReadyToInjectFault { request, action, rng, mappings, report })))
     }
 
-    fn inject_into_fork(&mut self, template: &mut ExactRun, resolved: &ResolvedFault) -> Result<InjectionReport> {
+    fn inject_into_fork(
+        &mut self,
+        template: &mut ExactModeRun,
+        resolved: &ReadyToInjectFault,
+    ) -> Result<WorkerInjectionResult> {
         let mut run = template.fork()?;
         let mut result = self.run_natively(&mut run, resolved, Some(template))?;
         let route = match result {
-            FaultedRunResult::Converged | FaultedRunResult::Ended(..) if run.fast_forwarded => ExecutionRoute::Leapt,
-            FaultedRunResult::Converged => ExecutionRoute::Converged,
-            FaultedRunResult::Ended(_, None) => ExecutionRoute::Native,
-            FaultedRunResult::Ended(..) | FaultedRunResult::NotInjected => ExecutionRoute::Early,
-            FaultedRunResult::Undecided => {
+            FaultedExecutionEnd::Converged | FaultedExecutionEnd::Ended(..) if run.fast_forwarded => {
+                FaultedRunStrategy::Leapt
+            }
+            FaultedExecutionEnd::Converged => FaultedRunStrategy::Converged,
+            FaultedExecutionEnd::Ended(_, None) => FaultedRunStrategy::Native,
+            FaultedExecutionEnd::Ended(..) | FaultedExecutionEnd::NotInjected => FaultedRunStrategy::Early,
+            FaultedExecutionEnd::Undecided => {
                 drop(run);
                 run = template.fork()?;
                 result = self.run_translated(&mut run, resolved)?;
-                ExecutionRoute::Rerun
+                FaultedRunStrategy::Rerun
             }
         };
         self.build_report(resolved, result, run, &template.files, route)
     }
 
     /// Installs the fault's hook, which triggers as soon as the run continues.
-    pub fn arm(&self, run: &mut ExactRun, ResolvedFault { request, action, rng, .. }: &ResolvedFault) -> Result<()> {
+    pub fn arm(
+        &self,
+        run: &mut ExactModeRun,
+        ReadyToInjectFault { request, action, rng, .. }: &ReadyToInjectFault,
+    ) -> Result<()> {
         let spec = self.context.model_context.spec.clone();
         let first = action.instantiate(&spec, self.budget.golden_instructions)?;
         run.arm(match self.context.models[request.model].clone() {
-            FaultModel::Random(model) if !request.later_moments.is_empty() => Box::new(FaultSequence {
-                current: Some(first),
-                remaining_sites: request.later_moments.clone().into(),
-                model,
-                rng: rng.clone(),
-                spec,
-            }),
+            ProgramFaultModel::Random(model) if !request.later_moments.is_empty() => {
+                Box::new(MultiFaultInjectionHook {
+                    current: Some(first),
+                    remaining_sites: request.later_moments.clone().into(),
+                    model,
+                    rng: rng.clone(),
+                    spec,
+                })
+            }
             _ => first,
         });
         Ok(())
@@ -281,41 +303,45 @@ impl ExactModeInjector {
 
     /// Arms the fault, starts the hang budget, and executes the run while the fault is active. Returns the run's result
     /// if that already decides it.
-    fn apply_fault(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<Option<FaultedRunResult>> {
+    fn apply_fault(
+        &mut self,
+        run: &mut ExactModeRun,
+        resolved: &ReadyToInjectFault,
+    ) -> Result<Option<FaultedExecutionEnd>> {
         self.arm(run, resolved)?;
         self.budget.apply_to(run);
         let start = run.instructions();
         let budget = self.budget.instructions;
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
         Ok(match RunStateAfterFault::new(run.effects.applied, termination, run.instructions() >= budget) {
-            RunStateAfterFault::NotInjected => Some(FaultedRunResult::NotInjected),
+            RunStateAfterFault::NotInjected => Some(FaultedExecutionEnd::NotInjected),
             RunStateAfterFault::Ended(termination) => {
-                Some(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
+                Some(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
             }
             RunStateAfterFault::Running => None,
         })
     }
 
     /// Applies the fault, and executes the run to its end under the translator.
-    fn run_translated(&mut self, run: &mut ExactRun, resolved: &ResolvedFault) -> Result<FaultedRunResult> {
+    fn run_translated(&mut self, run: &mut ExactModeRun, resolved: &ReadyToInjectFault) -> Result<FaultedExecutionEnd> {
         let start = run.instructions();
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
         let termination =
             run.finish_translated(&mut self.translators[resolved.request.model], self.budget.instructions)?;
-        Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)))
+        Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
     }
 
     /// Compares a faulted fork of `template` with the golden run, and fast-forwards it if there are checkpoints. The
     /// fault must be over, and the fork must not have made a system call.
     fn try_fast_forward(
         &mut self,
-        run: &mut ExactRun,
-        resolved: &ResolvedFault,
-        template: &mut ExactRun,
-        window: StopCondition,
-    ) -> Result<FastForwardResult> {
+        run: &mut ExactModeRun,
+        resolved: &ReadyToInjectFault,
+        template: &mut ExactModeRun,
+        window: TranslatorStopCondition,
+    ) -> Result<FaultedRunFastForwardResult> {
         let translator = &mut self.translators[resolved.request.model];
         let index_state = &mut self.checkpoint_indexes[resolved.request.model];
         // The words that the fault wrote are the whole difference for as long as nothing accesses them.
@@ -327,68 +353,71 @@ impl ExactModeInjector {
                 .filter(|words| checkpoints.first_segment_touching(now, words) != Some(now));
         }
         if diff.is_none() {
-            if let AdvanceOutcome::Ended(termination) =
-                run.advance(translator, StopCondition { before_syscall: true, ..window })?
+            if let ExactRunStopReason::Ended(termination) =
+                run.advance(translator, TranslatorStopCondition { before_syscall: true, ..window })?
             {
-                return Ok(FastForwardResult::Ended(termination));
+                return Ok(FaultedRunFastForwardResult::Ended(termination));
             }
             // A fault-free twin is run to the same instruction, to see what the fault has changed by then.
             let mut twin = template.fork()?;
-            let until = StopCondition { before_syscall: true, ..StopCondition::instructions(run.instructions()) };
-            if twin.advance(translator, until)? == AdvanceOutcome::Reached {
+            let until = TranslatorStopCondition {
+                before_syscall: true,
+                ..TranslatorStopCondition::instructions(run.instructions())
+            };
+            if twin.advance(translator, until)? == ExactRunStopReason::Reached {
                 diff = run.memory_diff(&twin, |_| false)?;
             }
         }
         if diff.as_ref().is_some_and(Vec::is_empty) {
-            return Ok(FastForwardResult::Converged);
+            return Ok(FaultedRunFastForwardResult::Converged);
         }
         match index_state {
             CheckpointIndexState::Built(checkpoints, stats) => {
-                return FastForward::new(checkpoints, stats, template.instructions()).run(run, translator, diff);
+                return FastForwardCursor::new(checkpoints, stats, template.instructions()).run(run, translator, diff);
             }
             CheckpointIndexState::Deferred(skippable) => {
                 *skippable += self.budget.golden_instructions.saturating_sub(run.instructions())
             }
             CheckpointIndexState::Unavailable => {}
         }
-        Ok(FastForwardResult::Diverged)
+        Ok(FaultedRunFastForwardResult::Diverged)
     }
 
     /// Applies the fault, tries the shortcuts if the run is a fork of `template`, and executes what remains natively.
     /// With `--full-latency`, the run stays under the translator instead.
     fn run_natively(
         &mut self,
-        run: &mut ExactRun,
-        resolved: &ResolvedFault,
-        template: Option<&mut ExactRun>,
-    ) -> Result<FaultedRunResult> {
+        run: &mut ExactModeRun,
+        resolved: &ReadyToInjectFault,
+        template: Option<&mut ExactModeRun>,
+    ) -> Result<FaultedExecutionEnd> {
         let start = run.instructions();
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
         // An instruction that traps is not counted, so measuring a latency of the whole window takes one more.
-        let window = StopCondition::instructions(start + TRANSLATED_WINDOW + 1);
+        let window = TranslatorStopCondition::instructions(start + TRANSLATED_WINDOW + 1);
         let fast_forward_result = match template {
             Some(template) if run.has_made_no_syscall() && !run.has_armed_fault() => {
                 self.try_fast_forward(run, resolved, template, window)?
             }
-            _ => FastForwardResult::Diverged,
+            _ => FaultedRunFastForwardResult::Diverged,
         };
         let translator = &mut self.translators[resolved.request.model];
         let progress = match fast_forward_result {
-            FastForwardResult::Converged => return Ok(FaultedRunResult::Converged),
-            FastForwardResult::Ended(termination) => AdvanceOutcome::Ended(termination),
-            FastForwardResult::Diverged => run.advance(translator, window)?,
+            FaultedRunFastForwardResult::Converged => return Ok(FaultedExecutionEnd::Converged),
+            FaultedRunFastForwardResult::Ended(termination) => ExactRunStopReason::Ended(termination),
+            FaultedRunFastForwardResult::Diverged => run.advance(translator, window)?,
         };
-        if let AdvanceOutcome::Ended(termination) = progress {
-            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
+        if let ExactRunStopReason::Ended(termination) = progress {
+            return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         if self.context.model_context.spec.full_latency {
             let termination = run.finish_translated(translator, self.budget.instructions)?;
-            return Ok(FaultedRunResult::Ended(termination, Some(run.instructions() - start)));
+            return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let Some(allowance) = self.budget.native_allowance(run.instructions()) else {
-            return Ok(FaultedRunResult::Ended(run.finish_natively(translator)?, None));
+            return Ok(FaultedExecutionEnd::Ended(run.finish_natively(translator)?, None));
         };
         let pid = run.tracee.pid();
         let before = process::cpu_time(pid)?;
@@ -399,20 +428,20 @@ impl ExactModeInjector {
         } else {
             allowance.any_termination
         };
-        let in_time = termination != Termination::Hang(HangReason::Time)
+        let in_time = termination != ProgramTermination::Hang(HangReason::Time)
             && process::cpu_time(pid).is_ok_and(|now| now - before <= allowed);
-        Ok(if in_time { FaultedRunResult::Ended(termination, None) } else { FaultedRunResult::Undecided })
+        Ok(if in_time { FaultedExecutionEnd::Ended(termination, None) } else { FaultedExecutionEnd::Undecided })
     }
 
     /// Ends the run and judges its result. `at_fault` holds the files as they were at the injection.
     fn build_report(
         &self,
-        resolved: &ResolvedFault,
-        result: FaultedRunResult,
-        mut run: ExactRun,
-        at_fault: &RunFiles,
-        route: ExecutionRoute,
-    ) -> Result<InjectionReport> {
+        resolved: &ReadyToInjectFault,
+        result: FaultedExecutionEnd,
+        mut run: ExactModeRun,
+        at_fault: &SandboxedRunFiles,
+        route: FaultedRunStrategy,
+    ) -> Result<WorkerInjectionResult> {
         let files = run.files.clone();
         let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
@@ -421,11 +450,11 @@ impl ExactModeInjector {
         report.row.fault += &effects.description_suffix;
         report.row.route = route;
         match result {
-            FaultedRunResult::NotInjected | FaultedRunResult::Undecided => report.row.no_effect = effects.reached,
-            FaultedRunResult::Converged => {
+            FaultedExecutionEnd::NotInjected | FaultedExecutionEnd::Undecided => report.row.no_effect = effects.reached,
+            FaultedExecutionEnd::Converged => {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
-            FaultedRunResult::Ended(termination, counted) => {
+            FaultedExecutionEnd::Ended(termination, counted) => {
                 self.context.judge(&mut report, termination, &files, at_fault)?;
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));

@@ -8,7 +8,7 @@
 use anyhow::Result;
 use linux::process;
 use linux::status::ProcStatus;
-use tracer::run::ExactRun;
+use tracer::run::ExactModeRun;
 use translator::AccessedWordSet;
 
 /// The allowance that the workers share, in addition to the one that grows with the program's size.
@@ -49,7 +49,7 @@ impl CheckpointMemoryBudget {
 
     /// Reserves the memory to keep `run`, a fork of the latest checkpoint, as another checkpoint. Returns whether it
     /// fits. `progress_steps` says how far the run has come, out of [`PROGRESS_STEPS`].
-    pub fn try_reserve_checkpoint(&mut self, run: &ExactRun, progress_steps: u64) -> Result<bool> {
+    pub fn try_reserve_checkpoint(&mut self, run: &ExactModeRun, progress_steps: u64) -> Result<bool> {
         let sizes = ProcStatus::read(&format!("/proc/{}/smaps_rollup", run.tracee.pid()))?;
         let resident = sizes.size_in_bytes("Anonymous")?;
         let files = &run.files;

@@ -16,14 +16,14 @@ mod propagation;
 mod sync_points;
 
 use super::engine::InjectionEngine;
-use super::protocol::InjectionReport;
+use super::protocol::WorkerInjectionResult;
 use crate::plan::InjectionRequest;
 use anyhow::Result;
 use injector::ExactModeInjector;
 pub(super) use profile::prepare;
 
 impl InjectionEngine for ExactModeInjector {
-    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         if self.context.model_context.spec.shortcuts {
             self.inject_by_fork(request)
         } else {
@@ -31,7 +31,7 @@ impl InjectionEngine for ExactModeInjector {
         }
     }
 
-    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+    fn replay(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         let mut report = self.inject_in_fresh_run(request)?;
         if report.row.outcome != results::InjectionOutcome::NotInjected && !self.binds_address {
             report.divergences = propagation::find_divergences(self, request)?;

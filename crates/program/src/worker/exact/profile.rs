@@ -4,7 +4,7 @@
 use super::budget::{HangBudget, NativeRunCost};
 use super::injector::ExactModeInjector;
 use crate::plan::{CampaignPlan, FaultPopulation};
-use crate::worker::context::WorkerContext;
+use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::PreparedEngine;
 use crate::worker::first_run;
 use crate::worker::first_run::FirstGoldenRun;
@@ -12,12 +12,12 @@ use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, WorkerSetup};
 use anyhow::Result;
 use linux::process;
 use linux::status::ProcStatus;
-use models::{FaultModel, FaultModelContext, SyscallProfile};
-use sandbox::Sandbox;
+use models::{FaultModelContext, ProgramFaultModel, SyscallRecorder};
+use sandbox::SandboxFileViewFactory;
 use std::time::{Duration, Instant};
-use tracer::kernel::GoldenAccessLog;
-use tracer::run::{AdvanceOutcome, ExactRun, ProgramLauncher, Termination};
-use translator::{FaultSiteFilter, StopCondition, Translator};
+use tracer::kernel::GoldenSandboxAccessLog;
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, ProgramTermination};
+use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
 
 /// The number of evenly spaced points at which the golden run's CPU time is sampled.
 const TIME_SAMPLES: u64 = 16;
@@ -27,7 +27,11 @@ const MAX_TIMING_REPEATS: u32 = 5;
 
 /// Makes the golden runs and builds the exact-mode engine. If another worker's profile is given, only the native run is
 /// made.
-pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<GoldenProfile>) -> Result<PreparedEngine> {
+pub fn prepare(
+    sandbox: SandboxFileViewFactory,
+    setup: &WorkerSetup,
+    known_profile: Option<GoldenProfile>,
+) -> Result<PreparedEngine> {
     let model_context = FaultModelContext {
         spec: setup.spec.clone().into(),
         objects: Default::default(),
@@ -40,7 +44,7 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
     let native_translator = &mut Translator::new(FaultSiteFilter::default())?;
     let (first_run, (run, time)) =
         first_run::discover_writable_paths(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
-            let mut run = launcher.start(native_translator, Some(GoldenAccessLog::default()))?;
+            let mut run = launcher.start(native_translator, Some(GoldenSandboxAccessLog::default()))?;
             run.tracee.watchdog.deadline = Instant::now().checked_add(setup.golden_timeout);
             run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
             let (termination, time) = finish_and_measure(&mut run, native_translator)?;
@@ -61,7 +65,7 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
     drop(run);
     let limits = first_run.derive_limits(written + status.size_in_bytes("VmHWM")?, status.size_in_bytes("VmPeak")?)?;
     let conditions = GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, timed: None };
-    let context = WorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
+    let context = ProgramWorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
     let new_translator = if setup.spec.single_step { Translator::single_stepping } else { Translator::new };
     let mut translators = context
         .models
@@ -85,7 +89,7 @@ pub fn prepare(sandbox: Sandbox, setup: &WorkerSetup, known_profile: Option<Gold
 }
 
 /// Finishes a run natively. Also returns the CPU time that it took, without the time of setting up the sandbox.
-fn finish_and_measure(run: &mut ExactRun, translator: &mut Translator) -> Result<(Termination, Duration)> {
+fn finish_and_measure(run: &mut ExactModeRun, translator: &mut Translator) -> Result<(ProgramTermination, Duration)> {
     let pid = run.tracee.pid();
     let before = process::cpu_time(pid)?;
     Ok((run.finish_natively(translator)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
@@ -112,19 +116,19 @@ fn min_native_time(
 
 /// Makes one translated run for each model, to count its sites or list its faults, and one more to sample the CPU time.
 fn profile_golden_run(
-    context: &WorkerContext,
+    context: &ProgramWorkerContext,
     translators: &mut [Translator],
-    journal: &GoldenAccessLog,
+    journal: &GoldenSandboxAccessLog,
     native_time: Duration,
 ) -> Result<(GoldenProfile, CampaignPlan)> {
     let mut golden = context.begin_profile(journal)?;
     let mut populations = Vec::new();
     let start = |translator: &mut Translator| {
-        let mut run = context.launcher.start(translator, Some(GoldenAccessLog::default()))?;
+        let mut run = context.launcher.start(translator, Some(GoldenSandboxAccessLog::default()))?;
         run.tracee.watchdog.cpu_limit = Some(context.golden_timeout + 100 * native_time);
         Ok::<_, anyhow::Error>(run)
     };
-    let confirm = |golden: &mut GoldenProfile, run: &ExactRun, termination| {
+    let confirm = |golden: &mut GoldenProfile, run: &ExactModeRun, termination| {
         golden.is_deterministic &=
             golden.instructions.replace(run.instructions()).is_none_or(|other| other == run.instructions());
         context.confirm_repeatable(golden, termination, &run.files)
@@ -132,20 +136,20 @@ fn profile_golden_run(
     for (model, translator) in context.models.iter().zip(&mut *translators) {
         let mut run = start(translator)?;
         let (population, termination) = match model {
-            FaultModel::Random(_) => {
+            ProgramFaultModel::Random(_) => {
                 let termination = run.finish_translated(translator, u64::MAX)?;
                 if !context.model_context.spec.scope.is_empty() {
                     golden.cost.run_length = golden.cost.run_length.max(Some(run.translator_state.count.sites));
                 }
                 (FaultPopulation::Sites(run.translator_state.count.sites), termination)
             }
-            FaultModel::SystemCalls(model) => {
-                let mut syscall_profile = SyscallProfile::new(&context.model_context)?;
+            ProgramFaultModel::SystemCalls(model) => {
+                let mut syscall_profile = SyscallRecorder::new(&context.model_context)?;
                 let termination = syscall_profile.record_run(&mut run, translator)?;
                 (golden.add_listing(syscall_profile.list_faults(model)), termination)
             }
-            FaultModel::ResourceLimits => anyhow::bail!("a shortage needs timed mode"),
-            FaultModel::Enumerated(model) => {
+            ProgramFaultModel::ResourceLimits => anyhow::bail!("a shortage needs timed mode"),
+            ProgramFaultModel::Enumerated(model) => {
                 let (listing, termination) = model.list_faults(&mut run, translator, &journal.objects)?;
                 (golden.add_listing(listing), termination)
             }
@@ -156,11 +160,11 @@ fn profile_golden_run(
     let plan = context.build_plan(populations)?;
     let mut run = start(&mut translators[0])?;
     let step = golden.instructions.unwrap_or(0) / TIME_SAMPLES;
-    let mut stops = (1..TIME_SAMPLES).map(|index| StopCondition::instructions(step * index));
+    let mut stops = (1..TIME_SAMPLES).map(|index| TranslatorStopCondition::instructions(step * index));
     let termination = loop {
-        let progress = run.advance(&mut translators[0], stops.next().unwrap_or(StopCondition::END))?;
+        let progress = run.advance(&mut translators[0], stops.next().unwrap_or(TranslatorStopCondition::END))?;
         golden.time_samples.push(process::cpu_time(run.tracee.pid()).unwrap_or_default());
-        if let AdvanceOutcome::Ended(termination) = progress {
+        if let ExactRunStopReason::Ended(termination) = progress {
             break termination;
         }
     };

@@ -11,8 +11,8 @@ use crate::worker::protocol::RunDivergence;
 use anyhow::{Result, anyhow};
 use linux::maps;
 use tracer::backtrace::CodeLocation;
-use tracer::run::{AdvanceOutcome, ExactRun};
-use translator::{DecodedInstruction, StopCondition, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason};
+use translator::{DecodedX86Instruction, Translator, TranslatorStopCondition};
 
 /// The number of instructions that are compared one by one after the fault, and after a divergent branch.
 const FIRST_STEP_WINDOW: u64 = 10_000;
@@ -32,14 +32,14 @@ struct SteppedInstruction {
     /// The number of instructions that the run had executed before this one.
     number: u64,
     address: u64,
-    instruction: DecodedInstruction,
+    instruction: DecodedX86Instruction,
     /// The address and the bytes of the instruction's store, if it made one.
     store: Option<(u64, Vec<u8>)>,
 }
 
 /// One of the two runs that are executed side by side and compared.
 struct LockstepRun {
-    run: ExactRun,
+    run: ExactModeRun,
     has_ended: bool,
 }
 
@@ -89,7 +89,8 @@ fn start_run_pair(injector: &mut ExactModeInjector, request: &InjectionRequest) 
 impl LockstepRun {
     fn advance(&mut self, translator: &mut Translator, instructions: u64) -> Result<()> {
         self.has_ended = self.has_ended
-            || self.run.advance(translator, StopCondition::instructions(instructions))? != AdvanceOutcome::Reached;
+            || self.run.advance(translator, TranslatorStopCondition::instructions(instructions))?
+                != ExactRunStopReason::Reached;
         Ok(())
     }
 
@@ -99,7 +100,7 @@ impl LockstepRun {
         }
         let number = self.run.instructions();
         let before = self.run.tracee.registers;
-        let instruction = DecodedInstruction::decode_next(&self.run.tracee)?;
+        let instruction = DecodedX86Instruction::decode_next(&self.run.tracee)?;
         self.advance(translator, number + 1)?;
         let written = instruction.transfers(before).into_iter().find(|transfer| transfer.writes && !self.has_ended);
         let store = written.and_then(|transfer| {

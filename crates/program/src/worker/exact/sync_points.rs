@@ -8,11 +8,11 @@
 //! A match only decides where runs are compared, so a wrong one costs time and never changes an outcome.
 
 use anyhow::Result;
-use linux::tracee::Registers;
+use linux::tracee::GeneralPurposeRegisters;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
-use tracer::run::{AdvanceOutcome, ExactRun};
-use translator::{DecodedInstruction, StopCondition, SyncPoint, Translator};
+use tracer::run::{ExactModeRun, ExactRunStopReason};
+use translator::{DecodedX86Instruction, GoldenComparisonPoint, Translator, TranslatorStopCondition};
 
 /// The most passes in any segment with which a branch counts as rare, and so can stop a run on every pass.
 const MAX_STOPS_PER_SEGMENT: u64 = 16;
@@ -27,14 +27,14 @@ pub type BranchCounts = Vec<(u64, u64)>;
 
 /// The golden run's visits of each sync point, by the address of its branch.
 #[derive(Default)]
-pub struct SyncPointIndex(FxHashMap<u64, SyncPointVisits>);
+pub struct GoldenComparisonVisitMap(FxHashMap<u64, GoldenComparisonPointVisits>);
 
 /// The passes of one branch at which the golden run stopped.
-struct SyncPointVisits {
+struct GoldenComparisonPointVisits {
     /// Whether only a sample of the branch's passes stops a run.
     is_common: bool,
     /// The instruction count and the registers at each stop, in order.
-    visits: Vec<(u64, Registers)>,
+    visits: Vec<(u64, GeneralPurposeRegisters)>,
 }
 
 /// How often the golden run executes one branch.
@@ -46,7 +46,7 @@ struct BranchExecutionCount {
 
 /// Chooses the rarest branches that give every segment its stops: first a rare branch for each segment that has one,
 /// and then a further branch for each segment with too few stops.
-pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
+pub fn choose(segments: &[BranchCounts]) -> Vec<GoldenComparisonPoint> {
     let mut passes = FxHashMap::<u64, BranchExecutionCount>::default();
     for &(branch, count) in segments.iter().flatten() {
         let branch_passes = passes.entry(branch).or_default();
@@ -76,24 +76,31 @@ pub fn choose(segments: &[BranchCounts]) -> Vec<SyncPoint> {
             chosen.extend(best.filter(|entry| stops(entry) > 0).map(|(branch, _)| branch));
         }
     }
-    chosen.into_iter().map(|branch| SyncPoint { branch, sampling_bits: sampling_bits(branch).min(32) }).collect()
+    chosen
+        .into_iter()
+        .map(|branch| GoldenComparisonPoint { branch, sampling_bits: sampling_bits(branch).min(32) })
+        .collect()
 }
 
-impl SyncPointIndex {
+impl GoldenComparisonVisitMap {
     /// Installs the chosen sync points in the translator, and records their visits while a golden run runs to its end.
-    pub fn record(run: &mut ExactRun, translator: &mut Translator, mut chosen: Vec<SyncPoint>) -> Result<Self> {
-        let unvisited = |point: &SyncPoint| {
-            (point.branch, SyncPointVisits { is_common: point.sampling_bits > 0, visits: Vec::new() })
+    pub fn record(
+        run: &mut ExactModeRun,
+        translator: &mut Translator,
+        mut chosen: Vec<GoldenComparisonPoint>,
+    ) -> Result<Self> {
+        let unvisited = |point: &GoldenComparisonPoint| {
+            (point.branch, GoldenComparisonPointVisits { is_common: point.sampling_bits > 0, visits: Vec::new() })
         };
         let mut sync_points = Self(chosen.iter().map(unvisited).collect());
         translator.set_sync_points(chosen.clone());
         while run.advance(
             translator,
-            StopCondition { before_syscall: true, before_sync_point: true, ..StopCondition::END },
-        )? == AdvanceOutcome::BeforeSyscall
+            TranslatorStopCondition { before_syscall: true, before_sync_point: true, ..TranslatorStopCondition::END },
+        )? == ExactRunStopReason::BeforeSyscall
         {
             let registers = run.tracee.registers;
-            if !DecodedInstruction::decode_next(&run.tracee)?.is_system_call()
+            if !DecodedX86Instruction::decode_next(&run.tracee)?.is_system_call()
                 && let Some(passes) = sync_points.0.get_mut(&registers.rip)
             {
                 passes.visits.push((run.instructions(), registers));
@@ -103,7 +110,7 @@ impl SyncPointIndex {
                     translator.set_sync_points(chosen.clone());
                 }
             }
-            if run.step_over(translator)? != AdvanceOutcome::Reached {
+            if run.step_over(translator)? != ExactRunStopReason::Reached {
                 break;
             }
         }
@@ -112,10 +119,10 @@ impl SyncPointIndex {
 
     /// Returns the instruction count of the golden visit whose registers are most like `registers`, among those within
     /// `reach` instructions of `expected`.
-    pub fn locate(&self, mut registers: Registers, expected: u64, reach: u64) -> Option<u64> {
+    pub fn locate(&self, mut registers: GeneralPurposeRegisters, expected: u64, reach: u64) -> Option<u64> {
         let passes = self.0.get(&registers.rip)?;
         let near = passes.visits.iter().copied().filter(|(at, _)| at.abs_diff(expected) <= reach);
-        let rank = |(at, mut golden): (u64, Registers)| {
+        let rank = |(at, mut golden): (u64, GeneralPurposeRegisters)| {
             let differing =
                 (0..16).filter(|&number| golden.general_mut(number) != registers.general_mut(number)).count();
             (differing, at.abs_diff(expected), at)

@@ -1,94 +1,97 @@
 //! The hook that injects one fault into a run in timed mode.
 
-use super::schedule::InjectionTimeSchedule;
+use super::schedule::TimedInjectionDueTime;
 use crate::plan::InjectionRequest;
-use crate::worker::context::WorkerContext;
-use crate::worker::protocol::InjectionReport;
+use crate::worker::context::ProgramWorkerContext;
+use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::{Tracee, TraceeStop};
-use models::live::{FlipAttempt, flip_stopped_thread};
-use models::{FaultAction, FaultLabel, FaultModel, PersistentSyscallFault, SeededRng, SyscallFault, SyscallProfile};
+use models::live::{BitFlipAttemptOutcome, flip_stopped_thread};
+use models::{
+    FaultDescriptionColumns, PersistentSyscallFault, ProgramFaultAction, ProgramFaultModel, ProgramSyscallFault,
+    SeededRng, SyscallRecorder,
+};
 use std::time::Duration;
 use tracer::backtrace::{Backtracer, CodeLocation};
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
-use tracer::run::RunFiles;
-use translator::DecodedInstruction;
+use tracer::run::SandboxedRunFiles;
+use translator::DecodedX86Instruction;
 
 /// The hook for one attempt to inject a fault into a native run, at a given time or at a given system call.
-pub struct TimedModeInjection<'a> {
-    context: &'a WorkerContext,
+pub struct TimedModeInjectionHook<'a> {
+    context: &'a ProgramWorkerContext,
     request: &'a InjectionRequest,
-    trigger: InjectionTrigger<'a>,
+    trigger: TimedModeInjectionTrigger<'a>,
     /// The run's files, which the caller sets once the run has started.
-    pub files: Option<RunFiles>,
+    pub files: Option<SandboxedRunFiles>,
     /// The report and a copy of the run's files at the injection, once the fault has been injected.
-    pub injected: Option<(InjectionReport, Option<RunFiles>)>,
+    pub injected: Option<(WorkerInjectionResult, Option<SandboxedRunFiles>)>,
 }
 
 /// The event at which a fault is injected in timed mode: an elapsed time or a system call.
-enum InjectionTrigger<'a> {
-    AtTime(&'a mut InjectionTimeSchedule),
+enum TimedModeInjectionTrigger<'a> {
+    AtTime(&'a mut TimedInjectionDueTime),
     AtSyscall(Box<SyscallInjectionState<'a>>),
 }
 
 /// A system call fault in timed mode, with the state that is needed to recognise its call.
 struct SyscallInjectionState<'a> {
-    fault: &'a SyscallFault,
-    label: FaultLabel,
-    profile: SyscallProfile,
+    fault: &'a ProgramSyscallFault,
+    label: FaultDescriptionColumns,
+    profile: SyscallRecorder,
     persistent: Option<PersistentSyscallFault>,
     /// The thread that makes the faulted call, until that call returns.
     faulted_thread: Option<Pid>,
 }
 
-impl<'a> TimedModeInjection<'a> {
+impl<'a> TimedModeInjectionHook<'a> {
     pub fn new(
-        context: &'a WorkerContext,
+        context: &'a ProgramWorkerContext,
         request: &'a InjectionRequest,
-        schedule: &'a mut InjectionTimeSchedule,
+        schedule: &'a mut TimedInjectionDueTime,
     ) -> Result<Self> {
         let trigger = match request.fault.as_ref().map(|planned| (planned.row_label(), &planned.action)) {
-            Some((label, FaultAction::SystemCall(fault))) => {
-                let profile = SyscallProfile::new(&context.model_context)?;
+            Some((label, ProgramFaultAction::SystemCall(fault))) => {
+                let profile = SyscallRecorder::new(&context.model_context)?;
                 let persistent = fault.persistent_fault(&context.model_context.spec)?;
                 let state = SyscallInjectionState { fault, label, profile, persistent, faulted_thread: None };
-                InjectionTrigger::AtSyscall(state.into())
+                TimedModeInjectionTrigger::AtSyscall(state.into())
             }
-            _ => InjectionTrigger::AtTime(schedule),
+            _ => TimedModeInjectionTrigger::AtTime(schedule),
         };
         Ok(Self { context, request, trigger, files: None, injected: None })
     }
 
     /// How long the fault itself holds up the run.
     pub fn delay(&self) -> Duration {
-        if let InjectionTrigger::AtSyscall(call) = &self.trigger { call.fault.delay() } else { Duration::ZERO }
+        if let TimedModeInjectionTrigger::AtSyscall(call) = &self.trigger { call.fault.delay() } else { Duration::ZERO }
     }
 
     fn record_injection(
         &mut self,
-        mut label: FaultLabel,
+        mut label: FaultDescriptionColumns,
         frames: Vec<CodeLocation>,
         thread: CallingThread,
-    ) -> &mut InjectionReport {
+    ) -> &mut WorkerInjectionResult {
         label.fault += &format!(", in {}", thread.program.file_name().unwrap_or_default().display());
         // The copy can fail while other processes change the files. The golden run's files are then used in its place.
         let at_fault = self.files.as_ref().and_then(|files| files.copy(true).ok());
-        let mut report = InjectionReport { frames, ..self.context.blank_report(self.request, label) };
+        let mut report = WorkerInjectionResult { frames, ..self.context.blank_report(self.request, label) };
         report.row.thread = Some(thread.number);
         &mut self.injected.insert((report, at_fault)).0
     }
 }
 
-impl InjectionHook for TimedModeInjection<'_> {
+impl InjectionHook for TimedModeInjectionHook<'_> {
     fn traced_syscalls(&self) -> Vec<i64> {
-        let InjectionTrigger::AtSyscall(call) = &self.trigger else { return Vec::new() };
+        let TimedModeInjectionTrigger::AtSyscall(call) = &self.trigger else { return Vec::new() };
         call.persistent.as_ref().map_or(vec![call.fault.number], PersistentSyscallFault::traced_calls)
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, thread: CallingThread) -> Result<Option<SyscallOverride>> {
-        let InjectionTrigger::AtSyscall(call) = &mut self.trigger else { return Ok(None) };
+        let TimedModeInjectionTrigger::AtSyscall(call) = &mut self.trigger else { return Ok(None) };
         let number = tracee.registers.syscall_number();
         if self.injected.is_some() {
             let Some(persistent) = &call.persistent else { return Ok(None) };
@@ -111,7 +114,7 @@ impl InjectionHook for TimedModeInjection<'_> {
     }
 
     fn after_syscall(&mut self, thread: Pid, result: i64) -> Result<()> {
-        if let (InjectionTrigger::AtSyscall(call), Some((report, _))) = (&mut self.trigger, &mut self.injected)
+        if let (TimedModeInjectionTrigger::AtSyscall(call), Some((report, _))) = (&mut self.trigger, &mut self.injected)
             && call.faulted_thread.take_if(|faulted| *faulted == thread).is_some()
         {
             report.row.no_effect = !call.fault.took_effect(result);
@@ -120,7 +123,7 @@ impl InjectionHook for TimedModeInjection<'_> {
     }
 
     fn sample_after(&self) -> Option<Duration> {
-        if let (InjectionTrigger::AtTime(schedule), None) = (&self.trigger, &self.injected) {
+        if let (TimedModeInjectionTrigger::AtTime(schedule), None) = (&self.trigger, &self.injected) {
             Some(schedule.due_time())
         } else {
             None
@@ -128,13 +131,13 @@ impl InjectionHook for TimedModeInjection<'_> {
     }
 
     fn on_attempt_finished(&mut self, elapsed: Duration) {
-        if let (InjectionTrigger::AtTime(schedule), None) = (&mut self.trigger, &self.injected) {
+        if let (TimedModeInjectionTrigger::AtTime(schedule), None) = (&mut self.trigger, &self.injected) {
             schedule.record_miss(elapsed);
         }
     }
 
     fn has_given_up(&self) -> bool {
-        matches!(&self.trigger, InjectionTrigger::AtTime(schedule) if schedule.is_past)
+        matches!(&self.trigger, TimedModeInjectionTrigger::AtTime(schedule) if schedule.is_past)
     }
 
     fn on_thread_paused(
@@ -145,7 +148,7 @@ impl InjectionHook for TimedModeInjection<'_> {
     ) -> Result<Option<TraceeStop>> {
         let model_context = &self.context.model_context;
         let registers = tracee.registers;
-        let instruction = DecodedInstruction::decode_next(tracee)?;
+        let instruction = DecodedX86Instruction::decode_next(tracee)?;
         // A thread that is interrupted in the kernel stops where it returns to user mode. Those instructions would get
         // far more than their share of the faults.
         if registers.is_after_syscall()
@@ -156,18 +159,18 @@ impl InjectionHook for TimedModeInjection<'_> {
         {
             return Ok(None);
         }
-        let FaultModel::Random(model) = &self.context.models[self.request.model] else { return Ok(None) };
+        let ProgramFaultModel::Random(model) = &self.context.models[self.request.model] else { return Ok(None) };
         let mut rng = SeededRng::for_location(model_context.spec.seed, self.request.id);
         match flip_stopped_thread(model_context, &**model, tracee, Some(thread.stack_base), &mut rng)? {
-            FlipAttempt::Applied(flip) => {
+            BitFlipAttemptOutcome::Applied(flip) => {
                 let row = &mut self.record_injection(flip.label, vec![flip.location], thread).row;
                 row.fault += &format!(" at {elapsed:.1?}");
                 row.time_s = Some(elapsed.as_secs_f64());
                 row.no_effect = !flip.has_effect;
                 Ok(None)
             }
-            FlipAttempt::Missed => Ok(None),
-            FlipAttempt::Interrupted(stop) => Ok(Some(stop)),
+            BitFlipAttemptOutcome::Missed => Ok(None),
+            BitFlipAttemptOutcome::Interrupted(stop) => Ok(Some(stop)),
         }
     }
 }

@@ -1,17 +1,17 @@
 //! Takes a fault to its outcome in timed mode, with further attempts if a run ends before the fault is injected.
 
-use super::injection::TimedModeInjection;
-use super::schedule::InjectionTimeSchedule;
+use super::injection::TimedModeInjectionHook;
+use super::schedule::TimedInjectionDueTime;
 use crate::plan::InjectionRequest;
-use crate::worker::context::WorkerContext;
+use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::InjectionEngine;
-use crate::worker::protocol::InjectionReport;
+use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Result, bail};
-use models::{FaultAction, FaultLabel, PlannedFault};
-use results::{ExecutionRoute, InjectionOutcome};
+use models::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
+use results::{FaultedRunStrategy, InjectionOutcome};
 use std::time::{Duration, Instant};
 use tracer::kernel::VirtualWallClock;
-use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
+use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The most runs that are made for a system call fault whose call does not occur.
 const MAX_SYSCALL_ATTEMPTS: u32 = 4;
@@ -20,12 +20,12 @@ const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
 
 /// The engine that injects each fault into a new native run, which may have several threads and processes.
 pub struct TimedModeInjector {
-    pub context: WorkerContext,
+    pub context: ProgramWorkerContext,
     /// The time and memory that an undisturbed golden run uses.
-    pub golden_usage: ResourceUsage,
+    pub golden_usage: TimedRunResourceUsage,
     /// The time and memory that a golden run uses if it is stopped at its system calls, as a run with a system call
     /// fault is.
-    pub traced_usage: ResourceUsage,
+    pub traced_usage: TimedRunResourceUsage,
     /// Whether the wall clock advances for the program, instead of being frozen.
     pub date_moves: bool,
     /// The cgroup under which runs with a memory or CPU limit get their own.
@@ -38,12 +38,12 @@ pub fn date_mode(date_moves: bool) -> VirtualWallClock {
 }
 
 impl InjectionEngine for TimedModeInjector {
-    fn inject(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
-        if let Some(FaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
+        if let Some(ProgramFaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
             return self.run_with_limit(request, *limit);
         }
         let context = &self.context;
-        let mut schedule = InjectionTimeSchedule::new(request.moment, self.golden_usage.wall_time);
+        let mut schedule = TimedInjectionDueTime::new(request.moment, self.golden_usage.wall_time);
         let mut attempts = 0;
         let (expected_usage, max_attempts) = if request.fault.is_some() {
             (&self.traced_usage, MAX_SYSCALL_ATTEMPTS)
@@ -51,10 +51,10 @@ impl InjectionEngine for TimedModeInjector {
             (&self.golden_usage, MAX_BIT_FLIP_ATTEMPTS)
         };
         while attempts < max_attempts {
-            let mut injection = TimedModeInjection::new(context, request, &mut schedule)?;
-            let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
+            let mut injection = TimedModeInjectionHook::new(context, request, &mut schedule)?;
+            let mut timed_run = TimedModeRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
             injection.files = Some(timed_run.files.clone());
-            let mut allowance = ResourceBudget::from_golden(expected_usage, injection.delay());
+            let mut allowance = TimedModeHangLimits::from_golden(expected_usage, injection.delay());
             if let Some(timeout) = context.model_context.spec.timeout {
                 allowance.charged_time = Duration::MAX;
                 allowance.wall_time = timeout + expected_usage.wall_time;
@@ -84,18 +84,22 @@ impl InjectionEngine for TimedModeInjector {
             if let Some(killed_child) = killed_child.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
                 report.row.ending = Some(format!("{termination}, after {killed_child}"));
             }
-            report.row.route = ExecutionRoute::Timed;
+            report.row.route = FaultedRunStrategy::Timed;
             return Ok(report);
         }
-        let not_injected_label =
-            || FaultLabel { fault: "no thread was caught where a fault could hit it".into(), ..FaultLabel::default() };
-        let mut report = context
-            .blank_report(request, request.fault.as_ref().map_or_else(not_injected_label, PlannedFault::row_label));
-        report.row.route = ExecutionRoute::Timed;
+        let not_injected_label = || FaultDescriptionColumns {
+            fault: "no thread was caught where a fault could hit it".into(),
+            ..FaultDescriptionColumns::default()
+        };
+        let mut report = context.blank_report(
+            request,
+            request.fault.as_ref().map_or_else(not_injected_label, PlannedProgramFault::row_label),
+        );
+        report.row.route = FaultedRunStrategy::Timed;
         Ok(report)
     }
 
-    fn replay(&mut self, request: &InjectionRequest) -> Result<InjectionReport> {
+    fn replay(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         self.inject(request)
     }
 

@@ -3,7 +3,7 @@
 use super::injector::{TimedModeInjector, date_mode};
 use super::schedule::TIME_SLOTS;
 use crate::plan::{CampaignPlan, FaultPopulation};
-use crate::worker::context::WorkerContext;
+use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::PreparedEngine;
 use crate::worker::first_run;
 use crate::worker::first_run::FirstGoldenRun;
@@ -11,23 +11,23 @@ use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, TimedModeSetti
 use anyhow::{Result, bail};
 use linux::process;
 use models::{
-    CampaignSpec, FaultModel, FaultModelContext, FaultModelName, FaultPersistence, OutputComparisonOptions,
-    SyscallProfile,
+    FaultModelContext, FaultModelName, FaultPersistence, OutputComparisonOptions, ProgramCampaignSpec,
+    ProgramFaultModel, SyscallRecorder,
 };
-use sandbox::Sandbox;
+use sandbox::SandboxFileViewFactory;
 use std::rc::Rc;
 use std::time::Duration;
 use tracer::hook::InjectionHook;
-use tracer::kernel::GoldenAccessLog;
+use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::ProgramLauncher;
-use tracer::timed::{ResourceBudget, ResourceUsage, TimedRun};
+use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The number of golden runs that are timed, in addition to the first run and to those that list faults.
 const GOLDEN_REPEATS: usize = 3;
 const MAX_THREADS: usize = 4096;
 
 /// Rejects the options that need exact mode. `reason` says why the campaign is in timed mode.
-fn validate_options(spec: &CampaignSpec, reason: &str) -> Result<()> {
+fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
     use FaultModelName::*;
     let has_bits = [Reg, Mem, Code].into_iter().any(|model| spec.has_model(model));
     let option = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
@@ -55,11 +55,12 @@ fn run_golden(
     date_moves: bool,
     time: Duration,
     hook: &mut dyn InjectionHook,
-) -> Result<(FirstGoldenRun, ResourceUsage)> {
+) -> Result<(FirstGoldenRun, TimedRunResourceUsage)> {
     let resident = process::total_memory()? / 2;
     let allowance =
-        ResourceBudget { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident };
-    let mut timed_run = TimedRun::start(launcher, date_mode(date_moves), Some(GoldenAccessLog::default()), hook)?;
+        TimedModeHangLimits { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident };
+    let mut timed_run =
+        TimedModeRun::start(launcher, date_mode(date_moves), Some(GoldenSandboxAccessLog::default()), hook)?;
     let termination = timed_run.finish(&allowance, hook)?;
     Ok((
         FirstGoldenRun {
@@ -74,7 +75,7 @@ fn run_golden(
 /// Makes the golden runs and builds the timed-mode engine. `known` is the golden profile if another worker has made it,
 /// and `reason` says why the campaign is in timed mode.
 pub fn prepare(
-    sandbox: Sandbox,
+    sandbox: SandboxFileViewFactory,
     cgroup: Option<sandbox::cgroup::Cgroup>,
     setup: &WorkerSetup,
     known: Option<GoldenProfile>,
@@ -94,7 +95,7 @@ pub fn prepare(
     if known_date_moves.is_none() {
         // A frozen date gives the most repeatable output, but a program may wait for time to pass, or divide by the
         // elapsed time.
-        let time = ResourceBudget::from_golden(&usage, Duration::ZERO).charged_time;
+        let time = TimedModeHangLimits::from_golden(&usage, Duration::ZERO).charged_time;
         let (frozen_run, frozen_usage) = run_golden(&launcher, false, time, &mut ())?;
         date_moves = frozen_run.termination != first_run.termination;
         if !date_moves {
@@ -109,7 +110,7 @@ pub fn prepare(
         Rc::new(first_run.journal.modified.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
     let model_context =
         FaultModelContext { spec: setup.spec.clone().into(), objects: Default::default(), timed: true, created_names };
-    let context = WorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
+    let context = ProgramWorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
     let mut injector = TimedModeInjector { context, golden_usage: usage, traced_usage: usage, date_moves, cgroup };
     let (golden, plan) = match known {
         Some(golden) => (injector.context.adopt_profile(golden)?, CampaignPlan::default()),
@@ -121,7 +122,11 @@ pub fn prepare(
 }
 
 impl TimedModeInjector {
-    fn profile_golden_run(&self, journal: &GoldenAccessLog, reason: &str) -> Result<(GoldenProfile, CampaignPlan)> {
+    fn profile_golden_run(
+        &self,
+        journal: &GoldenSandboxAccessLog,
+        reason: &str,
+    ) -> Result<(GoldenProfile, CampaignPlan)> {
         let context = &self.context;
         let mut golden = context.begin_profile(journal)?;
         let mut populations = Vec::new();
@@ -132,12 +137,12 @@ impl TimedModeInjector {
         };
         for model in &context.models {
             populations.push(match model {
-                FaultModel::SystemCalls(model) => {
-                    let mut syscall_profile = SyscallProfile::new(&context.model_context)?;
+                ProgramFaultModel::SystemCalls(model) => {
+                    let mut syscall_profile = SyscallRecorder::new(&context.model_context)?;
                     traced_time = traced_time.max(repeat(&mut golden, &mut syscall_profile)?);
                     golden.add_listing(syscall_profile.list_faults(model))
                 }
-                FaultModel::ResourceLimits => {
+                ProgramFaultModel::ResourceLimits => {
                     // The golden run must be known to repeat, or any level would seem to fail.
                     repeat(&mut golden, &mut ())?;
                     FaultPopulation::List(self.list_resource_limits()?)

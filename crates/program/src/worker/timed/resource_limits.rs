@@ -2,20 +2,20 @@
 
 use super::injector::{TimedModeInjector, date_mode};
 use crate::plan::InjectionRequest;
-use crate::worker::protocol::InjectionReport;
+use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Context, Result};
 use libc::*;
 use linux::privileges::lower_hard_limit;
 use linux::process::Pid;
 use linux::tracee::Tracee;
-use models::{ListedFault, ResourceLimitFault, ResourceLimitKind};
-use results::{ExecutionRoute, InjectionOutcome};
+use models::{EnumeratedProgramFault, ProgramResourceLimitFault, ResourceLimitKind};
+use results::{FaultedRunStrategy, InjectionOutcome};
 use sandbox::cgroup::{Cgroup, CgroupController};
 use std::time::{Duration, UNIX_EPOCH};
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::{SyscallOverride, changes_files, proc_fd_link};
-use tracer::run::RunFiles;
-use tracer::timed::{ResourceBudget, TimedRun};
+use tracer::run::SandboxedRunFiles;
+use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The approximate longest time that a run may take under the lowest CPU limit which is tried.
 const MAX_THROTTLED_RUN_TIME: Duration = Duration::from_secs(5);
@@ -44,17 +44,17 @@ fn may_grow_files(tracee: &Tracee) -> bool {
 }
 
 /// The hook that imposes a resource limit on a run from its start.
-struct ResourceLimitHook {
-    limit: ResourceLimitFault,
+struct ResourceLimitFaultHook {
+    limit: ProgramResourceLimitFault,
     cgroup: Option<Cgroup>,
-    files: Option<RunFiles>,
+    files: Option<SandboxedRunFiles>,
     /// An upper bound on the bytes that one system call adds to files.
     largest_write: u64,
     /// The threads that are in a system call which may grow a file.
     writers: Vec<Pid>,
 }
 
-impl ResourceLimitHook {
+impl ResourceLimitFaultHook {
     /// Sets the cgroup's memory limit to the fault's level plus the size of the run's files. The sandbox keeps files in
     /// memory, which the kernel charges to their writer, and that must not count against the level.
     fn limit_memory(&self) -> Result<()> {
@@ -66,13 +66,13 @@ impl ResourceLimitHook {
     }
 }
 
-impl InjectionHook for ResourceLimitHook {
+impl InjectionHook for ResourceLimitFaultHook {
     fn traced_syscalls(&self) -> Vec<i64> {
         if self.limit.resource == ResourceLimitKind::Memory { WRITE_SYSCALLS.into() } else { Vec::new() }
     }
 
     fn on_start(&mut self, program: Pid) -> Result<()> {
-        let ResourceLimitFault { resource, level } = self.limit;
+        let ProgramResourceLimitFault { resource, level } = self.limit;
         match resource {
             ResourceLimitKind::Memory => self.limit_memory()?,
             ResourceLimitKind::Cpu => {
@@ -112,10 +112,10 @@ impl TimedModeInjector {
     pub(super) fn run_with_limit(
         &self,
         request: &InjectionRequest,
-        limit: ResourceLimitFault,
-    ) -> Result<InjectionReport> {
+        limit: ProgramResourceLimitFault,
+    ) -> Result<WorkerInjectionResult> {
         let context = &self.context;
-        let ResourceLimitFault { resource, level } = limit;
+        let ProgramResourceLimitFault { resource, level } = limit;
         let cgroup = if resource.controller().is_some() {
             let parent = self.cgroup.as_ref().context("the worker has no cgroup")?;
             Some(parent.child(&format!("run-{}", UNIX_EPOCH.elapsed()?.as_nanos()))?)
@@ -124,11 +124,11 @@ impl TimedModeInjector {
         };
         let largest_write =
             self.golden_usage.peak_file_bytes + context.judge.golden.files.stdout.metadata()?.len() + (64 << 10);
-        let mut limiter = ResourceLimitHook { limit, cgroup, files: None, largest_write, writers: Vec::new() };
-        let mut timed_run = TimedRun::start(&context.launcher, date_mode(self.date_moves), None, &limiter)?;
+        let mut limiter = ResourceLimitFaultHook { limit, cgroup, files: None, largest_write, writers: Vec::new() };
+        let mut timed_run = TimedModeRun::start(&context.launcher, date_mode(self.date_moves), None, &limiter)?;
         limiter.files = Some(timed_run.files.clone());
         // Being slow is no failure, unless the user has given a deadline.
-        let mut allowance = ResourceBudget::from_golden(&self.traced_usage, Duration::ZERO);
+        let mut allowance = TimedModeHangLimits::from_golden(&self.traced_usage, Duration::ZERO);
         if resource == ResourceLimitKind::Cpu {
             // The run may take four times the golden run's time, divided by its share of a core.
             allowance.wall_time += self.golden_usage.wall_time.mul_f64(4000.0 / level as f64);
@@ -155,12 +155,12 @@ impl TimedModeInjector {
             }
             _ => {}
         }
-        report.row.route = ExecutionRoute::Timed;
+        report.row.route = FaultedRunStrategy::Timed;
         Ok(report)
     }
 
     /// Searches for each resource's failure threshold, and lists the limits around it as faults.
-    pub(super) fn list_resource_limits(&self) -> Result<Vec<ListedFault>> {
+    pub(super) fn list_resource_limits(&self) -> Result<Vec<EnumeratedProgramFault>> {
         let usage = &self.golden_usage;
         let limits = self.context.launcher.limits;
         let mut listed = Vec::new();
@@ -179,7 +179,7 @@ impl TimedModeInjector {
                 // The three standard streams are open already.
                 ResourceLimitKind::Descriptors => [3, 32, 1024],
             };
-            let at = |units: u64| ResourceLimitFault { resource, level: units * resource.unit() };
+            let at = |units: u64| ProgramResourceLimitFault { resource, level: units * resource.unit() };
             let works = |units| Ok(self.run_with_limit(&request, at(units))?.row.outcome == InjectionOutcome::Correct);
             listed.extend(
                 models::search_threshold(range.map(|level| level / resource.unit()), works)?

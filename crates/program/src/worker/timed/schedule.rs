@@ -16,7 +16,7 @@ const MAX_DRAWS: u32 = 8;
 const TRIES_PER_DRAW: u32 = 4;
 
 /// The time at which a bit fault is due in a timed run, which is drawn again after repeated misses.
-pub struct InjectionTimeSchedule {
+pub struct TimedInjectionDueTime {
     /// The injection time, as a slot out of [`TIME_SLOTS`].
     current: u64,
     /// The expected duration of the run.
@@ -27,7 +27,7 @@ pub struct InjectionTimeSchedule {
     rng: SeededRng,
 }
 
-impl InjectionTimeSchedule {
+impl TimedInjectionDueTime {
     pub fn new(first: u64, length: Duration) -> Self {
         Self { current: first, run_duration: length, is_past: false, misses: 0, rng: SeededRng::new(first, 0) }
     }

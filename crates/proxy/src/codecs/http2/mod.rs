@@ -13,7 +13,7 @@ use super::codec::{
     ensure_parsable,
 };
 use super::{grpc, http1};
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::RuleMatchFields;
 use crate::status_codes::parse_http_status;
@@ -36,11 +36,11 @@ const IS_GRPC: u32 = 1;
 
 /// Returns whether a connection's first bytes are HTTP/2, or `None` if there are too few to tell. They may be the
 /// server's, which can send its settings before it hears from the client.
-pub fn detect(direction: StreamDirection, first: &[u8]) -> Option<bool> {
+pub fn detect(direction: ProxyStreamDirection, first: &[u8]) -> Option<bool> {
     match direction {
-        StreamDirection::In if first.len() < 4 && PREFACE.starts_with(first) => None,
-        StreamDirection::In => Some(first.starts_with(&PREFACE[..4])),
-        StreamDirection::Out => Some(first.starts_with(&[0])),
+        ProxyStreamDirection::In if first.len() < 4 && PREFACE.starts_with(first) => None,
+        ProxyStreamDirection::In => Some(first.starts_with(&PREFACE[..4])),
+        ProxyStreamDirection::Out => Some(first.starts_with(&[0])),
     }
 }
 
@@ -95,7 +95,7 @@ impl Default for Http2Codec {
 impl Http2Codec {
     fn read_headers(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         header: Http2FrameHeader,
         input: &[u8],
     ) -> Result<(ProtocolFrame, Http2HeaderSummary), FrameParseError> {
@@ -161,10 +161,10 @@ impl Http2Codec {
             frame.exchange = Some(stream.exchange.clone());
             frame.is_first = !std::mem::replace(&mut stream.has_reply_begun, true);
         }
-        self.track_stream_end(StreamDirection::Out, header, header.stream);
+        self.track_stream_end(ProxyStreamDirection::Out, header, header.stream);
     }
 
-    fn track_stream_end(&mut self, direction: StreamDirection, header: Http2FrameHeader, number: u32) {
+    fn track_stream_end(&mut self, direction: ProxyStreamDirection, header: Http2FrameHeader, number: u32) {
         if header.kind == RST_STREAM {
             self.streams.close(number);
         } else if header.ends_stream() {
@@ -173,30 +173,35 @@ impl Http2Codec {
     }
 
     /// Sends frames that the proxy made up. Those for the client wait for the server's settings.
-    fn send(&mut self, direction: StreamDirection, frames: Vec<u8>, output: &mut CodecOutputBuffers) {
+    fn send(&mut self, direction: ProxyStreamDirection, frames: Vec<u8>, output: &mut CodecOutputBuffers) {
         match &mut self.frames_awaiting_settings {
-            Some(waiting) if direction == StreamDirection::Out => waiting.extend(frames),
+            Some(waiting) if direction == ProxyStreamDirection::Out => waiting.extend(frames),
             _ => output[direction].extend(frames),
         }
     }
 
     /// Returns the ID by which the receiver knows a frame's stream, or `None` if it does not know the stream. The first
     /// frame of a request opens one.
-    fn receiver_stream_id(&mut self, direction: StreamDirection, frame: &ProtocolFrame) -> Option<u32> {
+    fn receiver_stream_id(&mut self, direction: ProxyStreamDirection, frame: &ProtocolFrame) -> Option<u32> {
         match (direction, &frame.exchange) {
-            (StreamDirection::Out, _) => Some(frame.lane).filter(|lane| lane & UNKNOWN_TO_CLIENT == 0),
-            (StreamDirection::In, Some(exchange)) if frame.is_first => {
+            (ProxyStreamDirection::Out, _) => Some(frame.lane).filter(|lane| lane & UNKNOWN_TO_CLIENT == 0),
+            (ProxyStreamDirection::In, Some(exchange)) if frame.is_first => {
                 self.streams.open(frame.lane, exchange.clone());
                 Some(self.streams.latest_id)
             }
-            (StreamDirection::In, _) if frame.is_synthetic() => Some(self.streams.latest_id),
-            (StreamDirection::In, _) if frame.lane.is_multiple_of(2) => Some(frame.lane),
-            (StreamDirection::In, _) => self.streams.server_id(frame.lane),
+            (ProxyStreamDirection::In, _) if frame.is_synthetic() => Some(self.streams.latest_id),
+            (ProxyStreamDirection::In, _) if frame.lane.is_multiple_of(2) => Some(frame.lane),
+            (ProxyStreamDirection::In, _) => self.streams.server_id(frame.lane),
         }
     }
 
     /// Forwards a connection-level `WINDOW_UPDATE`, less the credit for data that the proxy added.
-    fn forward_window_update(&mut self, direction: StreamDirection, credit: [u8; 4], output: &mut CodecOutputBuffers) {
+    fn forward_window_update(
+        &mut self,
+        direction: ProxyStreamDirection,
+        credit: [u8; 4],
+        output: &mut CodecOutputBuffers,
+    ) {
         let credit = u32::from_be_bytes(credit) as usize;
         let debt = &mut self.window_debt[direction.opposite()];
         let left = credit.saturating_sub(*debt);
@@ -208,8 +213,8 @@ impl Http2Codec {
 }
 
 impl ProtocolCodec for Http2Codec {
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
-        if direction == StreamDirection::In && !self.has_read_preface {
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+        if direction == ProxyStreamDirection::In && !self.has_read_preface {
             ensure_parsable(input.iter().zip(PREFACE).all(|(given, wanted)| given == wanted))?;
             input.get(..PREFACE.len()).ok_or(FrameParseError::Incomplete)?;
             self.has_read_preface = true;
@@ -225,8 +230,8 @@ impl ProtocolCodec for Http2Codec {
             frame.payload = header.content_range(input)?;
         }
         match direction {
-            StreamDirection::In => self.classify_request_frame(&mut frame, header, fields),
-            StreamDirection::Out => self.classify_reply_frame(&mut frame, header, fields),
+            ProxyStreamDirection::In => self.classify_request_frame(&mut frame, header, fields),
+            ProxyStreamDirection::Out => self.classify_reply_frame(&mut frame, header, fields),
         }
         if frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC) {
             frame.payload.start += grpc::MESSAGE_PREFIX_LEN;
@@ -237,7 +242,7 @@ impl ProtocolCodec for Http2Codec {
 
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
@@ -261,19 +266,21 @@ impl ProtocolCodec for Http2Codec {
             self.window_debt[direction] += header.size;
         }
         match direction {
-            StreamDirection::In => {
+            ProxyStreamDirection::In => {
                 if let Some(number) = destination {
                     self.track_stream_end(direction, header, number);
                 }
             }
-            StreamDirection::Out => output[direction].extend(self.frames_awaiting_settings.take().unwrap_or_default()),
+            ProxyStreamDirection::Out => {
+                output[direction].extend(self.frames_awaiting_settings.take().unwrap_or_default())
+            }
         }
     }
 
     /// Gives the sender back the flow-control credit that the discarded data used.
     fn discard(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
@@ -294,7 +301,7 @@ impl ProtocolCodec for Http2Codec {
 
     fn inject_error(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         failure: InjectedErrorReply,
@@ -306,24 +313,24 @@ impl ProtocolCodec for Http2Codec {
             None if exchange.codec_flags == IS_GRPC => HpackHeaderBlock::from_fields(&grpc::error_headers(failure)),
             status => HpackHeaderBlock::from_fields(&[(":status", status.unwrap_or(http1::UNAVAILABLE).to_string())]),
         };
-        self.send(StreamDirection::Out, block.to_frames(HEADERS, END_STREAM, frame.lane), output);
+        self.send(ProxyStreamDirection::Out, block.to_frames(HEADERS, END_STREAM, frame.lane), output);
         // A streaming reply, such as a watch, would go on forever: the client sees the stream as ended and will not
         // cancel it.
         if let Some(number) = self.streams.server_id(frame.lane) {
-            output[StreamDirection::In].extend(encode_frame(RST_STREAM, 0, number, &CANCEL.to_be_bytes()));
+            output[ProxyStreamDirection::In].extend(encode_frame(RST_STREAM, 0, number, &CANCEL.to_be_bytes()));
             self.streams.close(number);
         }
     }
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         _: &[u8],
         text: Option<&str>,
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             let block = HpackHeaderBlock::from_fields(&[
                 (":status", "200"),
                 ("faultload", text.unwrap_or(DEFAULT_ERROR_TEXT).trim()),

@@ -1,7 +1,7 @@
 //! The open streams of an HTTP/2 connection. A server requires rising stream IDs, so a delayed or made-up request gets
 //! a new ID on the server's side.
 
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::RequestReplyExchange;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -55,7 +55,7 @@ impl Http2StreamTable {
     }
 
     /// Records that one direction of a stream has ended, and closes the stream if both have.
-    pub fn half_close(&mut self, number: u32, direction: StreamDirection) {
+    pub fn half_close(&mut self, number: u32, direction: ProxyStreamDirection) {
         if let Some(stream) = self.get(number) {
             stream.has_ended[direction] = true;
             if stream.has_ended[direction.opposite()] {

@@ -9,7 +9,7 @@ use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
     MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,
 };
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -186,7 +186,7 @@ impl PostgresCodec {
     }
 
     fn write_request(&mut self, frame: &ProtocolFrame, bytes: &[u8], output: &mut CodecOutputBuffers) {
-        output[StreamDirection::In].extend(bytes);
+        output[ProxyStreamDirection::In].extend(bytes);
         let last = client_messages(bytes).last().map(|message| message[0]);
         let syncs = matches!(last, Some(b'S' | b'Q' | b'F'));
         self.is_in_batch = !syncs && last.is_some_and(|kind| b"PBDCEH".contains(&kind));
@@ -205,7 +205,7 @@ impl PostgresCodec {
             // This `Execute` was overtaken by the request that carries its `Sync`, so it needs a `Flush` to get a
             // reply.
             if last == Some(b'E') && exchange.codec_flags < self.latest_written {
-                output[StreamDirection::In].extend(encode(b'H', &[]));
+                output[ProxyStreamDirection::In].extend(encode(b'H', &[]));
             }
             self.latest_written = exchange.codec_flags;
         }
@@ -213,27 +213,27 @@ impl PostgresCodec {
 }
 
 impl ProtocolCodec for PostgresCodec {
-    fn read(&mut self, direction: StreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
+    fn read(&mut self, direction: ProxyStreamDirection, input: &[u8]) -> Result<ProtocolFrame, FrameParseError> {
         ensure_parsable(!self.is_encrypted)?;
         match direction {
-            StreamDirection::In if self.has_started => self.read_request(input),
-            StreamDirection::In => self.read_startup(input),
-            StreamDirection::Out if std::mem::take(&mut self.has_requested_encryption) => {
+            ProxyStreamDirection::In if self.has_started => self.read_request(input),
+            ProxyStreamDirection::In => self.read_startup(input),
+            ProxyStreamDirection::Out if std::mem::take(&mut self.has_requested_encryption) => {
                 self.is_encrypted = input[0] != b'N';
                 Ok(ProtocolFrame::control(1))
             }
-            StreamDirection::Out => self.read_reply(input),
+            ProxyStreamDirection::Out => self.read_reply(input),
         }
     }
 
     fn write(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             self.is_suppressing_replies &= bytes[0] != b'Z';
             if !self.is_suppressing_replies || b"AS".contains(&bytes[0]) {
                 output[direction].extend(bytes);
@@ -265,13 +265,13 @@ impl ProtocolCodec for PostgresCodec {
 
     fn inject_error(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         frame: &ProtocolFrame,
         bytes: &[u8],
         failure: InjectedErrorReply,
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::In {
+        if direction == ProxyStreamDirection::In {
             if frame.exchange.as_ref().is_some_and(|exchange| ends_transaction(&exchange.match_fields[0])) {
                 output[direction].extend(encode_extended_query("ROLLBACK"));
                 self.expect_reply(Some(RequestReplyExchange::synthetic()), false, true);
@@ -296,13 +296,13 @@ impl ProtocolCodec for PostgresCodec {
 
     fn inject_bogus(
         &mut self,
-        direction: StreamDirection,
+        direction: ProxyStreamDirection,
         _: &ProtocolFrame,
         bytes: &[u8],
         text: Option<&str>,
         output: &mut CodecOutputBuffers,
     ) {
-        if direction == StreamDirection::Out {
+        if direction == ProxyStreamDirection::Out {
             let payload = text.unwrap_or(DEFAULT_ERROR_TEXT).as_bytes();
             return output[direction].extend(encode(b'A', &[&[0; 4], b"faultload\0", payload, b"\0"]));
         }

@@ -3,7 +3,7 @@
 
 use super::InterceptorTestHarness;
 use super::samples::{PG_STARTUP, http2_frame, postgres_message};
-use crate::direction::StreamDirection::{In, Out};
+use crate::direction::ProxyStreamDirection::{In, Out};
 use crate::protocol::ProxyProtocol::{Http, Postgres, Redis};
 use serde_json::json;
 

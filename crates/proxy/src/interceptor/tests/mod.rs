@@ -6,9 +6,9 @@ mod samples;
 
 use super::{InterceptorContext, MessageInterceptor};
 use crate::codecs::CodecOutputBuffers;
-use crate::direction::StreamDirection;
+use crate::direction::ProxyStreamDirection;
 use crate::protocol::ProxyProtocol;
-use crate::rules::{MessageFaultRule, RuleHitCounts};
+use crate::rules::{MessageFaultRule, ProxyRuleHitCounts};
 use crate::stats::ProxyTrafficStats;
 use serde_json::Value;
 use std::net::Ipv4Addr;
@@ -42,7 +42,7 @@ impl InterceptorTestHarness {
         step(interceptor, &mut InterceptorContext { now: *now, rules, traffic, output });
     }
 
-    fn feed(&mut self, direction: StreamDirection, bytes: impl AsRef<[u8]>) {
+    fn feed(&mut self, direction: ProxyStreamDirection, bytes: impl AsRef<[u8]>) {
         self.with_context(|interceptor, context| interceptor.feed(direction, bytes.as_ref(), context));
     }
 
@@ -52,23 +52,23 @@ impl InterceptorTestHarness {
     }
 
     fn end(&mut self) {
-        for direction in StreamDirection::BOTH {
+        for direction in ProxyStreamDirection::BOTH {
             self.with_context(|interceptor, context| interceptor.end(direction, context));
             self.advance_millis(60_000);
         }
     }
 
-    fn take_output(&mut self, direction: StreamDirection) -> Vec<u8> {
+    fn take_output(&mut self, direction: ProxyStreamDirection) -> Vec<u8> {
         std::mem::take(&mut self.output[direction])
     }
 
-    fn take_text(&mut self, direction: StreamDirection) -> String {
+    fn take_text(&mut self, direction: ProxyStreamDirection) -> String {
         String::from_utf8_lossy(&self.take_output(direction)).into()
     }
 
     /// Returns the first rule's counts as `[matched, hits, missed]`.
     fn counts(&self) -> [u64; 3] {
-        let RuleHitCounts { matched, hits, missed } = self.rules[0].counts.get();
+        let ProxyRuleHitCounts { matched, hits, missed } = self.rules[0].counts.get();
         [matched, hits, missed]
     }
 }

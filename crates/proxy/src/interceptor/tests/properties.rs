@@ -3,7 +3,7 @@
 use super::InterceptorTestHarness;
 use super::samples::{EXCHANGES, TRAFFIC_GENERATORS, TrafficTranscript};
 use crate::codecs::CodecOutputBuffers;
-use crate::direction::{PerDirection, StreamDirection};
+use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::protocol::ProxyProtocol;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -48,7 +48,7 @@ fn feed_in_pieces(
 }
 
 fn sent_bytes(transcript: &TrafficTranscript) -> CodecOutputBuffers {
-    PerDirection(StreamDirection::BOTH.map(|direction| {
+    PerDirection(ProxyStreamDirection::BOTH.map(|direction| {
         transcript.iter().filter(|(sent_in, _)| *sent_in == direction).flat_map(|(_, bytes)| bytes.clone()).collect()
     }))
 }
@@ -131,7 +131,7 @@ proptest! {
         let mut harness = InterceptorTestHarness::new(protocol, &rules);
         feed_in_pieces(&mut harness, &transcript, 1 << power, &mut rng);
         harness.end();
-        prop_assert!(StreamDirection::BOTH.iter().all(|&direction| harness.interceptor.is_drained(direction)));
+        prop_assert!(ProxyStreamDirection::BOTH.iter().all(|&direction| harness.interceptor.is_drained(direction)));
         drop(harness.interceptor);
         let counts = harness.rules.last().unwrap().counts.get();
         prop_assert_eq!(counts.matched, counts.hits + counts.missed);

@@ -1,6 +1,6 @@
 //! Generators of valid traffic for each protocol, driven by a seed.
 
-use crate::direction::StreamDirection::{self, In, Out};
+use crate::direction::ProxyStreamDirection::{self, In, Out};
 use crate::protocol::ProxyProtocol;
 use loona_hpack::Encoder;
 use rng::SeededRng;
@@ -8,7 +8,7 @@ use rng::SeededRng;
 pub const EXCHANGES: u64 = 6;
 
 /// The bytes that the two sides of a connection send, in the order in which they are sent.
-pub type TrafficTranscript = Vec<(StreamDirection, Vec<u8>)>;
+pub type TrafficTranscript = Vec<(ProxyStreamDirection, Vec<u8>)>;
 type TrafficGenerator = fn(&mut SeededRng) -> TrafficTranscript;
 
 pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 5] = [

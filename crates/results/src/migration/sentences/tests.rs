@@ -1,13 +1,13 @@
 //! Tests the parser on the sentences of every fault model, on generated ones, and on noise.
 
 use super::*;
-use InjectionModel::*;
+use RecordedFaultModelKind::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 /// Lists the parsed fields in the order of their declaration, with `-` for one that is absent.
-fn fields(model: InjectionModel, fault: &str) -> String {
-    let fault = FaultDescription::parse(model, fault);
+fn fields(model: RecordedFaultModelKind, fault: &str) -> String {
+    let fault = LegacyFaultSentenceFields::parse(model, fault);
     let fields = [
         fault.register.map(String::from),
         fault.bit.map(|bit| bit.to_string()),
@@ -73,8 +73,11 @@ fn a_machine_has_its_own_wording() {
 
 #[test]
 fn a_resource_fault_tells_its_level() {
-    assert_eq!(FaultDescription::parse(Resource, "cpu limited to 2.5% of a core").level_text, Some("2.5% of a core"));
-    assert_eq!(FaultDescription::parse(Syscall, "read(a limited to b) fails with EIO").level_text, None);
+    assert_eq!(
+        LegacyFaultSentenceFields::parse(Resource, "cpu limited to 2.5% of a core").level_text,
+        Some("2.5% of a core")
+    );
+    assert_eq!(LegacyFaultSentenceFields::parse(Syscall, "read(a limited to b) fails with EIO").level_text, None);
 }
 
 #[test]
@@ -138,7 +141,7 @@ proptest! {
     #[test]
     fn no_text_makes_the_parser_panic(text in noise()) {
         for model in [Reg, Mem, Code, Bus, Param, Mutate] {
-            let fault = FaultDescription::parse(model, &text);
+            let fault = LegacyFaultSentenceFields::parse(model, &text);
             prop_assert!(fault.register.is_none() || model == Reg);
             prop_assert!(parse_time_s(model, &text).is_none_or(|seconds| seconds >= 0.0));
         }

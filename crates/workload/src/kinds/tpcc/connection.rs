@@ -12,7 +12,7 @@ pub enum SqlConnection {
 }
 
 /// The reason why a TPC-C transaction did not commit.
-pub enum TransactionError {
+pub enum TpccTransactionError {
     /// The connection failed, so the transaction's fate is unknown.
     Connection(io::Error),
     /// The server refused a statement; holds its message.
@@ -21,47 +21,47 @@ pub enum TransactionError {
     Wrong(String),
 }
 
-impl TransactionError {
+impl TpccTransactionError {
     /// The error for a row that must exist in `table` and does not.
     pub fn missing_row(table: &str) -> Self {
         Self::Wrong(format!("a row of {table} is missing"))
     }
 }
 
-impl From<TransactionError> for anyhow::Error {
-    fn from(failure: TransactionError) -> Self {
+impl From<TpccTransactionError> for anyhow::Error {
+    fn from(failure: TpccTransactionError) -> Self {
         match failure {
-            TransactionError::Connection(error) => error.into(),
-            TransactionError::Rejected(message) | TransactionError::Wrong(message) => anyhow!(message),
+            TpccTransactionError::Connection(error) => error.into(),
+            TpccTransactionError::Rejected(message) | TpccTransactionError::Wrong(message) => anyhow!(message),
         }
     }
 }
 
 impl SqlConnection {
     /// Runs a query, and returns the first cell of each row as text.
-    pub async fn query_column(&mut self, sql: &str) -> Result<Vec<String>, TransactionError> {
+    pub async fn query_column(&mut self, sql: &str) -> Result<Vec<String>, TpccTransactionError> {
         let result = match self {
             Self::Postgres(session) => session.query(sql).await,
             Self::Mariadb(session) => session.query(sql).await,
         };
-        let rows = result.map_err(TransactionError::Connection)?.map_err(TransactionError::Rejected)?;
+        let rows = result.map_err(TpccTransactionError::Connection)?.map_err(TpccTransactionError::Rejected)?;
         Ok(rows.into_iter().filter_map(|row| row.into_iter().next()).collect())
     }
 
-    pub async fn execute(&mut self, sql: &str) -> Result<(), TransactionError> {
+    pub async fn execute(&mut self, sql: &str) -> Result<(), TpccTransactionError> {
         self.query_column(sql).await.map(drop)
     }
 
     /// Runs a query, and returns the first cell of each row as a number. NULL, as from a sum of no rows, counts as no row.
-    pub async fn query_numbers(&mut self, sql: &str) -> Result<Vec<i64>, TransactionError> {
+    pub async fn query_numbers(&mut self, sql: &str) -> Result<Vec<i64>, TpccTransactionError> {
         let parse =
-            |cell: String| cell.parse().map_err(|_| TransactionError::Wrong(format!("{cell:?} is not a number")));
+            |cell: String| cell.parse().map_err(|_| TpccTransactionError::Wrong(format!("{cell:?} is not a number")));
         self.query_column(sql).await?.into_iter().filter(|cell| !cell.is_empty()).map(parse).collect()
     }
 
     /// Runs a query that must find a row, and returns its first cell as a number.
-    pub async fn query_number(&mut self, sql: &str) -> Result<i64, TransactionError> {
+    pub async fn query_number(&mut self, sql: &str) -> Result<i64, TpccTransactionError> {
         let table = || sql.split(" FROM ").nth(1).and_then(|rest| rest.split(' ').next()).unwrap_or_default();
-        self.query_numbers(sql).await?.pop().ok_or_else(|| TransactionError::missing_row(table()))
+        self.query_numbers(sql).await?.pop().ok_or_else(|| TpccTransactionError::missing_row(table()))
     }
 }

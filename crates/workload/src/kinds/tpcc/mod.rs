@@ -9,18 +9,18 @@ mod transactions;
 use crate::clients::mysql::MysqlSession;
 use crate::clients::postgres::{self, PostgresSession};
 use crate::clients::sql::SqlLogin;
-use crate::driver::{DriverContext, OperationMix, OperationResult, WorkloadDriver};
-use crate::generator::{WorkloadGenerator, new_generator};
-use crate::kind::WorkloadDefinition;
+use crate::driver::{WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver};
+use crate::generator::{DynLoadGenerator, new_generator};
+use crate::kind::WorkloadKindBehavior;
 use anyhow::{Context, Result};
-use connection::{SqlConnection, TransactionError};
+use connection::{SqlConnection, TpccTransactionError};
 use population::TpccScale;
 use results::service::OperationAction;
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::Fraction;
-use spec::{KeyValidator, ValidationResult, require};
+use spec::{ExperimentKeyValidator, ValidationResult, require};
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
@@ -34,7 +34,7 @@ const RNG_STREAM: u64 = 1 << 58;
 pub struct TpccWorkload {
     /// The database server. The default is "postgres".
     #[serde(default)]
-    system: TpccDatabase,
+    system: TpccDatabaseKind,
     /// The number of warehouses, which sets the size of the database. The default is 1.
     warehouses: Option<u32>,
     /// The fraction of TPC-C's customers, orders and items that is loaded. The default is 100%.
@@ -50,26 +50,26 @@ pub struct TpccWorkload {
 /// The database server on which the `tpcc` workload runs.
 #[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum TpccDatabase {
+enum TpccDatabaseKind {
     #[default]
     Postgres,
     Mariadb,
 }
 
-impl WorkloadDefinition for TpccWorkload {
+impl WorkloadKindBehavior for TpccWorkload {
     fn default_port(&self) -> u16 {
         match self.system {
-            TpccDatabase::Postgres => postgres::DEFAULT_PORT,
-            TpccDatabase::Mariadb => 3306,
+            TpccDatabaseKind::Postgres => postgres::DEFAULT_PORT,
+            TpccDatabaseKind::Mariadb => 3306,
         }
     }
 
     /// Each transaction that commits a change also adds its number to a set, which reveals lost commits.
-    fn operation_mix(&self) -> OperationMix {
-        OperationMix::SetAdditions
+    fn operation_mix(&self) -> WorkloadOperationFamily {
+        WorkloadOperationFamily::SetAdditions
     }
 
-    fn validate(&self, _: &KeyValidator) -> ValidationResult {
+    fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         require(
             self.warehouses.is_none_or(|count| (1..=1000).contains(&count)),
             "workload/warehouses",
@@ -78,10 +78,10 @@ impl WorkloadDefinition for TpccWorkload {
         require(self.scale.is_none_or(|scale| scale.0 >= 0.01), "workload/scale", "scale is from 1% up")
     }
 
-    fn generator(&self, context: &DriverContext) -> Result<Rc<dyn WorkloadGenerator>> {
+    fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let (default_user, default_database) = match self.system {
-            TpccDatabase::Postgres => (postgres::DEFAULT_NAME, postgres::DEFAULT_NAME),
-            TpccDatabase::Mariadb => ("root", "test"),
+            TpccDatabaseKind::Postgres => (postgres::DEFAULT_NAME, postgres::DEFAULT_NAME),
+            TpccDatabaseKind::Mariadb => ("root", "test"),
         };
         let driver = TpccDriver {
             context: context.clone(),
@@ -100,8 +100,8 @@ impl WorkloadDefinition for TpccWorkload {
 
 /// Loads the database of the `tpcc` workload, runs its transactions, and checks its consistency afterwards.
 struct TpccDriver {
-    context: DriverContext,
-    system: TpccDatabase,
+    context: WorkloadDriverContext,
+    system: TpccDatabaseKind,
     login: SqlLogin,
     size: TpccScale,
     /// Held while a target is prepared. Targets may share one database, which must be loaded only once.
@@ -114,7 +114,7 @@ impl TpccDriver {
     }
 }
 
-impl WorkloadDriver for TpccDriver {
+impl WorkloadProtocolDriver for TpccDriver {
     type Connection = SqlConnection;
     /// TPC-C gives each warehouse ten terminals.
     const DEFAULT_CONNECTIONS: usize = 10;
@@ -123,8 +123,8 @@ impl WorkloadDriver for TpccDriver {
     async fn connect(&self, node: usize) -> io::Result<SqlConnection> {
         let address = self.context.address(node);
         match self.system {
-            TpccDatabase::Postgres => PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres),
-            TpccDatabase::Mariadb => {
+            TpccDatabaseKind::Postgres => PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres),
+            TpccDatabaseKind::Mariadb => {
                 let mut session = MysqlSession::connect(address, &self.login).await?;
                 // This is PostgreSQL's default level, so both servers run the same transactions.
                 session
@@ -157,15 +157,15 @@ impl WorkloadDriver for TpccDriver {
         Some(OperationAction::Custom { name: kind.name(), number, mark: kind.changes_data().then_some(number as i64) })
     }
 
-    async fn perform(&self, sql: &mut SqlConnection, _: usize, action: OperationAction) -> io::Result<OperationResult> {
+    async fn perform(&self, sql: &mut SqlConnection, _: usize, action: OperationAction) -> io::Result<WorkloadOperationResult> {
         let OperationAction::Custom { number, mark, .. } = action else {
             return Err(io::ErrorKind::Unsupported.into());
         };
         let result = match self.transaction(number).execute(sql, mark).await {
-            Ok(()) => return Ok(OperationResult::Success),
-            Err(TransactionError::Connection(error)) => return Err(error),
-            Err(TransactionError::Rejected(message)) => OperationResult::Rejected(message),
-            Err(TransactionError::Wrong(description)) => OperationResult::Wrong(description),
+            Ok(()) => return Ok(WorkloadOperationResult::Success),
+            Err(TpccTransactionError::Connection(error)) => return Err(error),
+            Err(TpccTransactionError::Rejected(message)) => WorkloadOperationResult::Rejected(message),
+            Err(TpccTransactionError::Wrong(description)) => WorkloadOperationResult::Wrong(description),
         };
         sql.execute("ROLLBACK").await.map_err(|failure| io::Error::other(anyhow::Error::from(failure)))?;
         Ok(result)

@@ -2,7 +2,7 @@
 //!
 //! As in the columns, `w`, `d`, `c`, `o` and `i` number a warehouse, a district, a customer, an order and an item.
 
-use super::connection::{SqlConnection, TransactionError};
+use super::connection::{SqlConnection, TpccTransactionError};
 use rng::SeededRng;
 
 /// The number of districts in each warehouse.
@@ -78,7 +78,7 @@ pub fn random_string(rng: &mut SeededRng, shortest: i64, longest: i64) -> String
     format!("'{letters}'")
 }
 
-async fn insert(sql: &mut SqlConnection, table: &str, rows: Vec<String>) -> Result<(), TransactionError> {
+async fn insert(sql: &mut SqlConnection, table: &str, rows: Vec<String>) -> Result<(), TpccTransactionError> {
     for batch in rows.chunks(INSERT_BATCH_ROWS) {
         sql.execute(&format!("INSERT INTO {table} VALUES ({})", batch.join("), ("))).await?;
     }
@@ -91,7 +91,7 @@ async fn load_district(
     w: i64,
     d: i64,
     rng: &mut SeededRng,
-) -> Result<(), TransactionError> {
+) -> Result<(), TpccTransactionError> {
     let customer_ids = 1..=size.customers;
     let ytd = size.customers * FIRST_PAYMENT;
     let tax = uniform(rng, 0, 2000);
@@ -136,7 +136,7 @@ async fn load_district(
 }
 
 /// Drops any earlier TPC-C tables, and creates and fills new ones.
-pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) -> Result<(), TransactionError> {
+pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) -> Result<(), TpccTransactionError> {
     let rng = &mut rng;
     for (table, columns) in TABLES {
         sql.execute(&format!("DROP TABLE IF EXISTS {table}")).await?;

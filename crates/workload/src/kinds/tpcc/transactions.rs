@@ -2,7 +2,7 @@
 //!
 //! As in the columns, `w`, `d`, `c`, `o` and `i` number a warehouse, a district, a customer, an order and an item.
 
-use super::connection::{SqlConnection, TransactionError};
+use super::connection::{SqlConnection, TpccTransactionError};
 use super::population::{DISTRICTS, TpccScale, last_name, nurand, random_string, uniform};
 use rng::SeededRng;
 use std::collections::BTreeMap;
@@ -47,7 +47,7 @@ pub struct TpccTransaction {
     d: i64,
 }
 
-type TransactionResult = Result<(), TransactionError>;
+type TransactionResult = Result<(), TpccTransactionError>;
 
 impl TpccTransaction {
     /// Draws a transaction from TPC-C's standard mix.
@@ -95,7 +95,7 @@ impl TpccTransaction {
     }
 
     /// Picks a customer. In 60% of cases it draws a last name, and takes the middle one of the customers who have it.
-    async fn pick_customer(&mut self, sql: &mut SqlConnection, w: i64, d: i64) -> Result<i64, TransactionError> {
+    async fn pick_customer(&mut self, sql: &mut SqlConnection, w: i64, d: i64) -> Result<i64, TpccTransactionError> {
         if !self.rng.chance(0.6) {
             return Ok(nurand(&mut self.rng, 1023, 1, self.size.customers));
         }
@@ -108,7 +108,7 @@ impl TpccTransaction {
         namesakes
             .get(namesakes.len().saturating_sub(1) / 2)
             .copied()
-            .ok_or_else(|| TransactionError::missing_row("customer"))
+            .ok_or_else(|| TpccTransactionError::missing_row("customer"))
     }
 
     async fn new_order(&mut self, sql: &mut SqlConnection) -> TransactionResult {
@@ -134,7 +134,7 @@ impl TpccTransaction {
         let mut rows = Vec::new();
         for (line, ((i, supplier), quantity)) in (1..).zip(lines) {
             let price = match sql.query_number(&format!("SELECT price, data FROM item WHERE i = {i}")).await {
-                Err(TransactionError::Wrong(_)) if i > self.size.items => return Ok(()),
+                Err(TpccTransactionError::Wrong(_)) if i > self.size.items => return Ok(()),
                 price => price?,
             };
             sql.execute(&format!(
