@@ -3,8 +3,8 @@
 
 use crate::log::GuardLogLine;
 use crate::marks::SEED;
+use crate::pages;
 use crate::regions::{ProcessMemoryLayout, Region};
-use crate::system::pages;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;

@@ -27,8 +27,12 @@ mod flow;
 mod handling;
 mod log;
 mod marks;
+#[allow(unsafe_code, reason = "page protection")]
+mod pages;
 mod regions;
-#[allow(unsafe_code, reason = "calls of the C library, and page protection")]
+#[allow(unsafe_code, reason = "signal handlers and recovery points")]
+mod signals;
+#[allow(unsafe_code, reason = "calls of the C library")]
 mod system;
 mod watchdog;
 
@@ -41,7 +45,7 @@ pub use flow::Flow;
 pub use handling::{Detected, Handling, STOPPED, detected, set_handling};
 pub use log::flush;
 pub use marks::{is_in_experiment, mark};
+pub use pages::{Locked, Protected};
 pub use regions::Region;
-pub use system::pages::{Locked, Protected};
-pub use system::signals::{attempt, catch_fatal_signals, release_fatal_signals};
+pub use signals::{attempt, catch_fatal_signals, release_fatal_signals};
 pub use watchdog::Watchdog;

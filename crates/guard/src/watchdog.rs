@@ -1,7 +1,7 @@
 //! A timer that reports an error unless it is reset in time.
 
 use crate::handling::detected;
-use crate::system;
+use crate::{signals, system};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -18,7 +18,7 @@ extern "C" fn handle_watchdog_timeout(_: i32) {
 
 /// Starts or resets the timer. A timeout of zero stops it.
 pub(crate) fn arm(timeout: Duration) -> io::Result<()> {
-    system::signals::set_alarm_handler(handle_watchdog_timeout).and_then(|()| system::set_alarm(timeout))
+    signals::set_alarm_handler(handle_watchdog_timeout).and_then(|()| system::set_alarm(timeout))
 }
 
 impl Watchdog {

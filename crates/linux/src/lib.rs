@@ -21,8 +21,13 @@ pub mod tracee;
 pub mod unwind;
 
 use std::io;
+use std::ops::Range;
 
 pub const PAGE_SIZE: u64 = 4096;
+
+/// The address range that faultload reserves in every tracee. It is at least seven bit flips away from where the kernel
+/// puts programs, heaps, libraries and stacks, so that a corrupted pointer is unlikely to reach it.
+pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
 
 /// Turns the C convention of -1 and `errno` into a `Result`.
 fn check_errno(status: impl Into<i64>) -> io::Result<i64> {

@@ -1,8 +1,7 @@
 //! Reads the layout of a process's address space, and the state of its pages.
 
-use crate::PAGE_SIZE;
 use crate::process::Pid;
-use crate::tracee::TOOL_AREA;
+use crate::{PAGE_SIZE, TOOL_AREA};
 use anyhow::{Context, Result};
 use std::ffi::OsStr;
 use std::fs::{self, File};

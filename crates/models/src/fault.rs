@@ -1,9 +1,13 @@
 //! A fault as a campaign's plan stores it: an action, and the label for its row.
 
-use crate::mutant::CodeMutant;
+use crate::actions::bus_fault::{MemoryBusFaultHook, MemoryBusPinFault};
+use crate::actions::flip::BitFlipHook;
+use crate::actions::function_fault::FunctionReturnFault;
+use crate::actions::mutant::CodeMutant;
+use crate::actions::repetition::with_persistence;
 use crate::{
     FaultHitLocation, FaultModelName, ProgramCampaignSpec, ProgramResourceLimitFault, ProgramSyscallFault,
-    ResourceLimitKind, WordBitFlip, bits, calls,
+    ResourceLimitKind, WordBitFlip,
 };
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -25,7 +29,7 @@ pub struct EnumeratedModelFaults {
 pub struct EnumeratedProgramFault {
     /// The number of instructions before the fault. In timed mode, the number of earlier calls with the same match key.
     pub moment: u64,
-    #[serde(rename = "shot")]
+    #[serde(rename = "shot")] // This is the name stored in results files.
     pub fault: PlannedProgramFault,
 }
 
@@ -33,7 +37,7 @@ pub struct EnumeratedProgramFault {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PlannedProgramFault {
     pub label: FaultDescriptionColumns,
-    #[serde(rename = "blow")]
+    #[serde(rename = "blow")] // This is the name stored in results files.
     pub action: ProgramFaultAction,
 }
 
@@ -63,11 +67,11 @@ pub struct FaultDescriptionColumns {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ProgramFaultAction {
     Flip(WordBitFlip),
-    Bus(bits::MemoryBusPinFault),
+    Bus(MemoryBusPinFault),
     SystemCall(ProgramSyscallFault),
-    Return(calls::FunctionReturnFault),
+    Return(FunctionReturnFault),
     Mutant(CodeMutant),
-    #[serde(rename = "Shortage")]
+    #[serde(rename = "Shortage")] // This is the name stored in results files.
     ResourceLimit(ProgramResourceLimitFault),
 }
 
@@ -87,8 +91,8 @@ impl ProgramFaultAction {
     /// which an intermittent fault stops recurring.
     pub fn instantiate(&self, spec: &ProgramCampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
         Ok(match self.clone() {
-            Self::Flip(flip) => bits::with_persistence(bits::BitFlipHook::new(flip, spec), spec, golden_length),
-            Self::Bus(fault) => bits::with_persistence(bits::MemoryBusFaultHook::new(fault, spec), spec, golden_length),
+            Self::Flip(flip) => with_persistence(BitFlipHook::new(flip, spec), spec, golden_length),
+            Self::Bus(fault) => with_persistence(MemoryBusFaultHook::new(fault, spec), spec, golden_length),
             Self::SystemCall(fault) => Box::new(fault.for_exact_mode(spec)?),
             Self::Return(fault) => Box::new(fault),
             Self::Mutant(mutant) => Box::new(mutant),

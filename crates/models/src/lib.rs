@@ -8,7 +8,9 @@
 
 #![forbid(unsafe_code)]
 
+mod actions;
 mod bits;
+mod call_options;
 pub mod calls;
 mod context;
 mod details;
@@ -16,16 +18,18 @@ mod fault;
 mod globs;
 pub mod live;
 mod model;
-mod mutant;
 mod mutate;
 mod name;
 mod option_error;
+mod options;
 mod resource;
 mod scope;
 mod spec;
+mod system_calls;
 mod validation;
 
-pub use bits::{BitFaultFileEntry, BusPinKind, MultiFaultInjectionHook, WordBitFlip, read_fault_list};
+pub use actions::flip::WordBitFlip;
+pub use bits::MultiFaultInjectionHook;
 pub use calls::{
     PersistentSyscallFault, ProgramSyscallFault, SyscallFaultModel, SyscallRecorder, validate_call_options,
 };
@@ -38,6 +42,8 @@ pub use globs::PathGlobs;
 pub use model::{EnumeratedFaultModel, FaultTargetThread, RandomSiteFaultModel};
 pub use name::FaultModelName;
 pub use option_error::CliOptionError;
+pub use options::list_file::{BitFaultFileEntry, read_fault_list};
+pub use options::pin::BusPinKind;
 pub use resource::{ProgramResourceLimitFault, ResourceLimitKind, search_threshold};
 pub use rng::SeededRng;
 pub use scope::{scope_ranges, validate_scope};

@@ -5,7 +5,7 @@ use super::{
     EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, FaultHitLocation,
     FaultModelContext, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction, scope,
 };
-use crate::mutant::CodeMutant;
+use crate::actions::mutant::CodeMutant;
 use anyhow::Result;
 use linux::maps;
 use linux::maps::MemoryMapping;

@@ -1,9 +1,10 @@
 //! The names of the fault models.
 
 use serde::{Deserialize, Serialize};
+use strum::EnumCount;
 
 /// The identifier of a fault model, as options and campaign manifests give it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumCount)]
 #[serde(rename_all = "lowercase")]
 pub enum FaultModelName {
     Reg,
@@ -20,8 +21,8 @@ pub enum FaultModelName {
 }
 
 impl FaultModelName {
-    /// The models that `--model` accepts.
-    pub const SELECTABLE: [Self; 9] = [
+    /// The models that `--model` accepts, which are all but [`List`](Self::List).
+    pub const SELECTABLE: [Self; Self::COUNT - 1] = [
         Self::Reg,
         Self::Mem,
         Self::Code,
@@ -50,6 +51,9 @@ impl FaultModelName {
 
     /// Whether a campaign injects every fault of this model by default, instead of a random sample.
     pub fn is_exhaustive(self) -> bool {
-        matches!(self, Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List)
+        match self {
+            Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List => true,
+            Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Param => false,
+        }
     }
 }

@@ -30,7 +30,7 @@ pub enum ResourceLimitKind {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct ProgramResourceLimitFault {
     pub resource: ResourceLimitKind,
-    /// The limit, in the unit that its [`ResourceLimitKind`] states.
+    /// The limit: bytes for memory, heap and disk, thousandths of a core for CPU, or a number of file descriptors.
     pub level: u64,
 }
 

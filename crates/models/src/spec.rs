@@ -30,7 +30,7 @@ pub struct ProgramCampaignSpec {
     pub calls: CallFaultOptions,
     /// The resources that the `resource` model limits. If it is empty, the model limits each in turn.
     pub resources: Vec<ResourceLimitKind>,
-    #[serde(rename = "judging")]
+    #[serde(rename = "judging")] // This is the name stored in results files.
     pub comparison: OutputComparisonOptions,
     /// The wall-clock time that a run may take after its fault. It replaces the hang budget in instructions.
     pub timeout: Option<Duration>,

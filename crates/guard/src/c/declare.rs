@@ -1,7 +1,7 @@
 //! A macro that defines each C function together with its prototype, so that the header cannot disagree with the
 //! library.
 
-use crate::system::signals::CAttemptCallback;
+use crate::signals::CAttemptCallback;
 use std::ffi::{c_char, c_void};
 
 /// The C callback that `faultload_twice` runs twice, with a pointer to the input and one to the result.

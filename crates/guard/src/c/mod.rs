@@ -4,8 +4,8 @@
 
 mod declare;
 
-use crate::system::pages;
-use crate::system::signals::{self, CAttemptCallback};
+use crate::pages;
+use crate::signals::{self, CAttemptCallback};
 use crate::{Detected, Flipped, Flow, Handling, Matrix, Region};
 use declare::CWorkCallback;
 use std::borrow::Cow;

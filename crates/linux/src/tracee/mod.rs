@@ -16,12 +16,13 @@ mod tool_area;
 mod tree;
 mod watchdog;
 
+pub use crate::TOOL_AREA;
 pub use attached::AttachedProcesses;
 pub use events::{AllTraceesExited, TraceeEvent, TraceeSet};
 pub use registers::{GeneralPurposeRegisters, XsaveState};
 pub use remote::SyscallWouldBlockError;
 pub use stop::{SignalInfo, TraceeStop};
 pub use thread::Tracee;
-pub use tool_area::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, TOOL_AREA, TRAP_SYSCALL};
+pub use tool_area::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, TRAP_SYSCALL};
 pub use tree::TracedProcessTree;
 pub use watchdog::TraceeWatchdog;

@@ -1,11 +1,6 @@
 //! The addresses and the system call number that faultload reserves for itself inside every tracee.
 
-use crate::PAGE_SIZE;
-use std::ops::Range;
-
-/// The address range that faultload reserves in every tracee. It is at least seven bit flips away from where the kernel
-/// puts programs, heaps, libraries and stacks, so that a corrupted pointer is unlikely to reach it.
-pub const TOOL_AREA: Range<u64> = 0x1a6c_0000_0000..0x1a6d_0000_0000;
+use crate::{PAGE_SIZE, TOOL_AREA};
 
 /// The system call number that means "stop for the tracer". Unlike `int3`, it leaves the program's signal state alone.
 ///

@@ -1,11 +1,12 @@
 //! The `bus` model: one pin of the processor is faulty for one to four memory accesses.
 
-use super::flip::format_bits;
 use super::label::planned_bit_fault;
-use super::{BusPinKind, MemoryBusPinFault};
+use crate::actions::bus_fault::MemoryBusPinFault;
+use crate::actions::flip::format_bits;
 use crate::details::{FaultHitLocation, lowest_bit};
 use crate::{
-    FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel, SeededRng,
+    BusPinKind, FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel,
+    SeededRng,
 };
 use anyhow::Result;
 use translator::DecodedX86Instruction;

@@ -1,7 +1,7 @@
 //! The `code` model: flips a bit of the instruction that is about to be executed. The change stays in memory.
 
-use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
+use crate::actions::flip::{WordBitFlip, format_bits};
 use crate::details::{FaultHitLocation, lowest_bit};
 use crate::{
     FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel, SeededRng,

@@ -1,8 +1,8 @@
 //! The `--faults` option: the user's own list of bit faults, each at an instruction count or at a call of a function.
 
-use super::WordBitFlip;
 use super::label::{full_description, planned_bit_fault};
-use super::list_file::{BitFaultFileEntry, EXAMPLES, parse_number};
+use crate::actions::flip::WordBitFlip;
+use crate::options::list_file::{BitFaultFileEntry, EXAMPLES, parse_number};
 use crate::{
     EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultHitLocation, FaultModelContext,
     FaultModelName, FaultPersistence, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction,

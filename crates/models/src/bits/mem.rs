@@ -1,8 +1,8 @@
 //! The `mem` model: flips a bit of the stack, the heap, static data or a variable. Every byte is equally likely.
 
-use super::flip::{WordBitFlip, format_bits};
 use super::java;
 use super::label::planned_bit_fault;
+use crate::actions::flip::{WordBitFlip, format_bits};
 use crate::details::{FaultHitLocation, MemoryArea, VariableOffset, lowest_bit};
 use crate::{
     FaultModelContext, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction,

@@ -1,7 +1,7 @@
 //! The `reg` model: flips a bit of a register that an instruction reads or writes. Every such bit is equally likely.
 
-use super::flip::{WordBitFlip, format_bits};
 use super::label::planned_bit_fault;
+use crate::actions::flip::{WordBitFlip, format_bits};
 use crate::details::{FaultHitLocation, lowest_bit};
 use crate::{
     FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction, RandomSiteFaultModel, SeededRng,

@@ -1,11 +1,11 @@
 //! The `call` model: a function skips its body and returns a given value or error. By default, the model faults the
 //! functions that allocate memory.
 
-use super::failures::SyscallFailureKind;
-use super::function_fault::{FunctionReturnFault, InjectedReturnValue};
-use super::options::{path_globs, persistence_modes};
 use super::sampling::PerSiteCallSampler;
-use super::signatures::families_named;
+use crate::actions::function_fault::{FunctionReturnFault, InjectedReturnValue};
+use crate::call_options::{path_globs, persistence_modes};
+use crate::system_calls::failures::SyscallFailureKind;
+use crate::system_calls::signatures::families_named;
 use crate::{
     CliOptionError, EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns,
     FaultModelContext, FaultModelName, LoadedObjectPaths, PlannedProgramFault, ProgramCampaignSpec, ProgramFaultAction,

@@ -1,12 +1,12 @@
 //! Chooses which system calls of a running service fail, among those that the kernel could really fail in the requested
 //! way.
 
-use super::failures::{FailureChoicesForSyscall, SyscallFailureKind, TraceeSignalHandlerFlags};
-use super::options::path_globs;
-use super::request::DecodedSyscall;
-use super::signatures::{SyscallFamily, SyscallSignature, families_named};
 use super::validate_call_options;
+use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
+use crate::system_calls::failures::{FailureChoicesForSyscall, SyscallFailureKind, TraceeSignalHandlerFlags};
+use crate::system_calls::request::DecodedSyscall;
+use crate::system_calls::signatures::{SyscallFamily, SyscallSignature, families_named};
 use crate::{CliOptionError, ProgramCampaignSpec, SeededRng};
 use linux::tracee::Tracee;
 

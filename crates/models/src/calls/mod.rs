@@ -1,28 +1,24 @@
 //! Models of faults in calls: system calls that fail or get bad parameters, and functions that return an error.
 
-mod failures;
-mod function_fault;
 mod functions;
 mod live_failures;
-mod options;
 mod param;
 mod profile;
-mod request;
 mod sampling;
-mod signatures;
 mod syscall;
-mod syscall_fault;
 
-pub use function_fault::FunctionReturnFault;
+pub use crate::actions::function_fault::FunctionReturnFault;
+pub use crate::actions::syscall_fault::{PersistentSyscallFault, ProgramSyscallFault};
 pub use functions::FunctionFaultModel;
 pub use live_failures::LiveSyscallFaultFilter;
 pub use param::SyscallParameterModel;
 pub use profile::{ObservedSyscall, SyscallFaultModel, SyscallRecorder, SyscallWithMatchKey};
 pub use syscall::SyscallFailureModel;
-pub use syscall_fault::{PersistentSyscallFault, ProgramSyscallFault};
 
+use crate::call_options::path_globs;
+use crate::system_calls::failures::SyscallFailureKind;
+use crate::system_calls::signatures;
 use crate::{CliOptionError, FaultModelName, ProgramCampaignSpec};
-use failures::SyscallFailureKind;
 
 /// Checks the call options without running the program. Function names are checked later, against the golden run.
 pub fn validate_call_options(spec: &ProgramCampaignSpec) -> Result<(), CliOptionError> {
@@ -34,5 +30,5 @@ pub fn validate_call_options(spec: &ProgramCampaignSpec) -> Result<(), CliOption
     }
     SyscallFailureKind::from_spec(spec)?;
     functions::parse_return_values(spec)?;
-    options::path_globs(spec).map(drop)
+    path_globs(spec).map(drop)
 }

@@ -1,8 +1,8 @@
 //! The `param` model: one parameter of a system call gets a flipped bit, or a value that is invalid for its type.
 
-use super::signatures::SyscallParameterType;
-use super::syscall_fault::SyscallFaultAction;
 use super::{ObservedSyscall, ProgramSyscallFault, SyscallFaultModel};
+use crate::actions::syscall_fault::SyscallFaultAction;
+use crate::system_calls::signatures::SyscallParameterType;
 use crate::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
 
 /// The model that corrupts the parameters of system calls.

@@ -1,12 +1,12 @@
 //! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
-use super::failures::TraceeSignalHandlerFlags;
-use super::options::path_globs;
-use super::request::{DecodedSyscall, FileId, WriteUndoRecord};
 use super::sampling::PerSiteCallSampler;
-use super::signatures;
-use super::signatures::{SyscallFamily, SyscallSignature};
+use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
+use crate::system_calls::failures::TraceeSignalHandlerFlags;
+use crate::system_calls::request::{DecodedSyscall, FileId, WriteUndoRecord};
+use crate::system_calls::signatures;
+use crate::system_calls::signatures::{SyscallFamily, SyscallSignature};
 use crate::{
     EnumeratedModelFaults, EnumeratedProgramFault, FaultModelContext, PlannedProgramFault, ProgramFaultAction,
 };

@@ -1,11 +1,11 @@
 //! The `syscall` model: each system call of the golden run fails in each way that the kernel could really fail it.
 
-use super::failures::{FailureChoicesForSyscall, SyscallFailureKind};
-use super::options::persistence_modes;
-use super::request::IoBackingKind;
-use super::signatures::SyscallFamily;
-use super::syscall_fault::SyscallFaultAction;
 use super::{ObservedSyscall, ProgramSyscallFault, SyscallFaultModel};
+use crate::actions::syscall_fault::SyscallFaultAction;
+use crate::call_options::persistence_modes;
+use crate::system_calls::failures::{FailureChoicesForSyscall, SyscallFailureKind};
+use crate::system_calls::request::IoBackingKind;
+use crate::system_calls::signatures::SyscallFamily;
 use crate::{FaultDescriptionColumns, FaultModelContext, PlannedProgramFault, ProgramFaultAction};
 use anyhow::Result;
 use std::time::Duration;

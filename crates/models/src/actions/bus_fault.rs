@@ -3,9 +3,8 @@
 //! Software cannot reach the real bus, so the run is stepped one instruction at a time. Before each instruction, memory
 //! is changed to what the processor would have read, and afterwards to what it would have left there.
 
-use super::BusPinKind;
 use super::flip::corrupt;
-use crate::ProgramCampaignSpec;
+use crate::{BusPinKind, ProgramCampaignSpec};
 use anyhow::Result;
 use linux::tracee::{Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
@@ -18,11 +17,11 @@ const MAX_INSTRUCTIONS: u32 = 1000;
 /// A fault on one pin of the memory bus, which lasts for a few accesses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct MemoryBusPinFault {
-    pub(super) pin: BusPinKind,
+    pub(crate) pin: BusPinKind,
     /// The mask of the faulty data or address lines. It is 0 for a control pin.
-    pub(super) lines: u64,
+    pub(crate) lines: u64,
     /// The number of accesses that the fault has yet to corrupt.
-    pub(super) accesses: u32,
+    pub(crate) accesses: u32,
 }
 
 /// The hook that applies a bus pin fault to a run, one instruction at a time.

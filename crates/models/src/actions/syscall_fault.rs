@@ -1,11 +1,11 @@
 //! Applies a fault to a system call, and to the later calls if the fault is permanent.
 
-use super::failures::{FailureChoicesForSyscall, SyscallFailureKind, is_resource_exhaustion};
-use super::options::path_globs;
-use super::request::{DecodedSyscall, WriteUndoRecord};
-use super::signatures::{SyscallFamily, SyscallSignature};
 use crate::ProgramCampaignSpec;
+use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
+use crate::system_calls::failures::{FailureChoicesForSyscall, SyscallFailureKind, is_resource_exhaustion};
+use crate::system_calls::request::{DecodedSyscall, WriteUndoRecord};
+use crate::system_calls::signatures::{SyscallFamily, SyscallSignature};
 use anyhow::{Context, Result};
 use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee, TraceeStop};
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,7 @@ pub enum SyscallFaultAction {
     /// The call is skipped, and returns this error number.
     Fail(i32),
     /// The call is made, but reports with this error number that an earlier write has failed. That write is undone.
-    #[serde(rename = "Late")]
+    #[serde(rename = "Late")] // This is the name stored in results files.
     DeferredWriteError(i32, WriteUndoRecord),
     /// The call transfers only this many bytes.
     Short(u64),
@@ -47,12 +47,12 @@ pub enum SyscallFaultAction {
 pub struct ProgramSyscallFault {
     pub number: i64,
     /// The hash by which timed mode recognises the call. See
-    /// [`SyscallRecorder::identify`](super::SyscallRecorder::identify).
-    #[serde(rename = "likeness")]
+    /// [`SyscallRecorder::identify`](crate::SyscallRecorder::identify).
+    #[serde(rename = "likeness")] // This is the name stored in results files.
     pub match_key: u64,
     effect: SyscallFaultAction,
     /// The files of the faulted call if the fault is permanent, or `None` if it is transient.
-    #[serde(rename = "lasts_for")]
+    #[serde(rename = "lasts_for")] // This is the name stored in results files.
     persistent_paths: Option<Vec<SerializableOsString>>,
 }
 
@@ -71,7 +71,7 @@ fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
 }
 
 impl ProgramSyscallFault {
-    pub(super) fn new(request: &DecodedSyscall, effect: SyscallFaultAction, is_persistent: bool) -> Self {
+    pub(crate) fn new(request: &DecodedSyscall, effect: SyscallFaultAction, is_persistent: bool) -> Self {
         let persistent_paths = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
         Self { number: request.signature.number, match_key: 0, effect, persistent_paths }
     }

@@ -1,14 +1,12 @@
 //! Wrappers for the C library calls that the standard library lacks, or that a signal handler has to make.
 
-pub mod pages;
-pub mod signals;
-
 use libc::{c_int, c_void};
 use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-fn check_errno(result: c_int) -> io::Result<()> {
+/// Turns the C convention of 0 for success, and `errno` otherwise, into a `Result`.
+pub fn check_errno(result: c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 

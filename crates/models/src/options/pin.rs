@@ -39,7 +39,7 @@ impl BusPinKind {
 
     /// The relative probability of a fault on this kind of pin. The weights follow a Motorola 68000, which has 16 data
     /// pins for operands and instructions, 23 address pins, and a few for control.
-    pub(super) fn weight(self) -> u64 {
+    pub(crate) fn weight(self) -> u64 {
         match self {
             Self::Data | Self::Fetch => 8,
             Self::Address => 23,
@@ -48,7 +48,7 @@ impl BusPinKind {
     }
 
     /// The number of lines among which a fault chooses its bits, or 0 for a control pin.
-    pub(super) fn line_count(self) -> u64 {
+    pub(crate) fn line_count(self) -> u64 {
         match self {
             Self::Data | Self::Fetch => DATA_LINES,
             Self::Address => ADDRESS_LINES,

@@ -20,12 +20,12 @@ pub enum InjectedReturnValue {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FunctionReturnFault {
     /// The address of the function's first instruction.
-    pub(super) address: u64,
-    pub(super) value: InjectedReturnValue,
+    pub(crate) address: u64,
+    pub(crate) value: InjectedReturnValue,
     /// The value to store in `errno`, and the address of `__errno_location`, which tells where to store it.
-    pub(super) errno: Option<(i32, u64)>,
+    pub(crate) errno: Option<(i32, u64)>,
     /// Whether every later call of the function fails too.
-    pub(super) lasts: bool,
+    pub(crate) lasts: bool,
 }
 
 impl FunctionReturnFault {

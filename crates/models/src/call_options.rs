@@ -3,13 +3,13 @@
 use crate::{CliOptionError, FaultPersistence, PathGlobs, ProgramCampaignSpec};
 
 /// Compiles the patterns of `--path`.
-pub(super) fn path_globs(spec: &ProgramCampaignSpec) -> Result<PathGlobs, CliOptionError> {
+pub(crate) fn path_globs(spec: &ProgramCampaignSpec) -> Result<PathGlobs, CliOptionError> {
     PathGlobs::compile("--path", &spec.calls.paths, spec.directory.path())
 }
 
 /// Returns the variants of each call fault to list: `false` for one that fails a single call, and `true` for a
 /// permanent one.
-pub(super) fn persistence_modes(spec: &ProgramCampaignSpec) -> &'static [bool] {
+pub(crate) fn persistence_modes(spec: &ProgramCampaignSpec) -> &'static [bool] {
     match spec.persistence {
         None => &[false, true],
         Some(FaultPersistence::Permanent) => &[true],

@@ -74,7 +74,7 @@ impl WordBitFlip {
     }
 }
 
-pub(super) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
+pub(crate) fn corrupt(word: u64, bits: u64, stuck_at: Option<bool>) -> u64 {
     match stuck_at {
         None => word ^ bits,
         Some(true) => word | bits,
@@ -120,7 +120,7 @@ impl InjectionHook for BitFlipHook {
 }
 
 /// Formats bit numbers in ascending order, as in `bit 3` or `bits 3,17`.
-pub(super) fn format_bits(numbers: impl Iterator<Item = u64>) -> String {
+pub(crate) fn format_bits(numbers: impl Iterator<Item = u64>) -> String {
     let numbers: std::collections::BTreeSet<_> = numbers.collect();
     let listed: Vec<_> = numbers.iter().map(u64::to_string).collect();
     format!("bit{} {}", if listed.len() > 1 { "s" } else { "" }, listed.join(","))

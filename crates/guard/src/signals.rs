@@ -1,7 +1,8 @@
 //! The handling of fatal signals as detected errors, and recovery points from which a program can continue after one.
 
-use super::{check_errno, pages, preserving_errno};
 use crate::handling::{AtomicGuardHandling, Detected, Handling, handle_detection};
+use crate::pages;
+use crate::system::{check_errno, preserving_errno};
 use libc::*;
 use std::cell::Cell;
 use std::{io, mem, ptr};

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 const MAX_FILE_MIB: u64 = 64;
-pub(super) const EXAMPLES: &str =
+pub(crate) const EXAMPLES: &str =
     "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
 
 /// The syntax of the `fault` column. It also accepts the descriptions in a campaign's rows, so that they can be fed
@@ -22,23 +22,23 @@ static FAULT_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
 /// One line of a `--faults` file: which bits to corrupt, and at which point of the run.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct BitFaultFileEntry {
-    pub(super) line: u64,
+    pub(crate) line: u64,
     /// The function at whose entry the fault is injected, or `None` if the line gives an instruction count.
-    pub(super) function: Option<String>,
+    pub(crate) function: Option<String>,
     /// The number of the function's call, from 1. Without a function, the number of instructions before the fault.
-    pub(super) count: u64,
+    pub(crate) count: u64,
     /// The fault as the user wrote it, with its white space normalised.
-    pub(super) text: String,
+    pub(crate) text: String,
     /// The name of a register or a variable, an address, or the word `code`.
-    pub(super) place: String,
+    pub(crate) place: String,
     /// The offset in bytes from `place` at which the bit numbers start.
-    pub(super) offset: u64,
-    pub(super) bits: Vec<u16>,
+    pub(crate) offset: u64,
+    pub(crate) bits: Vec<u16>,
     /// Whether the next instruction is executed before the bits are corrupted.
-    pub(super) afterwards: bool,
+    pub(crate) afterwards: bool,
 }
 
-pub(super) fn parse_number(text: &str) -> Option<u64> {
+pub(crate) fn parse_number(text: &str) -> Option<u64> {
     match text.to_lowercase().strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
         // A data frame writes the integers of a column with missing values as `7.0`.
@@ -90,7 +90,7 @@ fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
 
 impl BitFaultFileEntry {
     /// The area of memory that the user wrote before the place, if any.
-    pub(super) fn area(&self) -> Option<MemoryArea> {
+    pub(crate) fn area(&self) -> Option<MemoryArea> {
         MemoryArea::from_name(FAULT_PATTERN.captures(&self.text)?.name("area")?.as_str())
     }
 

@@ -1,8 +1,8 @@
 //! Write protection: data on pages of its own, which are read-only from its check until its use.
 
-use super::check_errno;
 use crate::checks::call_opaque;
 use crate::handling::{Detected, detected};
+use crate::system::check_errno;
 use libc::{PROT_READ, PROT_WRITE, c_void};
 use std::io;
 use std::ops::{Deref, DerefMut};
