@@ -18,7 +18,7 @@ pub type DelayMatrix = Vec<Vec<Option<Duration>>>;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct AgentMachineCapacity {
     pub cores: f64,
-    /// How many of the cores were idle when the agent started.
+    /// How many of the machine's cores were idle when its agent started, which guides the placement of nodes.
     pub idle_cores: f64,
     /// The available memory in bytes.
     pub memory: u64,

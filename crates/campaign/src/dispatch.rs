@@ -32,7 +32,7 @@ pub struct DispatchProgress {
 pub struct CampaignDispatchJob<Injector> {
     pub injector: Injector,
     pub shard: CampaignShard,
-    /// Ranges of fault ids, of which only those that belong to `shard` are injected.
+    /// The ranges of fault ids that are left to dispatch. Only the ids that belong to `shard` are injected.
     pub ids: Vec<Range<u64>>,
     /// The time from which the duration of the first batch of rows is measured.
     pub started: Instant,

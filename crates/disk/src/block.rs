@@ -46,6 +46,7 @@ impl DiskBlockBuffer {
     pub fn zeroed() -> Self {
         let mut spare = free_list();
         if spare.is_empty() {
+            // A batch is never unmapped, because its blocks are freed one by one and then wait in the pool.
             let batch = Box::leak(Box::new(MmapMut::map_anon(BATCH_BYTES).expect("there is memory for a disk")));
             // Populating is only an optimisation, so it may fail. Huge pages are avoided because a virtual machine
             // often has to get them back from its host, at five times the cost.

@@ -39,7 +39,7 @@ pub fn check_packages(file: &ExperimentFile) -> Result<()> {
 
 fn required_controllers<'a>(variants: impl IntoIterator<Item = &'a ExperimentVariant>) -> Vec<CgroupController> {
     let faults = variants.into_iter().flat_map(|variant| &variant.experiment.faults);
-    Vec::from_iter(faults.filter_map(|fault| fault.kind.profile().cgroup_controller).collect::<BTreeSet<_>>())
+    Vec::from_iter(faults.filter_map(|fault| fault.kind.requirements().cgroup_controller).collect::<BTreeSet<_>>())
 }
 
 /// Opens `/dev/fuse` and makes a cgroup, if the variant's faults need them on this machine. An error names the first
@@ -56,10 +56,11 @@ pub fn acquire_host_resources(
     let local_targets =
         |fault: &ServiceFaultSpec| fault.possible_targets(layout).into_iter().filter(|&host| layout.is_local(host));
     let needs_fuse =
-        |fault: &&ServiceFaultSpec| fault.kind.profile().disk.is_some() && local_targets(fault).next().is_some();
+        |fault: &&ServiceFaultSpec| fault.kind.requirements().disk.is_some() && local_targets(fault).next().is_some();
     // A container or a systemd unit has a cgroup already.
     let needs_cgroup = |fault: &&ServiceFaultSpec| {
-        fault.kind.profile().cgroup_controller.is_some() && local_targets(fault).any(|host| !variant.is_managed(host))
+        fault.kind.requirements().cgroup_controller.is_some()
+            && local_targets(fault).any(|host| !variant.is_managed(host))
     };
     let fuse = match experiment.faults.iter().find(needs_fuse) {
         Some(fault) => Some(node::disk::open_fuse().map_err(|error| blame(fault, error))?),
@@ -85,7 +86,7 @@ pub fn external_nodes_config<'a>(
         let faults = experiment.faults.iter().filter(|fault| fault.possible_targets(layout).contains(&host));
         let needs = ExternalNodeNeeds {
             ports: workload_ports.chain(proxied.remove(&host).unwrap_or_default().into_keys()).collect(),
-            controllers: faults.filter_map(|fault| fault.kind.profile().cgroup_controller).collect(),
+            controllers: faults.filter_map(|fault| fault.kind.requirements().cgroup_controller).collect(),
         };
         (host, needs)
     };

@@ -2,7 +2,7 @@
 //! faults end with it.
 
 use crate::agent::ControllerLink;
-use crate::controller::{DeployedAgents, RemoteAgentPool};
+use crate::controller::{DeployedAgents, RemoteAgentPool, RunInterrupted};
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::requirements;
 use crate::runner::{self, DistributedRunRole, ServiceRunConfig, ServiceRunProgress};
@@ -149,6 +149,9 @@ fn run_supervised(
                 runner::run(config, hosts, role, on_progress)
             });
             let Err(error) = outcome else { return 0 };
+            if error.is::<RunInterrupted>() {
+                return FAILURE_STATUS;
+            }
             let message: String = format!("{error:#}").chars().take(MAX_ERROR_CHARS).collect();
             // If the message cannot be written, the exit status still fails the run.
             let _ = (&error_writer).write_all(message.as_bytes());

@@ -66,7 +66,7 @@ pub fn trigger_machine(fault: &ServiceFaultSpec, variant: &ExperimentVariant) ->
     let target_reads_other_rows =
         target_condition(fault).is_some_and(|sql| !reads_single_table(&tokenize_sql(&format!("SELECT {sql}"))));
     // Clients of the control API can ask about any fault of the run.
-    if experiment.has_control_api || is_tied || target_reads_other_rows || !fault.kind.profile().is_node_local() {
+    if experiment.has_control_api || is_tied || target_reads_other_rows || !fault.kind.requirements().is_node_local() {
         return CONTROLLER;
     }
     let mut hosts =

@@ -2,7 +2,7 @@
 
 use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
 use crate::kinds::ServiceFaultKind;
-use crate::profile::EligibleHosts;
+use crate::requirements::EligibleHosts;
 use crate::target::{FaultTargetHostChooser, FaultTargetSelector, NodeSelector};
 use crate::trigger::{FaultFiringSchedule, FaultScheduleKeys};
 use anyhow::Result;
@@ -82,7 +82,7 @@ impl ServiceFaultSpec {
         let schedule = FaultFiringSchedule::try_from(table.extract::<FaultScheduleKeys>()?)
             .map_err(|error| located.error_at_key(&error.key, error.message))?;
         let fault = Self { kind, common, schedule, origin };
-        if fault.selector().is_some() && fault.kind.profile().eligible_hosts == EligibleHosts::Workload {
+        if fault.selector().is_some() && fault.kind.requirements().eligible_hosts == EligibleHosts::Workload {
             let message = format!("a {} fault has no use for target; leave it out", fault.kind.name());
             return Err(located.error_at_key("target", message));
         }
@@ -129,7 +129,7 @@ impl ServiceFaultSpec {
     }
 
     pub fn target_chooser<'a>(&'a self, layout: &'a ExperimentHostList) -> FaultTargetHostChooser<'a> {
-        FaultTargetHostChooser { selector: self.selector(), profile: self.kind.profile(), layout }
+        FaultTargetHostChooser { selector: self.selector(), requirements: self.kind.requirements(), layout }
     }
 
     /// Decides what one firing does to each host, once its targets have been chosen.

@@ -26,7 +26,7 @@ pub struct WeightedFaultSchedule {
 }
 
 impl WeightedFaultSchedule {
-    /// The times of the slots that fit into a run of this duration.
+    /// The times of the faultload's slots that fit into a run of this duration, up to the limit that `slots` sets.
     pub fn slot_times(&self, duration: Duration) -> Vec<Duration> {
         let first = self.at.unwrap_or(self.every).0;
         let times = (0..).map(|slot| first + self.every.0 * slot).take_while(|&time| time < duration);

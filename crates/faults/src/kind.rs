@@ -2,7 +2,7 @@
 
 use crate::effect::FaultApplier;
 use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
-use crate::profile::{FaultRequirements, ProxiedPorts};
+use crate::requirements::{FaultRequirements, ProxiedPorts};
 use anyhow::Result;
 use network::EmulatedNetworkConfig;
 use spec::ExperimentKeyValidator;
@@ -15,7 +15,7 @@ pub const PROVISIONING_HINT: &str =
 /// The behaviour of one kind of fault in a service. It is implemented by the struct that holds the kind's keys.
 pub trait ServiceFaultBehavior {
     /// Says which hosts the fault can hit, and what it needs.
-    fn profile(&self) -> FaultRequirements<'_>;
+    fn requirements(&self) -> FaultRequirements<'_>;
 
     /// Checks the keys as far as [`effect`](Self::effect) does not, such as against the rest of the experiment.
     fn validate(&self, _validator: &FaultKindValidationContext) -> FaultKeyResult {

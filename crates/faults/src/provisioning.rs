@@ -2,7 +2,7 @@
 
 use crate::fault::ServiceFaultSpec;
 use crate::kind::PROVISIONING_HINT;
-use crate::profile::{FaultRequirements, ProxiedPorts, ServiceEndpoint, WhenFaultStartsNode};
+use crate::requirements::{FaultRequirements, ProxiedPorts, ServiceEndpoint, WhenFaultStartsNode};
 use anyhow::{Result, ensure};
 use node::disk::DiskFaultRequirements;
 use node::protocol::NodeFaultSupportConfig;
@@ -12,13 +12,13 @@ use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
 pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, host: usize) -> NodeFaultSupportConfig {
     let mut features = NodeFaultSupportConfig::default();
     for fault in faults {
-        let profile = fault.kind.profile();
-        if !profile.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
+        let requirements = fault.kind.requirements();
+        if !requirements.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
             continue;
         }
-        features.cgroup |= profile.cgroup_controller.is_some();
-        features.clock |= profile.skews_clock;
-        if let Some(needed) = profile.disk {
+        features.cgroup |= requirements.cgroup_controller.is_some();
+        features.clock |= requirements.skews_clock;
+        if let Some(needed) = requirements.disk {
             let disk = features.disk.get_or_insert_with(DiskFaultRequirements::default);
             disk.has_io_faults |= needed.has_io_faults;
             disk.loses_power |= needed.loses_power;
@@ -34,11 +34,12 @@ pub fn require_provisioned(
     file_faults: &[ServiceFaultSpec],
     layout: &ExperimentHostList,
 ) -> Result<()> {
-    if !fault.kind.profile().needs_node_features() {
+    if !fault.kind.requirements().needs_node_features() {
         return Ok(());
     }
     let kind = fault.kind.name();
-    let loses_entries = |fault: &ServiceFaultSpec| fault.kind.profile().disk.is_some_and(|disk| disk.loses_entries);
+    let loses_entries =
+        |fault: &ServiceFaultSpec| fault.kind.requirements().disk.is_some_and(|disk| disk.loses_entries);
     let covers =
         |other: &&ServiceFaultSpec| other.kind.name() == kind && (loses_entries(other) || !loses_entries(fault));
     let provisioned: Vec<_> =
@@ -65,7 +66,7 @@ pub fn proxied_ports(
         }
     };
     for fault in faults.iter().filter(|fault| !fault.origin.is_api) {
-        let Some(needs) = fault.kind.profile().proxy else { continue };
+        let Some(needs) = fault.kind.requirements().proxy else { continue };
         let Some(port) = needs.port.or(workload.map(|workload| workload.port)) else { continue };
         let workload_protocol = workload.filter(|workload| workload.port == port).map(|workload| workload.protocol);
         if let Some(protocol) = needs.protocol.or(workload_protocol) {
@@ -80,22 +81,22 @@ pub fn proxied_ports(
 
 /// Says why a fault cannot be injected into an external node with these traits, if it cannot.
 fn refusal_reason(
-    profile: &FaultRequirements,
+    requirements: &FaultRequirements,
     is_temporary: bool,
     node: ExternalNodeConstraints,
 ) -> Option<&'static str> {
-    let starts_node = match profile.starts_node {
+    let starts_node = match requirements.starts_node {
         WhenFaultStartsNode::Never => false,
         WhenFaultStartsNode::OnUndo => is_temporary,
         WhenFaultStartsNode::Always => true,
     };
-    if profile.needs_sandbox || profile.disk.is_some() || profile.skews_clock {
+    if requirements.needs_sandbox || requirements.disk.is_some() || requirements.skews_clock {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
-    } else if node.shares_network && profile.links.is_some() {
+    } else if node.shares_network && requirements.links.is_some() {
         Some("its network is the host's own or another's, which is never touched; give it a network of its own")
-    } else if node.is_in_container && profile.cgroup_controller.is_some() {
+    } else if node.is_in_container && requirements.cgroup_controller.is_some() {
         Some("it would have to leave the cgroup of its container; name the container")
-    } else if node.is_auto_removed && profile.may_end_node {
+    } else if node.is_auto_removed && requirements.may_end_node {
         Some("Docker would remove it for good as it ends; start it without --rm")
     } else if node.cannot_restart && starts_node {
         Some("nothing could start it again; name it by pid_file, and give the command that starts it")
@@ -106,11 +107,11 @@ fn refusal_reason(
 
 /// The error message for a fault that could come to hit an external node which cannot take it.
 pub fn unsupported_on_external(fault: &ServiceFaultSpec, layout: &ExperimentHostList) -> Option<String> {
-    let profile = fault.kind.profile();
-    let peers = profile.links.map(|links| layout.resolve(links.peers)).unwrap_or_default();
+    let requirements = fault.kind.requirements();
+    let peers = requirements.links.map(|links| layout.resolve(links.peers)).unwrap_or_default();
     fault.possible_targets(layout).into_iter().chain(peers).find_map(|host| {
         let host = &layout.hosts[host];
-        let reason = refusal_reason(&profile, fault.length().is_some(), host.external?)?;
+        let reason = refusal_reason(&requirements, fault.length().is_some(), host.external?)?;
         Some(format!("this {} fault cannot hit {}: {reason}", fault.kind.name(), host.name))
     })
 }

@@ -158,7 +158,7 @@ mod tests {
                 assert!(schema["description"].is_string(), "the key {key} of {kind} has no doc comment");
                 given[key] = sample_value(schema, generator.definitions());
             }
-            if read_as_file(&given).kind.profile().eligible_hosts != crate::profile::EligibleHosts::Workload {
+            if read_as_file(&given).kind.requirements().eligible_hosts != crate::requirements::EligibleHosts::Workload {
                 given["target"] = json!({ "group": ["web"], "site": ["eu"], "where": "cpu > 1", "pick": "50%" });
             }
             let written = serde_json::to_value(read_as_file(&given)).unwrap();

@@ -1,7 +1,7 @@
 //! How a fault chooses the hosts that it hits.
 
 use crate::context::NodeStatus;
-use crate::profile::{EligibleHosts, FaultRequirements};
+use crate::requirements::{EligibleHosts, FaultRequirements};
 use anyhow::{Result, ensure};
 use rng::SeededRng;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -100,7 +100,7 @@ impl<'de> Visitor<'de> for FaultTargetVisitor {
 /// that meet the target's SQL condition, and lets this [`pick`](Self::pick) among them.
 pub struct FaultTargetHostChooser<'a> {
     pub selector: Option<&'a NodeSelector>,
-    pub profile: FaultRequirements<'a>,
+    pub requirements: FaultRequirements<'a>,
     pub layout: &'a ExperimentHostList,
 }
 
@@ -109,13 +109,13 @@ impl FaultTargetHostChooser<'_> {
     /// missing target.
     pub fn candidates(&self, cause: Option<Vec<usize>>) -> Vec<usize> {
         let workload_host = self.layout.workload_host();
-        if self.profile.eligible_hosts == EligibleHosts::Workload {
+        if self.requirements.eligible_hosts == EligibleHosts::Workload {
             return workload_host.into_iter().collect();
         }
         match (self.selector, cause) {
             (Some(selector), _) => selector.candidates(self.layout),
             (None, Some(mut hosts)) => {
-                if self.profile.eligible_hosts != EligibleHosts::AnyHost {
+                if self.requirements.eligible_hosts != EligibleHosts::AnyHost {
                     hosts.retain(|&host| Some(host) != workload_host);
                 }
                 hosts
@@ -131,8 +131,8 @@ impl FaultTargetHostChooser<'_> {
         status_of: impl Fn(usize) -> NodeStatus,
         rng: &mut SeededRng,
     ) -> Result<Vec<usize>> {
-        let eligible = self.profile.eligible_hosts;
-        let pick = self.selector.and_then(|selector| selector.pick).or(self.profile.default_pick);
+        let eligible = self.requirements.eligible_hosts;
+        let pick = self.selector.and_then(|selector| selector.pick).or(self.requirements.default_pick);
         hosts.retain(|&host| {
             let status = status_of(host);
             match eligible {
@@ -187,7 +187,7 @@ mod tests {
         let target: Option<FaultTargetSelector> = serde_json::from_value(target).unwrap();
         let chooser = FaultTargetHostChooser {
             selector: target.as_ref().map(|target| &target.0),
-            profile: FaultRequirements { eligible_hosts, ..FaultRequirements::default() },
+            requirements: FaultRequirements { eligible_hosts, ..FaultRequirements::default() },
             layout: &layout(),
         };
         chooser.pick(chooser.candidates(cause), status_of, &mut SeededRng::new(seed, 0))

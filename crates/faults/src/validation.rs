@@ -4,8 +4,8 @@ use crate::fault::{ServiceFaultSpec, matches_wildcard};
 use crate::faultload::WeightedFaultSchedule;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, require};
-use crate::profile::{EligibleHosts, ProxiedPorts};
 use crate::provisioning::unsupported_on_external;
+use crate::requirements::{EligibleHosts, ProxiedPorts};
 use crate::target::NodeSelector;
 use crate::trigger::ServiceFaultTrigger;
 use network::EmulatedNetworkConfig;
@@ -54,11 +54,11 @@ impl<'a> ServiceFaultValidator<'a> {
         let FaultValidationContext { keys, faults, .. } = inputs;
         let named = faults.iter().enumerate().filter_map(|(index, fault)| Some((fault.name()?, index)));
         let skewing =
-            faults.iter().filter(|fault| fault.kind.profile().skews_clock && fault.is_in_variant(keys.variant));
+            faults.iter().filter(|fault| fault.kind.requirements().skews_clock && fault.is_in_variant(keys.variant));
         Self {
             index_by_name: named.rev().collect(),
             hosts_with_skewed_clock: skewing.flat_map(|fault| fault.possible_targets(keys.layout)).collect(),
-            can_node_become_absent: faults.iter().any(|fault| fault.kind.profile().makes_node_absent),
+            can_node_become_absent: faults.iter().any(|fault| fault.kind.requirements().makes_node_absent),
             inputs,
         }
     }
@@ -194,14 +194,14 @@ impl<'a> ServiceFaultValidator<'a> {
     /// Checks that the fault has a target if it needs one, and that the target's names and SQL are valid.
     fn validate_selector(&self, fault: &ServiceFaultSpec) -> FaultKeyResult {
         let keys = self.inputs.keys;
-        let profile = fault.kind.profile();
+        let requirements = fault.kind.requirements();
         let Some(selector) = fault.selector() else {
-            let has_default = profile.eligible_hosts == EligibleHosts::Workload
-                || profile.targets_all_by_default
+            let has_default = requirements.eligible_hosts == EligibleHosts::Workload
+                || requirements.targets_all_by_default
                 || fault.schedule.trigger.supplies_targets();
             return require(has_default, "", format!("a {} fault needs a target", fault.kind.name()));
         };
-        keys.validate_host_names("target", &selector.group, profile.eligible_hosts == EligibleHosts::AnyHost)?;
+        keys.validate_host_names("target", &selector.group, requirements.eligible_hosts == EligibleHosts::AnyHost)?;
         keys.validate_sites("target", &selector.site)?;
         if let Some(query) = selector.query() {
             keys.validate_sql("target/where", &query)?;
@@ -212,15 +212,15 @@ impl<'a> ServiceFaultValidator<'a> {
     /// Checks that the fault can be injected into the hosts that its target allows.
     fn validate_targets(&self, fault: &ServiceFaultSpec, hosts: &[usize]) -> FaultKeyResult {
         let layout = self.inputs.keys.layout;
-        let profile = fault.kind.profile();
+        let requirements = fault.kind.requirements();
         require(!hosts.is_empty(), "target", "no node of that group is at that site")?;
-        if profile.traces_node {
+        if requirements.traces_node {
             self.validate_tracing(fault, hosts)?;
         }
         if let Some(TargetNodeCountOrShare::Count(count)) = fault.selector().and_then(|selector| selector.pick) {
             require(count <= hosts.len(), "target", format!("it picks {count} nodes out of {}", hosts.len()))?;
         }
-        if profile.eligible_hosts == EligibleHosts::AbsentNode {
+        if requirements.eligible_hosts == EligibleHosts::AbsentNode {
             let can_be_absent = self.can_node_become_absent || hosts.iter().any(|&host| layout.hosts[host].is_spare);
             require(can_be_absent, "target", "no node there is away and could join; give its group spare = 1")?;
         }

@@ -33,6 +33,7 @@ pub enum MachineFaultAction {
     },
     /// Flips bits of one byte of memory.
     Memory {
+        // Results files store it under this name.
         #[serde(rename = "place")]
         location: GuestSymbolicAddress,
         bits: Vec<u32>,
@@ -69,6 +70,7 @@ pub struct MachineFault {
     /// The time into the run at which the fault is injected, or at which its breakpoint is set if it has one.
     pub at: Duration,
     pub breakpoint: Option<FaultBreakpoint>,
+    // Results files store it under this name.
     #[serde(rename = "blow")]
     pub action: MachineFaultAction,
 }

@@ -56,7 +56,7 @@ impl ProfiledMachine {
     }
 }
 
-/// Injects the planned faults of a machine's campaign. Each worker thread runs one QEMU guest at a time.
+/// The injector of a machine campaign's planned faults. Each worker thread drives one QEMU guest at a time, or the board.
 pub struct MachineInjector {
     pub machine: ProfiledMachine,
     /// The planned faults, in the order of their ids.

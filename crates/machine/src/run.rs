@@ -103,7 +103,8 @@ impl<'a> MachineRun<'a> {
         self.last_output_time = self.session.elapsed();
     }
 
-    /// Returns the running time at which the machine is to be halted unless it prints more.
+    /// Returns the running time of the machine's next halt: its timeout, `pause_at`, or the end of a grace period after
+    /// its console has shown the end or a crash, whichever comes first.
     fn next_deadline(&self, pause_at: Option<Duration>) -> Duration {
         // An error that is not a crash has no grace period, since the machine may work on without printing.
         let end_deadline = self.matches.end.then(|| self.last_output_time + END_GRACE_PERIOD);

@@ -22,7 +22,7 @@ pub enum ResourceLimitKind {
     Cpu,
     /// Free disk space, in bytes.
     Disk,
-    /// The number of open file descriptors.
+    /// A limit on how many file descriptors the program may have open.
     Descriptors,
 }
 

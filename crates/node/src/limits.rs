@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 /// A resource of a node that a fault can limit.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum LimitedResource {
-    /// A resource that a cgroup controller limits, measured in cores, bytes or processes.
+    /// The CPU time, memory or number of processes of a node, whichever this cgroup controller limits.
     Cgroup(CgroupController),
     /// The number of files that each process may have open.
     OpenFiles,
@@ -61,6 +61,8 @@ pub struct ActiveNodeResourceLimits {
     original_open_files: FxHashMap<Pid, u64>,
     /// The limits on open files that processes raised for themselves while a fault limited them.
     raised_open_files: FxHashMap<Pid, u64>,
+    /// The first failure to put the limit on open files back on a process that had raised it.
+    reapply_error: Option<anyhow::Error>,
     enforcement_counts: BTreeMap<CgroupController, CgroupLimitHitCounter>,
 }
 
@@ -185,9 +187,17 @@ impl ActiveNodeResourceLimits {
         self.tightest(LimitedResource::OpenFiles).is_some()
     }
 
-    /// Puts the limit on open files back on every process that has raised it.
-    pub fn reapply(&mut self, members: Option<&NodeProcessScope>) -> Result<()> {
-        self.limit_open_files(self.tightest(LimitedResource::OpenFiles), members)
+    /// Puts the limit on open files back on every process that has raised it. A failure is kept for
+    /// [`check_reapplied`](Self::check_reapplied).
+    pub fn reapply(&mut self, members: Option<&NodeProcessScope>) {
+        if let Err(error) = self.limit_open_files(self.tightest(LimitedResource::OpenFiles), members) {
+            self.reapply_error.get_or_insert(error);
+        }
+    }
+
+    /// Fails if a process has escaped the limit on open files since the last call.
+    pub fn check_reapplied(&mut self) -> Result<()> {
+        self.reapply_error.take().map_or(Ok(()), |error| Err(error.context("a process escaped the limit")))
     }
 
     /// Gives processes back the limits on open files that they raised during a fault, once no fault limits them. It

@@ -187,7 +187,7 @@ fn has_predictable_accesses(instruction: &iced_x86::Instruction) -> bool {
         && !instruction.is_invalid()
         && match instruction.mnemonic() {
             Bt | Btc | Btr | Bts => !has_bit_offset,
-            Wrfsbase | Clzero | Enter => false,
+            Wrfsbase | Lfs | Clzero | Enter => false,
             _ => instruction.op0_register() != Register::FS,
         }
 }

@@ -92,8 +92,7 @@ impl RemoteAgentPool {
         std::thread::Builder::new().spawn(move || interrupt_pipe.read(&mut [0]).map(|_| notify.send(())))?;
         let outcome = tokio::select! {
             outcome = phases => outcome,
-            // The supervisor takes an error without a message as an interruption.
-            _ = interrupted => Err(anyhow!("")),
+            _ = interrupted => Err(RunInterrupted.into()),
         };
         for agent in self.agents.values() {
             agent.snapshot_traffic(ServiceRunPhase::Recovering);
@@ -229,3 +228,15 @@ impl RemoteAgentPool {
         Ok(try_join_all(requests).await?.into_iter().sum())
     }
 }
+
+/// The error with which a run on several machines ends when the user interrupts it.
+#[derive(Debug)]
+pub struct RunInterrupted;
+
+impl std::fmt::Display for RunInterrupted {
+    fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
+        output.write_str("the run was interrupted")
+    }
+}
+
+impl std::error::Error for RunInterrupted {}

@@ -186,7 +186,7 @@ impl ExperimentConfig {
         self.has_control_api
             || self.hosts.is_some()
             || self.network.is_some()
-            || self.faults.iter().any(|fault| fault.kind.profile().links.is_some())
+            || self.faults.iter().any(|fault| fault.kind.requirements().links.is_some())
     }
 
     /// Whether hosts have to send packets of the real size, where they would otherwise hand over 64 KiB at once.
@@ -196,7 +196,7 @@ impl ExperimentConfig {
             network.over(ideal).is_per_packet() || network.links.iter().any(|link| link.over(ideal).is_per_packet())
         });
         let fault_is_per_packet =
-            |fault: &ServiceFaultSpec| fault.kind.profile().links.is_some_and(|links| links.is_per_packet);
+            |fault: &ServiceFaultSpec| fault.kind.requirements().links.is_some_and(|links| links.is_per_packet);
         // A frame for another machine has to fit into a datagram.
         self.has_control_api
             || self.hosts.is_some()

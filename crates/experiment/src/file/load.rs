@@ -36,7 +36,7 @@ pub struct PortableExperimentVariant {
     text: String,
     directory: PathBuf,
     name: String,
-    /// The variables, apart from the path of faultload, which differs between machines.
+    /// The values of the experiment file's variables, without the path of faultload, which each agent fills in itself.
     vars: BTreeMap<String, String>,
 }
 

@@ -66,10 +66,10 @@ impl PendingFaultFiring {
             let _ = applied_faults.send(FaultAppliedEvent { index: entry.index, hosts });
         }
 
-        let profile = fault.kind.profile();
-        if let Some(length) = fault.length().or(profile.default_length) {
+        let requirements = fault.kind.requirements();
+        if let Some(length) = fault.length().or(requirements.default_length) {
             let remaining =
-                if profile.length_includes_apply { length.saturating_sub(begun_at.elapsed()) } else { length };
+                if requirements.length_includes_apply { length.saturating_sub(begun_at.elapsed()) } else { length };
             tokio::select! {
                 () = sleep(remaining) => run.announce(format!("{} of {host_names} ends", fault.kind.name())),
                 () = entry.wait_for_cancellation() => {}
@@ -83,7 +83,7 @@ impl PendingFaultFiring {
             drop(unsettled);
             join_all(hits.iter_mut().map(ActiveHostFaultWithRecord::hold_until_end)).await;
         }
-        if profile.is_void_on_down_node() && !hits.iter().any(|hit| hit.active.context.has_node_run()) {
+        if requirements.is_void_on_down_node() && !hits.iter().any(|hit| hit.active.context.has_node_run()) {
             for hit in hits.iter_mut().filter(|hit| hit.row.applied) {
                 hit.row.applied = false;
                 hit.record_outcome(Err(anyhow!("the node was down all the time")), "showed no evidence");

@@ -1,4 +1,4 @@
-//! What only external nodes need of a run: routes through the emulated network, and patience with their managers.
+//! What only external nodes need of a run: routes through the emulated network, and waiting for their managers to restart them.
 
 use super::handle::NodeHandle;
 use super::readiness::is_restarted_by_manager;

@@ -22,9 +22,11 @@ pub fn repeat(campaign: &Path, subject: &SubjectProgram, directory: &Path) -> Re
         "{} makes too many calls",
         subject.name
     );
+    // A call that has two rows for one error fails once in one of them, and from then on in the other.
     let faults = file.query(
         "SELECT call, printf('inject=%s:error=%s:when=%d%s', call, kind,
-            dense_rank() OVER (PARTITION BY call ORDER BY instruction), iif(fault LIKE '%then on', '+', '')) AS rule
+            dense_rank() OVER (PARTITION BY call ORDER BY instruction),
+            iif(row_number() OVER (PARTITION BY instruction, kind ORDER BY id) = 2, '+', '')) AS rule
         FROM injections ORDER BY id * 2654435761 % 4294967296 LIMIT 300",
     )?;
     let start = Instant::now();

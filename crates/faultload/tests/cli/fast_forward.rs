@@ -21,9 +21,9 @@ fn memory_counts_as_touched_by_every_kind_of_instruction_and_call() {
     for ending in ["", "unforeseen"] {
         let campaign =
             assert_fast_forwarding_changes_no_row(&env, &format!("--model mem -- ./memory_accesses {ending}"), 200.0);
-        campaign.assert_implies("fault LIKE '%(unused+%'", "outcome = 'correct'");
+        campaign.assert_implies("variable = 'unused'", "outcome = 'correct'");
         for array in ["gathered", "copied", "reversed", "wide", "refilled", "filed"] {
-            campaign.assert_some(&format!("fault LIKE '%({array}+%' AND outcome = 'silent'"));
+            campaign.assert_some(&format!("variable = '{array}' AND outcome = 'silent'"));
         }
     }
 }

@@ -24,9 +24,8 @@ fn the_instruction_count_equals_the_one_worked_out_from_the_source() {
 fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
     let env = prepared_env();
     let campaign = env.inject("-n 2000 --model mem --region table -- ./known_rates");
-    let offset = "CAST(substr(fault, instr(fault, '+') + 1) AS INTEGER)";
     let is_live =
-        format!("({offset} < 64 AND instruction < 2006) OR ({offset} < 2 AND instruction BETWEEN 8004 AND 8006)");
+        "(variable_offset < 64 AND instruction < 2006) OR (variable_offset < 2 AND instruction BETWEEN 8004 AND 8006)";
     campaign.assert_all(&format!("outcome = iif({is_live}, 'silent', 'correct')"));
     assert_interval_holds(&campaign, (64.0 * 2006.0 + 2.0 * 3.0) / (256.0 * 8012.0));
 }
@@ -35,7 +34,6 @@ fn memory_faults_are_silent_as_often_as_they_hit_live_bytes() {
 fn register_faults_are_silent_as_often_as_they_hit_live_bits() {
     let env = prepared_env();
     let campaign = env.inject("-n 2000 --in relay -- ./known_rates");
-    let bit = "CAST(substr(fault, instr(fault, 'bit') + 4) AS INTEGER)";
-    campaign.assert_all(&format!("outcome = iif({bit} < 16, 'silent', 'correct') AND instruction IN (8001, 8002)"));
+    campaign.assert_all("outcome = iif(bit < 16, 'silent', 'correct') AND instruction IN (8001, 8002)");
     assert_interval_holds(&campaign, (16.0 / 64.0 + 16.0 / 32.0) / 2.0);
 }

@@ -27,7 +27,7 @@ fn region_keeps_memory_faults_to_an_area() {
     let env = prepared_env();
     for area in ["stack", "heap", "static"] {
         let campaign = env.inject(&format!("-n 30 --model mem --region {area} --in weigh -- ./tally"));
-        campaign.assert_all(&format!("fault LIKE '{area} 0x%'"));
+        campaign.assert_all(&format!("region = '{area}'"));
     }
 }
 
@@ -35,7 +35,7 @@ fn region_keeps_memory_faults_to_an_area() {
 fn region_keeps_memory_faults_to_a_variable() {
     let env = prepared_env();
     let campaign = env.inject("-n 30 --model mem --region histogram --in weigh -- ./tally");
-    campaign.assert_all("fault LIKE '%(histogram+%' AND outcome = 'silent'");
+    campaign.assert_all("variable = 'histogram' AND outcome = 'silent'");
 }
 
 #[test]
@@ -49,8 +49,8 @@ fn a_campaign_with_nothing_to_hit_exits_2() {
 #[test]
 fn the_program_counter_is_hit_only_on_request() {
     let env = prepared_env();
-    env.inject("-n 50 -- ./tally").assert_all("fault NOT LIKE 'rip %'");
-    env.inject("-n 50 --pc -- ./tally").assert_some("fault LIKE 'rip %' AND outcome = 'crash' AND latency = 0");
+    env.inject("-n 50 -- ./tally").assert_all("register != 'rip'");
+    env.inject("-n 50 --pc -- ./tally").assert_some("register = 'rip' AND outcome = 'crash' AND latency = 0");
 }
 
 #[test]
@@ -59,9 +59,9 @@ fn faults_hit_general_and_vector_registers_the_flags_and_the_stack_pointer() {
     env.compile("vectors.c", if is_x86_feature_detected!("avx512f") { "-mavx512f" } else { "-mavx2" });
     let campaign = env.inject("-n 300 --in mix --in main -- ./vectors");
     for register in ["e??", "rsp", "flags"] {
-        campaign.assert_some(&format!("fault GLOB '{register} bit *'"));
+        campaign.assert_some(&format!("register GLOB '{register}'"));
     }
-    campaign.assert_some("fault GLOB '[yz]mm* bit 2[0-9][0-9] *' AND outcome = 'silent'");
+    campaign.assert_some("register GLOB '[yz]mm*' AND bit BETWEEN 200 AND 299 AND outcome = 'silent'");
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn a_flip_in_memory_has_the_outcome_that_its_place_calls_for() {
 }
 
 #[test]
-fn flips_of_registers_and_mistakes_in_a_function_strike_at_breakpoints() {
+fn flips_of_registers_and_mistakes_in_a_function_are_injected_at_breakpoints() {
     let Some(env) = firmware_environment() else { return };
     let results = env.machine("mutate", &format!("{QEMU}{PROGRAM}model = 'mutate'\nin = 'sum'"));
     // From 1, one more entry (the guard), every second one, and only the first.

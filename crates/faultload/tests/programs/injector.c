@@ -173,7 +173,7 @@ static void flip_register(const char *name, int bit) {
 }
 
 /* Starts a run and gives it the fault. Returns how many instructions have been executed from the faulted one on. */
-static long strike(long instruction, const char *fault) {
+static long inject(long instruction, const char *fault) {
     char name[32], when[32];
     unsigned long address;
     int bit, executed = 0;
@@ -210,7 +210,7 @@ int main(int argument_count, char **arguments) {
     printf("golden %ld\n", count);
 
     for (char fault[200]; scanf("%ld %199[^\n]", &instruction, fault) == 2; finish()) {
-        strike(instruction, fault);
+        inject(instruction, fault);
         if (has_ended()) {
             puts("not_injected null");
             continue;
@@ -224,7 +224,7 @@ int main(int argument_count, char **arguments) {
         } else {
             printf(exit_status > 0 ? "detected " : "crash ");
             finish();
-            for (count = strike(instruction, fault); !has_ended() && count <= WINDOW;)
+            for (count = inject(instruction, fault); !has_ended() && count <= WINDOW;)
                 count += step();
             count <= WINDOW ? printf("%ld\n", count) : puts("null");
         }

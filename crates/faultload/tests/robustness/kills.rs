@@ -30,7 +30,7 @@ fn descendants(process: u32) -> Vec<u32> {
 #[test]
 fn no_kill_loses_a_committed_row_or_causes_a_wrong_one() {
     let env = TestEnvironment::new();
-    let mut chance = TestRng::new();
+    let mut rng = TestRng::new();
     env.run("seq 200 > numbers").assert_success();
     let start = Instant::now();
     let expected_rows = env.inject(CAMPAIGN).rows();
@@ -46,15 +46,15 @@ fn no_kill_loses_a_committed_row_or_causes_a_wrong_one() {
     while kills < scale_by_effort(20) {
         let mut running = env.spawn(&line);
         // This waits for no event: it picks the moment of the kill.
-        thread::sleep(length.mul_f64(chance.below(500) as f64 / 1000.0));
+        thread::sleep(length.mul_f64(rng.below(500) as f64 / 1000.0));
         committed = count().max(committed);
-        let aim = *chance.pick(&[Aim::Commit, Aim::Descendant, Aim::Coordinator]);
+        let aim = *rng.pick(&[Aim::Commit, Aim::Descendant, Aim::Coordinator]);
         // Chance alone would seldom hit a commit.
         while aim == Aim::Commit && !journal.exists() && running.is_alive() {
             thread::sleep(Duration::from_micros(200));
         }
         let helpers = if aim == Aim::Descendant { descendants(running.id()) } else { Vec::new() };
-        let victim = if helpers.is_empty() { running.id() } else { *chance.pick(&helpers) };
+        let victim = if helpers.is_empty() { running.id() } else { *rng.pick(&helpers) };
         kills += usize::from(running.is_alive() && kill(Pid::from_raw(victim as i32), Signal::SIGKILL).is_ok());
         let ended = running.wait();
         assert!(matches!(ended.status, None | Some(0 | 2)), "{ended:#?}");

@@ -5,7 +5,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan, join_evidence};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::disk::{DiskAccessKind, DiskFaultCommand, DiskFaultKind, DiskFaultRequirements, FuseDiskFaultRule};
@@ -21,8 +21,8 @@ const ACCESSES: [(&str, DiskAccessKind); 4] = [
     ("sync", DiskAccessKind::Sync),
 ];
 
-/// The profile of a fault that changes how a node's disk answers for as long as it lasts.
-pub fn profile() -> FaultRequirements<'static> {
+/// The requirements of a fault that changes how a node's disk answers for as long as it lasts.
+pub fn requirements() -> FaultRequirements<'static> {
     let disk = DiskFaultRequirements { has_io_faults: true, ..DiskFaultRequirements::default() };
     FaultRequirements { disk: Some(disk), ..FaultRequirements::default() }
 }

@@ -4,14 +4,14 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::protocol::NodeAgentJob;
 use node::{FileDamageSpec, FileFaultKind};
 
-/// The profile of a fault that changes a node's files.
-pub fn profile() -> FaultRequirements<'static> {
+/// The requirements of a fault that changes a node's files.
+pub fn requirements() -> FaultRequirements<'static> {
     FaultRequirements { needs_sandbox: true, ..FaultRequirements::default() }
 }
 

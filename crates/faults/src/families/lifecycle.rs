@@ -2,7 +2,7 @@
 
 use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
-use crate::profile::{FaultRequirements, WhenFaultStartsNode};
+use crate::requirements::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use node::protocol::NodeAgentJob;
@@ -16,7 +16,7 @@ pub fn grace_or_default(grace: Option<ConfigDuration>) -> Duration {
     grace.map_or(DEFAULT_GRACE, |time| time.0)
 }
 
-/// The profile of a fault that ends a running node, and starts it again when it is undone.
+/// The requirements of a fault that ends a running node, and starts it again when it is undone.
 pub fn termination_profile() -> FaultRequirements<'static> {
     FaultRequirements {
         may_end_node: true,
@@ -25,7 +25,7 @@ pub fn termination_profile() -> FaultRequirements<'static> {
     }
 }
 
-/// The profile of a fault that makes a running node leave the service.
+/// The requirements of a fault that makes a running node leave the service.
 pub fn departure_profile() -> FaultRequirements<'static> {
     FaultRequirements { changes_service: true, needs_sandbox: true, ..FaultRequirements::for_running_node() }
 }

@@ -61,7 +61,7 @@ pub struct NodeLimitFaultKeys {
 }
 
 impl NodeLimitFaultKeys {
-    /// Checks that a ramp has both its first value and its duration.
+    /// Checks that a resource limit which changes gradually has both `from` and `over`.
     pub fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
         if self.from.is_some() || self.over.is_some() || self.steps.is_some() {
             validator.require_key(self.from.is_some(), "from")?;

@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, require};
-use crate::profile::{EligibleHosts, FaultRequirements, LinkFaultRequirements};
+use crate::requirements::{EligibleHosts, FaultRequirements, LinkFaultRequirements};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use network::{LinkConditions, LinkFaultRule, with_link_keys};
@@ -22,8 +22,8 @@ pub enum TargetTrafficDirection {
     In,
 }
 
-/// The profile of a fault that acts on the links between its targets and `peers`.
-pub fn profile(peers: &[String], is_per_packet: bool) -> FaultRequirements<'_> {
+/// The requirements of a fault that acts on the links between its targets and `peers`.
+pub fn requirements(peers: &[String], is_per_packet: bool) -> FaultRequirements<'_> {
     FaultRequirements {
         eligible_hosts: EligibleHosts::AnyHost,
         targets_all_by_default: true,
@@ -155,8 +155,8 @@ macro_rules! impairment_fault {
         pub struct $name(pub $crate::families::links::LinkImpairmentKeys);
 
         impl $crate::kind::ServiceFaultBehavior for $name {
-            fn profile(&self) -> $crate::profile::FaultRequirements<'_> {
-                $crate::families::links::profile(&self.0.peers, self.0.conditions().is_per_packet())
+            fn requirements(&self) -> $crate::requirements::FaultRequirements<'_> {
+                $crate::families::links::requirements(&self.0.peers, self.0.conditions().is_per_packet())
             }
 
             fn validate(&self, validator: &$crate::kind::FaultKindValidationContext) -> $crate::kind::FaultKeyResult {

@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -19,7 +19,7 @@ use std::time::Duration;
 pub struct ChurnFault {}
 
 impl ServiceFaultBehavior for ChurnFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             default_pick: Some(TargetNodeCountOrShare::Count(1)),
             default_length: Some(Duration::ZERO),

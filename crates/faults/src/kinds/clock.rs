@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::ClockChange;
@@ -37,7 +37,7 @@ pub struct ClockFault {
 }
 
 impl ServiceFaultBehavior for ClockFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { skews_clock: true, ..FaultRequirements::default() }
     }
 

@@ -4,7 +4,7 @@ use crate::context::{HostFaultContext, last_line};
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::{EligibleHosts, FaultRequirements};
+use crate::requirements::{EligibleHosts, FaultRequirements};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use node::protocol::NodeAgentJob;
@@ -24,7 +24,7 @@ pub struct CommandFault {
 }
 
 impl ServiceFaultBehavior for CommandFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::AnyHost,
             length_includes_apply: true,

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::links::{self, LinkFaultApplier, TargetTrafficDirection};
 use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use network::LinkConditions;
 use schemars::JsonSchema;
@@ -37,8 +37,8 @@ impl CongestionFault {
 }
 
 impl ServiceFaultBehavior for CongestionFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        links::profile(&self.peers, self.conditions().is_per_packet())
+    fn requirements(&self) -> FaultRequirements<'_> {
+        links::requirements(&self.peers, self.conditions().is_per_packet())
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::files::{self, FileFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,8 +22,8 @@ pub struct CorruptFileFault {
 }
 
 impl ServiceFaultBehavior for CorruptFileFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        files::profile()
+    fn requirements(&self) -> FaultRequirements<'_> {
+        files::requirements()
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,8 +21,8 @@ pub struct CorruptDiskReadsFault {
 }
 
 impl ServiceFaultBehavior for CorruptDiskReadsFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        disks::profile()
+    fn requirements(&self) -> FaultRequirements<'_> {
+        disks::requirements()
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::limits::{NodeLimitFaultApplier, StressorFaultApplier, parse_limit};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::LimitedResource;
 use node::protocol::NodeAgentJob;
 use sandbox::cgroup::CgroupController;
@@ -25,7 +25,7 @@ pub struct CpuLoadFault {
 }
 
 impl ServiceFaultBehavior for CpuLoadFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { cgroup_controller: Some(CgroupController::Cpu), ..FaultRequirements::default() }
     }
 

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::files::{self, FileFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::FileFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,8 +18,8 @@ pub struct FileDeletionFault {
 }
 
 impl ServiceFaultBehavior for FileDeletionFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        files::profile()
+    fn requirements(&self) -> FaultRequirements<'_> {
+        files::requirements()
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -18,7 +18,7 @@ pub struct DeviceRemovalFault {
 }
 
 impl ServiceFaultBehavior for DeviceRemovalFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { needs_sandbox: true, takes_effect_while_running: true, ..FaultRequirements::default() }
     }
 

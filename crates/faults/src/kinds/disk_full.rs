@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::disks::{self, DiskAccessFilter, DiskFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::disk::DiskFaultKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,8 +18,8 @@ pub struct DiskFullFault {
 }
 
 impl ServiceFaultBehavior for DiskFullFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        disks::profile()
+    fn requirements(&self) -> FaultRequirements<'_> {
+        disks::requirements()
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {

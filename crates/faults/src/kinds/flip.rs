@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use models::FaultModelName;
@@ -41,7 +41,7 @@ pub struct NodeBitFlipFault {
 }
 
 impl ServiceFaultBehavior for NodeBitFlipFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 

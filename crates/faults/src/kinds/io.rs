@@ -6,7 +6,7 @@ use crate::families::disks;
 use crate::families::limits::{NodeLimitFaultApplier, NodeLimitFaultKeys};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::LimitedResource;
@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 pub struct DiskRateLimitFault(NodeLimitFaultKeys);
 
 impl ServiceFaultBehavior for DiskRateLimitFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        disks::profile()
+    fn requirements(&self) -> FaultRequirements<'_> {
+        disks::requirements()
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::{EligibleHosts, FaultRequirements, WhenFaultStartsNode};
+use crate::requirements::{EligibleHosts, FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodeJoinFault {}
 
 impl ServiceFaultBehavior for NodeJoinFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::AbsentNode,
             starts_node: WhenFaultStartsNode::Always,

@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::lifecycle::{self, NodeTerminationFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodeKillFault {}
 
 impl ServiceFaultBehavior for NodeKillFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         lifecycle::termination_profile()
     }
 

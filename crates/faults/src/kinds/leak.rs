@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::limits::{NodeLimitFaultApplier, StressorFaultApplier, parse_limit};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::LimitedResource;
 use node::protocol::NodeAgentJob;
 use sandbox::cgroup::CgroupController;
@@ -28,7 +28,7 @@ pub struct NodeMemoryLeakFault {
 }
 
 impl ServiceFaultBehavior for NodeMemoryLeakFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         let cgroup_controller = Some(CgroupController::Memory);
         FaultRequirements { cgroup_controller, may_end_node: true, ..FaultRequirements::for_running_node() }
     }

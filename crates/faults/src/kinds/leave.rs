@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -20,7 +20,7 @@ pub struct NodeLeaveFault {
 }
 
 impl ServiceFaultBehavior for NodeLeaveFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { makes_node_absent: true, ..lifecycle::departure_profile() }
     }
 

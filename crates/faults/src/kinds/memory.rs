@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::limits::NodeLimitFaultKeys;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::LimitedResource;
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodeMemoryLimitFault(NodeLimitFaultKeys);
 
 impl ServiceFaultBehavior for NodeMemoryLimitFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             cgroup_controller: Some(CgroupController::Memory),
             may_end_node: true,

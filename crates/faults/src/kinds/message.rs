@@ -7,7 +7,7 @@ use crate::hit::PlannedHostFault;
 use crate::kind::{
     FaultConfigError, FaultKeyResult, FaultKindValidationContext, PROVISIONING_HINT, ServiceFaultBehavior, require,
 };
-use crate::profile::{FaultProxyRequirement, FaultRequirements};
+use crate::requirements::{FaultProxyRequirement, FaultRequirements};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use proxy::{
@@ -83,7 +83,7 @@ impl MessageFault {
 }
 
 impl ServiceFaultBehavior for MessageFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             proxy: Some(FaultProxyRequirement { port: self.port, protocol: self.protocol }),
             ..FaultRequirements::default()
@@ -95,7 +95,7 @@ impl ServiceFaultBehavior for MessageFault {
         require(self.action.is_some(), "", "a message fault needs the key action, such as \"error\"")?;
         let has_one_direction = self.direction != Some(TargetTrafficDirection::Both);
         require(has_one_direction, "direction", "direction is \"in\" for requests or \"out\" for replies")?;
-        let message = "messages are struck on TCP ports; for datagrams use loss, delay and the other faults of links";
+        let message = "message faults apply to TCP ports; for datagrams use loss, delay and the other faults of links";
         require(self.protocol != Some(ProxyProtocol::Datagram), "protocol", message)?;
         let port = self.port.or(validator.workload_port).unwrap_or(0);
         require(port != 0, "port", "a message fault needs the port on which its target listens")?;

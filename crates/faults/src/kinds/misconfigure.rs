@@ -6,7 +6,7 @@ use crate::families::files::{self, FileFaultApplier};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::{FaultRequirements, WhenFaultStartsNode};
+use crate::requirements::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::Result;
 use async_trait::async_trait;
 use node::FileFaultKind;
@@ -29,8 +29,8 @@ pub struct MisconfigureFault {
 }
 
 impl ServiceFaultBehavior for MisconfigureFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        FaultRequirements { may_end_node: true, starts_node: WhenFaultStartsNode::Always, ..files::profile() }
+    fn requirements(&self) -> FaultRequirements<'_> {
+        FaultRequirements { may_end_node: true, starts_node: WhenFaultStartsNode::Always, ..files::requirements() }
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

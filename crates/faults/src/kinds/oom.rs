@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::LimitedResource;
@@ -22,7 +22,7 @@ const UNREACHABLE_LIMIT: f64 = 1e15;
 pub struct OomFault {}
 
 impl ServiceFaultBehavior for OomFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { cgroup_controller: Some(CgroupController::Memory), ..lifecycle::termination_profile() }
     }
 

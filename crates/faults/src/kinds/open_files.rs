@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::limits::NodeLimitFaultKeys;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use node::LimitedResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodeOpenFilesLimitFault(NodeLimitFaultKeys);
 
 impl ServiceFaultBehavior for NodeOpenFilesLimitFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { takes_effect_while_running: true, ..FaultRequirements::default() }
     }
 

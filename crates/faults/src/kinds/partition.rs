@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::links::{self, LinkFaultApplier};
 use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::{Result, ensure};
 use network::LinkConditions;
 use rng::SeededRng;
@@ -70,8 +70,8 @@ pub struct PartitionFault {
 }
 
 impl ServiceFaultBehavior for PartitionFault {
-    fn profile(&self) -> FaultRequirements<'_> {
-        FaultRequirements { targets_all_by_default: self.shape.splits_targets(), ..links::profile(&self.peers, false) }
+    fn requirements(&self) -> FaultRequirements<'_> {
+        FaultRequirements { targets_all_by_default: self.shape.splits_targets(), ..links::requirements(&self.peers, false) }
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub struct NodePauseFault {}
 
 impl ServiceFaultBehavior for NodePauseFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements::for_running_node()
     }
 

@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan, join_evidence
 use crate::families::{disks, lifecycle};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
 use node::disk::{DiskFaultCommand, DiskFaultRequirements};
@@ -24,7 +24,7 @@ pub struct PowerLossFault {
 }
 
 impl ServiceFaultBehavior for PowerLossFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         let disk = DiskFaultRequirements { loses_power: true, loses_entries: self.entries, has_io_faults: false };
         FaultRequirements { disk: Some(disk), ..lifecycle::termination_profile() }
     }

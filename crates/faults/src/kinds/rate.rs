@@ -4,7 +4,7 @@ use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
-use crate::profile::{EligibleHosts, FaultRequirements};
+use crate::requirements::{EligibleHosts, FaultRequirements};
 use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -21,7 +21,7 @@ pub struct WorkloadRateFault {
 }
 
 impl ServiceFaultBehavior for WorkloadRateFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             eligible_hosts: EligibleHosts::Workload,
             changes_service: true,

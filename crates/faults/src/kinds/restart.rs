@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
-use crate::profile::{FaultRequirements, WhenFaultStartsNode};
+use crate::requirements::{FaultRequirements, WhenFaultStartsNode};
 use anyhow::{Result, bail};
 use async_trait::async_trait;
 use schemars::JsonSchema;
@@ -22,7 +22,7 @@ pub struct RestartFault {
 }
 
 impl ServiceFaultBehavior for RestartFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
             may_end_node: true,
             starts_node: WhenFaultStartsNode::Always,

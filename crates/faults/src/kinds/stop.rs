@@ -4,7 +4,7 @@ use crate::effect::FaultApplier;
 use crate::families::lifecycle::{self, NodeTerminationFaultApplier};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::ConfigDuration;
@@ -17,7 +17,7 @@ pub struct NodeGracefulStopFault {
 }
 
 impl ServiceFaultBehavior for NodeGracefulStopFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         lifecycle::termination_profile()
     }
 

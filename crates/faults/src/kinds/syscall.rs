@@ -5,7 +5,7 @@ use crate::effect::{FaultApplier, UndoPlan};
 use crate::families::files;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, ServiceFaultBehavior};
-use crate::profile::FaultRequirements;
+use crate::requirements::FaultRequirements;
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use models::CallFaultOptions;
@@ -41,7 +41,7 @@ fn split_names(given: &[String], default: &str) -> Vec<String> {
 }
 
 impl ServiceFaultBehavior for NodeSyscallFault {
-    fn profile(&self) -> FaultRequirements<'_> {
+    fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements { traces_node: true, ..FaultRequirements::for_running_node() }
     }
 

@@ -16,7 +16,8 @@ pub enum TraceeStop {
     /// The kernel killed the thread with this signal for something that it did, such as leaving no room for a signal
     /// frame.
     Killed(i32),
-    /// The thread waits for something that no other process can provide. It cannot be resumed, only dropped.
+    /// The thread sleeps in a call that only another process could complete, and none will. It cannot be resumed, only
+    /// dropped.
     Blocked,
     /// The thread has passed a limit of its [`TraceeWatchdog`](super::TraceeWatchdog). It cannot be resumed, only
     /// dropped.

@@ -108,8 +108,7 @@ impl<'a> NodeAgent<'a> {
             let ready = self.wait_for_input(&signals, timeout.into())?;
             if reapply_timeout.is_some() && last_reapplied.elapsed().as_millis() >= REAPPLY_INTERVAL_MS.into() {
                 last_reapplied = Instant::now();
-                // Lifting the limit takes the same steps, and reports a failure.
-                let _ = self.launcher.limits.reapply(self.members.as_ref());
+                self.launcher.limits.reapply(self.members.as_ref());
             }
             if ready.has_log {
                 self.forward_log()?;
@@ -272,6 +271,9 @@ impl<'a> NodeAgent<'a> {
             external.restore_unused_limits(&self.launcher.limits)?;
         }
         self.launcher.limits.restore_raised_limits();
+        if resource == LimitedResource::OpenFiles && value.is_none() {
+            self.launcher.limits.check_reapplied()?;
+        }
         Ok(evidence)
     }
 

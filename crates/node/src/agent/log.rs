@@ -17,7 +17,8 @@ impl NodeLogReader {
         Self { pipe, unfinished_line: Vec::new() }
     }
 
-    /// Reads from the pipe once, and returns the lines that this completes, which may be none.
+    /// Reads from the node's output pipe once, and returns the lines that this completes, which may be none. A line
+    /// that has grown too long is returned unfinished.
     pub fn read_lines(&mut self) -> io::Result<String> {
         let mut bytes = [0; 64 << 10];
         let length = self.pipe.read(&mut bytes)?;

@@ -31,8 +31,13 @@ pub fn intercept_syncs(directory: &Path) -> Result<()> {
     let listener = filter.install_with_listener().context("cannot watch the node's sync calls")?;
     let errno_of_sync = || sync_all(directory).err().and_then(|error| error.raw_os_error()).unwrap_or(0);
     let serve = || loop {
-        // This fails if the caller is killed while it waits.
-        let _ = listener.handle_next(errno_of_sync);
+        // ENOENT means that the caller was killed while it waited.
+        if let Err(error) = listener.handle_next(errno_of_sync)
+            && !matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EINTR))
+        {
+            eprintln!("faultload: the node's sync calls can no longer be served: {error}");
+            return 1;
+        }
     };
     process::fork(serve).map(drop)
 }

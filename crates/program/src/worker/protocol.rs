@@ -61,12 +61,14 @@ pub struct GoldenProfile {
     /// A digest of the exit status and the outputs, or `None` if they are not byte for byte the same in every run.
     pub digest: Option<String>,
     /// Whether every run without a fault executes the same number of instructions.
+    // Results files store it under this name.
     #[serde(rename = "repeats")]
     pub is_deterministic: bool,
     /// The paths of the program, its libraries and the files that it read.
     pub inputs: Vec<SerializableOsString>,
     /// The CPU time that the translated run had used at evenly spaced instruction counts, the last of which is its end.
     /// In timed mode, the durations of an undisturbed run and of a run that is stopped at each system call.
+    // Results files store it under this name.
     #[serde(rename = "pace")]
     pub time_samples: Vec<Duration>,
     pub cost: GoldenRunCost,

@@ -188,7 +188,7 @@ fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &C
     let code = html! { (functions(campaign)) @for file in &campaign.sources { (source_listing(file)) } };
     html! {
         (section("Outcomes", &outcomes_remark, html! { (outcomes(summary, run.is_machine())) (breakdowns(campaign)) }))
-        (section("Over the run", "Outcomes by when the fault struck.", outcomes_over_time(maps)))
+        (section("Over the run", "Outcomes by when the fault was injected.", outcomes_over_time(maps)))
         (section("Over memory", &memory_remark, band_map(maps, &maps.memory)))
         (section("Over registers", &registers_remark, band_map(maps, &maps.registers)))
         (section("Where faults are silent", code_remark, code))

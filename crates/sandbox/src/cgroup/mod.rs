@@ -167,7 +167,7 @@ impl Cgroup {
                 Ok(self.write(controller, CPU_QUOTA, [quota, both])?)
             }
             CgroupController::Memory => {
-                self.disable_swap();
+                self.disable_swap()?;
                 self.limit_memory(spellings(value))
             }
         };
@@ -222,7 +222,7 @@ impl Cgroup {
     /// Sets the memory limit without forking or waiting. In cgroup v1, the limit stays as it is if more than `bytes` is
     /// in use.
     pub fn try_limit_memory(&self, bytes: u64) -> Result<()> {
-        self.disable_swap();
+        self.disable_swap()?;
         let bytes =
             self.owner_limits.get(&CgroupController::Memory).map_or(bytes, |&ceiling| bytes.min(ceiling as u64));
         match self.write(CgroupController::Memory, MEMORY_LIMIT, [bytes.to_string(), bytes.to_string()]) {
@@ -231,9 +231,13 @@ impl Cgroup {
         }
     }
 
-    fn disable_swap(&self) {
-        // A kernel that cannot swap lacks the file.
-        let _ = self.write(CgroupController::Memory, SWAP, ["0".into(), "0".into()]);
+    /// Keeps the cgroup's processes from escaping a memory limit by swapping.
+    fn disable_swap(&self) -> Result<()> {
+        match self.write(CgroupController::Memory, SWAP, ["0".into(), "0".into()]) {
+            // A kernel that cannot swap lacks the file.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            done => done.context("cannot turn off the cgroup's swapping"),
+        }
     }
 
     pub fn memory_in_use(&self) -> Result<u64> {

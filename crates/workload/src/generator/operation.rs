@@ -99,7 +99,7 @@ impl Drop for CounterGuard<'_> {
     }
 }
 
-/// The operation as it is sent to the service, with `offset` added to its set member or register key.
+/// The operation as it is sent to the service, with `offset` added to its set member, register key or commit mark.
 fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction {
     if let OperationAction::Add(number)
     | OperationAction::Write { key: number, .. }

@@ -22,7 +22,7 @@ const STEP_WINDOW: u64 = 1000;
 const SEARCH_SUBDIVISIONS: u64 = 32;
 /// The most bytes of one store that are compared.
 const MAX_STORE_SIZE: u64 = 1 << 20;
-/// The index of the faulted run in a pair of runs.
+/// The index of the faulted run in a pair of runs, which comes before the golden run.
 const FAULTED: usize = 0;
 /// The index of the fault-free run in a pair of runs.
 const GOLDEN: usize = 1;

@@ -102,7 +102,7 @@ pub struct FaultRequirements<'a> {
 }
 
 impl FaultRequirements<'_> {
-    /// The profile of a fault that needs only a running node.
+    /// The requirements of a fault that needs only a running node.
     pub fn for_running_node() -> Self {
         Self { eligible_hosts: EligibleHosts::RunningNode, ..Self::default() }
     }
