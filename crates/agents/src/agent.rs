@@ -1,6 +1,6 @@
 //! The agent: the faultload process that ssh starts on another machine, to run some of an experiment's nodes there.
 
-use crate::bridge::{NatsBridgeEndpoint, NatsControlBridgeProcess};
+use crate::bridge::{AgentNatsRelayProcess, NatsBridgeEndpoint};
 use crate::nats::NatsClient;
 use crate::placement::AgentMachineCapacity;
 use crate::protocol::{self, RemoteAgentBootstrapConfig, RemoteAgentHello};
@@ -38,7 +38,7 @@ pub fn serve() -> Result<()> {
     };
     let nats = NatsClient::connect(ends, &nats_options, [route.inbound()].into_iter())?;
     let tunnel = Arc::new(UdpTunnel::open(machine, key, port.unwrap_or(0))?);
-    let bridge = NatsControlBridgeProcess::start(nats, key, vec![route], move || {
+    let bridge = AgentNatsRelayProcess::start(nats, key, vec![route], move || {
         if !is_relayed {
             // When the controller is killed, ssh closes stdin sooner than the silence on NATS would be noticed.
             thread::spawn(move || stdin.read(&mut [0]).map(|_| std::process::exit(0)));

@@ -41,9 +41,9 @@ impl NatsBridgeEndpoint {
 }
 
 /// The process that forwards bytes between control connections and NATS. Dropping it kills the process.
-pub struct NatsControlBridgeProcess(Pid);
+pub struct AgentNatsRelayProcess(Pid);
 
-impl NatsControlBridgeProcess {
+impl AgentNatsRelayProcess {
     /// Forks the bridge, which first calls `start_helpers`; that may start threads. When the bridge ends, all of its
     /// control connections close.
     pub fn start(
@@ -80,7 +80,7 @@ impl NatsControlBridgeProcess {
     }
 }
 
-impl Drop for NatsControlBridgeProcess {
+impl Drop for AgentNatsRelayProcess {
     fn drop(&mut self) {
         // The bridge may have ended already.
         let _ = process::send_signal(self.0, libc::SIGKILL).and_then(|()| process::wait(self.0));

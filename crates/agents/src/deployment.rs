@@ -1,6 +1,6 @@
 //! The controller's work before a run: it starts the agents, measures their machines, and places the nodes.
 
-use crate::bridge::{self, NatsBridgeEndpoint, NatsControlBridgeProcess};
+use crate::bridge::{self, AgentNatsRelayProcess, NatsBridgeEndpoint};
 use crate::key::AgentMessageAuthKey;
 use crate::nats::{NatsClient, NatsConnectOptions};
 use crate::placement::{DelayMatrix, NodePlacementInputs};
@@ -26,7 +26,7 @@ pub struct AgentDeployment {
     /// The control connection to each agent, by machine.
     sockets: BTreeMap<usize, UnixStream>,
     sessions: BTreeMap<usize, SshSession>,
-    _bridge: NatsControlBridgeProcess,
+    _bridge: AgentNatsRelayProcess,
     _server: Option<NatsServerProcess>,
 }
 
@@ -119,7 +119,7 @@ impl AgentDeployment {
             };
             channel::send(&session.socket, &bootstrap).with_context(|| session.failure_message())?;
         }
-        let bridge = NatsControlBridgeProcess::start(nats, key, routes, move || {
+        let bridge = AgentNatsRelayProcess::start(nats, key, routes, move || {
             relays.into_iter().try_for_each(|ssh| bridge::relay(ssh, nats_options.dial()?))
         })?;
         Ok(Self { sockets, sessions, _bridge: bridge, _server: server })

@@ -7,7 +7,8 @@ use crate::manifest::{self, CampaignManifest};
 use crate::prepared::PreparedCampaign;
 use crate::shard::CampaignShard;
 use crate::task_protocol::{
-    BatchJobAssignment, BatchTaskAssignment, BatchTaskCampaignSpec, BatchTaskLogMessage, TaskLogLine, VERSION,
+    BatchJobAssignment, BatchTaskAssignment, BatchTaskCampaignSpec, BatchTaskLogMessage, DecodedBatchTaskLogLine,
+    VERSION,
 };
 use anyhow::{Result, ensure};
 use results::{InjectionRecord, ResultsFile};
@@ -186,10 +187,10 @@ impl<Backend: BatchBackend> ShardCollector<Backend> {
     /// Rows that are damaged or that come from a different golden run are dropped. Their faults then still count as
     /// missing, so they are assigned again.
     pub fn handle_log_line(&mut self, line: &str) -> Result<BatchTaskLogLineKind> {
-        let message = match TaskLogLine::<Backend::Manifest>::decode(line) {
-            TaskLogLine::Message(message) => message,
-            TaskLogLine::DamagedMessage => return Ok(BatchTaskLogLineKind::Message),
-            TaskLogLine::Text => return Ok(BatchTaskLogLineKind::Text),
+        let message = match DecodedBatchTaskLogLine::<Backend::Manifest>::decode(line) {
+            DecodedBatchTaskLogLine::Message(message) => message,
+            DecodedBatchTaskLogLine::DamagedMessage => return Ok(BatchTaskLogLineKind::Message),
+            DecodedBatchTaskLogLine::Text => return Ok(BatchTaskLogLineKind::Text),
         };
         match (message, &mut self.results) {
             (BatchTaskLogMessage::Profiled(manifest), None) => {

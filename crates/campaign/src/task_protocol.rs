@@ -51,7 +51,7 @@ pub enum BatchTaskLogMessage<Manifest> {
 }
 
 /// One decoded line of a batch task's log.
-pub enum TaskLogLine<Manifest> {
+pub enum DecodedBatchTaskLogLine<Manifest> {
     Message(BatchTaskLogMessage<Manifest>),
     /// A message that cannot be decoded, usually because the task was killed while it wrote the line.
     DamagedMessage,
@@ -66,7 +66,7 @@ impl<Manifest: Serialize> BatchTaskLogMessage<Manifest> {
     }
 }
 
-impl<Manifest: DeserializeOwned> TaskLogLine<Manifest> {
+impl<Manifest: DeserializeOwned> DecodedBatchTaskLogLine<Manifest> {
     pub fn decode(line: &str) -> Self {
         match line.strip_prefix(MESSAGE_MARKER).map(serde_json::from_str) {
             Some(Ok(message)) => Self::Message(message),
@@ -83,9 +83,11 @@ mod tests {
     #[test]
     fn a_message_that_was_cut_short_is_neither_a_message_nor_text() {
         let line = BatchTaskLogMessage::Profiled(vec![1, 2]).to_line().unwrap();
-        let decode = TaskLogLine::<Vec<u8>>::decode;
-        assert!(matches!(decode(&line), TaskLogLine::Message(BatchTaskLogMessage::Profiled(list)) if list == [1, 2]));
-        assert!(matches!(decode(&line[..line.len() - 3]), TaskLogLine::DamagedMessage));
-        assert!(matches!(decode(r#"{"level": "error"}"#), TaskLogLine::Text));
+        let decode = DecodedBatchTaskLogLine::<Vec<u8>>::decode;
+        assert!(
+            matches!(decode(&line), DecodedBatchTaskLogLine::Message(BatchTaskLogMessage::Profiled(list)) if list == [1, 2])
+        );
+        assert!(matches!(decode(&line[..line.len() - 3]), DecodedBatchTaskLogLine::DamagedMessage));
+        assert!(matches!(decode(r#"{"level": "error"}"#), DecodedBatchTaskLogLine::Text));
     }
 }

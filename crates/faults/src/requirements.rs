@@ -44,7 +44,7 @@ pub struct LinkFaultRequirements<'a> {
 
 /// The fault proxy that a fault needs in front of its targets. What is left out is the workload's.
 #[derive(Clone, Copy)]
-pub struct FaultProxyRequirement {
+pub struct RequiredProxyEndpoint {
     pub port: Option<u16>,
     pub protocol: Option<ProxyProtocol>,
 }
@@ -82,7 +82,7 @@ pub struct FaultRequirements<'a> {
     /// What the fault needs of the network, if it acts on links.
     pub links: Option<LinkFaultRequirements<'a>>,
     /// The proxy that the fault needs, if it acts on messages.
-    pub proxy: Option<FaultProxyRequirement>,
+    pub proxy: Option<RequiredProxyEndpoint>,
     /// Whether the fault needs a node that the experiment has started in its own sandbox. This rules out external
     /// nodes, as does a need for a disk or a skewed clock.
     pub needs_sandbox: bool,

@@ -5,7 +5,7 @@
 //! to each writable path are made in advance.
 
 use crate::doctor::MissingPrerequisiteError;
-use crate::layout::{OverlayLayout, whiteout};
+use crate::layout::{SandboxFileTreePlan, whiteout};
 use crate::namespaces::SandboxHostContext;
 use crate::tree::OverlayTree;
 use crate::{content, mounts};
@@ -23,18 +23,18 @@ use std::rc::Rc;
 #[derive(Clone)]
 pub struct SandboxFileViewFactory {
     host: Rc<SandboxHostContext>,
-    layout: Rc<OverlayLayout>,
+    layout: Rc<SandboxFileTreePlan>,
 }
 
 impl SandboxFileViewFactory {
     pub fn new(host: SandboxHostContext) -> Result<Self> {
         let mount_points = mounts::mount_table()?.into_iter().map(|mount| mount.point);
         let mount_points = mount_points.filter(|point| point.exists()).collect();
-        let layout = OverlayLayout {
+        let layout = SandboxFileTreePlan {
             privileged: host.privileged,
             mount_points,
             landlock: host.landlock.clone(),
-            ..OverlayLayout::default()
+            ..SandboxFileTreePlan::default()
         };
         Ok(Self { host: host.into(), layout: layout.into() })
     }
@@ -115,7 +115,7 @@ impl SandboxFileViewFactory {
     /// Finds out whether an overlay can be mounted over a directory, by trying it.
     fn can_layer(&self, directory: &Path) -> bool {
         let layers = BTreeSet::from([directory.to_owned()]);
-        let trial = OverlayLayout { privileged: self.host.privileged, layers, ..OverlayLayout::default() };
+        let trial = SandboxFileTreePlan { privileged: self.host.privileged, layers, ..SandboxFileTreePlan::default() };
         OverlayTree::new(trial.into(), 1 << 20, |_| Ok(())).is_ok()
     }
 }
@@ -133,7 +133,7 @@ fn effective_owner_bits(path: &Path) -> u32 {
     rights.into_iter().filter(|&(wanted, _)| has_access(path, wanted)).map(|(_, bit)| bit).sum()
 }
 
-impl OverlayLayout {
+impl SandboxFileTreePlan {
     /// Fills a new tree's upper layers with the precreated paths, and with whiteouts for the hidden ones.
     fn precreate(&self, tree: &OverlayTree) -> Result<()> {
         for (path, &mode) in &self.precreated {

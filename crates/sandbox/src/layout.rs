@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 /// The plan from which every tree of a sandbox is made: which directories get an overlay, and what each starts with.
 #[derive(Clone, Default)]
-pub(crate) struct OverlayLayout {
+pub(crate) struct SandboxFileTreePlan {
     pub privileged: bool,
     pub mount_points: BTreeSet<PathBuf>,
     /// The real directories that get an overlay mount. Parents sort before their children.

@@ -1,7 +1,7 @@
 //! One private, writable view of the real files.
 
 use crate::devices::EXPOSED_FILES_DIR;
-use crate::layout::{OverlayLayout, whiteout};
+use crate::layout::{SandboxFileTreePlan, whiteout};
 use crate::namespaces::TREES_DIR;
 use crate::{content, mounts};
 use anyhow::Result;
@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 ///
 /// An *inner* path is one that a process in the tree uses, and an *outer* path reaches the same file from outside.
 pub struct OverlayTree {
-    pub(crate) layout: Rc<OverlayLayout>,
+    pub(crate) layout: Rc<SandboxFileTreePlan>,
     /// The mount point of a tmpfs that has the view in `root`, and each layer's upper directory beside it.
     base: PathBuf,
     capacity: u64,
@@ -39,7 +39,7 @@ pub fn inner_path(outer: &Path) -> PathBuf {
 
 impl OverlayTree {
     pub(crate) fn new(
-        layout: Rc<OverlayLayout>,
+        layout: Rc<SandboxFileTreePlan>,
         capacity: u64,
         fill: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<Self> {
@@ -67,7 +67,7 @@ impl OverlayTree {
     }
 
     fn mount(&self) -> Result<()> {
-        let OverlayLayout { layers, mount_points, privileged, .. } = &*self.layout;
+        let SandboxFileTreePlan { layers, mount_points, privileged, .. } = &*self.layout;
         if !layers.contains(Path::new("/")) {
             mounts::bind(Path::new("/"), &self.root())?;
         }

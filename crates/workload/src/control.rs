@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 
 /// The change that a `rate` fault makes to the workload's rate.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum WorkloadRateChange {
+pub enum RateFaultAdjustment {
     /// Sets the rate, in operations a second.
     To(f64),
     /// Multiplies the rate.
@@ -22,7 +22,7 @@ pub struct WorkloadControl {
     /// The rate that the file gives, in operations a second.
     base_rate: f64,
     /// The active changes of rate, by the id of the fault firing that made each, and so in the order of time.
-    changes: Mutex<BTreeMap<u64, WorkloadRateChange>>,
+    changes: Mutex<BTreeMap<u64, RateFaultAdjustment>>,
     /// Whether each host belongs to the service and so gets operations. A node that is only down still belongs.
     members: Vec<AtomicBool>,
     /// Whether each host is running and ready.
@@ -40,15 +40,15 @@ impl WorkloadControl {
 
     /// The current rate, in operations a second, with every active change applied.
     pub fn rate(&self) -> f64 {
-        let apply = |rate: f64, change: &WorkloadRateChange| match *change {
-            WorkloadRateChange::To(new) => new,
-            WorkloadRateChange::Times(factor) => rate * factor,
+        let apply = |rate: f64, change: &RateFaultAdjustment| match *change {
+            RateFaultAdjustment::To(new) => new,
+            RateFaultAdjustment::Times(factor) => rate * factor,
         };
         self.changes.lock().unwrap_or_else(PoisonError::into_inner).values().fold(self.base_rate, apply).min(MAX_RATE)
     }
 
     /// Applies the change of one fault firing, or undoes it if `change` is `None`. Returns the new rate.
-    pub fn change_rate(&self, firing: u64, change: Option<WorkloadRateChange>) -> f64 {
+    pub fn change_rate(&self, firing: u64, change: Option<RateFaultAdjustment>) -> f64 {
         let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
         match change {
             Some(change) => changes.insert(firing, change),

@@ -19,6 +19,6 @@ mod kinds;
 mod thread;
 
 pub use config::WorkloadConfig;
-pub use control::{WorkloadControl, WorkloadRateChange};
+pub use control::{RateFaultAdjustment, WorkloadControl};
 pub use generator::WorkloadStepRequest;
 pub use thread::{WorkloadHandle, WorkloadStartContext};

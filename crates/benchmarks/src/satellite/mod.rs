@@ -121,11 +121,11 @@ pub fn run_flight_software() -> BenchmarkProgramResult {
     for (name, task) in tasks {
         thread::Builder::new().name(name.into()).spawn(task)?;
     }
-    let (mut running, mut buffer) = (None::<stress::SatelliteStressThreads>, [0; 64]);
+    let (mut running, mut buffer) = (None::<stress::RunningOsStressThreads>, [0; 64]);
     loop {
         let (length, sender) = control_socket.recv_from(&mut buffer)?;
         let answer = match &*String::from_utf8_lossy(&buffer[..length]) {
-            STOP => running.take().map_or(Err("no stress is running".into()), stress::SatelliteStressThreads::stop),
+            STOP => running.take().map_or(Err("no stress is running".into()), stress::RunningOsStressThreads::stop),
             _ if running.is_some() => Err("another stress is still running".into()),
             name => {
                 running = Some(parse_choice("stress", name, &STRESSES)?.start()?);

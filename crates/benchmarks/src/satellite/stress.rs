@@ -128,7 +128,7 @@ fn start_threads(_: usize) -> u64 {
 }
 
 /// The threads of an operating-system stress that is under way.
-pub struct SatelliteStressThreads {
+pub struct RunningOsStressThreads {
     counter_label: &'static str,
     threads: Vec<JoinHandle<()>>,
 }
@@ -136,7 +136,7 @@ pub struct SatelliteStressThreads {
 static ACTION_COUNT: AtomicU64 = AtomicU64::new(0);
 
 impl BenchmarkOsStressor {
-    pub fn start(self) -> io::Result<SatelliteStressThreads> {
+    pub fn start(self) -> io::Result<RunningOsStressThreads> {
         SHOULD_STOP.store(false, Relaxed);
         let work = move |number| {
             let mut count = 0;
@@ -146,11 +146,11 @@ impl BenchmarkOsStressor {
             ACTION_COUNT.fetch_add(count, Relaxed);
         };
         let threads = (0..self.threads).map(|number| thread::Builder::new().spawn(move || work(number)));
-        Ok(SatelliteStressThreads { counter_label: self.counter_label, threads: threads.collect::<io::Result<_>>()? })
+        Ok(RunningOsStressThreads { counter_label: self.counter_label, threads: threads.collect::<io::Result<_>>()? })
     }
 }
 
-impl SatelliteStressThreads {
+impl RunningOsStressThreads {
     /// Stops the stress, and returns a summary of what it did. It is an error if it did nothing.
     pub fn stop(self) -> Result<String, String> {
         SHOULD_STOP.store(true, Relaxed);

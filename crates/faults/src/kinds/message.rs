@@ -7,7 +7,7 @@ use crate::hit::PlannedHostFault;
 use crate::kind::{
     FaultConfigError, FaultKeyResult, FaultKindValidationContext, PROVISIONING_HINT, ServiceFaultBehavior, require,
 };
-use crate::requirements::{FaultProxyRequirement, FaultRequirements};
+use crate::requirements::{FaultRequirements, RequiredProxyEndpoint};
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use proxy::{
@@ -85,7 +85,7 @@ impl MessageFault {
 impl ServiceFaultBehavior for MessageFault {
     fn requirements(&self) -> FaultRequirements<'_> {
         FaultRequirements {
-            proxy: Some(FaultProxyRequirement { port: self.port, protocol: self.protocol }),
+            proxy: Some(RequiredProxyEndpoint { port: self.port, protocol: self.protocol }),
             ..FaultRequirements::default()
         }
     }

@@ -71,7 +71,10 @@ pub struct PartitionFault {
 
 impl ServiceFaultBehavior for PartitionFault {
     fn requirements(&self) -> FaultRequirements<'_> {
-        FaultRequirements { targets_all_by_default: self.shape.splits_targets(), ..links::requirements(&self.peers, false) }
+        FaultRequirements {
+            targets_all_by_default: self.shape.splits_targets(),
+            ..links::requirements(&self.peers, false)
+        }
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use workload::WorkloadRateChange;
+use workload::RateFaultAdjustment;
 
 /// A fault that changes the rate at which the workload sends operations.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -35,9 +35,9 @@ impl ServiceFaultBehavior for WorkloadRateFault {
 
     fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
         match (self.rate, self.factor) {
-            (Some(rate @ 0.0..1e9), None) => Ok(Box::new(WorkloadRateFaultApplier(WorkloadRateChange::To(rate)))),
+            (Some(rate @ 0.0..1e9), None) => Ok(Box::new(WorkloadRateFaultApplier(RateFaultAdjustment::To(rate)))),
             (None, Some(factor @ 0.0..1e9)) => {
-                Ok(Box::new(WorkloadRateFaultApplier(WorkloadRateChange::Times(factor))))
+                Ok(Box::new(WorkloadRateFaultApplier(RateFaultAdjustment::Times(factor))))
             }
             _ => Err(FaultConfigError::new("", "a rate fault needs either rate or factor, from 0 up")),
         }
@@ -45,7 +45,7 @@ impl ServiceFaultBehavior for WorkloadRateFault {
 }
 
 /// The effect that changes the workload's rate until it is undone.
-struct WorkloadRateFaultApplier(WorkloadRateChange);
+struct WorkloadRateFaultApplier(RateFaultAdjustment);
 
 #[async_trait(?Send)]
 impl FaultApplier for WorkloadRateFaultApplier {

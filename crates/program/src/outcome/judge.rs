@@ -2,7 +2,7 @@
 
 use super::classification::InjectionOutcomeEvidence;
 use super::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssessor};
-use super::{OutputCheckCommand, OutputComparator, RunOutputs, guard_reports};
+use super::{OutputCheckCommand, OutputComparator, RunStdoutAndFileChanges, guard_reports};
 use anyhow::Result;
 use models::OutputComparisonOptions;
 use results::InjectionOutcome;
@@ -11,7 +11,7 @@ use tracer::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 /// Judges faulted runs by comparing their endings and results with those of the golden (fault-free) run.
 pub struct OutcomeJudge {
-    pub golden: RunOutputs,
+    pub golden: RunStdoutAndFileChanges,
     pub golden_termination: ProgramTermination,
     pub comparator: OutputComparator,
     /// The user's own test of results that differ from the golden ones.
@@ -49,7 +49,7 @@ impl OutcomeJudge {
         let comparator = OutputComparator::new(options, &launcher.directory)?;
         Ok(Self {
             golden_reports: guard_reports::read_mechanisms(&golden.stderr)?,
-            golden: RunOutputs::collect(golden, &comparator),
+            golden: RunStdoutAndFileChanges::collect(golden, &comparator),
             golden_termination,
             comparator,
             check,
@@ -58,7 +58,7 @@ impl OutcomeJudge {
     }
 
     /// Lists what is wrong with a run's results, one line each. The list is empty if the check command accepts them.
-    pub fn output_errors(&self, launcher: &ProgramLauncher, actual: &RunOutputs) -> Result<Vec<String>> {
+    pub fn output_errors(&self, launcher: &ProgramLauncher, actual: &RunStdoutAndFileChanges) -> Result<Vec<String>> {
         let mut differences = actual.state.differences(&self.golden.state, &self.comparator)?;
         if let Some(check) = self.check.as_ref().filter(|_| !differences.is_empty()) {
             match check.run(launcher, &actual.files, &self.golden.files)? {
@@ -77,7 +77,7 @@ impl OutcomeJudge {
         files: &SandboxedRunFiles,
         at_fault: &SandboxedRunFiles,
     ) -> Result<JudgedOutcome> {
-        let actual = RunOutputs::collect(files, &self.comparator);
+        let actual = RunStdoutAndFileChanges::collect(files, &self.comparator);
         let reports = guard_reports::read_mechanisms(&files.stderr)?;
         let mechanism = guard_reports::first_not_in_golden(reports, &self.golden_reports);
         let errors =
@@ -101,7 +101,7 @@ impl OutcomeJudge {
     fn marks(
         &self,
         launcher: &ProgramLauncher,
-        actual: &RunOutputs,
+        actual: &RunStdoutAndFileChanges,
         at_fault: &SandboxedRunFiles,
     ) -> Result<FailedRunHarmFlags> {
         let assessor = OutcomeMarkAssessor {
@@ -109,7 +109,8 @@ impl OutcomeJudge {
             comparator: &self.comparator,
             modification_spans: &self.modification_spans,
         };
-        let marks = assessor.marks(&actual.state, &RunOutputs::collect(at_fault, &self.comparator).state)?;
+        let marks =
+            assessor.marks(&actual.state, &RunStdoutAndFileChanges::collect(at_fault, &self.comparator).state)?;
         let is_excused = marks != FailedRunHarmFlags::default()
             && self.check.is_some()
             && self.output_errors(launcher, actual)?.is_empty();

@@ -16,7 +16,7 @@ pub use check::OutputCheckCommand;
 pub use classification::RunStateAfterFault;
 pub use comparison::OutputComparator;
 pub use judge::{JudgedOutcome, OutcomeJudge};
-pub use outputs::RunOutputs;
+pub use outputs::RunStdoutAndFileChanges;
 
 use anyhow::Result;
 

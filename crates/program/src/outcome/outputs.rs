@@ -17,7 +17,7 @@ const EXCERPT_BYTES: usize = 24;
 const EXCERPT_BYTES_BEFORE: u64 = 8;
 
 /// The results of a run: its stdout and the files that it created, changed or removed.
-pub struct RunOutputs {
+pub struct RunStdoutAndFileChanges {
     /// The run's streams and file tree, which keep the paths in `state` readable.
     pub files: SandboxedRunFiles,
     pub state: ProgramOutputPaths,
@@ -30,7 +30,7 @@ pub struct ProgramOutputPaths {
     pub changes: FileChanges,
 }
 
-impl RunOutputs {
+impl RunStdoutAndFileChanges {
     pub fn collect(files: &SandboxedRunFiles, comparator: &OutputComparator) -> Self {
         let mut changes = files.tree.changes();
         changes.retain(|path, _| !comparator.ignored.matches(path));

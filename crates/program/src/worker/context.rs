@@ -3,7 +3,7 @@
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
 use super::{first_run, row};
-use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunOutputs};
+use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunStdoutAndFileChanges};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
@@ -68,7 +68,7 @@ impl ProgramWorkerContext {
         Ok(Self { model_context, launcher, models, judge, golden_timeout, conditions })
     }
 
-    fn digest(&self, outputs: &RunOutputs) -> Result<String> {
+    fn digest(&self, outputs: &RunStdoutAndFileChanges) -> Result<String> {
         Ok(format!("{}, {}", self.judge.golden_termination, outputs.digest()?))
     }
 
@@ -122,7 +122,7 @@ impl ProgramWorkerContext {
         files: &SandboxedRunFiles,
     ) -> Result<()> {
         first_run::ensure_exited(termination, files, self.golden_timeout)?;
-        let outputs = RunOutputs::collect(files, &self.judge.comparator);
+        let outputs = RunStdoutAndFileChanges::collect(files, &self.judge.comparator);
         let first = self.judge.golden_termination;
         ensure!(
             termination == first,
