@@ -6,7 +6,7 @@ use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::nodes::{NodeExitBeforeAnyFault, RunNodeHandles};
 use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::wire::{AgentAssignment, ControllerMessage, RemoteAgentRequest};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use faults::HostFaultFiringId;
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, stream};
