@@ -2,7 +2,7 @@
 
 /// Declares an enum with one variant for each value of a table's `kind` key, and the module of each variant.
 ///
-/// ```ignore
+/// ```text
 /// spec::kinds! {
 ///     /// A kind of fault, with its own keys.
 ///     pub enum FaultKind: dyn ServiceFault {

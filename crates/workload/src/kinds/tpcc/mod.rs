@@ -123,7 +123,9 @@ impl WorkloadProtocolDriver for TpccDriver {
     async fn connect(&self, node: usize) -> io::Result<SqlConnection> {
         let address = self.context.address(node);
         match self.system {
-            TpccDatabaseKind::Postgres => PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres),
+            TpccDatabaseKind::Postgres => {
+                PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres)
+            }
             TpccDatabaseKind::Mariadb => {
                 let mut session = MysqlSession::connect(address, &self.login).await?;
                 // This is PostgreSQL's default level, so both servers run the same transactions.
@@ -157,7 +159,12 @@ impl WorkloadProtocolDriver for TpccDriver {
         Some(OperationAction::Custom { name: kind.name(), number, mark: kind.changes_data().then_some(number as i64) })
     }
 
-    async fn perform(&self, sql: &mut SqlConnection, _: usize, action: OperationAction) -> io::Result<WorkloadOperationResult> {
+    async fn perform(
+        &self,
+        sql: &mut SqlConnection,
+        _: usize,
+        action: OperationAction,
+    ) -> io::Result<WorkloadOperationResult> {
         let OperationAction::Custom { number, mark, .. } = action else {
             return Err(io::ErrorKind::Unsupported.into());
         };
