@@ -14,7 +14,7 @@ use std::time::Duration;
 pub enum StopLoopControl<T> {
     /// Wait at most this long for the next event.
     Wait(Duration),
-    /// Pass a thread that was [held](StopAction::Hold) to [`TraceeStopHandler::on_release`].
+    /// Pass a thread that was [held](TraceeStopAction::Hold) to [`TraceeStopHandler::on_release`].
     Release(Pid),
     /// Leave the loop with this result.
     Finish(T),
@@ -26,7 +26,7 @@ pub enum TraceeStopAction<T> {
     Resume,
     /// Resume the thread, and discard the signal that it stopped for.
     ResumeWithoutSignal,
-    /// Leave the thread stopped until the handler [releases](LoopStep::Release) it.
+    /// Leave the thread stopped until the handler [releases](StopLoopControl::Release) it.
     Hold,
     /// Handle this further stop, into which the handler has run the thread.
     Handle(TraceeStop),

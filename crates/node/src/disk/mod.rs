@@ -1,4 +1,4 @@
-//! The directory of a node that disk faults may hit: a [`::disk::MemoryFileSystem`] that is mounted through FUSE.
+//! The directory of a node that disk faults may hit: a [`::disk::PowerLossMemoryFileSystem`], mounted through FUSE.
 //!
 //! The node agent mounts the disk and sends it commands. A process of its own, the disk server, holds the data and
 //! answers the kernel. The server never touches its own mount: if it were killed while it waited for itself, it could
