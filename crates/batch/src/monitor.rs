@@ -119,8 +119,8 @@ fn monitor_shards(
 }
 
 impl ShardRetryState {
-    /// Records that a task is about to be submitted for a shard with `remaining` faults, and fails if the shard is to be
-    /// given up. If the shard had an earlier task, returns a line that reports its loss.
+    /// Records that a task is about to be submitted for a shard with `remaining` faults, and fails if the shard is to
+    /// be given up. If the shard had an earlier task, returns a line that reports its loss.
     fn record_attempt(&mut self, shard: u64, remaining: Option<u64>) -> Result<Option<String>> {
         let last_line = self.last_log_line.take().map(|line| line.trim_start_matches("faultload: ").to_owned());
         let remaining_before = std::mem::replace(&mut self.remaining_at_submit, remaining);

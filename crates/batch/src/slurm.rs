@@ -73,7 +73,8 @@ impl ClusterScheduler for SlurmScheduler {
     fn submit(&mut self, shards: &[u64], assignment: AssignmentBuilder) -> Result<String> {
         let now = SystemTime::UNIX_EPOCH.elapsed()?.as_micros();
         let assignment_path = self.directory.join(format!("{now}.json"));
-        // A task finds its shard by its array index, so the assignment lists all shards and not only the submitted ones.
+        // A task finds its shard by its array index, so the assignment lists all shards and not only the submitted
+        // ones.
         let content = assignment(&Vec::from_iter(1..=self.shard_count))?;
         fs::create_dir_all(&self.directory)
             .and_then(|()| fs::write(&assignment_path, content))
@@ -130,7 +131,8 @@ impl ClusterScheduler for SlurmScheduler {
 
     fn cancel(&mut self) -> Result<()> {
         run_client(&mut self.job_command("scancel"), b"")?;
-        // Removal fails if a task that is just ending still has its log there, or if there are results. Neither matters.
+        // Removal fails if a task that is just ending still has its log there, or if there are results. Neither
+        // matters.
         let _ = fs::remove_dir_all(&self.directory).and_then(|()| fs::remove_dir(results::DEFAULT_DIRECTORY));
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! A model of what a file system keeps after a power loss. It lives in memory and does no I/O.
 //!
-//! [`PowerLossMemoryFileSystem`] holds files and directories, and remembers what each was when it was last synced. It promises
-//! no more than POSIX does:
+//! [`PowerLossMemoryFileSystem`] holds files and directories, and remembers what each was when it was last synced. It
+//! promises no more than POSIX does:
 //!
 //! - Syncing a file saves its bytes and its size, but not its name.
 //! - Syncing a directory saves its entries, but not the content of the files that they name.

@@ -141,8 +141,8 @@ impl HostFaultContext {
         self.run.start_node(self.host, false).await
     }
 
-    /// Ends the node as [`ServiceFaultPrimitives::terminate_node`] does. Fails if another fault is ending it, which happens when
-    /// a remote agent and the controller have chosen the node at the same moment.
+    /// Ends the node as [`ServiceFaultPrimitives::terminate_node`] does. Fails if another fault is ending it, which
+    /// happens when a remote agent and the controller have chosen the node at the same moment.
     pub async fn end_node(&self, grace: Option<Duration>, may_restart: bool) -> Result<String> {
         ensure!(!self.status().is_terminating, "another fault has just ended it");
         self.run.terminate_node(self.host, grace, may_restart).await

@@ -1,12 +1,13 @@
 //! The faults that an experiment injects into a service.
 //!
-//! A [`ServiceFaultSpec`] is one `[[faults]]` table of an experiment file. Its [`FaultFiringSchedule`] says when it fires, its
-//! [`NodeSelector`] chooses the hosts, and its [`ServiceFaultKind`] says what happens to them. Each firing is planned as one
-//! [`PlannedHostFault`] for each host, and the kind turns a hit into an [`FaultApplier`], which is applied and later undone. An effect
-//! reaches the running experiment only through the [`ServiceFaultPrimitives`] trait.
+//! A [`ServiceFaultSpec`] is one `[[faults]]` table of an experiment file. Its [`FaultFiringSchedule`] says when it
+//! fires, its [`NodeSelector`] chooses the hosts, and its [`ServiceFaultKind`] says what happens to them. Each firing
+//! is planned as one [`PlannedHostFault`] for each host, and the kind turns a hit into an [`FaultApplier`], which is
+//! applied and later undone. An effect reaches the running experiment only through the [`ServiceFaultPrimitives`]
+//! trait.
 //!
-//! To add a kind, write a file in `kinds/` with a struct of its keys that implements [`ServiceFaultBehavior`], and list it in
-//! `kinds/mod.rs`. Code outside that file learns about a kind only from its [`FaultRequirements`].
+//! To add a kind, write a file in `kinds/` with a struct of its keys that implements [`ServiceFaultBehavior`], and list
+//! it in `kinds/mod.rs`. Code outside that file learns about a kind only from its [`FaultRequirements`].
 
 #![forbid(unsafe_code)]
 

@@ -46,8 +46,8 @@ impl SerialConsole {
         (!self.is_closed).then(|| self.stream.as_fd())
     }
 
-    /// Appends the output that has arrived to [`text`](Self::text) without blocking, and returns whether the console was
-    /// readable.
+    /// Appends the output that has arrived to [`text`](Self::text) without blocking, and returns whether the console
+    /// was readable.
     pub fn read_available(&mut self) -> Result<bool> {
         let mut bytes = [0; 16 << 10];
         let mut reads = 0;

@@ -200,8 +200,8 @@ impl MachineFault {
         }
     }
 
-    /// Applies the fault to a machine that is halted where the fault is due, with the fault's core selected. A bad block
-    /// is only marked here, and counts as injected once it has failed a transfer.
+    /// Applies the fault to a machine that is halted where the fault is due, with the fault's core selected. A bad
+    /// block is only marked here, and counts as injected once it has failed a transfer.
     pub fn apply(&self, session: &mut MachineSession, symbols: &MachineSymbolTable) -> Result<MachineFaultApplyResult> {
         match &self.action {
             MachineFaultAction::Register { name, bits, .. } => flip_register(session, name, bits),

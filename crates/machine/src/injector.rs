@@ -56,7 +56,8 @@ impl ProfiledMachine {
     }
 }
 
-/// The injector of a machine campaign's planned faults. Each worker thread drives one QEMU guest at a time, or the board.
+/// The injector of a machine campaign's planned faults. Each worker thread drives one QEMU guest at a time, or the
+/// board.
 pub struct MachineInjector {
     pub machine: ProfiledMachine,
     /// The planned faults, in the order of their ids.

@@ -122,8 +122,8 @@ impl ConsoleOutcomeJudge {
         found.map(|found| found.line)
     }
 
-    /// Returns the part of the console output that is compared with the golden run's. It stops at the `end` pattern, and
-    /// has no kernel messages or masked text.
+    /// Returns the part of the console output that is compared with the golden run's. It stops at the `end` pattern,
+    /// and has no kernel messages or masked text.
     pub fn comparable_output(&self, console: &str) -> String {
         let text = self.kernel_message.replace_all(self.truncate_at_end(console), "").into_owned();
         self.masks.iter().fold(text, |text, mask| mask.replace_all(&text, "").into())

@@ -40,7 +40,8 @@ impl MachineFaultModel {
     }
 }
 
-/// A fault injection campaign on a whole machine, which is a QEMU guest or a hardware board. It is used instead of nodes.
+/// A fault injection campaign on a whole machine, which is a QEMU guest or a hardware board. It is used instead of
+/// nodes.
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MachineCampaignConfig {
@@ -60,8 +61,8 @@ pub struct MachineCampaignConfig {
     /// The debug server's commands that reset the board and leave it halted. The default is "reset halt".
     #[serde(default)]
     pub reset: StringList,
-    /// The files with the machine's symbols: ELF files, or lists in the format of System.map and /proc/kallsyms. Lines in
-    /// that format that the machine prints before `start` are used too.
+    /// The files with the machine's symbols: ELF files, or lists in the format of System.map and /proc/kallsyms. Lines
+    /// in that format that the machine prints before `start` are used too.
     #[serde(default)]
     pub symbols: StringList,
     /// A regular expression for the console. Each run begins at the point where the machine has printed a match.
@@ -72,7 +73,8 @@ pub struct MachineCampaignConfig {
     pub input: Option<String>,
     /// A regular expression for the last output of a run. The run has finished when the console matches it.
     pub end: String,
-    /// Regular expressions for console output that shows a crash, the most severe first. The default ones are for Linux.
+    /// Regular expressions for console output that shows a crash, the most severe first. The default ones are for
+    /// Linux.
     pub crash: Option<StringList>,
     /// The functions that the machine reaches only when it has crashed, such as "HardFault_Handler".
     #[serde(default)]
@@ -98,8 +100,8 @@ pub struct MachineCampaignConfig {
     pub scope: StringList,
     /// Which execution of the breakpoint's instruction triggers the fault. The default is 1, the first.
     pub hit: Option<u32>,
-    /// The time into the run at which each fault is injected, or its breakpoint is set. The default is a random time, or
-    /// the start of the run for a bad block or if `in` is given.
+    /// The time into the run at which each fault is injected, or its breakpoint is set. The default is a random time,
+    /// or the start of the run for a bad block or if `in` is given.
     pub at: Option<ConfigDuration>,
     /// The registers in which the reg model flips bits. The default is the general-purpose registers.
     #[serde(default)]

@@ -68,8 +68,8 @@ impl MachineSymbolTable {
         Ok(table)
     }
 
-    /// Adds the symbols of a list in the format of `/proc/kallsyms`. Sizes are inferred only within an unbroken block of
-    /// lines, so the list may have gaps, as the output of `grep -A 1` does.
+    /// Adds the symbols of a list in the format of `/proc/kallsyms`. Sizes are inferred only within an unbroken block
+    /// of lines, so the list may have gaps, as the output of `grep -A 1` does.
     pub fn add_kallsyms(&mut self, text: &str, object: &str) {
         let mut lines = text.lines().map(|line| parse_kallsyms_line(line, object)).peekable();
         while lines.peek().is_some() {

@@ -1,6 +1,7 @@
 //! The programming mistakes that the `mutate` model emulates in the Thumb code of a Cortex-M.
 //!
-//! An instruction is one or two 16-bit halfwords. The bit patterns are those of the ARMv7-M Architecture Reference Manual.
+//! An instruction is one or two 16-bit halfwords. The bit patterns are those of the ARMv7-M Architecture Reference
+//! Manual.
 
 use translator::CodeMutation;
 

@@ -1,7 +1,7 @@
 //! The clocks of a node that has clock faults.
 //!
-//! The node's processes are traced, so that each program is given the [`ClockSkewSharedMemory`] when it starts. The tracer also
-//! answers programs that ask the kernel for the time directly, and converts their deadlines to real time.
+//! The node's processes are traced, so that each program is given the [`ClockSkewSharedMemory`] when it starts. The
+//! tracer also answers programs that ask the kernel for the time directly, and converts their deadlines to real time.
 
 use anyhow::{Result, ensure};
 use libc::*;

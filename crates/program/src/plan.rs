@@ -1,5 +1,5 @@
-//! Decides which fault each id of a campaign stands for. The faults that models list come first, and the faults that are
-//! drawn at random follow them. A random fault depends only on the seed and its id, so it need not be stored.
+//! Decides which fault each id of a campaign stands for. The faults that models list come first, and the faults that
+//! are drawn at random follow them. A random fault depends only on the seed and its id, so it need not be stored.
 
 use models::{EnumeratedProgramFault, PlannedProgramFault, ProgramCampaignSpec, SeededRng};
 use serde::{Deserialize, Serialize};
@@ -68,8 +68,8 @@ pub struct InjectionRequest {
     pub id: u64,
     /// The index of the fault's model in the campaign's list of models.
     pub model: usize,
-    /// The injection point. For a random fault, it is the number of the model's sites that the run passes first. A listed
-    /// fault has the value that its model gave it.
+    /// The injection point. For a random fault, it is the number of the model's sites that the run passes first. A
+    /// listed fault has the value that its model gave it.
     pub moment: u64,
     /// The injection points of the further faults in the same run, in ascending order.
     pub later_moments: Vec<u64>,

@@ -1,9 +1,9 @@
 //! Contains the processes that faults are injected into.
 //!
 //! [`enter()`] moves into namespaces where every real file is read-only, the only network is a loopback, and no outside
-//! process is visible. There a [`SandboxFileViewFactory`] makes [`OverlayTree`]s: private, writable views of the real files, whose
-//! changes stay in memory. Where namespaces are forbidden, [`enter_or_landlock`] falls back on Landlock and seccomp,
-//! and the trees are read-only.
+//! process is visible. There a [`SandboxFileViewFactory`] makes [`OverlayTree`]s: private, writable views of the real
+//! files, whose changes stay in memory. Where namespaces are forbidden, [`enter_or_landlock`] falls back on Landlock
+//! and seccomp, and the trees are read-only.
 
 #![forbid(unsafe_code)]
 

@@ -1,4 +1,5 @@
-//! Checks of single keys, which the tables of an experiment file share. A key is given as a path, such as `faults/2/at`.
+//! Checks of single keys, which the tables of an experiment file share. A key is given as a path, such as
+//! `faults/2/at`.
 
 use crate::layout::{ExperimentHostList, WORKLOAD};
 use crate::source::{ConfigKeyValidationError, ExperimentSource};

@@ -1,8 +1,8 @@
 //! Decodes and answers the system calls that read a clock or wait for a deadline.
 //!
 //! Exact mode, timed mode and nodes with clock faults all show a program a time other than the real one. Each supplies
-//! that time as a [`TraceeClockSource`]. Where the real kernel does the waiting, an absolute deadline must also be converted
-//! back to real time: with a clock that is an hour ahead, every sleep would otherwise last an hour longer.
+//! that time as a [`TraceeClockSource`]. Where the real kernel does the waiting, an absolute deadline must also be
+//! converted back to real time: with a clock that is an hour ahead, every sleep would otherwise last an hour longer.
 
 use crate::x86_64;
 use libc::*;
@@ -29,8 +29,8 @@ pub(crate) fn split_seconds(nanoseconds: u64, unit: u64) -> [u64; 2] {
     [nanoseconds / SECOND, nanoseconds % SECOND / unit]
 }
 
-/// Answers `clock_gettime`, `gettimeofday` or `time`: writes the time to the tracee's memory, and returns the call's raw
-/// result. Returns `None` for any other call, and for a clock that `source` leaves to the kernel.
+/// Answers `clock_gettime`, `gettimeofday` or `time`: writes the time to the tracee's memory, and returns the call's
+/// raw result. Returns `None` for any other call, and for a clock that `source` leaves to the kernel.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 pub fn answer_clock_read(
     tracee: &mut Tracee,
@@ -105,9 +105,9 @@ fn deadline_nanoseconds(seconds: u64, nanoseconds: u64) -> Option<u64> {
 /// Converts the absolute deadline of a system call to real time, and returns the arguments with which the kernel should
 /// make the call. The caller must restore the original arguments when the call returns.
 ///
-/// The program's own structure is left alone, and a converted copy is put below its stack. Returns `None` if the call can
-/// run as it is, which includes a bad pointer or an invalid time that the kernel will reject. Fails if there is no room
-/// for the copy.
+/// The program's own structure is left alone, and a converted copy is put below its stack. Returns `None` if the call
+/// can run as it is, which includes a bad pointer or an invalid time that the kernel will reject. Fails if there is no
+/// room for the copy.
 pub fn translate_deadline(
     tracee: &mut Tracee,
     number: i64,

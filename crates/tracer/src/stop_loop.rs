@@ -1,8 +1,9 @@
 //! The ptrace stop loop.
 //!
-//! [`run_stop_loop`] waits for the threads of a [`TraceeSet`], passes each stop to a [`TraceeStopHandler`], and resumes the
-//! thread with the signal that it was about to receive. A thread can be killed at any time, even while it is stopped, so
-//! an error in handling a stop is ignored if the thread turns out to be dead. Every other error reaches the handler.
+//! [`run_stop_loop`] waits for the threads of a [`TraceeSet`], passes each stop to a [`TraceeStopHandler`], and resumes
+//! the thread with the signal that it was about to receive. A thread can be killed at any time, even while it is
+//! stopped, so an error in handling a stop is ignored if the thread turns out to be dead. Every other error reaches the
+//! handler.
 
 use anyhow::Result;
 use linux::process::Pid;

@@ -12,7 +12,8 @@ pub struct TranslatorStopCondition {
     pub site: u64,
     /// Stop just before any system call.
     pub before_syscall: bool,
-    /// Stop just before any [sync point](crate::GoldenComparisonPoint), and report it as [`TranslatorStopReason::BeforeSyscall`].
+    /// Stop just before any [sync point](crate::GoldenComparisonPoint), and report it as
+    /// [`TranslatorStopReason::BeforeSyscall`].
     pub before_sync_point: bool,
     /// Single-step every instruction, which is slow, so that it is fetched from the program's current memory and not
     /// from the code cache.

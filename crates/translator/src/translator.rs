@@ -108,7 +108,8 @@ impl Translator {
         self.cache.instrumentation.hash_path = true;
     }
 
-    /// Sets the branches at which [`TranslatorStopCondition::before_sync_point`](crate::TranslatorStopCondition::before_sync_point) stops a
+    /// Sets the branches at which
+    /// [`TranslatorStopCondition::before_sync_point`](crate::TranslatorStopCondition::before_sync_point) stops a
     /// process.
     pub fn set_sync_points(&mut self, sync_points: Vec<GoldenComparisonPoint>) {
         self.cache.flush();

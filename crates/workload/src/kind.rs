@@ -28,6 +28,7 @@ pub trait WorkloadKindBehavior {
         None
     }
 
-    /// Builds this kind's driver, and wraps it in a load generator with [`new_generator`](crate::generator::new_generator).
+    /// Builds this kind's driver, and wraps it in a load generator with
+    /// [`new_generator`](crate::generator::new_generator).
     fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>>;
 }

@@ -76,7 +76,8 @@ impl LinearizabilityChecker for LinearizationSearch<'_> {
                 let recent = window.members[start..=stuck].iter().filter(|member| member.required);
                 let recent = Vec::from_iter(recent.map(|member| member.index));
                 let mut suspects = self.refute(&recent, width, MIN_PROOF_TIME + since.elapsed() / 4);
-                // A hard part of the history should not hide a plain violation, such as a stale read, that comes after it.
+                // A hard part of the history should not hide a plain violation, such as a stale read, that comes after
+                // it.
                 if suspects.is_none() && !has_skimmed && since.elapsed() > 4 * MIN_PROOF_TIME {
                     suspects = self.refute(&self.history.completed, 1, self.budget.time_left() / 4);
                     has_skimmed = true;

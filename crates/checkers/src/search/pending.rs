@@ -246,7 +246,8 @@ impl<'a> LinearizationPendingOperations<'a> {
         distances
     }
 
-    /// Returns the state after a write or compare-and-set and the reads that it satisfies. Delaying a read gains nothing.
+    /// Returns the state after a write or compare-and-set and the reads that it satisfies. Delaying a read gains
+    /// nothing.
     pub fn apply(&mut self, state: &LinearizationState, entry: PendingSearchOperation) -> LinearizationState {
         let slot = entry.slot.unwrap_or_else(|| self.assign_slot(entry.rank));
         let operation = self.members[entry.rank].operation;

@@ -51,7 +51,8 @@ impl RemoteAgentOutbox {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// OutboxQueues or spools a record of the run. If it cannot be spooled, the controller is told that the run has failed.
+    /// OutboxQueues or spools a record of the run. If it cannot be spooled, the controller is told that the run has
+    /// failed.
     pub fn add_record(&self, record: &ServiceEventRecord) {
         let mut queues = self.lock();
         if let Err(error) = queues.add_record(record) {

@@ -1,5 +1,5 @@
-//! Carries out the steps of faults: on this machine through the primitives of [`ServiceFaultPrimitives`], and on other machines
-//! through their agents.
+//! Carries out the steps of faults: on this machine through the primitives of [`ServiceFaultPrimitives`], and on other
+//! machines through their agents.
 
 use crate::controller::RemoteAgentPool;
 use crate::nodes::RunNodeHandles;

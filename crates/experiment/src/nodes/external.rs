@@ -1,4 +1,5 @@
-//! What only external nodes need of a run: routes through the emulated network, and waiting for their managers to restart them.
+//! What only external nodes need of a run: routes through the emulated network, and waiting for their managers to
+//! restart them.
 
 use super::handle::NodeHandle;
 use super::readiness::is_restarted_by_manager;

@@ -17,8 +17,9 @@ echo 'container=test unshare -pf --mount-proc /lib/systemd/systemd --unit=test.s
 /// The guest's unit files. `test` runs [`SCRIPT`], `web` records each SIGTERM in `/tmp/asked`, `front` requires `web`,
 /// and `echo` is started by its socket.
 ///
-/// faultload kills a unit's processes and then tells systemd to keep it down. Under emulation that takes longer than the
-/// default `RestartSec` of 100 ms, after which systemd restarts `web`, and `front` with it. So `web` has a longer one.
+/// faultload kills a unit's processes and then tells systemd to keep it down. Under emulation that takes longer than
+/// the default `RestartSec` of 100 ms, after which systemd restarts `web`, and `front` with it. So `web` has a longer
+/// one.
 const UNITS: [(&str, &str); 7] = [
     (
         "test.service",

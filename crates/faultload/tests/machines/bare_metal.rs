@@ -62,7 +62,8 @@ fn flips_of_registers_and_mistakes_in_a_function_are_injected_at_breakpoints() {
     results.assert_implies("fault NOT GLOB '*sum+0x[6ace] *'", "outcome = 'not_injected'");
 }
 
-/// QEMU stands in for a board and its debug server. It is started before the campaign, gets no snapshot, and outlives it.
+/// QEMU stands in for a board and its debug server. It is started before the campaign, gets no snapshot, and outlives
+/// it.
 #[test]
 fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
     let Some(env) = firmware_environment() else { return };

@@ -2,9 +2,9 @@
 
 use crate::support::{TestEnvironment, guest, target_path};
 
-/// Builds the guest. Its init script prints symbols for four chosen bytes of the kernel. Each run then writes to the disk,
-/// reads that back together with older blocks, and calls `uname` twice. When init exits the kernel panics, but that comes
-/// after the `end` pattern and does not count.
+/// Builds the guest. Its init script prints symbols for four chosen bytes of the kernel. Each run then writes to the
+/// disk, reads that back together with older blocks, and calls `uname` twice. When init exits the kernel panics, but
+/// that comes after the `end` pattern and does not count.
 const BUILD: &str = r#"set -e
 mkdir -p root/bin root/proc root/dev root/modules; cp "$(command -v busybox)" root/bin/
 find "$GUEST/" -name 'virtio*.ko*' | grep -E 'virtio(|_ring|_blk|_pci.*)\.ko' | xargs cp -t root/modules

@@ -41,7 +41,8 @@ fn sigkill_at_any_moment_leaves_nothing_but_results_that_open() {
         if is_unprivileged {
             env.drop_root();
         }
-        // The delays wait for no event: they spread the kills over the start of a run. The last run is killed under load.
+        // The delays wait for no event: they spread the kills over the start of a run. The last run is killed under
+        // load.
         for (index, delay) in [2, 5, 10, 20, 30, 45, 60, 100, 200, 0].into_iter().enumerate() {
             let (out, run) = (format!("{index}.db"), start(&env, &format!("{index}.db")));
             std::thread::sleep(Duration::from_millis(delay));

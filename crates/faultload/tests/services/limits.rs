@@ -22,8 +22,8 @@ fn a_cpu_limit_of_20_percent_holds_its_node_to_that_and_does_not_limit_another()
     }
     let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
-    // A busy machine can only give a node less time, so the upper bound is on the mean and the lower ones are on the median
-    // or the maximum.
+    // A busy machine can only give a node less time, so the upper bound is on the mean and the lower ones are on the
+    // median or the maximum.
     let unlimited_again =
         "samples WHERE sensor = 'cpu' AND node = 'a-1' AND value > 0.3 AND time_s > (SELECT end_s + 0.6 FROM faults)";
     let results = env.experiment_until(

@@ -48,8 +48,8 @@ fn seize_new_threads(processes: &[Pid]) -> Result<bool> {
 }
 
 impl AttachedProcesses {
-    /// Attaches to every thread of `processes`. Each is soon reported as [`TraceeStop::Paused`]. The caller must have no
-    /// children, because waiting for the threads would reap them.
+    /// Attaches to every thread of `processes`. Each is soon reported as [`TraceeStop::Paused`]. The caller must have
+    /// no children, because waiting for the threads would reap them.
     pub fn attach(processes: &[Pid]) -> Result<Self> {
         process::block_sigchld()?;
         ensure!(seize_new_threads(processes)?, "its processes are ending, or cannot be traced");

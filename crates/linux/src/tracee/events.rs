@@ -33,8 +33,8 @@ pub trait TraceeSet {
     /// Whether a thread that was stopped has since been killed, which explains any error in handling its stop.
     fn has_died(&mut self, thread: Pid) -> bool;
 
-    /// Resumes a stopped thread, and delivers `signal` unless that is 0. With `stop_at_syscalls`, the thread stops again
-    /// when it next leaves or enters a system call.
+    /// Resumes a stopped thread, and delivers `signal` unless that is 0. With `stop_at_syscalls`, the thread stops
+    /// again when it next leaves or enters a system call.
     fn resume_thread(&mut self, thread: Pid, signal: i32, stop_at_syscalls: bool) -> Result<()> {
         let mode = if stop_at_syscalls { PtraceRestartMode::UntilSyscall } else { PtraceRestartMode::Continue };
         self.tracee_mut(thread)?.restart(mode, signal).context("ptrace")

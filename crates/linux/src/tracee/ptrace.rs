@@ -89,7 +89,8 @@ pub fn is_stopped(pid: Pid) -> bool {
 }
 
 pub fn read_registers(pid: Pid, registers: &mut GeneralPurposeRegisters) -> io::Result<()> {
-    // SAFETY: `GeneralPurposeRegisters` has the layout of the `user_regs_struct` that the kernel writes, and holds only integers.
+    // SAFETY: `GeneralPurposeRegisters` has the layout of the `user_regs_struct` that the kernel writes, and holds only
+    // integers.
     unsafe { request(libc::PTRACE_GETREGS, pid, ptr::null(), ptr::from_mut(registers).cast()) }.map(drop)
 }
 

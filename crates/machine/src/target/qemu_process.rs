@@ -47,7 +47,8 @@ impl QemuProcess {
         Duration::from_nanos(threads.filter_map(nanoseconds_waited).max().unwrap_or(0))
     }
 
-    /// Waits for QEMU to exit, and describes the exit as a crash of the guest. It fails if QEMU was killed from outside.
+    /// Waits for QEMU to exit, and describes the exit as a crash of the guest. It fails if QEMU was killed from
+    /// outside.
     pub fn wait_for_exit(&mut self) -> Result<MachineCrash> {
         let status = self.child.wait()?;
         let stderr = String::from_utf8_lossy(&fs::read(proc_fd_path(&self.stderr))?).into_owned();

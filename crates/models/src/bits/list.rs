@@ -23,8 +23,8 @@ use translator::{
 /// The model that injects the bit faults which the user has listed in a file.
 pub struct FaultListModel {
     context: FaultModelContext,
-    /// The index of an entry for each description that a planned fault can have. Entries with one description differ only in
-    /// their moment.
+    /// The index of an entry for each description that a planned fault can have. Entries with one description differ
+    /// only in their moment.
     entries_by_description: FxHashMap<String, usize>,
 }
 

@@ -35,8 +35,9 @@ impl LiveSyscallFault {
         self.failures(Path::new("/")).map(drop)
     }
 
-    /// Fails calls of `processes` until this process gets `SIGTERM` or they have all exited. Relative path patterns start
-    /// at `directory`. Returns a description of what failed, or an error if no call did or if the tracing broke off.
+    /// Fails calls of `processes` until this process gets `SIGTERM` or they have all exited. Relative path patterns
+    /// start at `directory`. Returns a description of what failed, or an error if no call did or if the tracing broke
+    /// off.
     pub fn inject(&self, processes: &[Pid], directory: &Path, rng: SeededRng) -> Result<String> {
         let failures = self.failures(directory)?;
         let is_over = process::catch_interrupts()?;

@@ -31,8 +31,8 @@ pub struct AppliedFlip {
 
 /// Lets `model` choose a bit fault at the thread's next instruction, and applies it.
 ///
-/// `stack_base` is the stack pointer that the program started with. If that is not known, the end of the stack's mapping
-/// stands in for it.
+/// `stack_base` is the stack pointer that the program started with. If that is not known, the end of the stack's
+/// mapping stands in for it.
 pub fn flip_stopped_thread(
     context: &FaultModelContext,
     model: &dyn RandomSiteFaultModel,

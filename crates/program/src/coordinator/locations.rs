@@ -80,7 +80,8 @@ pub fn row_with_location(report: &WorkerInjectionResult, objects: &ElfCache) -> 
     row
 }
 
-/// Formats the backtrace of a call. Of the frames inside the C library, it shows only the one by which that was entered.
+/// Formats the backtrace of a call. Of the frames inside the C library, it shows only the one by which that was
+/// entered.
 fn format_backtrace(frames: &[SymbolizedFrame]) -> String {
     let (in_runtime, outside) = frames.split_at(frames.iter().take_while(|frame| frame.frame.is_in_runtime()).count());
     let entry = in_runtime.last().and_then(|frame| frame.describe().pop());

@@ -64,7 +64,8 @@ impl Drop for WorkerProcess {
 impl WorkerConnection {
     /// Sends a request and waits for the reply. A failure that the worker reports is returned as an error.
     pub fn request(&mut self, request: &WorkerRequest) -> Result<WorkerReply> {
-        // Sending fails if the worker has exited. The receive below then gets its reason, or reports that it was killed.
+        // Sending fails if the worker has exited. The receive below then gets its reason, or reports that it was
+        // killed.
         let _ = self.0.send(request);
         match self.0.receive() {
             Ok(Some(WorkerReply::Failed(reason))) => bail!(reason),

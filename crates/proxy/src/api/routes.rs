@@ -106,7 +106,8 @@ pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, ProxyApi
     toxics.iter().position(|toxic| toxic.name == name).ok_or(ProxyApiError::new(404, "toxic not found"))
 }
 
-/// Adds a toxic to a proxy. The error type is the caller's, since the config file's loader words its errors differently.
+/// Adds a toxic to a proxy. The error type is the caller's, since the config file's loader words its errors
+/// differently.
 pub fn add_toxic<E>(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> Result<HttpResponse, E>
 where
     E: From<ProxyApiError> + From<MalformedProxyApiBodyError>,

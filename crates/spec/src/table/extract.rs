@@ -77,7 +77,8 @@ impl ConfigTable {
     }
 
     /// Removes the key `kind`, and returns the one of `names` that it has as its value. If the key is missing, an
-    /// unknown key is reported first, since that may be `kind` misspelt. `all_keys` lists the keys that are not unknown.
+    /// unknown key is reported first, since that may be `kind` misspelt. `all_keys` lists the keys that are not
+    /// unknown.
     pub fn remove_kind(
         &mut self,
         names: &'static [&'static str],

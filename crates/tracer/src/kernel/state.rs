@@ -63,8 +63,8 @@ impl VirtualKernel {
         }
     }
 
-    /// Whether the file size limit that a process is under was set by the program itself, and is not the cap that contains
-    /// the run.
+    /// Whether the file size limit that a process is under was set by the program itself, and is not the cap that
+    /// contains the run.
     pub fn has_own_file_size_limit(&self, pid: Pid) -> bool {
         let cap = self.limits.caps.file_size;
         match self.wall_clock {

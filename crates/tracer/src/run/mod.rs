@@ -1,8 +1,8 @@
 //! Exact mode: one single-threaded process, from its start or its fork to its end.
 //!
 //! The translator counts the process's instructions, so a run can be stopped at exactly the same point every time. The
-//! virtual kernel makes everything else repeat. [`ExactModeRun`] holds the state, and each file here adds one aspect of its
-//! behaviour.
+//! virtual kernel makes everything else repeat. [`ExactModeRun`] holds the state, and each file here adds one aspect of
+//! its behaviour.
 
 mod advance;
 mod convergence;

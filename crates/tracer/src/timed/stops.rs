@@ -72,7 +72,8 @@ impl TimedRunStopHandler<'_> {
         None
     }
 
-    /// Interrupts a running thread if the hook is due to see one. Returns the time of the next attempt, if there is one.
+    /// Interrupts a running thread if the hook is due to see one. Returns the time of the next attempt, if there is
+    /// one.
     fn interrupt_thread_if_due(&mut self, now: Instant) -> Option<Instant> {
         // The hook's time counts from when the program was loaded, which is the second image after the initial fork.
         let sample_after = self.hook.sample_after().filter(|_| self.run.image_count > 1)?;

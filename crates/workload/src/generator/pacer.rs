@@ -62,7 +62,8 @@ impl RatePacer {
     }
 }
 
-/// An asynchronous timer on a timerfd. Tokio's own timers round to whole milliseconds, which would add to every latency.
+/// An asynchronous timer on a timerfd. Tokio's own timers round to whole milliseconds, which would add to every
+/// latency.
 pub struct HighResolutionTimer {
     timer: TimerFd,
     /// A second descriptor of the timerfd, which Tokio reads like a pipe.

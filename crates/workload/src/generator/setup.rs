@@ -15,7 +15,8 @@ const STARTUP_TIMEOUT: Duration = Duration::from_secs(20);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Repeats `attempt` until it succeeds. Returns its last error once `limit` has passed, or at once if that is permanent.
+/// Repeats `attempt` until it succeeds. Returns its last error once `limit` has passed, or at once if that is
+/// permanent.
 async fn retry_until_timeout<T>(limit: Duration, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {

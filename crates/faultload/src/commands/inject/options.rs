@@ -25,7 +25,8 @@ const JUDGING_HEADING: &str = "Judging";
 #[derive(Args, Deserialize)]
 #[command(about = None, long_about = None)]
 pub struct ProgramCampaignArgs {
-    /// The fault models: reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in reg:3,mem [default: reg]
+    /// The fault models: reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in
+    /// reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',')]
     model: Vec<WeightedModel>,
     /// The number of faults to inject [default: 1000, or every site for syscall, call and mutate]
@@ -46,7 +47,8 @@ pub struct ProgramCampaignArgs {
     /// The file that every run gets as its standard input [default: none]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
-    /// Inject by elapsed time and not by instruction count, as is done anyway for a program with threads, child processes or generated code
+    /// Inject by elapsed time and not by instruction count, as is done anyway for a program with threads, child
+    /// processes or generated code
     #[arg(long)]
     timed: bool,
     /// Show the program this processor instead of the real one, so that different machines give the same rows
@@ -81,7 +83,8 @@ pub struct ProgramCampaignArgs {
     #[arg(long, value_name = "FILE", help_heading = BIT_FAULTS_HEADING, conflicts_with_all = ["model", "count", "margin"])]
     faults: Option<PathBuf>,
 
-    /// The system calls (each with its family, or io) or the functions to inject into [default: all system calls; malloc and related functions]
+    /// The system calls (each with its family, or io) or the functions to inject into [default: all system calls;
+    /// malloc and related functions]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CALL_FAULTS_HEADING)]
     calls: Vec<CommaSeparatedArgItem>,
     /// Inject only into calls that operate on these files; repeatable

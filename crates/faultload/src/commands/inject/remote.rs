@@ -40,8 +40,8 @@ pub struct ClusterCampaignArgs {
 }
 
 impl ClusterCampaignArgs {
-    /// Runs the campaign on the cluster. Returns its results file, or `None` if the user interrupted before any task had
-    /// made the golden run.
+    /// Runs the campaign on the cluster. Returns its results file, or `None` if the user interrupted before any task
+    /// had made the golden run.
     pub fn run(
         self,
         kind: ClusterSchedulerKind,

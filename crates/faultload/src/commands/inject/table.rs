@@ -1,8 +1,9 @@
 //! Deserialises a table of an experiment file into a struct of command-line options.
 //!
-//! The struct derives both clap's `Args` and serde's `Deserialize`. The names, defaults, list separators and conflicts of
-//! its options are declared only for clap, and this deserialiser takes them from there. A key is an option's name without
-//! the leading dashes, with `_` or `-` between words. A flag takes `true`, and a repeatable option takes a list.
+//! The struct derives both clap's `Args` and serde's `Deserialize`. The names, defaults, list separators and conflicts
+//! of its options are declared only for clap, and this deserialiser takes them from there. A key is an option's name
+//! without the leading dashes, with `_` or `-` between words. A flag takes `true`, and a repeatable option takes a
+//! list.
 
 use clap::{Arg, Args, Command};
 use serde::de::value::{MapDeserializer, SeqDeserializer};

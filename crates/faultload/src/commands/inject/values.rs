@@ -1,5 +1,5 @@
-//! The types of the campaign options' values. Each has one parser, which serves both clap and serde, so the command line
-//! and the `[program]` table accept the same values.
+//! The types of the campaign options' values. Each has one parser, which serves both clap and serde, so the command
+//! line and the `[program]` table accept the same values.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser, ValueParserFactory};
 use models::{BusPinKind, FaultModelName, FaultPersistence, ResourceLimitKind};
@@ -14,7 +14,8 @@ use tracer::CpuLevel;
 /// The narrowest margin of error that a campaign can be asked for.
 const MIN_MARGIN: f64 = 1e-4;
 
-/// A serde visitor that parses text with `FromStr`. Failing inside the visitor lets the deserialiser name the bad value.
+/// A serde visitor that parses text with `FromStr`. Failing inside the visitor lets the deserialiser name the bad
+/// value.
 struct FromStrVisitor<T>(PhantomData<T>);
 
 impl<T: FromStr<Err: Display>> Visitor<'_> for FromStrVisitor<T> {

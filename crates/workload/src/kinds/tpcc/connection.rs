@@ -52,7 +52,8 @@ impl SqlConnection {
         self.query_column(sql).await.map(drop)
     }
 
-    /// Runs a query, and returns the first cell of each row as a number. NULL, as from a sum of no rows, counts as no row.
+    /// Runs a query, and returns the first cell of each row as a number. NULL, as from a sum of no rows, counts as no
+    /// row.
     pub async fn query_numbers(&mut self, sql: &str) -> Result<Vec<i64>, TpccTransactionError> {
         let parse =
             |cell: String| cell.parse().map_err(|_| TpccTransactionError::Wrong(format!("{cell:?} is not a number")));
