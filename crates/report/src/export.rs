@@ -48,7 +48,7 @@ impl QueryOutputBuilder {
             Self::Csv(bytes) => bytes.extend(csv_lines(batch, bytes.is_empty())?),
             Self::Json(_) if batch.rows.is_empty() => {}
             Self::Json(objects) => {
-                let list = serde_json::to_string_pretty(&results::to_json(batch))?;
+                let list = serde_json::to_string_pretty(batch)?;
                 if !objects.is_empty() {
                     objects.push(',');
                 }

@@ -22,3 +22,15 @@ pub fn from_value(value: &Value) -> Json {
         Value::Blob(bytes) => json!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>()),
     }
 }
+
+/// One row of a query's result, which is serialised as a JSON object with a key for each column.
+pub struct RowAsJsonObject<'a> {
+    pub names: &'a [String],
+    pub values: &'a [Value],
+}
+
+impl serde::Serialize for RowAsJsonObject<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.names.iter().zip(self.values.iter().map(from_value)))
+    }
+}

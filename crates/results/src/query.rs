@@ -62,6 +62,14 @@ pub fn to_json(table: &QueryResult) -> Vec<Map<String, Json>> {
     table.rows.iter().map(|row| names.iter().cloned().zip(row.iter().map(json::from_value)).collect()).collect()
 }
 
+/// A query's result is serialised as the objects that [`to_json`] gives, without building them in memory first.
+impl serde::Serialize for QueryResult {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let names = json::unique_names(&self.columns);
+        serializer.collect_seq(self.rows.iter().map(|values| json::RowAsJsonObject { names: &names, values }))
+    }
+}
+
 impl ResultsFile {
     /// Reads every row of a query into a struct, tuple or single value. A missing or mistyped column is an error.
     pub fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
