@@ -98,8 +98,8 @@ impl AgentOutboxQueues {
                 self.filter.forwards_all_logs,
             ),
             ServiceEventRecord::Fault(row) => (AgentToControllerMessage::FaultRow(row.clone().into()), true),
-            ServiceEventRecord::Note { text, fails } => {
-                (AgentToControllerMessage::Note { text: text.clone(), fails: *fails }, true)
+            ServiceEventRecord::Note { text, effect } => {
+                (AgentToControllerMessage::Note { text: text.clone(), effect: *effect }, true)
             }
             // All other records are the controller's own to make.
             _ => return Ok(()),

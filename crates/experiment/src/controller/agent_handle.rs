@@ -162,8 +162,8 @@ impl RemoteAgentHandle {
                 AgentToControllerMessage::FaultRow(row) => {
                     records.push(ServiceEventRecord::Fault(self.adopt_fault_row(run, *row)))
                 }
-                AgentToControllerMessage::Note { text, fails } => {
-                    records.push(ServiceEventRecord::Note { text, fails })
+                AgentToControllerMessage::Note { text, effect } => {
+                    records.push(ServiceEventRecord::Note { text, effect })
                 }
                 AgentToControllerMessage::Announcement(line) => run.relay_announcement(line),
                 AgentToControllerMessage::EarlyExit { time_s, message } => {

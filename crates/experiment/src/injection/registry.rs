@@ -1,7 +1,7 @@
 //! The faults of a run, and how far each has come.
 
 use faults::ServiceFaultSpec;
-use results::service::{ExperimentRecorderHandle, ServiceEventRecord};
+use results::service::{ExperimentRecorderHandle, NoteEffect, ServiceEventRecord};
 use std::cell::RefCell;
 use std::rc::Rc;
 use tokio::sync::watch;
@@ -33,7 +33,8 @@ impl RegisteredRunFault {
     /// Records that something has gone wrong with the fault. This fails the run, unless the fault is optional.
     pub fn record_failure(&self, recorder: &ExperimentRecorderHandle, text: String) {
         self.status.send_modify(|status| status.failures.push(text.clone()));
-        recorder.record(ServiceEventRecord::Note { text, fails: !self.fault.common.optional });
+        let effect = if self.fault.common.optional { NoteEffect::None } else { NoteEffect::FaultFailed };
+        recorder.record(ServiceEventRecord::Note { text, effect });
     }
 
     pub async fn wait_for_status(&self, condition: impl FnMut(&ServiceFaultProgress) -> bool) {

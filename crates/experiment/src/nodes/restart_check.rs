@@ -5,7 +5,7 @@ use super::readiness::ready_timeout;
 use crate::run::ExperimentRunContext;
 use futures_util::future::join_all;
 use node::describe_status;
-use results::service::ServiceEventRecord;
+use results::service::{NoteEffect, ServiceEventRecord};
 use std::time::Duration;
 use tokio::time::{sleep_until, timeout_at};
 
@@ -36,7 +36,8 @@ pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle])
     let check = async |node: &NodeHandle| {
         if let Some(failure) = restart_failure(run, node).await {
             let text = format!("A node could not start again: {}", node.message_with_log(&failure));
-            run.recorder.record(ServiceEventRecord::Note { text, fails: !node.current_state().may_fail_to_start });
+            let effect = if node.current_state().may_fail_to_start { NoteEffect::None } else { NoteEffect::Fails };
+            run.recorder.record(ServiceEventRecord::Note { text, effect });
         }
     };
     join_all(hosts[..run.variant.node_count()].iter().map(&check)).await;

@@ -5,7 +5,7 @@ use crate::nodes::NodeLifecycleState;
 use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use faults::{HostFaultFiringId, PlannedHostFault, ServiceFaultSpec};
 use network::{LinkFaultRule, TunnelSentFrameCount};
-use results::service::ServiceFaultRecord;
+use results::service::{NoteEffect, ServiceFaultRecord};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -99,7 +99,7 @@ pub enum AgentToControllerMessage {
     /// The row of a fault that the agent has fired itself. Its times are measured times, which all machines share.
     FaultRow(Box<ServiceFaultRecord>),
     /// A note for the results, which fails the run if `fails` is set.
-    Note { text: String, fails: bool },
+    Note { text: String, effect: NoteEffect },
     /// A line for the terminal.
     Announcement(String),
     /// A node has failed at this point of the measured time. The run cannot go on, unless a fault came before that.

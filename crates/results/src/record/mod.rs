@@ -1,4 +1,5 @@
 //! The types of the data that runs store in a results file.
 
 pub mod campaign;
+pub mod safety;
 pub mod service;

@@ -1,5 +1,6 @@
 //! The data that a service experiment records while it runs.
 
+use super::safety::SafetyViolation;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use strum::IntoStaticStr;
@@ -169,6 +170,29 @@ pub struct ServiceRunMetadata<'a> {
     pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
 }
 
+/// What a note does to the verdict on its run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum NoteEffect {
+    /// The note fails the run, whatever its expectations are.
+    Fails,
+    /// The note says what went wrong with a required fault. It fails the run, unless none of the required faults was
+    /// applied. The run has then tested nothing, and is inconclusive.
+    FaultFailed,
+    /// The note says why the run cannot pass, though it shows nothing wrong with the service.
+    Inconclusive,
+    /// The note is only a caveat for the reader.
+    None,
+}
+
+impl NoteEffect {
+    /// The effect's value in the `effect` column.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
 /// One event or observation that a running service experiment writes to its results file.
 pub enum ServiceEventRecord {
     Operation(WorkloadOperationRow),
@@ -187,11 +211,12 @@ pub enum ServiceEventRecord {
     },
     /// The state of a fault on one node. It replaces any earlier record with the same `id` and `hit`.
     Fault(ServiceFaultRecord),
-    /// A caveat for the reader of the results. If `fails` is set, it also fails the run.
+    /// A remark for the reader of the results, which may also decide the verdict.
     Note {
         text: String,
-        fails: bool,
+        effect: NoteEffect,
     },
+    SafetyViolation(SafetyViolation),
     /// The measured time begins; holds the seconds since the run's first step.
     MeasurementStart(f64),
     /// The seconds of measured time that have passed so far.

@@ -46,13 +46,19 @@ CREATE TABLE machine (
     clock_offset_ms REAL, clock_error_ms REAL, clock_drift_ms REAL,
     control_messages INTEGER, control_bytes INTEGER, total_bytes INTEGER, lost_s REAL, variant TEXT NOT NULL
 );
-CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL);
+CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL, effect TEXT);
+CREATE TABLE safety_violation (
+    measure TEXT NOT NULL, node TEXT, count INTEGER NOT NULL, sample TEXT NOT NULL, first_s REAL, last_s REAL, detail TEXT,
+    variant TEXT NOT NULL
+);
 
 CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
 CREATE VIEW measures AS SELECT name, value, variant FROM measure ORDER BY rowid;
 CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW hosts AS SELECT * FROM machine;
-CREATE VIEW notes AS SELECT note, fails, variant FROM note;
+CREATE VIEW notes AS SELECT note, fails, variant, effect FROM note;
+CREATE VIEW safety_violations AS
+SELECT measure, node, count, sample, first_s, last_s, detail, variant FROM safety_violation ORDER BY rowid;
 CREATE VIEW operations AS
 SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
 CREATE VIEW counterexample AS

@@ -4,7 +4,7 @@
 //! taken to be zero.
 
 use super::store::store_note;
-use crate::record::service::ConsistencyCheckKind;
+use crate::record::service::{ConsistencyCheckKind, NoteEffect};
 use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
 use checkers::{HistoryRegisterAction, LinearizabilityTimeLimit, RegisterOperation, SetInsertOperation};
@@ -34,9 +34,12 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
         ) AS has_evidence FROM service WHERE variant = ?1";
     let run: HistoryCheckPreconditions = connection.row(sql, [variant])?;
     match run.checks {
-        Some(_) if !run.has_evidence => {
-            Ok(store_note(connection, variant, "No operation succeeded that could be checked.", false)?)
-        }
+        Some(_) if !run.has_evidence => Ok(store_note(
+            connection,
+            variant,
+            "No operation succeeded that could be checked.",
+            NoteEffect::Inconclusive,
+        )?),
         Some(ConsistencyCheckKind::Set) if run.was_read => check_set(connection, variant),
         // A run that was cut short has no record of the writes that were in flight.
         Some(ConsistencyCheckKind::Register) if run.finished => check_registers(connection, variant),
@@ -117,7 +120,7 @@ fn check_registers(connection: &Connection, variant: &str) -> Result<()> {
     let findings = checkers::check_registers(histories, None, LinearizabilityTimeLimit::PerRegister(BUDGET_PER_KEY));
     for (key, _) in &findings.undecided {
         let note = format!("The checker reached no verdict on key {key} within its budget.");
-        store_note(connection, variant, &note, false)?;
+        store_note(connection, variant, &note, NoteEffect::Inconclusive)?;
     }
     if let Some((key, counterexample)) = &findings.violation {
         for &index in &counterexample.operations {

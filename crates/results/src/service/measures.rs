@@ -36,7 +36,7 @@ INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHER
 const HOST_LOSS_CLEANUP_SQL: [&str; 3] = [
     "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
     "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
-    "UPDATE note SET fails = 0 WHERE variant = ?1 AND ?2 NOTNULL",
+    "UPDATE note SET fails = 0, effect = 'none' WHERE variant = ?1 AND ?2 NOTNULL",
 ];
 
 /// The period during which one firing of a fault was active on any of the nodes that it hit.

@@ -6,8 +6,9 @@ mod recorder;
 mod store;
 mod timeline;
 
+pub use crate::record::safety::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 pub use crate::record::service::{
-    ConsistencyCheckKind, OperationAction, OperationFailureMode, OperationOutcome, RemoteHostRecord,
+    ConsistencyCheckKind, NoteEffect, OperationAction, OperationFailureMode, OperationOutcome, RemoteHostRecord,
     ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata, WorkloadOperationRow,
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;

@@ -2,7 +2,7 @@
 
 use crate::file::ResultsFile;
 use crate::query::QueryResult;
-use crate::record::service::ServiceEventRecord;
+use crate::record::service::{NoteEffect, ServiceEventRecord};
 use anyhow::{Result, anyhow, bail};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -86,12 +86,17 @@ impl ExperimentRecorderHandle {
 
     /// Records a caveat for the reader of the results, which does not fail the run.
     pub fn note(&self, text: String) {
-        self.record(ServiceEventRecord::Note { text, fails: false });
+        self.record(ServiceEventRecord::Note { text, effect: NoteEffect::None });
     }
 
     /// Records a note that fails the run, whatever its expectations are.
     pub fn note_failure(&self, text: String) {
-        self.record(ServiceEventRecord::Note { text, fails: true });
+        self.record(ServiceEventRecord::Note { text, effect: NoteEffect::Fails });
+    }
+
+    /// Records why the run cannot pass, although nothing was seen to be wrong with the service.
+    pub fn note_inconclusive(&self, text: String) {
+        self.record(ServiceEventRecord::Note { text, effect: NoteEffect::Inconclusive });
     }
 
     /// Runs a read-only query that sees everything recorded so far, with the default timeout.

@@ -1,8 +1,9 @@
 //! Writes the records of a running service experiment to its results file.
 
 use crate::file::ResultsFile;
+use crate::record::safety::SafetyViolation;
 use crate::record::service::{
-    OperationAction, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
+    NoteEffect, OperationAction, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
     ServiceRunMetadata, WorkloadOperationRow,
 };
 use crate::schema;
@@ -83,7 +84,10 @@ impl VariantResultsWriter<'_> {
                 self.execute("INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
             }
             ServiceEventRecord::Fault(fault) => self.store_fault(&fault),
-            ServiceEventRecord::Note { text, fails } => store_note(self.connection, variant, &text, fails),
+            ServiceEventRecord::Note { text, effect } => store_note(self.connection, variant, &text, effect),
+            ServiceEventRecord::SafetyViolation(violation) => {
+                store_safety_violation(self.connection, variant, &violation)
+            }
             ServiceEventRecord::MeasurementStart(seconds) => {
                 self.execute("UPDATE service SET origin_s = ? WHERE variant = ?", params![seconds, variant])
             }
@@ -162,7 +166,12 @@ impl VariantResultsWriter<'_> {
 
     fn store_violations(&self, invariants: &[(String, u64)]) -> rusqlite::Result<()> {
         for (invariant, rows) in invariants.iter().filter(|(_, rows)| *rows > 0) {
-            store_note(self.connection, self.variant, &format!("Rows that break {invariant}: {rows}."), false)?;
+            store_note(
+                self.connection,
+                self.variant,
+                &format!("Rows that break {invariant}: {rows}."),
+                NoteEffect::None,
+            )?;
         }
         let total: u64 = invariants.iter().map(|(_, rows)| rows).sum();
         self.execute("UPDATE service SET violations = ? WHERE variant = ?", params![total as i64, self.variant])
@@ -190,8 +199,31 @@ impl VariantResultsWriter<'_> {
     }
 }
 
-/// Adds a row to the `notes` view. If `fails` is set, the note fails the run.
-pub(super) fn store_note(connection: &Connection, variant: &str, text: &str, fails: bool) -> rusqlite::Result<()> {
-    connection.prepare_cached("INSERT INTO note VALUES (?, ?, ?)")?.execute(params![variant, fails, text])?;
+/// Adds a row to the `notes` view.
+pub(super) fn store_note(
+    connection: &Connection,
+    variant: &str,
+    text: &str,
+    effect: NoteEffect,
+) -> rusqlite::Result<()> {
+    let fails = matches!(effect, NoteEffect::Fails | NoteEffect::FaultFailed);
+    let mut insert = connection.prepare_cached("INSERT INTO note VALUES (?, ?, ?, ?)")?;
+    insert.execute(params![variant, fails, text, effect.name()])?;
+    Ok(())
+}
+
+/// Adds a row to the `safety_violations` view.
+pub(super) fn store_safety_violation(
+    connection: &Connection,
+    variant: &str,
+    violation: &SafetyViolation,
+) -> rusqlite::Result<()> {
+    let SafetyViolation { measure, node, count, sample, window, detail } = violation;
+    let sample = serde_json::Value::from_iter(sample.iter().take(SafetyViolation::MAX_SAMPLE_VALUES).cloned());
+    let (first_s, last_s) = window.map(|window| (window.first_s, window.last_s)).unzip();
+    connection.execute(
+        "INSERT INTO safety_violation VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        params![measure.name(), node, *count as i64, sample.to_string(), first_s, last_s, detail, variant],
+    )?;
     Ok(())
 }

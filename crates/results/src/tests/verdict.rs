@@ -12,7 +12,7 @@ fn judge(test: &TempResultsFile, conditions: &[&str]) -> Verdict {
 }
 
 fn note(text: &str, fails: bool) -> ServiceEventRecord {
-    ServiceEventRecord::Note { text: text.into(), fails }
+    ServiceEventRecord::Note { text: text.into(), effect: if fails { NoteEffect::Fails } else { NoteEffect::None } }
 }
 
 #[test]
