@@ -226,11 +226,13 @@ fn insert_injection(
         "INSERT INTO injection (id, variant, model, fault, instruction, object, address, function, file, line,
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
-            opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text)
+            opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
+            site)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
+            ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -273,6 +275,7 @@ fn insert_injection(
         row.cause,
         row.denied,
         row.level_text,
+        row.site,
     ])?;
     Ok(())
 }

@@ -234,6 +234,9 @@ pub struct InjectionRecord {
     pub denied: Option<String>,
     /// The limit that was put on a resource, with its unit, such as `4.0 KiB` or `25% of a core`.
     pub level_text: Option<String>,
+    /// The place in the program that is responsible for a faulted call. Faults with the same site are one finding. It
+    /// holds no line number or address, so it stays the same when unrelated code moves.
+    pub site: Option<String>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

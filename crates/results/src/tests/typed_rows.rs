@@ -101,15 +101,16 @@ fn every_field_of_an_injection_reaches_its_own_column() {
         cause: Some("a check".into()),
         denied: Some("threads".into()),
         level_text: Some("7 B".into()),
+        site: Some("a.c".into()),
         ..InjectionRecord::default()
     };
     test.file.add_injections(&[record], Duration::ZERO).unwrap();
     let sql =
         "SELECT concat_ws(' ', model, register, bit, memory_address, variable, opcode, thread, signal, exit_status,
-        region, variable_offset, time_s, cause, denied, level_text) FROM injections";
+        region, variable_offset, time_s, cause, denied, level_text, site) FROM injections";
     assert_eq!(
         test.file.row::<String>(sql).unwrap(),
-        "mem rax 2 0xffff800000000003 table mov 4 SIGBUS 5 java-heap 6 0.5 a check threads 7 B"
+        "mem rax 2 0xffff800000000003 table mov 4 SIGBUS 5 java-heap 6 0.5 a check threads 7 B a.c"
     );
 }
 
