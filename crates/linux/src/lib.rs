@@ -6,6 +6,7 @@ compile_error!("faultload runs on x86-64 Linux only");
 
 pub mod cleanup;
 pub mod elf;
+pub mod heap;
 pub mod maps;
 pub mod memory;
 pub mod netlink;

@@ -96,8 +96,9 @@ fn spawn_agents(
     if let Some(index) = bridge {
         netlink.add_bridge(index)?;
     }
-    let mut pids = Vec::new();
+    let mut pids = Vec::with_capacity(sockets.len());
     sockets.reverse();
+    linux::heap::leak_free_chunks();
     while let Some(socket) = sockets.pop() {
         let host = pids.len();
         if !options.layout.is_local(host) {

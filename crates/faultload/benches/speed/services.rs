@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 const MININET: f64 = 10.9;
 const NODES: usize = 150;
 /// A script that prints the bits per second that reach the host `b`, and then the median round trip in milliseconds.
-const PROBE: &str = "iperf3 -c $b -t 4 -J | jq .end.sum_received.bits_per_second
+const PROBE: &str = "timeout 60 iperf3 -c $b -t 4 -J | jq .end.sum_received.bits_per_second
     ping -c 501 -i 0.005 $b | sed -n 's/.*time=\\(.*\\) ms/\\1/p' | sort -n | sed -n 251p";
 pub const WEB: &str = r#"
 [nodes.web]

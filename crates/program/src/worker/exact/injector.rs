@@ -384,7 +384,7 @@ impl ExactModeInjector {
     }
 
     /// Applies the fault, tries the shortcuts if the run is a fork of `template`, and executes what remains natively.
-    /// With `--full-latency`, the run stays under the translator instead.
+    /// With `--full-latency`, all of the run is translated, so that the instructions up to its end are counted.
     fn run_natively(
         &mut self,
         run: &mut ExactModeRun,
