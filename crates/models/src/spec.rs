@@ -104,6 +104,9 @@ pub struct OutputComparisonOptions {
     pub tolerance: Option<f64>,
     /// The user's command that judges a run's outputs.
     pub check: Option<String>,
+    /// The user's command whose output stands for the data in the files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<String>,
 }
 
 impl ProgramCampaignSpec {

@@ -5,7 +5,7 @@
 
 use crate::file::ResultsFile;
 use crate::provenance::FACTS;
-use crate::record::campaign::{CampaignMetadata, InjectionRecord, MemoryRegionKind};
+use crate::record::campaign::{CampaignMetadata, FindingSeverity, InjectionRecord, MemoryRegionKind};
 use crate::rows::{HexAddress, SqliteTypedQueryExt};
 use crate::sqlite::quote_identifier;
 use crate::{migration, schema};
@@ -227,12 +227,12 @@ fn insert_injection(
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
             opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
-            site)
+            site, severity)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?)",
+            ?, ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -276,6 +276,7 @@ fn insert_injection(
         row.denied,
         row.level_text,
         row.site,
+        row.severity.map(FindingSeverity::name),
     ])?;
     Ok(())
 }

@@ -28,7 +28,7 @@ pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use query::{QueryResult, SqlValidator, UnknownSqlNameError, Value, to_json};
 pub use record::campaign::{
-    CampaignMetadata, FaultedRunStrategy, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
+    CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
     MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
 };
 pub use rows::{HexAddress, SqlRowReader};

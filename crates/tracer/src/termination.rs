@@ -34,7 +34,37 @@ pub enum HangReason {
     Processes,
 }
 
+/// The signals for invalid memory accesses that a run's processes have had, whether or not those ended the run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryFaultSignals {
+    /// The first such signal that the kernel raised in any process, which may have caught it.
+    pub raised: Option<i32>,
+    /// The first such signal that killed a process other than the main one.
+    pub killed_child: Option<i32>,
+}
+
+impl MemoryFaultSignals {
+    /// Records a signal that is about to be delivered. `code` is its `si_code`, which is positive unless a process sent it.
+    pub(crate) fn record_delivery(&mut self, signal: i32, code: i32) {
+        self.raised = self.raised.or((is_memory_signal(signal) && code > 0).then_some(signal));
+    }
+
+    /// Records the signal that has killed a process other than the main one.
+    pub(crate) fn record_child_death(&mut self, signal: i32) {
+        self.killed_child = self.killed_child.or(is_memory_signal(signal).then_some(signal));
+    }
+}
+
+fn is_memory_signal(signal: i32) -> bool {
+    matches!(signal, SIGSEGV | SIGBUS)
+}
+
 impl ProgramTermination {
+    /// Whether the program was killed by the signal for an invalid memory access.
+    pub fn is_memory_fault(self) -> bool {
+        matches!(self, Self::Signal { number, .. } if is_memory_signal(number))
+    }
+
     /// The end of a run that receives a signal which it neither catches nor ignores. A stop signal is a hang, since
     /// nothing will continue the process.
     pub fn from_unhandled_signal(number: i32, code: i32) -> Self {

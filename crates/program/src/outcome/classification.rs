@@ -1,6 +1,6 @@
 //! The rules that map the facts about a faulted run to its outcome. They do no I/O.
 
-use results::InjectionOutcome;
+use results::{FindingSeverity, InjectionOutcome};
 use tracer::run::{HangReason, ProgramTermination};
 
 /// Where an exact-mode run stands once its fault has stopped acting.
@@ -26,21 +26,62 @@ impl RunStateAfterFault {
     }
 }
 
-/// The facts about a run with an injected fault that decide its outcome.
+/// The state in which a faulted run has left the user's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RunDataCondition {
+    /// The results are the golden ones or, if the run failed, it has done no harm.
+    Right,
+    /// The data is right, but something else differs, such as a leftover temporary file.
+    Untidy,
+    /// Some data is wrong or missing.
+    Wrong,
+    /// Data that existed before the run is lost.
+    Destroyed,
+}
+
+/// The facts about a run with an injected fault that decide its outcome and its severity.
 #[derive(Clone, Copy, Debug)]
 pub struct InjectionOutcomeEvidence {
     pub termination: ProgramTermination,
     pub golden_termination: ProgramTermination,
-    /// Whether the results count as wrong. This matters only if the run ended as the golden run did.
-    pub has_wrong_results: bool,
+    pub data: RunDataCondition,
     /// Whether the program's guard reported an error that it does not report in the golden run.
     pub has_guard_report: bool,
+    /// Whether the program told of trouble in a way that it does not in the golden run.
+    pub has_warning: bool,
+    /// Whether the fault was a call that failed, which a correct program survives.
+    pub is_failed_call: bool,
+    /// Whether a failed call led to a memory error in any of the run's processes.
+    pub has_memory_error: bool,
 }
 
 impl InjectionOutcomeEvidence {
+    /// Starts the evidence about a run of which only the ending is known.
+    pub fn new(termination: ProgramTermination, golden_termination: ProgramTermination) -> Self {
+        Self {
+            termination,
+            golden_termination,
+            data: RunDataCondition::Right,
+            has_guard_report: false,
+            has_warning: false,
+            is_failed_call: false,
+            has_memory_error: false,
+        }
+    }
+
+    /// Whether the run's ending gives no sign of the fault. After a failed call, neither does an exit with 0 where the
+    /// golden run has another status: `cmp` then calls two different files equal.
+    pub fn claims_success(self) -> bool {
+        self.termination == self.golden_termination
+            || (self.is_failed_call && self.termination == ProgramTermination::Exit(0))
+    }
+
     pub fn outcome(self) -> InjectionOutcome {
-        if self.termination == self.golden_termination {
-            return match (self.has_wrong_results, self.has_guard_report) {
+        if self.has_memory_error {
+            return InjectionOutcome::Crash;
+        }
+        if self.claims_success() {
+            return match (self.data >= RunDataCondition::Wrong, self.has_guard_report) {
                 (false, _) => InjectionOutcome::Correct,
                 (true, true) => InjectionOutcome::Detected,
                 (true, false) => InjectionOutcome::Silent,
@@ -53,6 +94,22 @@ impl InjectionOutcomeEvidence {
             }
             ProgramTermination::Signal { .. } | ProgramTermination::Unsupported(_) => InjectionOutcome::Crash,
             ProgramTermination::Hang(_) => InjectionOutcome::Hang,
+        }
+    }
+
+    /// Rates a run that has this outcome as a finding, or returns `None` if it is none.
+    pub fn severity(self, outcome: InjectionOutcome) -> Option<FindingSeverity> {
+        // Other signals, such as `SIGILL` and `SIGTRAP`, are the ways in which compilers and runtimes abort on purpose.
+        let divides_by_zero = matches!(self.termination, ProgramTermination::Signal { number: libc::SIGFPE, .. });
+        match (outcome, self.data) {
+            _ if self.has_memory_error => Some(FindingSeverity::High),
+            // A run that hangs might yet have finished the file that it is writing.
+            (InjectionOutcome::Hang, _) => Some(FindingSeverity::Medium),
+            (_, RunDataCondition::Destroyed) => Some(FindingSeverity::High),
+            (InjectionOutcome::Silent, _) if !self.has_warning => Some(FindingSeverity::High),
+            (_, RunDataCondition::Wrong) => Some(FindingSeverity::Medium),
+            (InjectionOutcome::Correct, RunDataCondition::Untidy) => Some(FindingSeverity::Low),
+            _ => (self.is_failed_call && divides_by_zero).then_some(FindingSeverity::Medium),
         }
     }
 }
@@ -76,7 +133,36 @@ mod tests {
         has_wrong_results: bool,
         has_guard_report: bool,
     ) -> InjectionOutcome {
-        InjectionOutcomeEvidence { termination, golden_termination, has_wrong_results, has_guard_report }.outcome()
+        let data = if has_wrong_results { RunDataCondition::Wrong } else { RunDataCondition::Right };
+        let ending = InjectionOutcomeEvidence::new(termination, golden_termination);
+        InjectionOutcomeEvidence { data, has_guard_report, ..ending }.outcome()
+    }
+
+    #[test]
+    fn the_severity_follows_from_the_data_the_warning_and_the_ending() {
+        use FindingSeverity::*;
+        use RunDataCondition::*;
+        let (failure, hang) = (ProgramTermination::Exit(1), ProgramTermination::Hang(HangReason::Time));
+        for (termination, data, has_warning, has_memory_error, expected) in [
+            (SUCCESS, Right, true, false, (Correct, None)),
+            (SUCCESS, Untidy, true, false, (Correct, Some(Low))),
+            (SUCCESS, Wrong, false, false, (Silent, Some(High))),
+            (SUCCESS, Wrong, true, false, (Silent, Some(Medium))),
+            (SUCCESS, Destroyed, true, false, (Silent, Some(High))),
+            (SUCCESS, Right, true, true, (Crash, Some(High))),
+            (failure, Right, false, false, (Detected, None)),
+            (failure, Destroyed, true, false, (Detected, Some(High))),
+            (hang, Destroyed, false, false, (Hang, Some(Medium))),
+            (signal(libc::SIGABRT), Right, true, false, (Detected, None)),
+            (signal(libc::SIGABRT), Right, true, true, (Crash, Some(High))),
+            (signal(libc::SIGILL), Right, false, false, (Crash, None)),
+            (signal(libc::SIGFPE), Right, false, false, (Crash, Some(Medium))),
+        ] {
+            let ending = InjectionOutcomeEvidence::new(termination, SUCCESS);
+            let evidence =
+                InjectionOutcomeEvidence { data, has_warning, has_memory_error, is_failed_call: true, ..ending };
+            assert_eq!((evidence.outcome(), evidence.severity(evidence.outcome())), expected, "{evidence:?}");
+        }
     }
 
     #[test]

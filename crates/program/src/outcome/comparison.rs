@@ -74,7 +74,7 @@ impl OutputComparator {
     }
 
     /// Compares two texts under the masks and the tolerance. With `as_prefix`, `actual` may stop early.
-    fn fuzzy_matches(&self, actual: &[u8], golden: &[u8], as_prefix: bool) -> bool {
+    pub fn fuzzy_matches(&self, actual: &[u8], golden: &[u8], as_prefix: bool) -> bool {
         let masked =
             |text: &[u8]| self.masks.iter().fold(text.to_vec(), |text, mask| mask.replace_all(&text, b"").into_owned());
         let (actual, golden) = (masked(actual), masked(golden));

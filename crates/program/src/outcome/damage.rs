@@ -2,12 +2,15 @@
 
 use super::OutputComparator;
 use super::outputs::ProgramOutputPaths;
+use super::stores::ContentJudgedStores;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
-use sandbox::ComparableFileState;
+use sandbox::content::FileContentComparison;
+use sandbox::{ComparableFileState, SandboxFileChange};
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::RangeInclusive;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 /// The two kinds of harm that a run which crashed, hung or reported an error may have done first.
@@ -42,6 +45,9 @@ pub struct OutcomeMarkAssessor<'a> {
     pub golden: &'a ProgramOutputPaths,
     pub comparator: &'a OutputComparator,
     pub modification_spans: &'a FileModificationOrder,
+    pub stores: &'a ContentJudgedStores,
+    /// Whether the data stores hold their new content, or `None` if the golden run changes no store.
+    pub are_stores_complete: Option<bool>,
 }
 
 impl OutcomeMarkAssessor<'_> {
@@ -77,17 +83,43 @@ impl OutcomeMarkAssessor<'_> {
         Ok(false)
     }
 
-    /// Whether a file that existed before the run has lost its old content, without having its new content or a
-    /// complete replacement.
+    /// Whether any file that existed before the run is lost.
     fn has_damaged(&self, actual: &ProgramOutputPaths) -> Result<bool> {
-        for (path, change) in actual.changes.iter().filter(|(_, change)| change.before.content().is_some()) {
-            let holds = |wanted| self.has_same_content(&change.after, wanted);
-            let is_lost = !holds(&change.before)? && !holds(self.golden.final_entry(path, &change.before))?;
-            if is_lost && !(self.golden.changes.contains_key(path) && self.is_replaced(path, actual)?) {
+        for (path, change) in &actual.changes {
+            if self.is_lost(path, change, actual)? {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Whether a file that existed before the run is lost because it is gone, or has been replaced by just the start of
+    /// its new content. A run that ends normally has destroyed such a file, whereas other content is merely wrong.
+    pub fn has_cut_short(&self, actual: &ProgramOutputPaths) -> Result<bool> {
+        for (path, change) in actual.changes.iter().filter(|(_, change)| change.before.content().is_some()) {
+            let is_cut_short = match (change.after.content(), self.golden.final_entry(path, &change.before).content()) {
+                (Some(content), Some(golden)) => FileContentComparison::compare(content, golden)?.is_prefix(),
+                (content, _) => content.is_none(),
+            };
+            if is_cut_short && self.is_lost(path, change, actual)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether a file has lost the content that it had before the run, without having its new content or a complete
+    /// replacement. An empty file has nothing to lose.
+    fn is_lost(&self, path: &Path, change: &SandboxFileChange, actual: &ProgramOutputPaths) -> Result<bool> {
+        let Some(old) = change.before.content() else { return Ok(false) };
+        let holds = |wanted| self.has_same_content(&change.after, wanted);
+        let is_safe = old.metadata()?.len() == 0
+            || holds(&change.before)?
+            || holds(self.golden.final_entry(path, &change.before))?
+            || has_only_gained_lines(change)?
+            || (self.golden.changes.contains_key(path) && self.is_replaced(path, actual)?)
+            || self.stores.can_restore(path, &change.before);
+        Ok(!is_safe)
     }
 
     /// Whether the data of a lost file survives elsewhere. Its replacement is every file that the golden run had begun
@@ -97,7 +129,10 @@ impl OutcomeMarkAssessor<'_> {
         let spans = self.modification_spans;
         let deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
         let mut written = self.golden.changes.iter().filter(|(_, change)| change.after.content().is_some()).peekable();
-        if written.peek().is_none() {
+        if self.are_stores_complete == Some(false) {
+            return Ok(false);
+        }
+        if written.peek().is_none() && self.are_stores_complete.is_none() {
             return Ok(self.comparator.difference(&actual.stdout, &self.golden.stdout)?.is_none());
         }
         for (path, change) in written.filter(|(path, _)| spans.of(path).is_none_or(|span| *span.start() <= deadline)) {
@@ -113,6 +148,15 @@ impl OutcomeMarkAssessor<'_> {
         let Some((actual, wanted)) = actual.content().zip(wanted.content()) else { return Ok(false) };
         Ok(self.comparator.difference(actual, wanted)?.is_none())
     }
+}
+
+/// Whether a text file has all of its old content, followed by whole lines.
+fn has_only_gained_lines(change: &SandboxFileChange) -> io::Result<bool> {
+    let Some((before, after)) = change.before.content().zip(change.after.content()) else { return Ok(false) };
+    let comparison = FileContentComparison::compare(before, after)?;
+    let mut last_byte = [0];
+    File::open(after)?.read_at(&mut last_byte, comparison.lengths[1].saturating_sub(1))?;
+    Ok(comparison.is_prefix() && last_byte == *b"\n")
 }
 
 /// Whether `actual` has a byte that none of the `known` files has at that offset. `may_end_in_zeros` excuses a tail of
@@ -150,7 +194,6 @@ mod tests {
     use models::OutputComparisonOptions;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use sandbox::SandboxFileChange;
     use std::fs;
 
     /// What a run left: its stdout, and for each file that it changed the name and the contents before and after.
@@ -189,6 +232,8 @@ mod tests {
             golden: &golden,
             comparator,
             modification_spans: &FileModificationOrder::new(&modified),
+            stores: &ContentJudgedStores::default(),
+            are_stores_complete: None,
         };
         assessor.marks(&actual, &at_fault).unwrap()
     }
@@ -236,6 +281,13 @@ mod tests {
             assert_eq!(left(text), DAMAGED, "{text:?}");
         }
         assert_eq!(left(Some("garbage!")), FailedRunHarmFlags { leaked: true, damaged: true });
+    }
+
+    #[test]
+    fn whole_lines_that_were_appended_destroy_nothing_but_half_a_record_does() {
+        let golden: Left = ("", &[("log", Some("a\n"), Some("a\nbb\ncc\n"))]);
+        let is_damaged = |text| marks(golden, ("", &[("log", Some("a\n"), Some(text))])).damaged;
+        assert_eq!(["a\nbb\n", "a\nfailed\n", "a\nb", "bb\n"].map(is_damaged), [false, false, true, true]);
     }
 
     #[test]

@@ -3,19 +3,30 @@
 //! A run's results are its stdout and the files that it changed. They are compared with those of the golden run, which
 //! had no fault. [`classification`] turns that comparison and the run's ending into an outcome. A run that crashed,
 //! hung or reported an error is also checked for two marks, `leaked` and `damaged`, in [`damage`].
+//!
+//! Not every difference is wrong data. [`harmless`] knows leftovers, caches and time stamps, and [`stores`] judges
+//! databases and repositories by their content. With the warnings that [`messages`] finds and the reports that
+//! [`memory_errors`] recognises, this gives the run its severity as a finding.
 
 mod check;
 mod classification;
 mod comparison;
 mod damage;
+mod file_roles;
 mod guard_reports;
+mod harmless;
 mod judge;
+mod memory_errors;
+mod messages;
 mod outputs;
+mod shell;
+mod stores;
 
 pub use check::OutputCheckCommand;
 pub use classification::RunStateAfterFault;
 pub use comparison::OutputComparator;
-pub use judge::{JudgedOutcome, OutcomeJudge};
+pub use harmless::FailedCallTraits;
+pub use judge::{EndedFaultedRun, JudgedGoldenRun, JudgedOutcome, OutcomeJudge};
 pub use outputs::RunStdoutAndFileChanges;
 
 use anyhow::Result;

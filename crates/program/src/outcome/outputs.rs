@@ -5,7 +5,7 @@ use anyhow::Result;
 use linux::memory::proc_fd_path;
 use sandbox::content::FileContentComparison;
 use sandbox::{ComparableFileState, FileChanges};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -65,26 +65,30 @@ impl ProgramOutputPaths {
         self.changes.get(path).map_or(before, |change| &change.after)
     }
 
-    /// Describes each difference from `golden` in one line.
-    pub fn differences(&self, golden: &Self, comparator: &OutputComparator) -> Result<Vec<String>> {
-        let stdout = content_difference(&self.stdout, &golden.stdout, comparator)?;
-        let mut lines: Vec<_> = stdout.map(|how| format!("stdout {how}")).into_iter().collect();
-        for path in self.changes.keys().chain(golden.changes.keys()).collect::<BTreeSet<_>>() {
-            let before = &self.changes.get(path).unwrap_or_else(|| &golden.changes[path]).before;
-            let how = entry_difference(self.final_entry(path, before), golden.final_entry(path, before), comparator)?;
-            lines.extend(how.map(|how| format!("{} {how}", comparator.ignored.relative(path).display())));
-        }
-        Ok(lines)
+    /// Lists each path that this run or the other has changed, with what was there before the runs.
+    pub fn paths_changed_by_either<'a>(&'a self, other: &'a Self) -> BTreeMap<&'a Path, &'a ComparableFileState> {
+        self.changes.iter().chain(&other.changes).map(|(path, change)| (path.as_path(), &change.before)).collect()
+    }
+
+    /// Returns these results without the files for which `is_left_out` is true.
+    pub fn without(&self, is_left_out: impl Fn(&Path) -> bool) -> Self {
+        let kept = self.changes.iter().filter(|(path, _)| !is_left_out(path));
+        Self { stdout: self.stdout.clone(), changes: kept.map(|(path, change)| (path.clone(), change.clone())).collect() }
     }
 }
 
+/// Describes how a file's permissions differ from the golden file's.
+pub fn describe_mode(actual: u32, golden: u32) -> String {
+    format!("has mode {actual:o}, not {golden:o}")
+}
+
 /// Describes how what is at a path differs from what the golden run left there, if it does.
-fn entry_difference(
+pub fn entry_difference(
     actual: &ComparableFileState,
     golden: &ComparableFileState,
     comparator: &OutputComparator,
 ) -> Result<Option<String>> {
-    let modes = |actual: &u32, golden: &u32| (actual != golden).then(|| format!("has mode {actual:o}, not {golden:o}"));
+    let modes = |actual: &u32, golden: &u32| (actual != golden).then(|| describe_mode(*actual, *golden));
     Ok(match (actual, golden) {
         (
             ComparableFileState::File { mode, content },
@@ -104,7 +108,7 @@ fn entry_difference(
 }
 
 /// Describes how a file's content differs from the golden file's, unless the two count as the same.
-fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<Option<String>> {
+pub fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<Option<String>> {
     let Some(FileContentComparison { common_prefix: common, lengths: [length, golden_length] }) =
         comparator.difference(actual, golden)?
     else {

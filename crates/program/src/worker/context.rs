@@ -2,8 +2,8 @@
 
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
-use super::{first_run, row};
-use crate::outcome::{JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunStdoutAndFileChanges};
+use super::{first_run, row, sanitizers};
+use crate::outcome::{EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunStdoutAndFileChanges};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
@@ -11,7 +11,7 @@ use results::InjectionOutcome;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::GoldenSandboxAccessLog;
-use tracer::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use tracer::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 const MAX_DIFFERENCES_IN_ROW: usize = 3;
 
@@ -56,14 +56,9 @@ impl ProgramWorkerContext {
             }
             None => None,
         };
-        let judge = OutcomeJudge::new(
-            &spec.comparison,
-            &launcher,
-            &first_run.files,
-            first_run.termination,
-            &first_run.journal.modified,
-            check,
-        )?;
+        let FirstGoldenRun { termination, ref files, memory_faults, ref journal, .. } = *first_run;
+        let golden = JudgedGoldenRun { termination, files, memory_faults, journal };
+        let judge = OutcomeJudge::new(&spec.comparison, &launcher, golden, check, golden_timeout)?;
         let models = spec.models.iter().map(|(name, _)| name.build(&model_context)).collect::<Result<_>>()?;
         Ok(Self { model_context, launcher, models, judge, golden_timeout, conditions })
     }
@@ -158,6 +153,10 @@ impl ProgramWorkerContext {
             notes
                 .push("The golden run has no output and changes no file, so there is little that can be wrong.".into());
         }
+        notes.extend(self.judge.stores.notes.iter().cloned());
+        if sanitizers::is_leak_check_disabled(&self.launcher.environment) {
+            notes.push(sanitizers::LEAK_CHECK_NOTE.into());
+        }
         if let Some(reason) = self.launcher.sandbox.landlock_reason() {
             notes.push(format!("No fault could change a file, so none counts as damage: {reason}."));
         }
@@ -187,18 +186,30 @@ impl ProgramWorkerContext {
         termination: ProgramTermination,
         files: &SandboxedRunFiles,
         at_fault: &SandboxedRunFiles,
+        memory_faults: MemoryFaultSignals,
     ) -> Result<()> {
-        let JudgedOutcome { outcome, leaked, damaged, differences, mechanism } =
-            self.judge.judge(&self.launcher, termination, files, at_fault)?;
+        let failed_call = FailedCallTraits::of(&report.row);
+        let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
+        let JudgedOutcome { outcome, severity, leaked, damaged, differences, mechanism, memory_error } =
+            self.judge.judge(&self.launcher, run)?;
         let row = &mut report.row;
         row::set_outcome(row, outcome, termination);
         row.leaked = leaked;
         row.damaged = damaged;
         row.mechanism = mechanism;
-        row.stderr = if outcome == InjectionOutcome::Correct { None } else { files.stderr_tail()? };
+        row.severity = severity;
+        row.stderr = if outcome == InjectionOutcome::Correct && severity.is_none() { None } else { files.stderr_tail()? };
         // How far a run that hangs has come depends on when it is stopped.
-        let is_finding = outcome == InjectionOutcome::Silent || (damaged && outcome != InjectionOutcome::Hang);
-        row.difference = is_finding.then(|| differences[..differences.len().min(MAX_DIFFERENCES_IN_ROW)].join("; "));
+        let shows_difference = match outcome {
+            InjectionOutcome::Hang => false,
+            InjectionOutcome::Crash => damaged,
+            _ => severity.is_some(),
+        };
+        if let Some(memory_error) = memory_error {
+            row.cause = Some(memory_error.cause);
+            row.stderr = Some(memory_error.text).filter(|text| !text.is_empty());
+        }
+        row.difference = shows_difference.then(|| differences[..differences.len().min(MAX_DIFFERENCES_IN_ROW)].join("; "));
         report.differences = differences;
         Ok(())
     }

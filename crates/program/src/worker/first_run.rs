@@ -1,6 +1,7 @@
 //! The first golden run, which shows where the program writes and how much memory and disk space it needs.
 
 use super::protocol::WorkerSetup;
+use super::sanitizers;
 use anyhow::{Result, anyhow, bail};
 use linux::process;
 use models::ProgramCampaignSpec;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
-use tracer::run::{HangReason, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
 /// The most times that the first golden run is started, each time with more writable paths.
 const MAX_ROUNDS: usize = 100;
@@ -19,6 +20,7 @@ const MAX_ROUNDS: usize = 100;
 pub struct FirstGoldenRun {
     pub termination: ProgramTermination,
     pub files: SandboxedRunFiles,
+    pub memory_faults: MemoryFaultSignals,
     /// The log of the files and system calls that the run used.
     pub journal: GoldenSandboxAccessLog,
 }
@@ -89,7 +91,8 @@ pub fn discover_writable_paths<T>(
     for _ in 0..MAX_ROUNDS {
         let (first_run, rest) = attempt(launcher)?;
         let added = allow_refused_writes(&mut launcher.sandbox, &first_run.journal)?;
-        if added.is_empty() {
+        let has_new_options = sanitizers::disable_leak_check(&mut launcher.environment, &first_run.journal.objects);
+        if added.is_empty() && !has_new_options {
             ensure_exited(first_run.termination, &first_run.files, time_limit)?;
             return Ok((first_run, rest));
         }

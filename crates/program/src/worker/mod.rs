@@ -10,6 +10,7 @@ mod first_run;
 mod probe;
 pub mod protocol;
 mod row;
+mod sanitizers;
 mod timed;
 
 use anyhow::{Context, Result, bail};

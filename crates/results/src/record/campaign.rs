@@ -35,6 +35,29 @@ impl InjectionOutcome {
     }
 }
 
+/// How serious a finding is. The most serious sorts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumString, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum FindingSeverity {
+    /// Wrong or lost data with no sign of trouble, a destroyed file, or a memory error.
+    High,
+    /// A hang, or wrong data with a warning.
+    Medium,
+    /// The data is right, and only a leftover temporary file or the like differs.
+    Low,
+}
+
+impl FindingSeverity {
+    /// Every severity, the most serious first.
+    pub const ALL: [Self; 3] = [Self::High, Self::Medium, Self::Low];
+
+    /// The severity's value in the `severity` column, and the name of its count in the `summary` view.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
 /// The fault model that produced an injection, for programs and for whole machines.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -202,7 +225,7 @@ pub struct InjectionRecord {
     pub backtrace: Option<String>,
     /// The limit that was put on a resource: bytes, cores or a count.
     pub level: Option<f64>,
-    /// How the results differ from the golden run's, if the run was silent or did damage.
+    /// How the results differ from the golden run's, if that makes the run a finding.
     pub difference: Option<String>,
     /// Whether the fault counts as not injected because it changed nothing, like a bit stuck at the value that it had.
     pub no_effect: bool,
@@ -237,6 +260,8 @@ pub struct InjectionRecord {
     /// The place in the program that is responsible for a faulted call. Faults with the same site are one finding. It
     /// holds no line number or address, so it stays the same when unrelated code moves.
     pub site: Option<String>,
+    /// How serious the run is as a finding, or `None` if it is no finding.
+    pub severity: Option<FindingSeverity>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -1,6 +1,6 @@
 //! The tables and views of a fault-injection campaign.
 
-use super::provenance;
+use super::{findings, provenance};
 use crate::record::campaign::InjectionOutcome;
 use crate::sqlite;
 use crate::statistics::proportion_columns;
@@ -27,26 +27,20 @@ CREATE TABLE injection (
     register TEXT, bit INTEGER, memory_address TEXT, variable TEXT, opcode TEXT, thread INTEGER,
     signal TEXT, exit_status INTEGER, region TEXT, variable_offset INTEGER, time_s REAL, cause TEXT, denied TEXT,
     level_text TEXT,
-    site TEXT
+    site TEXT, severity TEXT
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
     kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
     register, bit, memory_address, variable, opcode, thread, signal, exit_status,
     region, variable_offset, time_s, cause, denied, level_text,
-    site
+    site, severity
 FROM injection;
 CREATE VIEW borderlines AS
 SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')
     AND level > ifnull(fails_at, -1)) AS works_at, fails_at, outcome, ending, id, v AS variant
 FROM (SELECT variant AS v, kind AS resource, max(iif(outcome = 'correct', NULL, level)) AS fails_at, outcome, ending, id
     FROM injection WHERE level NOTNULL GROUP BY variant, kind);
-CREATE VIEW findings AS
-SELECT min(id) AS id, count(*) AS faults, outcome, damaged, model, call, path, group_concat(DISTINCT kind) AS kinds,
-    function, file, line, backtrace, fault, ending, difference, variant
-FROM injection
-WHERE call NOTNULL AND (outcome IN ('silent', 'crash', 'hang') OR damaged)
-GROUP BY variant, model, call, backtrace, outcome, damaged;
 CREATE VIEW about AS
 SELECT command, seed, planned, shortcuts, notes, tool_version, seconds, run_length, golden_s, golden_memory, full_latency,
     variant
@@ -71,11 +65,13 @@ fn summary_view() -> String {
     }
     let [names, counts, shares] = [names, counts, shares].map(|columns| columns.join(",\n"));
     let fail_silent = proportion_columns("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
+    let (severities, finding_counts) = (findings::SEVERITY_COLUMNS, findings::counts());
     format!(
         "CREATE VIEW summary AS
-        SELECT faults, {names}, no_effect, {fail_silent}, instructions, repeatable, {shares}, variant
+        SELECT faults, {names}, no_effect, {fail_silent}, instructions, repeatable, {shares}, variant,
+            {severities}
         FROM (SELECT variant, instructions, repeatable, count(id) AS faults, {counts},
-                count(id) FILTER (WHERE no_effect) AS no_effect
+                count(id) FILTER (WHERE no_effect) AS no_effect, {finding_counts}
             FROM campaign LEFT JOIN injection USING (variant) GROUP BY variant);"
     )
 }
@@ -83,5 +79,5 @@ fn summary_view() -> String {
 /// Makes an empty database into a campaign's results file.
 pub fn create(connection: &Connection) -> Result<()> {
     sqlite::write_header(connection)?;
-    connection.execute_batch(&[TABLES, &summary_view(), provenance::CREATE_IF_MISSING].concat())
+    connection.execute_batch(&[TABLES, &findings::view(), &summary_view(), provenance::CREATE_IF_MISSING].concat())
 }

@@ -4,5 +4,6 @@
 //! lacks as NULL or empty. A new column must therefore allow NULL or have a default, and goes last in its view.
 
 pub mod campaign;
+mod findings;
 pub mod provenance;
 pub mod service;

@@ -76,6 +76,7 @@ impl ProgramLauncher {
             stops: 0,
             max_stops: u64::MAX,
             signals_handled: 0,
+            memory_faults: Default::default(),
             fast_forwarded: false,
             stack_base: 0,
             exec_count: 0,

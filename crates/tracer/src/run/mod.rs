@@ -15,7 +15,7 @@ mod signals;
 mod state;
 mod stops;
 
-pub use crate::termination::{HangReason, ProgramTermination};
+pub use crate::termination::{HangReason, MemoryFaultSignals, ProgramTermination};
 pub use convergence::MemoryDiff;
 pub use files::SandboxedRunFiles;
 pub use fork::UnforkableError;

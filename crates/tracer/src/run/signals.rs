@@ -51,6 +51,7 @@ impl ExactModeRun {
                 self.tracee.set_signal_info(&details)?;
             }
             self.signals_handled += 1;
+            self.memory_faults.record_delivery(signal, details.code());
             return match self.tracee.enter_handler(signal)? {
                 Some(stop) => self.handle_stop(stop, translator),
                 None => Ok(None),

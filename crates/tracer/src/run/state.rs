@@ -3,7 +3,7 @@
 use super::SandboxedRunFiles;
 use crate::hook::{CallingThread, ExactRunFaultEvidence, InjectionHook};
 use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
-use crate::termination::ProgramTermination;
+use crate::termination::{MemoryFaultSignals, ProgramTermination};
 use linux::tracee::Tracee;
 use std::path::Path;
 use translator::{TranslatorState, TranslatorStopCondition};
@@ -23,6 +23,7 @@ pub struct ExactModeRun {
     pub max_stops: u64,
     /// The number of signal handlers that the run has entered.
     pub signals_handled: u64,
+    pub memory_faults: MemoryFaultSignals,
     /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
     pub stack_base: u64,
     /// The number of programs that the process has loaded.

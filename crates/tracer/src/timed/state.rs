@@ -6,7 +6,7 @@ use crate::kernel::{
     GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
     VirtualWallClock, filter,
 };
-use crate::run::{ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use crate::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 use anyhow::{Context, Result, ensure};
 use linux::process::{Pid, signal_name};
 use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
@@ -85,6 +85,7 @@ pub struct TimedModeRun {
     pub usage: TimedRunResourceUsage,
     /// A description of the first process, other than the main one, that a signal killed.
     pub first_killed_child: Option<String>,
+    pub memory_faults: MemoryFaultSignals,
     pub(super) kernel: VirtualKernel,
     pub(super) processes: FxHashMap<Pid, TimedRunProcessState>,
     pub(super) threads: FxHashMap<Pid, TracedThread>,
@@ -138,6 +139,7 @@ impl TimedModeRun {
             access_log,
             usage: TimedRunResourceUsage::default(),
             first_killed_child: None,
+            memory_faults: MemoryFaultSignals::default(),
             kernel,
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
@@ -197,6 +199,7 @@ impl TimedModeRun {
             });
         } else if let Some(signal) = status.signal().filter(|&signal| signal != libc::SIGPIPE) {
             let name = process.program.file_name().unwrap_or_default().display();
+            self.memory_faults.record_child_death(signal);
             self.first_killed_child.get_or_insert(format!("{name} was killed by {}", signal_name(signal)));
         }
         Ok(())

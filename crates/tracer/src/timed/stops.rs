@@ -147,8 +147,10 @@ impl TraceeStopHandler for TimedRunStopHandler<'_> {
             }
             TraceeStop::Signal(signal) => {
                 let TimedRunStoppedThread { tracee, process, .. } = self.run.stopped_thread(thread)?;
-                process.last_signal_code = tracee.signal_info()?.code();
+                let code = tracee.signal_info()?.code();
+                process.last_signal_code = code;
                 process.last_signal = signal;
+                self.run.memory_faults.record_delivery(signal, code);
             }
             TraceeStop::Paused => return self.on_pause(thread),
             TraceeStop::Killed(_) | TraceeStop::Blocked | TraceeStop::LimitExceeded => {}

@@ -115,6 +115,10 @@ pub struct ProgramCampaignArgs {
     /// A shell command that judges results instead of the comparison; it exits 0 for right and 1 for wrong
     #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["ignore", "mask", "tolerance"])]
     check: Option<String>,
+    /// A shell command whose output stands for the data in the files; after a fault it must print the old data or the
+    /// new, and the new if the program claimed success
+    #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["check", "ignore"])]
+    state: Option<String>,
     /// Count a run as a hang after this wall-clock time, such as 30s, instead of after a number of instructions
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
     timeout: Option<DurationArg>,
@@ -220,6 +224,7 @@ impl ProgramCampaignArgs {
                 masks: self.mask,
                 tolerance: self.tolerance.map(|share| share.0),
                 check: self.check,
+                state: self.state,
             },
             timeout: self.timeout.map(|time| time.0),
             timed: self.timed,

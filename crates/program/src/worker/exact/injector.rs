@@ -446,6 +446,7 @@ impl ExactModeInjector {
         let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
         let denied = run.kernel.unsupported_feature;
+        let memory_faults = run.memory_faults;
         drop(run);
         report.row.fault += &effects.description_suffix;
         report.row.route = route;
@@ -455,7 +456,7 @@ impl ExactModeInjector {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
-                self.context.judge(&mut report, termination, &files, at_fault)?;
+                self.context.judge(&mut report, termination, &files, at_fault, memory_faults)?;
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());

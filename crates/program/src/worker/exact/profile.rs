@@ -52,6 +52,7 @@ pub fn prepare(
                 FirstGoldenRun {
                     termination,
                     files: run.files.clone(),
+                    memory_faults: run.memory_faults,
                     journal: run.access_log.take().unwrap_or_default(),
                 },
                 (run, time),

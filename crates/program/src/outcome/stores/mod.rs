@@ -1,0 +1,192 @@
+//! Data that is judged by its content and not by its bytes: SQLite databases, git repositories, and whatever the
+//! command of `--state` prints.
+//!
+//! Such a store can hold the same data in many ways, and recovers from a half-finished change when it is next opened.
+//! Its content is read from a copy of the run's files, so that the recovery changes nothing else.
+
+mod condition;
+mod git;
+mod sqlite;
+mod state_command;
+
+pub use condition::{DataStoreAssessment, DataStoreCondition};
+pub use state_command::DataStateCommand;
+
+use super::comparison::OutputComparator;
+use anyhow::Result;
+use git::GitRepositoryContent;
+use sandbox::{ComparableFileState, FileChanges};
+use sqlite::SqliteDatabaseContent;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tracer::run::{ProgramLauncher, SandboxedRunFiles};
+
+/// The content of a database or a repository before and after the golden run.
+enum GoldenStoreContent {
+    Sqlite { old: SqliteDatabaseContent, new: SqliteDatabaseContent },
+    Git { old: GitRepositoryContent, new: GitRepositoryContent },
+}
+
+/// A database or a repository that the golden run writes to.
+struct RecognizedDataStore {
+    content: GoldenStoreContent,
+    /// Whether the store was there before the run. If it was not, a run that fails has destroyed nothing in it.
+    existed: bool,
+}
+
+/// The data stores that a program writes to, with their content before and after the golden run.
+#[derive(Default)]
+pub struct ContentJudgedStores {
+    /// The databases and repositories by their paths. There are none if `state` stands for all files.
+    stores: BTreeMap<PathBuf, RecognizedDataStore>,
+    state: Option<DataStateCommand>,
+    timeout: Duration,
+    /// Caveats for the user, such as that a store cannot be read and is compared byte for byte.
+    pub notes: Vec<String>,
+}
+
+impl ContentJudgedStores {
+    /// Lets the command of `--state` stand for all files.
+    pub fn from_state_command(state: DataStateCommand, comparator: &OutputComparator) -> Result<Self> {
+        let blind = "The output of --state is the same before and after the golden run, so it cannot show a lost change.";
+        let notes = Vec::from_iter((!state.sees_golden_change(comparator)?).then(|| blind.into()));
+        Ok(Self { state: Some(state), notes, ..Self::default() })
+    }
+
+    /// Finds the databases and repositories among the paths that the golden run wrote to, and reads their content.
+    pub fn discover(
+        launcher: &ProgramLauncher,
+        golden: &SandboxedRunFiles,
+        written: &BTreeSet<&Path>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut found = Self { timeout, ..Self::default() };
+        let after_golden = |path: &Path| golden.tree.outer_path(path);
+        let mut databases: BTreeSet<_> = written.iter().map(|path| sqlite::database_of(path)).collect();
+        databases.retain(|path| sqlite::is_database(&after_golden(path)));
+        let mut repositories: BTreeSet<_> = written.iter().flat_map(|path| path.ancestors()).collect();
+        repositories.retain(|path| git::is_repository(&after_golden(path)));
+        if databases.is_empty() && repositories.is_empty() {
+            return Ok(found);
+        }
+        let (before, after) = (SandboxedRunFiles::new(launcher.new_tree()?)?, golden.copy(true)?);
+        for path in databases {
+            let existed = sqlite::is_database(&before.tree.outer_path(path));
+            let read = |files: &SandboxedRunFiles| SqliteDatabaseContent::read(&files.tree.outer_path(path));
+            let content = read(&before).and_then(|old| Ok(GoldenStoreContent::Sqlite { old, new: read(&after)? }));
+            found.add(path, existed, content.map_err(|error| format!("SQLite cannot read it: {error}")));
+        }
+        for path in repositories {
+            let existed = git::is_repository(&before.tree.outer_path(path));
+            let read = |files| GitRepositoryContent::read(launcher, files, path, timeout);
+            let old = if existed { read(&before)? } else { Ok(GitRepositoryContent::default()) };
+            let new = read(&after)?;
+            found.add(path, existed, old.and_then(|old| Ok(GoldenStoreContent::Git { old, new: new? })));
+        }
+        Ok(found)
+    }
+
+    fn add(&mut self, path: &Path, existed: bool, content: Result<GoldenStoreContent, String>) {
+        match content {
+            Ok(content) => drop(self.stores.insert(path.into(), RecognizedDataStore { content, existed })),
+            Err(reason) => self.notes.push(format!("{} is compared byte for byte, as {reason}.", path.display())),
+        }
+    }
+
+    /// Returns the path of the database or the repository that a file is a part of.
+    fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+        let content_at = |store: &Path| self.stores.get(store).map(|store| &store.content);
+        let database = sqlite::database_of(path);
+        if let Some(GoldenStoreContent::Sqlite { .. }) = content_at(database) {
+            return Some(database);
+        }
+        let repository = path.ancestors().find(|up| matches!(content_at(up), Some(GoldenStoreContent::Git { .. })))?;
+        git::is_managed_file(path.strip_prefix(repository).ok()?).then_some(repository)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.state.is_none() && self.stores.is_empty()
+    }
+
+    /// Whether the file at `path` is judged as a part of a store, so that its bytes do not matter.
+    pub fn covers(&self, path: &Path) -> bool {
+        self.state.is_some() || (!self.stores.is_empty() && self.store_of(path).is_some())
+    }
+
+    /// Whether `path` is the main file of an SQLite database.
+    pub fn is_database(&self, path: &Path) -> bool {
+        matches!(self.stores.get(path), Some(RecognizedDataStore { content: GoldenStoreContent::Sqlite { .. }, .. }))
+    }
+
+    /// Whether a file's state before the run is one that a repository has a copy of.
+    pub fn can_restore(&self, path: &Path, before: &ComparableFileState) -> bool {
+        let is_kept_in = |working_tree: &Path| {
+            let GoldenStoreContent::Git { old, .. } = &self.stores.get(&working_tree.join(".git"))?.content else {
+                return None;
+            };
+            Some(old.can_restore(path.strip_prefix(working_tree).ok()?, &fs::read(before.content()?).ok()?))
+        };
+        !self.stores.is_empty() && path.ancestors().find_map(is_kept_in).unwrap_or(false)
+    }
+
+    /// Judges each store that has a file among `differing`, the paths at which a run's files differ from the golden
+    /// run's. Those that hold the expected content are left out, and each description begins with the store's name.
+    pub fn assess(
+        &self,
+        launcher: &ProgramLauncher,
+        files: &SandboxedRunFiles,
+        differing: &[&Path],
+        comparator: &OutputComparator,
+    ) -> Result<Vec<DataStoreAssessment>> {
+        let mut assessments = Vec::new();
+        let mut add = |name: &Path, DataStoreAssessment { condition, description }| {
+            if condition != DataStoreCondition::Expected {
+                assessments.push(DataStoreAssessment::new(condition, format!("{} {description}", name.display())));
+            }
+        };
+        if let Some(state) = self.state.as_ref().filter(|_| !differing.is_empty()) {
+            add(Path::new("--state"), state.assess(launcher, &files.copy(true)?, comparator)?);
+        }
+        let paths: BTreeSet<_> = differing.iter().filter_map(|path| self.store_of(path)).collect();
+        if !paths.is_empty() {
+            let scratch = files.copy(true)?;
+            for path in paths {
+                add(comparator.ignored.relative(path), self.assess_store(launcher, &scratch, path)?);
+            }
+        }
+        Ok(assessments)
+    }
+
+    fn assess_store(
+        &self,
+        launcher: &ProgramLauncher,
+        scratch: &SandboxedRunFiles,
+        path: &Path,
+    ) -> Result<DataStoreAssessment> {
+        let store = &self.stores[path];
+        let outer_path = scratch.tree.outer_path(path);
+        let assessment = match &store.content {
+            // A link in the run's files would lead out of its tree.
+            _ if !scratch.tree.resolve(path).is_ok_and(|resolved| resolved == path) => Err("is missing".into()),
+            GoldenStoreContent::Sqlite { old, new } => SqliteDatabaseContent::read(&outer_path)
+                .map(|actual| actual.assess(old, new))
+                .map_err(|error| format!("is corrupt: {error}")),
+            GoldenStoreContent::Git { old, new } => GitRepositoryContent::read(launcher, scratch, path, self.timeout)?
+                .map(|actual| actual.assess(old, new))
+                .map_err(|reason| format!("is corrupt, as {reason}")),
+        };
+        let mut assessment =
+            assessment.unwrap_or_else(|problem| DataStoreAssessment::new(DataStoreCondition::Destroyed, problem));
+        if !store.existed {
+            assessment.condition = assessment.condition.min(DataStoreCondition::Recoverable);
+        }
+        Ok(assessment)
+    }
+
+    /// Whether the golden run changes any store.
+    pub fn is_changed_by(&self, golden: &FileChanges) -> bool {
+        golden.keys().any(|path| self.covers(path))
+    }
+}
