@@ -1,11 +1,12 @@
 //! Reads the layout of a process's address space, and the state of its pages.
 
 use crate::process::Pid;
-use crate::{PAGE_SIZE, TOOL_AREA};
+use crate::{PAGE_SIZE, TOOL_AREA, check_errno};
 use anyhow::{Context, Result};
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -95,6 +96,34 @@ impl ProcPagemapEntry {
     }
 }
 
+/// The size up to which the state of every page of a range is read, since that is quicker than a search.
+const MAX_DENSE_BYTES: u64 = 16 << 20;
+/// The size up to which the state of every page is read if the kernel cannot search. That takes 8 MiB and some 10 ms.
+const MAX_UNSEARCHED_BYTES: u64 = 4 << 30;
+
+/// The request of Linux 6.7 that searches a process's page tables, `_IOWR('f', 16, struct pm_scan_arg)`.
+const PAGEMAP_SCAN: libc::Ioctl = 0xc060_6610_u32 as libc::Ioctl;
+const PAGE_IS_PRESENT: u64 = 1 << 3;
+const PAGE_IS_SWAPPED: u64 = 1 << 4;
+
+/// The kernel's `struct pm_scan_arg`.
+#[repr(C)]
+#[derive(Default)]
+struct PagemapScanArguments {
+    size: u64,
+    flags: u64,
+    start: u64,
+    end: u64,
+    walk_end: u64,
+    vec: u64,
+    vec_len: u64,
+    max_pages: u64,
+    category_inverted: u64,
+    category_mask: u64,
+    category_anyof_mask: u64,
+    return_mask: u64,
+}
+
 /// An open `/proc/PID/pagemap`, which tells the state of each of a process's pages.
 pub struct PageMap(File);
 
@@ -103,6 +132,52 @@ impl PageMap {
         Ok(Self(File::open(format!("/proc/{pid}/pagemap"))?))
     }
 
+    /// Returns parts of a range, in order, outside which no page is present. A program may reserve terabytes and touch a
+    /// few pages. Returns `None` if the range is huge and the kernel is too old to search it.
+    pub fn populated_parts(&self, range: &Range<u64>) -> Option<Vec<Range<u64>>> {
+        let size = range.end - range.start;
+        let found = (size > MAX_DENSE_BYTES).then(|| self.search(range).ok()).flatten();
+        found.or_else(|| (size <= MAX_UNSEARCHED_BYTES).then(|| vec![range.clone()]))
+    }
+
+    fn search(&self, range: &Range<u64>) -> std::io::Result<Vec<Range<u64>>> {
+        // Each is a `struct page_region`: a start, an end and categories.
+        let mut regions = [[0u64; 3]; 256];
+        let mut parts = Vec::new();
+        let mut start = range.start;
+        while start < range.end {
+            let mut arguments = PagemapScanArguments {
+                size: size_of::<PagemapScanArguments>() as u64,
+                start,
+                end: range.end,
+                vec: regions.as_mut_ptr() as u64,
+                vec_len: regions.len() as u64,
+                category_anyof_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+                return_mask: PAGE_IS_PRESENT | PAGE_IS_SWAPPED,
+                ..PagemapScanArguments::default()
+            };
+            // SAFETY: the kernel writes only to `arguments` and to at most `vec_len` regions, which outlive the call.
+            let count = check_errno(unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN, &raw mut arguments) })?;
+            parts.extend(regions[..count as usize].iter().map(|&[start, end, _]| start..end));
+            start = arguments.walk_end;
+        }
+        Ok(parts)
+    }
+
+    /// Lists the addresses of the present pages in a range, using little memory however large that is.
+    pub fn present_pages(&self, range: &Range<u64>) -> Result<Vec<u64>> {
+        let mut pages = Vec::new();
+        for part in self.populated_parts(range).unwrap_or_else(|| vec![range.clone()]) {
+            for start in part.clone().step_by(MAX_UNSEARCHED_BYTES as usize) {
+                let chunk = start..part.end.min(start + MAX_UNSEARCHED_BYTES);
+                let states = self.states(&chunk)?.into_iter().zip(chunk.step_by(PAGE_SIZE as usize));
+                pages.extend(states.filter(|(state, _)| state.is_present()).map(|(_, page)| page));
+            }
+        }
+        Ok(pages)
+    }
+
+    /// Reads the state of every page of a range, which takes 8 bytes for each.
     pub fn states(&self, range: &Range<u64>) -> Result<Vec<ProcPagemapEntry>> {
         let mut bytes = vec![0; ((range.end - range.start) / PAGE_SIZE * 8) as usize];
         self.0.read_exact_at(&mut bytes, range.start / PAGE_SIZE * 8)?;

@@ -3,6 +3,7 @@
 use crate::digest::run::{CampaignOrServiceDigest, CampaignRunReport, RunReport, ServiceRunResults};
 use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
+use crate::report_tables::campaign::describe_severities;
 use crate::report_tables::service::format_targets;
 use crate::results_report::ResultsReport;
 
@@ -33,7 +34,14 @@ fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     if summary.leaked > 0.0 {
         harms.push(format!("{} let wrong bytes out before it stopped", format_count(summary.leaked)));
     }
-    if harms.is_empty() { sentence } else { format!("{sentence}; {}", join_with_and(&harms)) }
+    if !harms.is_empty() {
+        sentence += &format!("; {}", join_with_and(&harms));
+    }
+    let has_calls = campaign.detail.as_ref().is_some_and(|detail| detail.statistics.has_calls);
+    if has_calls && summary.findings_by_severity().any(|(_, count)| count > 0.0) {
+        return format!("Findings: {}. {sentence}", describe_severities(summary));
+    }
+    sentence
 }
 
 /// Describes each safety guarantee that a service broke, as a clause without a subject.

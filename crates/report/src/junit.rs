@@ -87,10 +87,12 @@ fn evidence(run: &RunReport) -> String {
     let mut text = run.headline() + "\n";
     if let Some((_, detail)) = run.campaign_with_detail() {
         for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
-            let CampaignFindingDescription { outcome, place, .. } = describe_finding(finding);
+            let CampaignFindingDescription { title, outcome, ending, stderr, .. } = describe_finding(finding);
             let example = &finding.example;
             let replay = run.replay_command(example.id);
-            text += &format!("\n{outcome}: {} in {place}\n  {}\n  {replay}\n", example.fault, example.difference);
+            let stderr: String = stderr.iter().map(|line| format!("  stderr: {line}\n")).collect();
+            let (fault, difference) = (&example.fault, &example.difference);
+            text += &format!("\n{title}\n  {outcome}: {fault}\n  {ending}; {difference}\n{stderr}  {replay}\n");
         }
     }
     sanitize_text(&text, 50_000)

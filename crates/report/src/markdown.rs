@@ -1,7 +1,7 @@
 //! The Markdown report for a pull request. It is short, and always fits in a comment on GitHub.
 
 use crate::digest::campaign::CampaignReportContent;
-use crate::digest::findings::CampaignFinding;
+use crate::digest::findings::{CampaignFinding, WorstCampaignFindings};
 use crate::digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
 use crate::digest::service_rows::ServiceReportTables;
 use crate::humanize::{format_count, sanitize_line, sanitize_text};
@@ -92,10 +92,11 @@ fn key_figure_table(run: &RunReport) -> String {
 }
 
 fn finding_paragraph(run: &RunReport, finding: &CampaignFinding) -> String {
-    let CampaignFindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+    let CampaignFindingDescription { title, outcome, ending, stderr, similar_faults } = describe_finding(finding);
     let example = &finding.example;
-    let title = format!("**{}**: {} in {}\n\n", escaped(&outcome), escaped(&example.fault), escaped(&place));
-    let remarks = [&example.ending, &example.difference, &similar_faults].into_iter().flat_map(|text| text.lines());
+    let title = format!("**{}**, {}: {}\n\n", escaped(&title), escaped(&outcome), escaped(&example.fault));
+    let stderr: String = stderr.iter().map(|line| format!("stderr: {line}\n")).collect();
+    let remarks = [&ending, &example.difference, &stderr, &similar_faults].into_iter().flat_map(|text| text.lines());
     let comments: String =
         remarks.take(MAX_FINDING_REMARKS).map(|remark| format!("# {}\n", sanitize_line(remark, 300))).collect();
     title + &fenced("sh", &(comments + &run.replay_command(example.id)))
@@ -114,12 +115,15 @@ fn campaign_detail(run: &RunReport, campaign: &CampaignRunReport, detail: &Campa
         text += &table(&coverage(detail, injected));
     }
     text += &table(&borderlines(&campaign.borderlines));
-    for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
-        text += &finding_paragraph(run, finding);
-    }
-    if detail.findings.total > MAX_FINDINGS {
-        let total = format_count(detail.findings.total as f64);
-        text += &format!("These are the worst {MAX_FINDINGS} of {total} findings.\n\n");
+    let findings = findings(run, &detail.findings);
+    // The findings in calls are what a programmer acts on, whereas bit faults are read as statistics.
+    if detail.statistics.has_calls { findings + &text } else { text + &findings }
+}
+
+fn findings(run: &RunReport, WorstCampaignFindings { shown, total }: &WorstCampaignFindings) -> String {
+    let mut text: String = shown.iter().take(MAX_FINDINGS).map(|finding| finding_paragraph(run, finding)).collect();
+    if *total > MAX_FINDINGS {
+        text += &format!("These are the worst {MAX_FINDINGS} of {} findings.\n\n", format_count(*total as f64));
     }
     text
 }

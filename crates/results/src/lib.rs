@@ -28,8 +28,8 @@ pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use query::{QueryResult, SqlValidator, UnknownSqlNameError, Value, to_json};
 pub use record::campaign::{
-    CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome, InjectionRecord,
-    MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
+    CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome,
+    InjectionRecord, MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
 };
 pub use rows::{HexAddress, SqlRowReader};
 pub use series::{DEFAULT_DIRECTORY, NumberedResultsFiles};

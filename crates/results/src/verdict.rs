@@ -169,12 +169,18 @@ impl ResultsFile {
     /// Expectations are not checked on a run that is unfinished or fails for injecting nothing, as its figures mean
     /// little.
     pub fn judge(&self, conditions: &[String]) -> Result<Verdict> {
+        self.judge_with(conditions, &[])
+    }
+
+    /// Does what [`judge`](Self::judge) does, with further expectations that the caller has `checked` itself.
+    pub fn judge_with(&self, conditions: &[String], checked: &[CheckedExpectation]) -> Result<Verdict> {
         let unchecked = self.verdict(self.variant())?;
         if !unchecked.is_finished() || unchecked.nothing_injected() {
             return Ok(unchecked);
         }
         let check = |condition: &String| Ok((condition.clone(), self.expectation_holds(condition)?));
-        self.record_expectations(&conditions.iter().map(check).collect::<Result<Vec<_>>>()?)?;
+        let others = checked.iter().map(|other| Ok((other.condition.clone(), other.held)));
+        self.record_expectations(&conditions.iter().map(check).chain(others).collect::<Result<Vec<_>>>()?)?;
         self.verdict(self.variant())
     }
 }

@@ -5,7 +5,7 @@
 
 use super::output::{print, print_error};
 use anyhow::Result;
-use results::{DEFAULT_VARIANT, ResultsFile, Verdict, VerdictStatus};
+use results::{CheckedExpectation, DEFAULT_VARIANT, ResultsFile, Verdict, VerdictStatus};
 use serde_json::{Value as Json, json};
 
 const MAX_PRINTED_NOTES: usize = 20;
@@ -22,6 +22,13 @@ pub enum CliExitStatus {
     NoVerdict = 3,
     /// The user interrupted the run. This is the status that a shell gives a command that Ctrl-C ended.
     Interrupted = 130,
+}
+
+impl CliExitStatus {
+    /// Whether a campaign that ends with this status has injected all of its faults.
+    pub fn has_all_results(self) -> bool {
+        matches!(self, Self::Success | Self::ExpectationFailed)
+    }
 }
 
 impl From<&Verdict> for CliExitStatus {
@@ -64,17 +71,19 @@ fn announce_verdict(file: &ResultsFile, verdict: &Verdict) -> CliExitStatus {
 }
 
 /// Judges the file's selected campaign against the user's `conditions`, and returns the exit status and the summary as
-/// JSON. With `should_print` it first prints the summary for a person.
+/// JSON. `checked` are further expectations, such as a baseline's. With `should_print` it first prints the summary for a
+/// person.
 pub fn conclude_campaign(
     file: &ResultsFile,
     conditions: &[String],
+    checked: &[CheckedExpectation],
     should_print: bool,
 ) -> Result<(CliExitStatus, Json)> {
     let mut summary = report::summary_json(file)?;
     if should_print {
         print(report::summary_text(file)?)?;
     }
-    let verdict = file.judge(conditions)?;
+    let verdict = file.judge_with(conditions, checked)?;
     if verdict.is_finished() && !verdict.nothing_injected() {
         summary["expectations"] = json!(verdict.expectations);
     }

@@ -1,5 +1,6 @@
 //! The `merge` command, which joins the results files of a campaign's shards.
 
+use super::baseline::{BaselineArgs, FindingBaselines};
 use super::conclusion::{CliExitStatus, conclude_campaign};
 use super::inject::validate_expectations;
 use super::output::print_json;
@@ -25,6 +26,8 @@ pub struct MergeShardsArgs {
     /// A condition on the summary, such as "silent = 0"; exit 1 unless it holds; repeatable
     #[arg(long, value_name = "SQL")]
     expect: Vec<String>,
+    #[command(flatten)]
+    baseline: BaselineArgs,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -40,12 +43,18 @@ fn holds_machine_campaign(path: &Path) -> bool {
 impl MergeShardsArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         validate_expectations(&self.expect)?;
+        let mut baselines = FindingBaselines::default();
+        baselines.open(&self.baseline, false)?;
         let file = if self.files.first().is_some_and(|path| holds_machine_campaign(path)) {
             campaign::merge::<MachineManifest>(&self.files, &self.out, self.overwrite)?
         } else {
             campaign::merge::<ProgramCampaignManifest>(&self.files, &self.out, self.overwrite)?
         };
-        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json)?;
+        let checked = baselines.check(&self.baseline, &file)?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, &checked, !self.json)?;
+        if status.has_all_results() {
+            baselines.finish()?;
+        }
         if self.json {
             print_json(&summary)?;
         }

@@ -1,5 +1,6 @@
 //! The subcommands, one in each file, and what they share: their output and the way from a verdict to an exit status.
 
+mod baseline;
 pub mod clean;
 pub mod compare;
 mod conclusion;

@@ -23,6 +23,8 @@ const DEFAULT_AREAS: [MemoryArea; 3] = [MemoryArea::Stack, MemoryArea::Heap, Mem
 /// The size of the largest mapping that counts as a thread's stack. A larger one is a heap from which a runtime
 /// allocates stacks.
 const MAX_STACK_SIZE: u64 = 8 << 20;
+/// The size from which a stretch of heap is taken for a reservation, of which only the touched pages get faults.
+const MIN_RESERVATION_SIZE: u64 = 4 << 30;
 /// The number of bytes below the stack pointer in which the x86-64 ABI lets a function keep data.
 const RED_ZONE: u64 = 128;
 
@@ -113,7 +115,10 @@ impl RandomSiteFaultModel for MemoryFaultModel {
             });
             let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(PAGE_SIZE));
             let heap = intersection(&anonymous, &complement(&union(pages.chain([stack.clone()]))));
-            bytes.extend(if self.context.timed { resident_ranges(target, &heap)? } else { heap });
+            let (reserved, allocated): (Vec<_>, Vec<_>) = heap
+                .into_iter()
+                .partition(|range| self.context.timed || range.end - range.start >= MIN_RESERVATION_SIZE);
+            bytes.extend(allocated.into_iter().chain(resident_ranges(target, &reserved)?));
         }
         let java_heap = if self.includes_area(MemoryArea::JavaHeap) {
             // The range is empty until the virtual machine has created its heap.
@@ -186,9 +191,8 @@ fn resident_ranges(target: &FaultTargetThread, ranges: &AddressRanges) -> Result
     let mut touched = Vec::new();
     for range in ranges {
         let pages = range.start / PAGE_SIZE * PAGE_SIZE..range.end.next_multiple_of(PAGE_SIZE);
-        let states = PageMap::open(target.tracee.pid())?.states(&pages)?;
-        let present = pages.step_by(PAGE_SIZE as usize).zip(states).filter(|(_, state)| state.is_present());
-        touched.extend(present.map(|(page, _)| page.max(range.start)..(page + PAGE_SIZE).min(range.end)));
+        let present = PageMap::open(target.tracee.pid())?.present_pages(&pages)?;
+        touched.extend(present.into_iter().map(|page| page.max(range.start)..(page + PAGE_SIZE).min(range.end)));
     }
     Ok(union(touched))
 }

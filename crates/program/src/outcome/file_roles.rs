@@ -10,8 +10,15 @@ use tracer::SerializableOsString;
 
 /// The names of directories whose content a program makes again if it is missing.
 const CACHE_DIRECTORIES: [&str; 9] = [
-    "__pycache__", ".cache", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".ccache", "_cacache",
-    "node-compile-cache", "telemetry",
+    "__pycache__",
+    ".cache",
+    ".pytest_cache",
+    ".mypy_cache",
+    ".ruff_cache",
+    ".ccache",
+    "_cacache",
+    "node-compile-cache",
+    "telemetry",
 ];
 /// The starts of the names of directories that runtimes and test runners leave behind for their own use.
 const RUNTIME_DIRECTORY_PREFIXES: [&str; 3] = ["hsperfdata_", "pytest-of-", "v8-compile-cache"];
@@ -20,7 +27,8 @@ const TEMPORARY_SUFFIXES: [&str; 7] = [".tmp", ".temp", ".part", ".swp", "~", "-
 const LOCK_SUFFIXES: [&str; 4] = [".lock", ".lck", ".pid", "LOCK"];
 
 /// The files through which the C library finds the names of users and hosts. It carries on without them.
-const NAME_SERVICE_FILES: [&str; 5] = ["/etc/nsswitch.conf", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/services"];
+const NAME_SERVICE_FILES: [&str; 5] =
+    ["/etc/nsswitch.conf", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/services"];
 /// The places of locales and time zones, without which the C library falls back on English and UTC.
 const LOCALE_PATHS: [&str; 5] =
     ["/usr/lib/locale", "/usr/share/locale", "/usr/share/zoneinfo", "/etc/localtime", "/etc/locale.alias"];
@@ -82,7 +90,8 @@ impl ProgramFileRoles {
         };
         let (caches, others): (Vec<_>, Vec<_>) = golden.changes.iter().partition(|(path, _)| roles.is_cache(path));
         let data: Vec<_> = others.into_iter().filter(|(_, change)| !change.after.is_directory()).collect();
-        let is_new = |path: &Path| golden.changes.get(path).is_some_and(|change| change.before == ComparableFileState::Absent);
+        let is_new =
+            |path: &Path| golden.changes.get(path).is_some_and(|change| change.before == ComparableFileState::Absent);
         let holds_data: FxHashSet<_> = data.iter().flat_map(|(path, _)| path.ancestors()).collect();
         let parents = caches.iter().flat_map(|(path, _)| path.ancestors());
         roles.cache_parents = parents.filter(|up| is_new(up) && !holds_data.contains(up)).map(Path::to_owned).collect();

@@ -166,7 +166,9 @@ impl OutcomeJudge {
             }
             differing_in_stores.push(path);
             match (left, wanted) {
-                (File { mode, .. }, File { mode: golden, .. }) if self.stores.is_database(path) && harmless::is_wrong_mode(*mode, *golden) => {
+                (File { mode, .. }, File { mode: golden, .. })
+                    if self.stores.is_database(path) && harmless::is_wrong_mode(*mode, *golden) =>
+                {
                     differences.add(false, line(&outputs::describe_mode(*mode, *golden)));
                 }
                 (File { .. }, Absent) if *before == Absent && self.roles.is_temporary(path) => {
@@ -216,7 +218,9 @@ impl OutcomeJudge {
         if evidence.claims_success() {
             differences = self.apply_check(launcher, &actual, differences)?;
             if termination != self.golden_termination {
-                differences.wrong_data.push(format!("the run ends with {termination}, not {}", self.golden_termination));
+                differences
+                    .wrong_data
+                    .push(format!("the run ends with {termination}, not {}", self.golden_termination));
             }
             evidence.data = self.condition_after_success(&actual.state, &differences)?;
             evidence.has_warning = evidence.data == RunDataCondition::Wrong && self.has_warning(run, &actual.state)?;
@@ -255,7 +259,11 @@ impl OutcomeJudge {
         differences: &ResultDifferences,
     ) -> Result<RunDataCondition> {
         if differences.wrong_data.is_empty() {
-            return Ok(if differences.harmless.is_empty() { RunDataCondition::Right } else { RunDataCondition::Untidy });
+            return Ok(if differences.harmless.is_empty() {
+                RunDataCondition::Right
+            } else {
+                RunDataCondition::Untidy
+            });
         }
         let is_destroyed = differences.worst_store == Some(DataStoreCondition::Destroyed)
             || self.assessor(differences.worst_store).has_cut_short(&self.plain_files(actual))?;
@@ -291,7 +299,8 @@ impl OutcomeJudge {
     /// counts only if the run `has_gone_wrong`, and only if the golden run has none: some runtimes use them on purpose.
     fn find_memory_error(&self, run: EndedFaultedRun, has_gone_wrong: bool) -> Result<Option<MemoryErrorReport>> {
         let new_stdout = messages::read_new_lines(&proc_fd_path(&*run.files.stdout), &self.golden.state.stdout)?;
-        let report = MemoryErrorReport::find(&self.new_stderr(run.files)?).or_else(|| MemoryErrorReport::find(&new_stdout));
+        let report =
+            MemoryErrorReport::find(&self.new_stderr(run.files)?).or_else(|| MemoryErrorReport::find(&new_stdout));
         if report.is_some() || run.termination.is_memory_fault() {
             return Ok(report);
         }

@@ -25,11 +25,11 @@ const REPORT_PATTERNS: [&str; 9] = [
 ];
 
 /// The kinds of a sanitizer's reports that tell of a shortage or of its own set-up, and not of the program's mistake.
-const OTHER_SANITIZER_REPORTS: [&str; 4] = ["out-of-memory", "rss-limit-exceeded", "lock-order-inversion", "signal-unsafe"];
+const OTHER_SANITIZER_REPORTS: [&str; 4] =
+    ["out-of-memory", "rss-limit-exceeded", "lock-order-inversion", "signal-unsafe"];
 
-static REPORT_START: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!("(?m-u){}", REPORT_PATTERNS.join("|"))).expect("the patterns are valid")
-});
+static REPORT_START: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&format!("(?m-u){}", REPORT_PATTERNS.join("|"))).expect("the patterns are valid"));
 
 /// A report of a memory error that the program, its C library or a sanitizer has printed.
 #[derive(Debug, PartialEq)]
@@ -71,9 +71,15 @@ mod tests {
             ("free(): double free detected in tcache 2", "free(): double free detected in tcache 2"),
             ("double free or corruption (!prev)", "double free or corruption (!prev)"),
             ("*** stack smashing detected ***: terminated", "stack smashing detected"),
-            ("==2==ERROR: AddressSanitizer: heap-use-after-free on address 0x6", "AddressSanitizer: heap-use-after-free"),
+            (
+                "==2==ERROR: AddressSanitizer: heap-use-after-free on address 0x6",
+                "AddressSanitizer: heap-use-after-free",
+            ),
             ("==2==ERROR: AddressSanitizer: attempting double-free on 0x6", "AddressSanitizer: attempting double-free"),
-            ("a.c:7:9: runtime error: load of null pointer of type 'int'", "runtime error: load of null pointer of type 'int'"),
+            (
+                "a.c:7:9: runtime error: load of null pointer of type 'int'",
+                "runtime error: load of null pointer of type 'int'",
+            ),
             (
                 "panic: runtime error: invalid memory address or nil pointer dereference",
                 "invalid memory address or nil pointer dereference",

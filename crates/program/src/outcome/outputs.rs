@@ -73,7 +73,10 @@ impl ProgramOutputPaths {
     /// Returns these results without the files for which `is_left_out` is true.
     pub fn without(&self, is_left_out: impl Fn(&Path) -> bool) -> Self {
         let kept = self.changes.iter().filter(|(path, _)| !is_left_out(path));
-        Self { stdout: self.stdout.clone(), changes: kept.map(|(path, change)| (path.clone(), change.clone())).collect() }
+        Self {
+            stdout: self.stdout.clone(),
+            changes: kept.map(|(path, change)| (path.clone(), change.clone())).collect(),
+        }
     }
 }
 

@@ -3,7 +3,10 @@
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
 use super::{first_run, row, sanitizers};
-use crate::outcome::{EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand, RunStdoutAndFileChanges};
+use crate::outcome::{
+    EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand,
+    RunStdoutAndFileChanges,
+};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
@@ -198,7 +201,8 @@ impl ProgramWorkerContext {
         row.damaged = damaged;
         row.mechanism = mechanism;
         row.severity = severity;
-        row.stderr = if outcome == InjectionOutcome::Correct && severity.is_none() { None } else { files.stderr_tail()? };
+        row.stderr =
+            if outcome == InjectionOutcome::Correct && severity.is_none() { None } else { files.stderr_tail()? };
         // How far a run that hangs has come depends on when it is stopped.
         let shows_difference = match outcome {
             InjectionOutcome::Hang => false,
@@ -209,7 +213,8 @@ impl ProgramWorkerContext {
             row.cause = Some(memory_error.cause);
             row.stderr = Some(memory_error.text).filter(|text| !text.is_empty());
         }
-        row.difference = shows_difference.then(|| differences[..differences.len().min(MAX_DIFFERENCES_IN_ROW)].join("; "));
+        row.difference =
+            shows_difference.then(|| differences[..differences.len().min(MAX_DIFFERENCES_IN_ROW)].join("; "));
         report.differences = differences;
         Ok(())
     }

@@ -14,7 +14,8 @@ const LEAK_OPTIONS: &str = "LSAN_OPTIONS=";
 const ADDED_OPTIONS: &str = "detect_leaks=0:log_path=stderr";
 
 /// What a campaign's notes say if LeakSanitizer was switched off.
-pub const LEAK_CHECK_NOTE: &str = "LeakSanitizer cannot run under ptrace, so it is switched off and leaks are not found.";
+pub const LEAK_CHECK_NOTE: &str =
+    "LeakSanitizer cannot run under ptrace, so it is switched off and leaks are not found.";
 
 /// Whether a program or a library holds LeakSanitizer, alone or as a part of AddressSanitizer.
 fn has_leak_sanitizer(object: &Path) -> bool {
@@ -25,7 +26,8 @@ fn has_leak_sanitizer(object: &Path) -> bool {
     // Reading the symbols of the system's own programs would only slow down the start of every campaign.
     let is_system_object = ["/usr/lib", "/usr/lib64", "/usr/bin", "/lib"].iter().any(|start| object.starts_with(start));
     !is_system_object
-        && ElfFile::open(object).is_ok_and(|elf| elf.symbols.iter().any(|symbol| symbol.raw_name == "__lsan_do_leak_check"))
+        && ElfFile::open(object)
+            .is_ok_and(|elf| elf.symbols.iter().any(|symbol| symbol.raw_name == "__lsan_do_leak_check"))
 }
 
 /// Whether [`disable_leak_check`] has changed this environment.
@@ -41,7 +43,8 @@ pub fn disable_leak_check(environment: &mut Vec<SerializableOsString>, objects: 
     if is_leak_check_disabled(environment) || !objects.iter().any(|object| has_leak_sanitizer(object)) {
         return false;
     }
-    let own = environment.iter().position(|assignment| assignment.as_encoded_bytes().starts_with(LEAK_OPTIONS.as_bytes()));
+    let own =
+        environment.iter().position(|assignment| assignment.as_encoded_bytes().starts_with(LEAK_OPTIONS.as_bytes()));
     let start = match own {
         Some(index) => [environment.remove(index).as_encoded_bytes(), b":"].concat(),
         None => LEAK_OPTIONS.into(),

@@ -4,46 +4,40 @@ use super::code_sites::SimilarFaults;
 use super::rows::{TypedRowWithJson, null_as_default};
 use super::statistics::CampaignStatistics;
 use anyhow::Result;
-use results::{InjectionOutcome, ResultsFile};
+use results::{FindingSeverity, InjectionOutcome, ResultsFile};
 use serde::Deserialize;
 
-/// The SQL order that puts the most serious faults first. A call that was given a bad parameter had no error to pass
-/// on, so it comes last. Among equals, a failed read or write comes first, since it is the likeliest to lose data.
-const ORDER_WORST_FIRST: &str = "model = 'param', outcome = 'silent' DESC, damaged DESC, outcome = 'detected',
+/// The SQL order that puts the most serious faults first. Among those of one severity, a call that was given a bad
+/// parameter had no error to pass on, so it comes last. A failed read or write comes first, since it is the likeliest to
+/// lose data.
+const ORDER_WORST_FIRST: &str = "severity IS 'high' DESC, severity IS 'medium' DESC, severity IS 'low' DESC,
+    model = 'param', outcome = 'silent' DESC, damaged DESC, outcome = 'detected',
     call GLOB '*read*' OR call GLOB '*write*' DESC, id";
 
 /// The columns of `injections` that the JSON report gives for each finding.
 const EXAMPLE_COLUMNS: &str = "id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
-    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant";
+    kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
+    severity, site, cause";
 
-/// A row of the `findings` view: the faults in the calls from one call site that did the same kind of harm. The
-/// descriptions are those of the first of these faults.
+/// A row of the `findings` view: the faults in the calls from one site that ended in the same kind of failure.
 #[derive(Deserialize)]
-pub struct CallSiteFindingRow {
-    pub id: u64,
+struct CallSiteFindingRow {
+    /// The first of the most serious of these faults.
+    id: u64,
     /// How many faults the finding stands for.
-    pub faults: u64,
+    faults: u64,
     /// The distinct kinds of those faults, such as error codes, separated by commas.
     #[serde(deserialize_with = "null_as_default")]
-    pub kinds: String,
-    pub outcome: InjectionOutcome,
-    pub damaged: bool,
-    pub fault: String,
-    #[serde(deserialize_with = "null_as_default")]
-    pub ending: String,
-    #[serde(deserialize_with = "null_as_default")]
-    pub difference: String,
-    #[serde(deserialize_with = "null_as_default")]
-    pub backtrace: String,
+    kinds: String,
 }
 
 impl CallSiteFindingRow {
     /// Reads the findings in calls, the most serious first.
-    pub fn read_all(file: &ResultsFile, statistics: &CampaignStatistics) -> Result<Vec<Self>> {
+    fn read_all(file: &ResultsFile, statistics: &CampaignStatistics) -> Result<Vec<Self>> {
         if !statistics.has_calls {
             return Ok(Vec::new());
         }
-        file.rows(&format!("SELECT * FROM findings ORDER BY {ORDER_WORST_FIRST}"))
+        file.rows(&format!("SELECT * FROM findings WHERE call NOTNULL ORDER BY {ORDER_WORST_FIRST}"))
     }
 }
 
@@ -61,6 +55,8 @@ pub struct CampaignFinding {
 pub struct FindingExampleFault {
     pub id: u64,
     pub fault: String,
+    /// The fault's severity, which an older file and a machine's do not have.
+    pub severity: Option<FindingSeverity>,
     pub outcome: InjectionOutcome,
     pub leaked: bool,
     pub damaged: bool,
@@ -76,6 +72,9 @@ pub struct FindingExampleFault {
     pub line: u32,
     #[serde(deserialize_with = "null_as_default")]
     pub ending: String,
+    /// What caught a crash, such as a signal or a sanitizer's check.
+    #[serde(deserialize_with = "null_as_default")]
+    pub cause: String,
     /// How the results differ from those of the golden run.
     #[serde(deserialize_with = "null_as_default")]
     pub difference: String,
@@ -95,11 +94,25 @@ pub struct WorstCampaignFindings {
 impl WorstCampaignFindings {
     /// Reads up to `max_shown` findings. Those in calls come before all others.
     pub fn read(file: &ResultsFile, statistics: &CampaignStatistics, max_shown: usize) -> Result<Self> {
+        Self::read_with(file, statistics, statistics.sites.harmful_faults(), max_shown)
+    }
+
+    /// Reads up to `max_shown` of the findings in calls.
+    pub fn read_in_calls(file: &ResultsFile, statistics: &CampaignStatistics, max_shown: usize) -> Result<Self> {
+        Self::read_with(file, statistics, Vec::new(), max_shown)
+    }
+
+    fn read_with(
+        file: &ResultsFile,
+        statistics: &CampaignStatistics,
+        outside_calls: Vec<SimilarFaults>,
+        max_shown: usize,
+    ) -> Result<Self> {
         let mut groups = Vec::new();
-        for CallSiteFindingRow { id, faults, kinds, .. } in CallSiteFindingRow::read_all(file, statistics)? {
+        for CallSiteFindingRow { id, faults, kinds } in CallSiteFindingRow::read_all(file, statistics)? {
             groups.push((SimilarFaults { count: faults, first_id: id }, kinds));
         }
-        groups.extend(statistics.sites.harmful_faults().into_iter().map(|group| (group, String::new())));
+        groups.extend(outside_calls.into_iter().map(|group| (group, String::new())));
         let total = groups.len();
         let mut shown = Vec::new();
         for (group, kinds) in groups.into_iter().take(max_shown) {

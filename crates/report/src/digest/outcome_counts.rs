@@ -96,10 +96,10 @@ impl OutcomeOrMark {
     /// Explains in a few words what this outcome or mark means for a program.
     pub fn meaning_for_program(self) -> &'static str {
         match self {
-            Self::Outcome(Correct) => "same exit status and results",
+            Self::Outcome(Correct) => "same exit status and data",
             Self::Outcome(Silent) => "same exit status, wrong results",
             Self::Outcome(Detected) => "stopped itself",
-            Self::Outcome(Crash) => "killed by a signal",
+            Self::Outcome(Crash) => "killed by a signal, or a memory error",
             Self::Outcome(Hang) => "passed its budget",
             Self::Outcome(NotInjected) => "never met; left out of every share",
             Self::Leaked => "put out wrong bytes before it stopped",

@@ -4,8 +4,8 @@ use super::estimate::EstimateWithInterval;
 use super::outcome_counts::{OutcomeCounts, OutcomeOrMark};
 use super::rows::null_as_default;
 use anyhow::Result;
-use results::ResultsFile;
 use results::significance::Proportion;
+use results::{FindingSeverity, ResultsFile};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -47,6 +47,10 @@ pub struct CampaignSummary {
     /// How many of the faults in `not_injected` were applied but changed nothing.
     #[serde(deserialize_with = "null_as_default")]
     pub no_effect: f64,
+    /// The numbers of findings of each severity. They are `None` if the file has findings without one.
+    pub high: Option<f64>,
+    pub medium: Option<f64>,
+    pub low: Option<f64>,
     /// The length of the golden run in instructions, or `None` if the campaign counted none.
     pub instructions: Option<f64>,
     /// How many instructions the faults were spread over, or `None` if the campaign counted none.
@@ -72,6 +76,12 @@ impl CampaignSummary {
     pub fn outcomes(&self) -> OutcomeCounts {
         let &Self { silent, hang, crash, detected, correct, .. } = self;
         OutcomeCounts { silent, hang, crash, detected, correct }
+    }
+
+    /// Returns the number of findings of each severity, the most serious first, unless the file does not rate them.
+    pub fn findings_by_severity(&self) -> impl Iterator<Item = (FindingSeverity, f64)> {
+        let counts = FindingSeverity::ALL.into_iter().zip([self.high, self.medium, self.low]);
+        counts.filter_map(|(severity, count)| Some((severity, count?)))
     }
 
     /// Returns how many injected faults had this outcome or mark.

@@ -197,13 +197,16 @@ fn statistical_sections(run: &RunReport, summary: &CampaignSummary, campaign: &C
 }
 
 pub fn sections(run: &RunReport, campaign: &CampaignRunReport, detail: &CampaignReportContent) -> Markup {
+    // The findings in calls are what a programmer acts on, whereas bit faults are read as statistics.
+    let leads_with_findings = detail.statistics.has_calls;
     html! {
+        @if leads_with_findings { (findings(run, &detail.findings)) }
         @if !campaign.borderlines.is_empty() {
             @let borderlines = table("Borderlines", &tables::borderlines(&campaign.borderlines));
             (section("Borderlines", "Where the program begins to fail as each resource runs short.", borderlines))
         } @else if campaign.summary.injected() > 0.0 {
             (statistical_sections(run, &campaign.summary, detail))
         }
-        (findings(run, &detail.findings))
+        @if !leads_with_findings { (findings(run, &detail.findings)) }
     }
 }

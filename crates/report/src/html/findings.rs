@@ -43,7 +43,7 @@ fn split_carriage_returns(text: &str) -> String {
 }
 
 fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
-    let CampaignFindingDescription { outcome, place, similar_faults } = describe_finding(finding);
+    let CampaignFindingDescription { title, outcome, ending, similar_faults, .. } = describe_finding(finding);
     let example = &finding.example;
     let fact = |label: &str, class: &str, text: &str| {
         html! {
@@ -55,13 +55,13 @@ fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
     html! {
         article.card {
             h3 {
+                code { (title) }
                 span.tag { i class={"swatch " (example.outcome.name())} {} (outcome) }
-                code { (sanitize_line(&example.fault, 300)) }
             }
             dl.facts {
-                @if !place.is_empty() { dt { "in" } dd { (place) } }
+                (fact("fault", "fault", &example.fault))
                 (fact("against golden", "difference", &example.difference))
-                (fact("ending", "ending", &example.ending))
+                (fact("ending", "ending", &ending))
                 (fact(if run.is_machine() { "kernel" } else { "stderr" }, "stderr", &example.stderr))
                 (fact("backtrace", "backtrace", &example.backtrace))
                 @if !similar_faults.is_empty() { dt { "also" } dd { (similar_faults) } }

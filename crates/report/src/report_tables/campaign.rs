@@ -4,7 +4,7 @@ use super::table::{ReportTable, TableCell, format_interval};
 use crate::digest::borderlines::ResourceLimitRun;
 use crate::digest::campaign::CampaignReportContent;
 use crate::digest::code_sites::FunctionOutcomes;
-use crate::digest::findings::CampaignFinding;
+use crate::digest::findings::{CampaignFinding, FindingExampleFault};
 use crate::digest::mechanisms::decade_latency;
 use crate::digest::name_map::OrderedNameMap;
 use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_with_marks};
@@ -14,6 +14,7 @@ use crate::humanize::{escape_control, file_name, format_count, format_percent, s
 use results::InjectionOutcome;
 
 const MAX_GROUPS: usize = 60;
+const MAX_STDERR_LINES: usize = 4;
 const MAX_BORDERLINE_REMARK_CHARS: usize = 110;
 
 /// Returns the outcomes and marks that are the rows of the [`outcomes`] table, each with its meaning.
@@ -124,16 +125,36 @@ pub fn borderlines(runs: &[ResourceLimitRun]) -> ReportTable {
 
 /// The phrases with which every format describes one finding of a campaign.
 pub struct CampaignFindingDescription {
+    /// The finding's severity and the place at which the fault was injected, as in `high: save.c:12, in save`.
+    pub title: String,
     /// The outcome with its marks.
     pub outcome: String,
-    /// The function, source line or instruction at which the fault was injected.
-    pub place: String,
+    /// How the run ended, with what caught it if it crashed.
+    pub ending: String,
+    /// The lines of the program's stderr that say the most.
+    pub stderr: Vec<String>,
     /// How many faults the finding stands for. It is empty if there is only one.
     pub similar_faults: String,
 }
 
+/// Says how many findings a campaign has of each severity, as in `1 high, 0 medium, 2 low`.
+pub fn describe_severities(summary: &CampaignSummary) -> String {
+    let counts =
+        summary.findings_by_severity().map(|(severity, count)| format!("{} {}", format_count(count), severity.name()));
+    counts.collect::<Vec<_>>().join(", ")
+}
+
+/// Picks a few lines of a finding's stderr. A report of a memory error begins with what matters, and any other stderr
+/// ends with it.
+fn stderr_excerpt(example: &FindingExampleFault) -> Vec<String> {
+    let lines: Vec<_> = example.stderr.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect();
+    let is_report = !example.cause.is_empty() && lines.first().is_some_and(|first| first.contains(&example.cause));
+    let skipped = if is_report { 0 } else { lines.len().saturating_sub(MAX_STDERR_LINES) };
+    lines.iter().skip(skipped).take(MAX_STDERR_LINES).map(|line| sanitize_line(line, 300)).collect()
+}
+
 /// Says how many faults a finding stands for, and of what `kinds` they are if that is known.
-pub fn describe_similar_faults(faults: u64, kinds: &str) -> String {
+fn describe_similar_faults(faults: u64, kinds: &str) -> String {
     let count = format!("{} faults here end so", format_count(faults as f64));
     if kinds.is_empty() { count } else { format!("{count}: {}", space_commas(kinds)) }
 }
@@ -142,12 +163,17 @@ pub fn describe_finding(CampaignFinding { example, faults, kinds }: &CampaignFin
     let place = match (&*example.function, &*example.file) {
         ("", "") => format!("{} {}", file_name(&example.object), example.address),
         (function, "") => format!("{function} ({})", file_name(&example.object)),
-        (function, file) => format!("{function} ({file}:{})", example.line),
+        ("", file) => format!("{file}:{}", example.line),
+        (function, file) => format!("{file}:{}, in {function}", example.line),
     };
+    let severity = example.severity.map(|severity| format!("{}: ", severity.name())).unwrap_or_default();
+    let cause = if example.ending.contains(&example.cause) { String::new() } else { format!(" ({})", example.cause) };
     let similar_faults = if *faults > 1 { describe_similar_faults(*faults, kinds) } else { String::new() };
     CampaignFindingDescription {
         outcome: outcome_with_marks(example.outcome, example.leaked, example.damaged),
-        place: sanitize_line(place.trim(), 300),
+        title: severity + &sanitize_line(place.trim(), 300),
+        ending: sanitize_line(&format!("{}{cause}", example.ending), 300),
+        stderr: stderr_excerpt(example),
         similar_faults: sanitize_line(&similar_faults, 300),
     }
 }

@@ -4,25 +4,28 @@ use super::coverage;
 use crate::digest::borderlines::ResourceLimitRun;
 use crate::digest::code_sites::{CodeSiteOutcomes, InjectedCodeSites, function_label, object_label};
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::findings::{CallSiteFindingRow, WorstFault};
+use crate::digest::findings::{CampaignFinding, WorstCampaignFindings, WorstFault};
 use crate::digest::name_map::OrderedNameMap;
-use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark, outcome_with_marks};
+use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark};
 use crate::digest::run::{CampaignRunReport, RunReport};
 use crate::digest::statistics::{
     CampaignStatistics, OutcomeGroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
 };
 use crate::digest::summary::CampaignSummary;
 use crate::humanize::{escape_control, format_count, format_percent};
-use crate::report_tables::campaign::{borderline_rows, describe_similar_faults};
+use crate::report_tables::campaign::{
+    CampaignFindingDescription, borderline_rows, describe_finding, describe_severities,
+};
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
 use results::InjectionOutcome::{self, Correct, Crash, Detected, Hang, NotInjected, Silent};
-use results::ResultsFile;
+use results::{FindingSeverity, ResultsFile};
 
 /// The outcomes of injected faults, in the order in which the terminal lists them.
 const LISTED_OUTCOMES: [InjectionOutcome; 5] = [Correct, Silent, Detected, Crash, Hang];
 const MAX_HOTSPOTS: usize = 5;
 const MAX_FINDINGS: usize = 10;
+const MAX_LOW_FINDINGS: usize = 3;
 const MAX_FRAMES: usize = 6;
 /// The summary mentions the faults that ran from the program's start if they are at least this share of all.
 const NOTABLE_SLOW_SHARE: f64 = 0.05;
@@ -33,13 +36,13 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunRepor
     let mut sections = vec![heading(run, summary)];
     if campaign.borderlines.is_empty() {
         let statistics = CampaignStatistics::read(file)?;
+        sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
         sections.push(outcomes(summary));
         sections.extend(statistics.breakdowns().map(|(column, groups)| outcomes_by_group(column, groups)));
         sections.push(ranking("Crashes, by the check that caught them", read_crash_causes(file)?.into_iter()));
         sections.push(coverage::latency(summary, &statistics));
         sections.push(coverage::by_mechanism(summary, &statistics));
         sections.extend(silent_hotspots(&statistics.sites));
-        sections.push(findings(&CallSiteFindingRow::read_all(file, &statistics)?));
     } else {
         sections.push(borderlines(&campaign.borderlines));
     }
@@ -153,26 +156,34 @@ fn silent_hotspots(sites: &InjectedCodeSites) -> Vec<String> {
     sections
 }
 
-fn finding_paragraph(finding: &CallSiteFindingRow) -> String {
-    let outcome = outcome_with_marks(finding.outcome, false, finding.damaged);
-    let harm: Vec<_> = [&*finding.ending, &*finding.difference].into_iter().filter(|part| !part.is_empty()).collect();
-    let mut lines =
-        vec![format!("  {outcome}: {} (fault {})", finding.fault, finding.id), format!("    {}", harm.join("; "))];
-    if finding.faults > 1 {
-        lines.push(format!("    {}", describe_similar_faults(finding.faults, &finding.kinds)));
+fn finding_paragraph(finding: &CampaignFinding) -> String {
+    let CampaignFindingDescription { title, outcome, ending, stderr, similar_faults } = describe_finding(finding);
+    let example = &finding.example;
+    let harm: Vec<_> = [&*ending, &*example.difference].into_iter().filter(|part| !part.is_empty()).collect();
+    let mut lines = vec![format!("{outcome}: {} (fault {})", example.fault, example.id), harm.join("; ")];
+    lines.extend(stderr.iter().map(|line| format!("stderr: {line}")));
+    if example.severity != Some(FindingSeverity::Low) {
+        lines.extend(stderr.is_empty().then(|| "nothing on stderr".into()));
+        lines.extend(Some(similar_faults).filter(|text| !text.is_empty()));
+        lines.extend(example.backtrace.lines().take(MAX_FRAMES).map(|frame| format!("  at {frame}")));
     }
-    lines.extend(finding.backtrace.lines().take(MAX_FRAMES).map(|frame| format!("      at {frame}")));
-    lines.iter().map(|line| escape_control(line) + "\n").collect()
+    let details: String = lines.iter().map(|line| format!("    {}\n", escape_control(line))).collect();
+    format!("  {title}\n{details}")
 }
 
-fn findings(findings: &[CallSiteFindingRow]) -> String {
-    let count = match findings.len() {
+fn findings(summary: &CampaignSummary, WorstCampaignFindings { shown, total }: &WorstCampaignFindings) -> String {
+    let is_low = |finding: &CampaignFinding| finding.example.severity == Some(FindingSeverity::Low);
+    let serious = shown.iter().take_while(|finding| !is_low(finding)).count();
+    let shown = &shown[..shown.len().min(serious + MAX_LOW_FINDINGS)];
+    let count = match shown.len() {
         0 => return String::new(),
-        all @ ..=MAX_FINDINGS => all.to_string(),
-        all => format!("the first {MAX_FINDINGS} of {all}, which are all in the view `findings`"),
+        all if all == *total => all.to_string(),
+        some => format!("the first {some} of {total}, which are all in the view `findings`"),
     };
-    let paragraphs: String = findings.iter().take(MAX_FINDINGS).map(finding_paragraph).collect();
-    format!("Findings, by call site: {count}\n{paragraphs}")
+    let severities = Some(describe_severities(summary)).filter(|text| !text.is_empty());
+    let severities = severities.map(|text| format!("  {text}\n\n")).unwrap_or_default();
+    let paragraphs: String = shown.iter().map(finding_paragraph).collect();
+    format!("Findings, by call site: {count}\n{severities}{paragraphs}")
 }
 
 fn borderlines(runs: &[ResourceLimitRun]) -> String {

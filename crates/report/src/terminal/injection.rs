@@ -3,7 +3,7 @@
 use crate::digest::outcome_counts::outcome_with_marks;
 use crate::humanize::{escape_control, format_count};
 use crate::text_table::align_columns;
-use results::{InjectionOutcome, ReplayResult};
+use results::{FindingSeverity, InjectionOutcome, ReplayResult};
 use std::fs;
 
 const MAX_DIFFERENCES: usize = 20;
@@ -49,6 +49,8 @@ pub fn describe_injection(ReplayResult { row, instructions_after, spread, differ
     lines.add("backtrace", row.backtrace.iter().flat_map(|text| text.lines()));
     let no_effect = if row.no_effect { ", as it changed nothing" } else { "" };
     lines.add("outcome", [outcome_with_marks(row.outcome, row.leaked, row.damaged) + no_effect]);
+    lines.add("severity", row.severity.map(FindingSeverity::name));
+    lines.add("cause", row.cause.iter().filter(|cause| row.ending.as_ref() != Some(cause)));
     lines.add("reported by", &row.mechanism);
     lines.add("ending", &row.ending);
     if matches!(row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected) {

@@ -6,7 +6,8 @@
 const FAILURE: &str = "iif(outcome IN ('crash', 'hang'), outcome, 'data')";
 
 /// The site of a row. A fault that is not in a call has its function, and a call in an older file has its backtrace.
-const SITE: &str = "coalesce(site, call || ' ' || backtrace, model || ' in ' || coalesce(function, object, 'unknown code'))";
+const SITE: &str =
+    "coalesce(site, call || ' ' || backtrace, model || ' in ' || coalesce(function, object, 'unknown code'))";
 
 /// Whether a row did harm but has no severity, because it is a machine's or was written by an earlier version.
 const IS_UNRATED: &str = "severity ISNULL AND (outcome IN ('silent', 'hang') OR damaged

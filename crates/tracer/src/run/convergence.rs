@@ -95,13 +95,9 @@ impl ExactModeRun {
         let mut bytes = [Vec::new(), Vec::new()];
         // Memory that is read-only now may have been written before, and a fault may have changed code.
         for mapping in mappings.iter().filter(|map| map.readable) {
-            let states = page_maps[0].states(&mapping.range)?.into_iter().zip(page_maps[1].states(&mapping.range)?);
-            let suspects =
-                mapping.range.clone().step_by(PAGE_SIZE as usize).zip(states).filter(|&(page, (ours, theirs))| {
-                    let is_private = ours.is_private() || theirs.is_private();
-                    is_private && (ours.may_be_exclusive() || theirs.may_be_exclusive() || has_touched(page))
-                });
-            let suspects: Vec<_> = suspects.map(|(page, _)| page).collect();
+            let Some(suspects) = pages_that_may_differ(&page_maps, &mapping.range, &has_touched)? else {
+                return Ok(None);
+            };
             for pages in
                 suspects.chunk_by(|low, high| low + PAGE_SIZE == *high).flat_map(|row| row.chunks(PAGES_PER_READ))
             {
@@ -127,6 +123,35 @@ impl ExactModeRun {
         }
         Ok(Some(words))
     }
+}
+
+/// Lists the pages of a range in which two forks may differ, in order. Returns `None` if the range is too large to search.
+fn pages_that_may_differ(
+    page_maps: &[PageMap; 2],
+    range: &Range<u64>,
+    has_touched: impl Fn(u64) -> bool,
+) -> Result<Option<Vec<u64>>> {
+    let [Some(mut parts), Some(other_parts)] = page_maps.each_ref().map(|map| map.populated_parts(range)) else {
+        return Ok(None);
+    };
+    parts.extend(other_parts);
+    parts.sort_by_key(|part| part.start);
+    let mut pages = Vec::new();
+    let mut searched_to = range.start;
+    for part in parts {
+        let part = part.start.max(searched_to)..part.end.max(searched_to);
+        if part.is_empty() {
+            continue;
+        }
+        searched_to = part.end;
+        let states = page_maps[0].states(&part)?.into_iter().zip(page_maps[1].states(&part)?);
+        let suspects = part.step_by(PAGE_SIZE as usize).zip(states).filter(|&(page, (ours, theirs))| {
+            let is_private = ours.is_private() || theirs.is_private();
+            is_private && (ours.may_be_exclusive() || theirs.may_be_exclusive() || has_touched(page))
+        });
+        pages.extend(suspects.map(|(page, _)| page));
+    }
+    Ok(Some(pages))
 }
 
 /// Reduces mappings to their ranges, permissions and file offsets, for comparison. Names are left out, because a file's

@@ -8,6 +8,7 @@ mod values;
 
 pub use options::ProgramCampaignArgs;
 
+use super::baseline::FindingBaselines;
 use super::conclusion::{CliExitStatus, conclude_campaign};
 use super::output::print_json;
 use super::provenance;
@@ -47,6 +48,9 @@ pub struct InjectArgs {
 impl InjectArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         validate_expectations(&self.expect)?;
+        let (baseline, is_shard) = (self.options.baseline_args(), self.shard.is_some());
+        let mut baselines = FindingBaselines::default();
+        baselines.open(&baseline, is_shard)?;
         let backend = match self.remote.on {
             Some(ClusterSchedulerKind::Kubernetes) => self.options.into_image_backend()?,
             Some(ClusterSchedulerKind::Slurm) | None => self.options.into_backend()?,
@@ -67,7 +71,11 @@ impl InjectArgs {
         } else {
             progress::run_with_progress(&job, progress::GOLDEN_RUN_MESSAGE, &provenance::collect_facts(None))?
         };
-        let (status, summary) = conclude_campaign(&file, &self.expect, !self.json)?;
+        let checked = baselines.check(&baseline, &file)?;
+        let (status, summary) = conclude_campaign(&file, &self.expect, &checked, !self.json)?;
+        if status.has_all_results() && !is_shard {
+            baselines.finish()?;
+        }
         if self.json {
             print_json(&summary)?;
         }

@@ -1,5 +1,6 @@
 //! The options of a campaign on a program. They are defined once here, for `inject` and for the `[program]` table.
 
+use super::super::baseline::BaselineArgs;
 use super::values::{
     CliEnumValue, CommaSeparatedArgItem, DurationArg, ErrorMargin, FractionOptionValue, WeightedModel, WholeNumber,
 };
@@ -119,6 +120,12 @@ pub struct ProgramCampaignArgs {
     /// new, and the new if the program claimed success
     #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["check", "ignore"])]
     state: Option<String>,
+    /// A text file of known findings; exit 1 if there is any other high or medium one
+    #[arg(long, value_name = "FILE", help_heading = JUDGING_HEADING)]
+    baseline: Option<PathBuf>,
+    /// Write this campaign's high and medium findings to the file of --baseline
+    #[arg(long, help_heading = JUDGING_HEADING)]
+    update_baseline: bool,
     /// Count a run as a hang after this wall-clock time, such as 30s, instead of after a number of instructions
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
     timeout: Option<DurationArg>,
@@ -155,11 +162,16 @@ fn into_strings(words: Vec<CommaSeparatedArgItem>) -> Vec<String> {
 }
 
 impl ProgramCampaignArgs {
-    /// Makes the paths of `--stdin` and `--faults` relative to a directory other than the working directory.
+    /// Makes the paths of `--stdin`, `--faults` and `--baseline` relative to a directory other than the working directory.
     pub fn resolve_paths_in(&mut self, directory: &Path) {
-        for path in [&mut self.stdin, &mut self.faults].into_iter().flatten() {
+        for path in [&mut self.stdin, &mut self.faults, &mut self.baseline].into_iter().flatten() {
             *path = directory.join(&path);
         }
+    }
+
+    /// Returns the options for a baseline, which decide the verdict and are no part of the campaign's settings.
+    pub fn baseline_args(&self) -> BaselineArgs {
+        BaselineArgs { baseline: self.baseline.clone(), update_baseline: self.update_baseline }
     }
 
     /// Returns the chosen models with their weights, sorted by model.

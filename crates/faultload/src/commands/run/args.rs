@@ -1,5 +1,6 @@
 //! The arguments of `run`, and what the runs of services and of campaigns do with them alike.
 
+use super::super::baseline::BaselineArgs;
 use super::super::{print, print_json};
 use anyhow::{Context, Result};
 use campaign::CampaignShard;
@@ -46,6 +47,8 @@ pub struct RunArgs {
     /// Replace the results file if it exists
     #[arg(long)]
     pub(super) overwrite: bool,
+    #[command(flatten)]
+    pub(super) baseline: BaselineArgs,
     /// Accept faults from outside during the run, through an API whose address and token are written to this file
     #[arg(long, value_name = "FILE")]
     pub(super) control: Option<PathBuf>,

@@ -1,5 +1,6 @@
 //! Runs the variants of a campaign that is kept in an experiment file, into one results file.
 
+use super::super::baseline::{BaselineArgs, FindingBaselines};
 use super::super::conclusion::{CliExitStatus, conclude_campaign};
 use super::super::inject::progress::{GOLDEN_RUN_MESSAGE, run_with_progress};
 use super::super::output::print;
@@ -18,11 +19,13 @@ pub trait ExperimentFileCampaignBackend: CampaignBackend + Clone {
     fn seed_mut(&mut self) -> &mut u64;
 }
 
-/// Runs one campaign for each variant and repetition. `backends` has the settings of each variant.
+/// Runs one campaign for each variant and repetition. `backends` has the settings of each variant, and
+/// `baseline_args` has the baseline of each, or is empty.
 pub fn run<Backend: ExperimentFileCampaignBackend>(
     command: &RunArgs,
     file: &ExperimentFile,
     backends: &[Backend],
+    baseline_args: &[BaselineArgs],
 ) -> Result<CliExitStatus> {
     let runs = command.variant_runs(file);
     ensure!(
@@ -32,6 +35,10 @@ pub fn run<Backend: ExperimentFileCampaignBackend>(
     );
     let overwrites_experiment = command.out.as_deref().is_some_and(|out| file.is_same_file(out));
     ensure!(!overwrites_experiment, "--out: that is the experiment itself; choose another name");
+    let mut baselines = FindingBaselines::default();
+    for options in baseline_args {
+        baselines.open(options, command.shard.is_some())?;
+    }
     let prints_headings = runs.len() > 1 && !command.json;
     let mut out = command.out.clone();
     let mut worst_status = CliExitStatus::Success;
@@ -55,12 +62,16 @@ pub fn run<Backend: ExperimentFileCampaignBackend>(
         let results = run_with_progress(&job, Backend::PREPARING_MESSAGE, &provenance::collect_facts(Some(file)))?;
         // The later runs go to the file that the first one chose.
         out.get_or_insert_with(|| results.path().into());
-        let (status, summary) = conclude_campaign(&results, &run.variant.expect, !command.json)?;
+        let checked = baselines.check(&baseline_args.get(run.variant_index).cloned().unwrap_or_default(), &results)?;
+        let (status, summary) = conclude_campaign(&results, &run.variant.expect, &checked, !command.json)?;
         worst_status = worst_status.max(status);
         summaries.push(summary);
         if status == CliExitStatus::Interrupted {
             break;
         }
+    }
+    if worst_status.has_all_results() && command.shard.is_none() {
+        baselines.finish()?;
     }
     if let Some(path) = out.filter(|_| prints_headings && worst_status != CliExitStatus::Interrupted) {
         print("\n")?;

@@ -15,6 +15,10 @@ impl RunArgs {
     pub fn run(self) -> Result<CliExitStatus> {
         let file = self.source.load()?;
         let first_variant = &file.variants[0];
+        ensure!(
+            first_variant.program().is_some() || (self.baseline.baseline.is_none() && !self.baseline.update_baseline),
+            "--baseline is for a campaign on a program, and this file has no [program] table"
+        );
         if !first_variant.is_campaign() {
             ensure!(
                 self.shard.is_none(),
@@ -25,9 +29,10 @@ impl RunArgs {
         }
         ensure!(self.control.is_none(), "--control is for a service, and this file has a campaign");
         if first_variant.machine().is_some() {
-            campaign::run(&self, &file, &machine::read_backends(&file, self.seed)?)
+            campaign::run(&self, &file, &machine::read_backends(&file, self.seed)?, &[])
         } else {
-            campaign::run(&self, &file, &program::read_backends(&file, self.seed)?)
+            let baselines = program::read_baselines(&file, &self.baseline)?;
+            campaign::run(&self, &file, &program::read_backends(&file, self.seed)?, &baselines)
         }
     }
 }

@@ -42,7 +42,8 @@ pub fn is_repository(directory: &Path) -> bool {
 
 /// Whether a file in a repository's directory is one that git manages. `relative` is its path from that directory.
 pub fn is_managed_file(relative: &Path) -> bool {
-    let is_users_hook = relative.parent() == Some(Path::new("hooks")) && relative.extension() != Some("sample".as_ref());
+    let is_users_hook =
+        relative.parent() == Some(Path::new("hooks")) && relative.extension() != Some("sample".as_ref());
     !is_users_hook && !relative.starts_with("lfs") && !relative.starts_with("annex")
 }
 
@@ -97,10 +98,14 @@ impl GitRepositoryContent {
     fn parse(listing: &str) -> Self {
         let mut content = Self::default();
         let mut lines = listing.lines();
-        for (value, name) in lines.by_ref().take_while(|&line| line != "[index]").filter_map(|line| line.split_once('\t')) {
+        for (value, name) in
+            lines.by_ref().take_while(|&line| line != "[index]").filter_map(|line| line.split_once('\t'))
+        {
             content.add(GitEntryName::Ref(name.into()), value);
         }
-        for (value, path) in lines.by_ref().take_while(|&line| line != "[config]").filter_map(|line| line.split_once('\t')) {
+        for (value, path) in
+            lines.by_ref().take_while(|&line| line != "[config]").filter_map(|line| line.split_once('\t'))
+        {
             content.add(GitEntryName::IndexedFile(path.into()), value);
         }
         for (key, value) in lines.map(|line| line.split_once('=').unwrap_or((line, ""))) {
@@ -172,7 +177,8 @@ mod tests {
 
     #[test]
     fn a_file_can_be_restored_only_if_the_index_has_its_content() {
-        let listing = "[index]\n100644 ce013625030ba8dba906f756967f9e9ca394464a 0\tdocs/a\n[config]\ncore.filemode=true\n";
+        let listing =
+            "[index]\n100644 ce013625030ba8dba906f756967f9e9ca394464a 0\tdocs/a\n[config]\ncore.filemode=true\n";
         let content = GitRepositoryContent::parse(listing);
         assert_eq!(content.entries.len(), 1);
         assert!(content.can_restore(Path::new("docs/a"), b"hello\n"));

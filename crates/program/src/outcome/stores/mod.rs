@@ -50,7 +50,8 @@ pub struct ContentJudgedStores {
 impl ContentJudgedStores {
     /// Lets the command of `--state` stand for all files.
     pub fn from_state_command(state: DataStateCommand, comparator: &OutputComparator) -> Result<Self> {
-        let blind = "The output of --state is the same before and after the golden run, so it cannot show a lost change.";
+        let blind =
+            "The output of --state is the same before and after the golden run, so it cannot show a lost change.";
         let notes = Vec::from_iter((!state.sees_golden_change(comparator)?).then(|| blind.into()));
         Ok(Self { state: Some(state), notes, ..Self::default() })
     }

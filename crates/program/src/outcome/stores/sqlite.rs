@@ -55,8 +55,10 @@ impl SqliteDatabaseContent {
         content.add_rows(&connection, "SELECT * FROM pragma_user_version WHERE user_version != 0")?;
         content.add_rows(&connection, "SELECT * FROM pragma_application_id WHERE application_id != 0")?;
         // A virtual table has no root page, and keeps its data in ordinary tables. The planner's statistics are no data.
-        let sql = "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0 AND name NOT GLOB 'sqlite_stat*'";
-        let tables: Vec<String> = connection.prepare(sql)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        let sql =
+            "SELECT name FROM sqlite_schema WHERE type = 'table' AND rootpage > 0 AND name NOT GLOB 'sqlite_stat*'";
+        let tables: Vec<String> =
+            connection.prepare(sql)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
         for table in tables {
             content.add_rows(&connection, &format!("SELECT * FROM \"{}\" NOT INDEXED", table.replace('"', "\"\"")))?;
         }
@@ -114,7 +116,9 @@ impl SqliteDatabaseContent {
         let has_lost_rows = lacking > 0 && self.rows_lacking_from(old) > 0;
         DataStoreAssessment::new(
             if has_lost_rows { DataStoreCondition::Destroyed } else { DataStoreCondition::Incomplete },
-            format!("has neither its old content nor its new: {lacking} of the new rows missing, and {extra} others there"),
+            format!(
+                "has neither its old content nor its new: {lacking} of the new rows missing, and {extra} others there"
+            ),
         )
     }
 }

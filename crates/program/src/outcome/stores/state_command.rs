@@ -24,7 +24,8 @@ fn run(
     launcher: &ProgramLauncher,
     scratch: &SandboxedRunFiles,
 ) -> Result<ShellCommandOutput> {
-    let command = SandboxedShellCommand { script, arguments: &[], exposed_paths: &[], reads_run_stdout: false, timeout };
+    let command =
+        SandboxedShellCommand { script, arguments: &[], exposed_paths: &[], reads_run_stdout: false, timeout };
     command.run(launcher, scratch)
 }
 
@@ -62,7 +63,9 @@ impl DataStateCommand {
         }
         let again = run(script, timeout, launcher, &golden.copy(true)?)?;
         if let Some(how) = difference(&again, &new, comparator)? {
-            bail!("--state must give the same output for the same files, but the second time it {how}; leave that out, or use --mask");
+            bail!(
+                "--state must give the same output for the same files, but the second time it {how}; leave that out, or use --mask"
+            );
         }
         Ok(Self { script: script.into(), timeout, old, new })
     }
