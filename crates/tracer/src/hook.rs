@@ -32,6 +32,17 @@ pub trait InjectionHook {
         false
     }
 
+    /// Exact mode: whether [`on_trigger`](Self::on_trigger) changes a file that the run need not have open. A forked
+    /// run then gets its own file tree first.
+    fn changes_files_by_path(&self) -> bool {
+        false
+    }
+
+    /// Exact mode: whether [`on_trigger`](Self::on_trigger) may leave a signal pending, which is then delivered.
+    fn may_raise_signals(&self) -> bool {
+        false
+    }
+
     /// Exact mode: called when the run hits a breakpoint. Returns whether the fault had set it, and has handled it.
     fn handle_breakpoint(&mut self, _: &mut Tracee) -> Result<bool> {
         Ok(false)

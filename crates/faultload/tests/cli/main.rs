@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod bit_faults;
+mod call_table;
 mod clock;
 mod columns;
 mod containment;

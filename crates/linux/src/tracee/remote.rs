@@ -113,6 +113,22 @@ impl Tracee {
         stop
     }
 
+    /// Runs `work`, which may single-step the tracee, and then restores the registers. Meanwhile the watchdog is off,
+    /// and asynchronous signals stay pending. A call that the tracee was entering is skipped.
+    pub fn while_undisturbed<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        // If the processor raises a signal that is blocked, the kernel removes the program's handler for it.
+        const SYNCHRONOUS: u64 = 1 << (libc::SIGTRAP - 1) | 1 << (libc::SIGSEGV - 1);
+        self.skip_syscall();
+        let saved = self.registers;
+        let mask = self.swap_signal_mask(!SYNCHRONOUS)?;
+        let watchdog = mem::take(&mut self.watchdog);
+        let result = work(self)?;
+        self.registers = saved;
+        self.watchdog = watchdog;
+        self.swap_signal_mask(mask)?;
+        Ok(result)
+    }
+
     fn swap_signal_mask(&mut self, mask: u64) -> Result<u64> {
         let old = self.signal_mask()?;
         ptrace::set_signal_mask(self.pid, mask)?;

@@ -161,6 +161,12 @@ impl Tracee {
         Ok(ptrace::signal_info(self.pid)?)
     }
 
+    /// Queues a signal for this thread alone, as the kernel does with `SIGPIPE`.
+    pub fn raise(&self, signal: i32) -> io::Result<()> {
+        // SAFETY: tkill takes no pointers. The id cannot have been reused, because this process traces the thread.
+        crate::check_errno(unsafe { libc::syscall(libc::SYS_tkill, self.pid.as_raw(), signal) }).map(drop)
+    }
+
     /// Whether any signal is queued for the thread or its process, blocked or not.
     pub fn has_pending_signal(&self) -> Result<bool> {
         Ok(ptrace::has_queued_signal(self.pid, 0)?

@@ -68,6 +68,7 @@ fn waits_for_another_process(pid: Pid) -> Result<bool> {
         SYS_pause | SYS_rt_sigsuspend | SYS_rt_sigtimedwait | SYS_futex | SYS_splice | SYS_tee => true,
         SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 => true,
         SYS_accept | SYS_accept4 | SYS_connect | SYS_recvfrom | SYS_recvmsg | SYS_sendto | SYS_sendmsg => true,
+        SYS_recvmmsg | SYS_sendmmsg => true,
         SYS_read | SYS_readv | SYS_preadv2 | SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendfile => {
             fs::metadata(format!("/proc/{pid}/fd/{}", arguments.next().unwrap_or(-1))).is_ok_and(|file| !file.is_file())
         }

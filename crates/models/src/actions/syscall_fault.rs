@@ -3,12 +3,14 @@
 use crate::ProgramCampaignSpec;
 use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
-use crate::system_calls::failures::{FailureChoicesForSyscall, SyscallFailureKind, is_resource_exhaustion};
-use crate::system_calls::request::{DecodedSyscall, WriteUndoRecord};
+use crate::system_calls::failures::{SyscallFailureKind, is_resource_exhaustion};
+use crate::system_calls::lost_write::WriteUndoRecord;
+use crate::system_calls::request::DecodedSyscall;
 use crate::system_calls::signatures::{SyscallFamily, SyscallSignature};
 use anyhow::{Context, Result};
-use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee, TraceeStop};
+use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee};
 use serde::{Deserialize, Serialize};
+use std::mem::offset_of;
 use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
@@ -21,6 +23,8 @@ const RESTART_RESULTS: std::ops::RangeInclusive<i64> = -516..=-512;
 const IOVEC_SIZE: u64 = 16;
 /// The offset of `iov_len` in a `struct iovec`.
 const IOVEC_LENGTH_OFFSET: u64 = 8;
+/// The bits of the port in the first word of a `struct sockaddr_in` or a `struct sockaddr_in6`.
+const PORT_BITS: u64 = 0xffff << 16;
 
 /// The change that a fault makes to a system call's arguments, result or timing.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,7 +34,12 @@ pub enum SyscallFaultAction {
     /// The call is made, but reports with this error number that an earlier write has failed. That write is undone.
     #[serde(rename = "Late")] // This is the name stored in results files.
     DeferredWriteError(i32, WriteUndoRecord),
-    /// The call transfers only this many bytes.
+    /// The call is made, and then returns this error number.
+    FailAfterwards(i32),
+    /// A non-blocking `connect` goes to port 0, where nothing can listen. The kernel reports the refusal to `poll`, in
+    /// `SO_ERROR` and to the next transfer.
+    RefusedLater,
+    /// The call transfers only this many bytes or messages.
     Short(u64),
     /// The call returns late.
     Delay(SyscallDelay),
@@ -64,16 +73,25 @@ pub struct PersistentSyscallFault {
     paths: PathGlobs,
 }
 
-/// Returns the result of a call that fails with `errno`. `brk` has no error numbers, and returns the old end of the
-/// heap.
-fn failure_result(tracee: &mut Tracee, number: i64, errno: i32) -> Result<i64> {
-    if number == libc::SYS_brk { tracee.syscall(number, &[0]) } else { Ok(-i64::from(errno)) }
+/// Returns the override that makes the call which a tracee is entering fail with `errno`.
+fn failing_override(tracee: &mut Tracee, request: &DecodedSyscall, errno: i32) -> Result<SyscallOverride> {
+    let number = request.signature.number;
+    // `brk` has no error numbers, and returns the old end of the heap.
+    let result = if number == libc::SYS_brk { tracee.syscall(number, &[0])? } else { -i64::from(errno) };
+    let mut call_override = SyscallOverride::new(tracee).skip_with_result(result);
+    call_override.signal = request.signal_with(errno);
+    Ok(call_override)
 }
 
 impl ProgramSyscallFault {
     pub(crate) fn new(request: &DecodedSyscall, effect: SyscallFaultAction, is_persistent: bool) -> Self {
         let persistent_paths = is_persistent.then(|| request.paths.iter().map(SerializableOsString::new).collect());
         Self { number: request.signature.number, match_key: 0, effect, persistent_paths }
+    }
+
+    /// Returns the numbers of the system calls that can be the faulted one.
+    pub fn call_numbers(&self) -> Result<Vec<i64>> {
+        Ok(self.signature()?.equivalent_numbers())
     }
 
     fn signature(&self) -> Result<SyscallSignature> {
@@ -104,7 +122,14 @@ impl ProgramSyscallFault {
                     // The pointer for the time left may be null, and the call then fails all the same.
                     let _ = tracee.read_words::<2>(time).and_then(|words| tracee.write_words(left, &words));
                 }
-                call_override = call_override.skip_with_result(failure_result(tracee, self.number, errno)?);
+                let request = DecodedSyscall::decode(tracee, self.signature()?);
+                call_override = failing_override(tracee, &request, errno)?;
+            }
+            SyscallFaultAction::FailAfterwards(errno) => call_override.result = Some(-i64::from(errno)),
+            SyscallFaultAction::RefusedLater => {
+                let address = call_override.arguments[1];
+                let [start] = tracee.read_words(address)?;
+                call_override.patch(tracee, address, start & !PORT_BITS)?;
             }
             SyscallFaultAction::DeferredWriteError(errno, ref lost_write) => {
                 lost_write.apply(tracee, call_override.arguments[0] as i32).context("cannot take back a write")?;
@@ -112,7 +137,17 @@ impl ProgramSyscallFault {
             }
             SyscallFaultAction::Short(length) => match position("count") {
                 Some(count) => call_override.arguments[count] = length.min(call_override.arguments[count]),
-                None => truncate_iovec(tracee, &mut call_override, length)?,
+                None if position("message").is_some() => {
+                    let message = call_override.arguments[1];
+                    let count_at = message + offset_of!(libc::msghdr, msg_iovlen) as u64;
+                    let [vector, count] = tracee.read_words(message + offset_of!(libc::msghdr, msg_iov) as u64)?;
+                    let count = truncate_iovec(tracee, &mut call_override, vector, count, length)?;
+                    call_override.patch(tracee, count_at, count)?;
+                }
+                None => {
+                    let [_, vector, count, ..] = call_override.arguments;
+                    call_override.arguments[2] = truncate_iovec(tracee, &mut call_override, vector, count, length)?;
+                }
             },
             SyscallFaultAction::Delay(delay) => call_override.delay = Some(delay),
             SyscallFaultAction::Flip(index, bit) => call_override.arguments[index] ^= 1 << bit,
@@ -151,20 +186,22 @@ impl ProgramSyscallFault {
     }
 }
 
-/// Shortens the buffer list of a vectored call, such as `readv`, to `length` bytes.
-fn truncate_iovec(tracee: &mut Tracee, call_override: &mut SyscallOverride, mut length: u64) -> Result<()> {
-    let [_, vector, count, ..] = call_override.arguments;
+/// Shortens a list of `count` buffers at the address `vector` to `length` bytes. Returns the number of buffers left.
+fn truncate_iovec(
+    tracee: &mut Tracee,
+    call_override: &mut SyscallOverride,
+    vector: u64,
+    count: u64,
+    mut length: u64,
+) -> Result<u64> {
     for index in 0..count {
         let size_at = vector + IOVEC_SIZE * index + IOVEC_LENGTH_OFFSET;
         match length.checked_sub(tracee.read_words::<1>(size_at)?[0]) {
             Some(rest @ 1..) => length = rest,
-            _ => {
-                call_override.arguments[2] = index + 1;
-                return call_override.patch(tracee, size_at, length);
-            }
+            _ => return call_override.patch(tracee, size_at, length).map(|()| index + 1),
         }
     }
-    Ok(())
+    Ok(count)
 }
 
 impl PersistentSyscallFault {
@@ -191,13 +228,8 @@ impl PersistentSyscallFault {
         // Stderr is taken to be a terminal, so that the program can still say what is wrong.
         let is_elsewhere = request.paths == [Path::new("/dev/stderr")] || !request.matches_paths(&self.paths);
         let is_hit = (is_same_file || (is_resource_exhaustion(self.errno) && !is_elsewhere))
-            && FailureChoicesForSyscall::for_request(&request, Default::default())
-                .contains(SyscallFailureKind::Error(self.errno));
-        if !is_hit {
-            return Ok(None);
-        }
-        let result = failure_result(tracee, number, self.errno)?;
-        Ok(Some(SyscallOverride::new(tracee).skip_with_result(result)))
+            && SyscallFailureKind::Error(self.errno).is_possible(&request);
+        is_hit.then(|| failing_override(tracee, &request, self.errno)).transpose()
     }
 }
 
@@ -232,10 +264,8 @@ impl InjectionHook for ExactModeSyscallFaultHook {
             call_override.finish(run.tracee)?;
             run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
         }
-        if let Some(delay) = call_override.delay
-            && run.kernel.delay(delay, run.tracee)?
-        {
-            return Ok(FaultHookNextAction::HandleStop(TraceeStop::SyscallExit));
+        if let Some(delay) = call_override.delay {
+            run.kernel.delay(delay, run.tracee)?;
         }
         let Some(persistent) = &self.persistent else { return Ok(FaultHookNextAction::Done) };
         run.tracee.add_filter(&filter::tracing(&persistent.traced_calls()))?;
@@ -243,6 +273,14 @@ impl InjectionHook for ExactModeSyscallFaultHook {
     }
 
     fn uses_open_files(&self) -> bool {
+        true
+    }
+
+    fn changes_files_by_path(&self) -> bool {
+        matches!(&self.fault.effect, SyscallFaultAction::DeferredWriteError(_, write) if write.has_path())
+    }
+
+    fn may_raise_signals(&self) -> bool {
         true
     }
 

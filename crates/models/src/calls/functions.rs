@@ -1,8 +1,9 @@
 //! The `call` model: a function skips its body and returns a given value or error. By default, the model faults the
 //! functions that allocate memory.
 
+use super::libc_failures::{ALLOCATORS, LibcFailure, StreamParameter};
 use super::sampling::PerSiteCallSampler;
-use crate::actions::function_fault::{FunctionReturnFault, InjectedReturnValue};
+use crate::actions::function_fault::{FunctionReturnFault, InjectedReturnValue, StreamLocation};
 use crate::call_options::{path_globs, persistence_modes};
 use crate::system_calls::failures::SyscallFailureKind;
 use crate::system_calls::signatures::families_named;
@@ -12,7 +13,7 @@ use crate::{
     scope,
 };
 use anyhow::{Context, Result, ensure};
-use libc::{AT_FDCWD, EIO, EMFILE, ENOMEM};
+use libc::AT_FDCWD;
 use linux::tracee::Tracee;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -22,26 +23,6 @@ use tracer::kernel::fd_path;
 use tracer::objects;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
 use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
-
-const ALLOCATORS: [&str; 7] = ["malloc", "calloc", "realloc", "aligned_alloc", "memalign", "posix_memalign", "valloc"];
-
-/// Returns the value and the `errno` with which a function of the C library reports failure, if it is a known one.
-fn known_failure(function: &str) -> Option<(&'static str, Option<i32>)> {
-    Some(match function {
-        "posix_memalign" => ("ENOMEM", None),
-        "reallocarray" | "strdup" | "strndup" => ("NULL", Some(ENOMEM)),
-        name if ALLOCATORS.contains(&name) => ("NULL", Some(ENOMEM)),
-        "mmap" | "asprintf" | "vasprintf" => ("-1", Some(ENOMEM)),
-        "fopen" | "fopen64" | "freopen" | "tmpfile" | "opendir" | "popen" => ("NULL", Some(EMFILE)),
-        "fgets" | "readdir" | "readdir64" | "realpath" | "getcwd" => ("NULL", Some(EIO)),
-        "fread" | "fwrite" => ("0", Some(EIO)),
-        "fclose" | "fflush" | "fputs" | "puts" | "fputc" | "fseek" | "getline" | "getdelim" | "mkstemp" => {
-            ("-1", Some(EIO))
-        }
-        name if !families_named(name).is_empty() => ("-1", Some(EIO)),
-        _ => return None,
-    })
-}
 
 /// Parses a return value: an integer, `NULL`, a Boolean, an error name such as `-ENOMEM`, or a floating-point number.
 fn parse_value(text: &str) -> Option<InjectedReturnValue> {
@@ -83,9 +64,16 @@ struct ObservedFunctionCall {
     /// The number of instructions before the function's entry.
     moment: u64,
     address: u64,
+    error_state: FunctionErrorState,
+    path: Option<String>,
+}
+
+/// Where a function leaves word of a failure, besides its return value.
+#[derive(Clone, Copy)]
+struct FunctionErrorState {
     /// The address of `__errno_location`, if the program has that function.
     errno_function: Option<u64>,
-    path: Option<String>,
+    stream: Option<StreamLocation>,
 }
 
 impl FunctionFaultModel {
@@ -109,7 +97,7 @@ impl FunctionFaultModel {
     fn faults(&self, call: &ObservedFunctionCall) -> Vec<EnumeratedProgramFault> {
         let spec = &self.context.spec;
         let name = &self.names[call.function];
-        let (usual_value, usual_errno) = known_failure(name).unzip();
+        let (usual_value, usual_errno) = LibcFailure::of(name).map(|usual| (usual.value, usual.errno)).unzip();
         let texts = match (&spec.calls.returns[..], usual_value) {
             ([], Some(usual)) => vec![usual],
             // One of these means failure to nearly every function.
@@ -123,7 +111,9 @@ impl FunctionFaultModel {
         };
         let mut faults = Vec::new();
         for (text, value) in texts.into_iter().filter_map(|text| Some((text, parse_value(text)?))) {
-            for errno in errors.iter().map(|errno| errno.zip(call.errno_function)) {
+            // Any count that `fread` or `fwrite` is made to return stands for a transfer that an error cut short.
+            let is_failure = usual_value.is_some_and(|usual| usual == "0" || parse_value(usual) == Some(value));
+            for errno in errors.iter().map(|errno| errno.zip(call.error_state.errno_function)) {
                 for &is_persistent in persistence_modes(spec) {
                     let error = errno
                         .map(|(errno, _)| format!(" with {}", SyscallFailureKind::Error(errno)))
@@ -142,6 +132,7 @@ impl FunctionFaultModel {
                         address: call.address,
                         value,
                         errno,
+                        stream: call.error_state.stream.filter(|_| is_failure),
                         lasts: is_persistent,
                     });
                     faults.push(EnumeratedProgramFault {
@@ -154,12 +145,28 @@ impl FunctionFaultModel {
         faults
     }
 
-    fn find_errno_function(&self, tracee: &Tracee) -> Result<Option<u64>> {
+    /// Looks up where the function with this index in `names` reports its failures.
+    fn find_error_state(&self, tracee: &Tracee, function: Option<usize>) -> Result<FunctionErrorState> {
         let loaded = self.context.objects.all_loaded(&linux::maps::read(tracee.pid())?);
-        Ok(loaded.iter().find_map(|(elf, shift)| {
-            let symbol = elf.symbols.iter().find(|symbol| symbol.raw_name == "__errno_location")?;
-            Some(symbol.range.start.wrapping_add(*shift))
-        }))
+        // The executable comes first. If it has a copy of a library's variable, the library uses that copy too.
+        let address_of = |name: &str| {
+            loaded.iter().find_map(|(elf, shift)| {
+                let symbol = elf.symbols.iter().find(|symbol| symbol.raw_name == name)?;
+                Some(symbol.range.start.wrapping_add(*shift))
+            })
+        };
+        // A program may have a function of its own with such a name, whose argument is then no stream.
+        let stream = function.and_then(|function| LibcFailure::of(&self.names[function])?.stream);
+        let is_in_libc = loaded.iter().any(|(elf, shift)| {
+            let address = tracee.registers.rip.wrapping_sub(*shift);
+            elf.segments.iter().any(|segment| segment.range.contains(&address))
+                && elf.symbols.iter().any(|symbol| ["__uflow", "__overflow", "__towrite"].contains(&&*symbol.raw_name))
+        });
+        let stream = stream.filter(|_| is_in_libc).and_then(|stream| match stream {
+            StreamParameter::Argument(index) => Some(StreamLocation::Argument(index)),
+            StreamParameter::Variable(name) => address_of(name).map(StreamLocation::Variable),
+        });
+        Ok(FunctionErrorState { errno_function: address_of("__errno_location"), stream })
     }
 }
 
@@ -216,12 +223,14 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 && let Some(frame) = frames.first()
             {
                 let function = self.names.iter().position(|name| objects.is_function_entry(frame, name));
-                let errno_function = self.find_errno_function(&run.tracee)?;
+                let error_state = self.find_error_state(&run.tracee, function)?;
                 ensure!(
-                    errno_function.is_some() || self.errors.is_empty() || spec.has_model(FaultModelName::Syscall),
+                    error_state.errno_function.is_some()
+                        || self.errors.is_empty()
+                        || spec.has_model(FaultModelName::Syscall),
                     "--errors: the program has no errno that can be found; give only --returns"
                 );
-                functions_by_address.insert(address, function.map(|function| (function, errno_function)));
+                functions_by_address.insert(address, function.map(|function| (function, error_state)));
             }
             let is_loader_call = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
             let file =
@@ -229,13 +238,13 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             let matches_paths = paths.is_empty() || file.is_some();
             if !is_loader_call
                 && matches_paths
-                && let Some(&Some((function, errno_function))) = functions_by_address.get(&address)
+                && let Some(&Some((function, error_state))) = functions_by_address.get(&address)
                 && let Some(site) = sampler.site_key(&frames, function)
             {
                 let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(
                     site,
-                    ObservedFunctionCall { function, moment: run.instructions(), address, errno_function, path },
+                    ObservedFunctionCall { function, moment: run.instructions(), address, error_state, path },
                 );
             }
         }

@@ -1,16 +1,18 @@
 //! Models of faults in calls: system calls that fail or get bad parameters, and functions that return an error.
 
 mod functions;
+mod libc_failures;
 mod live_failures;
 mod param;
 mod profile;
 mod sampling;
 mod syscall;
+mod unsynced_writes;
 
 pub use crate::actions::function_fault::FunctionReturnFault;
 pub use crate::actions::syscall_fault::{PersistentSyscallFault, ProgramSyscallFault};
 pub use functions::FunctionFaultModel;
-pub use live_failures::LiveSyscallFaultFilter;
+pub use live_failures::{LiveSyscallFailure, LiveSyscallFaultFilter};
 pub use param::SyscallParameterModel;
 pub use profile::{ObservedSyscall, SyscallFaultModel, SyscallRecorder, SyscallWithMatchKey};
 pub use syscall::SyscallFailureModel;

@@ -1,10 +1,11 @@
 //! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
 use super::sampling::PerSiteCallSampler;
+use super::unsynced_writes::{UnsyncedDataChange, UnsyncedWrite, UnsyncedWriteTracker};
 use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
 use crate::system_calls::failures::TraceeSignalHandlerFlags;
-use crate::system_calls::request::{DecodedSyscall, FileId, WriteUndoRecord};
+use crate::system_calls::request::{DecodedSyscall, ERROR_RESULTS};
 use crate::system_calls::signatures;
 use crate::system_calls::signatures::{SyscallFamily, SyscallSignature};
 use crate::{
@@ -23,8 +24,6 @@ use tracer::kernel::SyscallOverride;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
 use translator::{Translator, TranslatorStopCondition};
 
-/// The results with which a system call reports an error.
-const ERROR_RESULTS: std::ops::Range<i64> = -4095..0;
 const SYSCALL_INSTRUCTION_SIZE: u64 = 2;
 
 /// A system call that succeeded in the golden run, and so can be faulted.
@@ -32,9 +31,8 @@ pub struct ObservedSyscall {
     pub request: DecodedSyscall,
     pub result: i64,
     pub handlers: TraceeSignalHandlerFlags,
-    /// For a call that syncs or closes a file, the undo record of the latest buffered write since the file was last
-    /// flushed.
-    pub unflushed: Option<WriteUndoRecord>,
+    /// For a call that syncs or closes a file, the write whose failure it could report.
+    pub unflushed: Option<UnsyncedWrite>,
     /// The call's files, as the results name them.
     pub display_paths: Option<String>,
     moment: u64,
@@ -68,8 +66,7 @@ struct SyscallRecorderProcessState {
 struct PendingSyscallProfileUpdate {
     /// The key of the call site and the call itself, if the options select the call for faults.
     candidate: Option<(u64, ObservedSyscall)>,
-    /// The file that the call writes to or flushes, with the write that is left unflushed afterwards, if any.
-    file: Option<(FileId, Option<WriteUndoRecord>)>,
+    change: Option<UnsyncedDataChange>,
 }
 
 /// A recorder of a run's system calls, which keeps a sample of the successful ones for each call site.
@@ -78,8 +75,7 @@ pub struct SyscallRecorder {
     families: Vec<SyscallFamily>,
     paths: PathGlobs,
     images: FxHashMap<u64, SyscallRecorderProcessState>,
-    /// The latest buffered write to each file that has not been flushed since.
-    unflushed: FxHashMap<FileId, WriteUndoRecord>,
+    unsynced: UnsyncedWriteTracker,
     pending: FxHashMap<Pid, PendingSyscallProfileUpdate>,
     /// The number of calls so far with each match key.
     counts: FxHashMap<u64, u64>,
@@ -99,7 +95,7 @@ impl SyscallRecorder {
             families,
             paths: path_globs(&context.spec)?,
             images: FxHashMap::default(),
-            unflushed: FxHashMap::default(),
+            unsynced: UnsyncedWriteTracker::default(),
             pending: FxHashMap::default(),
             counts: FxHashMap::default(),
             sampler: PerSiteCallSampler::new(context),
@@ -111,15 +107,14 @@ impl SyscallRecorder {
         self.families.contains(&SyscallFamily::Close) || self.families.contains(&SyscallFamily::Sync)
     }
 
-    fn traces_family(&self, family: SyscallFamily) -> bool {
-        self.families.contains(&family)
-            || (self.tracks_writes()
-                && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync))
+    fn traces(&self, call: &SyscallSignature) -> bool {
+        self.families.contains(&call.family)
+            || (self.tracks_writes() && UnsyncedWriteTracker::follows(call.family, call.number))
     }
 
     /// Returns the numbers of the system calls at which the profile needs the program to stop.
     pub fn traced_calls(&self) -> Vec<i64> {
-        let needed = signatures::all().filter(|call| self.traces_family(call.family));
+        let needed = signatures::all().filter(|call| self.traces(call));
         needed.map(|call| call.number).chain([libc::SYS_rt_sigaction]).collect()
     }
 
@@ -155,14 +150,14 @@ impl SyscallRecorder {
         caller: CallingThread,
         number: i64,
     ) -> Result<Option<SyscallWithMatchKey>> {
-        let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces_family(call.family))
-        else {
+        let Some(signature) = SyscallSignature::from_number(number).filter(|call| self.traces(call)) else {
             return Ok(None);
         };
         let with_loader = self.context.spec.calls.loader;
         if !with_loader && self.image(caller).backtracer.locate(tracee, tracee.registers.rip)?.is_in_loader() {
             return Ok(None);
         }
+        let number = signature.equivalent_numbers()[0];
         let request = DecodedSyscall::decode(tracee, signature);
         let names = request.paths.iter().map(PathBuf::as_path).chain([caller.program]);
         let match_key =
@@ -190,23 +185,16 @@ impl SyscallRecorder {
             return Ok(false);
         };
         let family = request.family();
-        let mut file = None;
-        let mut unflushed = None;
-        if self.tracks_writes()
-            && matches!(family, SyscallFamily::Write | SyscallFamily::Close | SyscallFamily::Sync)
-            && (family == SyscallFamily::Sync || request.flags & libc::O_ACCMODE != libc::O_RDONLY)
-            && let Some(identity) = request.file_id(tracee)
-        {
-            let is_buffered = family == SyscallFamily::Write && request.flags & (libc::O_DSYNC | libc::O_DIRECT) == 0;
-            file = Some((identity, is_buffered.then(|| request.write_undo(tracee)).flatten()));
-            unflushed = self.unflushed.get(&identity).filter(|_| family != SyscallFamily::Write).cloned();
+        let (mut unflushed, mut change) = (None, None);
+        if self.tracks_writes() && UnsyncedWriteTracker::follows(family, number) {
+            unflushed = self.unsynced.reportable_write(&request, tracee, &self.context);
+            change = UnsyncedWriteTracker::change_by(&request, tracee, &self.context);
         }
         let mut candidate = None;
         if self.families.contains(&family) && request.matches_paths(&self.paths) {
             let image = self.image(caller);
             let frames = image.backtracer.backtrace(tracee)?;
-            let handlers =
-                TraceeSignalHandlerFlags { any: image.signals.any != 0, interrupting: image.signals.interrupting != 0 };
+            let handlers = image.signals.able_to_interrupt(&request, tracee)?;
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
             let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
             if let Some(site) = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some())) {
@@ -216,26 +204,17 @@ impl SyscallRecorder {
                 candidate = Some((site, observed));
             }
         }
-        self.pending.insert(tracee.pid(), PendingSyscallProfileUpdate { candidate, file });
+        self.pending.insert(tracee.pid(), PendingSyscallProfileUpdate { candidate, change });
         Ok(true)
     }
 
     /// Records the result of a thread's call. A call that failed by itself is not faulted.
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
-        let Some(PendingSyscallProfileUpdate { candidate, file }) = self.pending.remove(&thread) else { return };
-        if ERROR_RESULTS.contains(&result) {
-            return;
+        let Some(PendingSyscallProfileUpdate { candidate, change }) = self.pending.remove(&thread) else { return };
+        if let Some(change) = change.filter(|_| !ERROR_RESULTS.contains(&result)) {
+            self.unsynced.apply(change, result);
         }
-        match file {
-            Some((identity, Some(undo))) if result > 0 => {
-                self.unflushed.insert(identity, undo);
-            }
-            Some((identity, None)) => {
-                self.unflushed.remove(&identity);
-            }
-            _ => {}
-        }
-        if let Some((site, observed)) = candidate {
+        if let Some((site, observed)) = candidate.filter(|(_, observed)| observed.request.is_success(result)) {
             self.sampler.add(site, ObservedSyscall { result, ..observed });
         }
     }
@@ -288,14 +267,30 @@ impl SyscallRecorder {
     }
 }
 
+impl HandledSignals {
+    /// Returns the kinds of handlers that could run during a call. A signal that the thread blocks cannot interrupt it.
+    fn able_to_interrupt(self, request: &DecodedSyscall, tracee: &Tracee) -> Result<TraceeSignalHandlerFlags> {
+        let has_own_mask = request.family() == SyscallFamily::Poll
+            && match request.signature.number {
+                libc::SYS_select => false,
+                // This call's last argument points to the address and the size of its mask.
+                libc::SYS_pselect6 => tracee.read_words(request.arguments[5]).is_ok_and(|[mask]| mask != 0),
+                _ => request.argument("set").is_some_and(|mask| mask != 0),
+            };
+        let blocked = if self.any == 0 || has_own_mask { 0 } else { tracee.signal_mask()? };
+        Ok(TraceeSignalHandlerFlags { any: self.any & !blocked != 0, interrupting: self.interrupting & !blocked != 0 })
+    }
+}
+
 impl SyscallRecorderProcessState {
     fn record_sigaction(&mut self, tracee: &Tracee) {
         let [signal, action, ..] = tracee.registers.syscall_arguments();
         // These signals do not arrive while a call blocks. The last two are internal to the C library.
-        let is_synchronous = matches!(
-            signal as i32,
-            libc::SIGILL | libc::SIGTRAP | libc::SIGABRT | libc::SIGBUS | libc::SIGFPE | libc::SIGSEGV | 32 | 33
-        );
+        let is_synchronous = {
+            use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGXFSZ};
+            [SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, SIGPIPE, SIGXFSZ, 32, 33]
+                .contains(&(signal as i32))
+        };
         if let Ok([handler, flags]) = tracee.read_words(action)
             && (1..=64).contains(&signal)
             && !is_synchronous

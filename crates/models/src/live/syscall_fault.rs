@@ -1,7 +1,7 @@
 //! The `syscall` fault of service experiments: system calls fail in processes that are already running.
 
 use super::POLL_INTERVAL;
-use crate::calls::LiveSyscallFaultFilter;
+use crate::calls::{LiveSyscallFailure, LiveSyscallFaultFilter};
 use crate::{CallFaultOptions, CliOptionError, ProgramCampaignSpec, SeededRng};
 use anyhow::{Context, Result};
 use linux::process::{self, Pid};
@@ -99,12 +99,16 @@ impl<T: TraceeSet> TraceeStopHandler for LiveSyscallFaultHandler<'_, T> {
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<()>> {
         let tracee = self.processes.tracee_mut(thread)?;
         if matches!(stop, TraceeStop::SyscallEntry { .. })
-            && let Some((errno, description)) = self.failures.error_for(tracee, &mut self.rng)
+            && let Some(LiveSyscallFailure { errno, signal, description }) =
+                self.failures.error_for(tracee, &mut self.rng)
             && self.rng.chance(self.share)
         {
             tracee.answer_syscall(-i64::from(errno));
             // The call counts only once the kernel has taken the change.
             tracee.flush_registers()?;
+            if let Some(signal) = signal {
+                tracee.raise(signal)?;
+            }
             self.failed_count += 1;
             self.first_failure.get_or_insert(description);
         }

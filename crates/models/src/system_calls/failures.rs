@@ -1,5 +1,6 @@
 //! The ways in which the kernel can really fail each system call, given the kind of file that the call operates on.
 
+use super::documented_errors::is_documented;
 use super::request::{DecodedSyscall, IoBackingKind};
 use super::signatures::SyscallFamily;
 use crate::{CliOptionError, ProgramCampaignSpec};
@@ -15,15 +16,13 @@ pub enum SyscallFailureKind {
     Delay,
 }
 
-/// The failures that the kernel could give one particular system call.
+/// The failures that a system call gets unless `--errors` is given. The kernel can give each of them to that very call,
+/// without another process or another file having to be different.
 #[derive(Default)]
-pub struct FailureChoicesForSyscall {
-    /// The failures that are injected unless `--errors` is given.
-    pub by_default: Vec<SyscallFailureKind>,
-    /// The failures that are injected only if `--errors` names them, because they presume another environment than the
-    /// golden run's, such as a missing file.
-    pub opt_in: Vec<SyscallFailureKind>,
-}
+pub struct DefaultSyscallFailures(pub Vec<SyscallFailureKind>);
+
+/// The other names that some error numbers have.
+const ERROR_ALIASES: [(&str, i32); 3] = [("EWOULDBLOCK", EAGAIN), ("ENOTSUP", EOPNOTSUPP), ("EDEADLOCK", EDEADLK)];
 
 impl fmt::Display for SyscallFailureKind {
     fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
@@ -40,13 +39,26 @@ impl SyscallFailureKind {
     pub fn from_spec(spec: &ProgramCampaignSpec) -> Result<Vec<Self>, CliOptionError> {
         let known = || (1..=EHWPOISON).map(Self::Error).chain([Self::Short, Self::Delay]);
         let find = |name: &String| {
-            known().find(|failure| failure.to_string().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let alias = ERROR_ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name));
+            let named = known().find(|failure| failure.to_string().eq_ignore_ascii_case(name));
+            named.or(alias.map(|&(_, errno)| Self::Error(errno))).ok_or_else(|| {
                 let advice = input::did_you_mean(&name.to_uppercase(), known().map(|failure| failure.to_string()));
                 let advice = advice.unwrap_or("give an error such as ENOSPC, or short or delay".into());
                 CliOptionError::new("--errors", format!("there is no failure {name}; {advice}"))
             })
         };
         spec.calls.errors.iter().map(find).collect()
+    }
+
+    /// Whether a call can have this failure in some environment, so that it is injected if `--errors` names it.
+    pub fn is_possible(self, request: &DecodedSyscall) -> bool {
+        let is_transfer = matches!(request.family(), SyscallFamily::Read | SyscallFamily::Write);
+        let is_documented = match self {
+            Self::Error(errno) => is_documented(request, errno),
+            Self::Short if is_transfer => can_be_short(request),
+            Self::Short | Self::Delay => false,
+        };
+        is_documented || DefaultSyscallFailures::for_request(request, TraceeSignalHandlerFlags::ALL).0.contains(&self)
     }
 
     /// Whether this failure can be permanent for a family of calls, so that the later calls fail too.
@@ -63,113 +75,141 @@ pub fn is_resource_exhaustion(errno: i32) -> bool {
     matches!(errno, ENOSPC | EDQUOT | EROFS | EMFILE | ENFILE | ENOMEM)
 }
 
-impl FailureChoicesForSyscall {
-    fn add_errors(&mut self, is_default: bool, errors: &[i32]) {
-        self.add(is_default, &errors.iter().map(|&errno| SyscallFailureKind::Error(errno)).collect::<Vec<_>>());
+/// Whether a read or a write can transfer less than it would otherwise.
+fn can_be_short(request: &DecodedSyscall) -> bool {
+    match request.medium {
+        IoBackingKind::Other => false,
+        // A message is transferred whole or not at all.
+        IoBackingKind::Datagram => request.signature.counts_messages(),
+        // Direct I/O transfers whole blocks, and a pipe with this flag whole packets.
+        _ => request.flags & O_DIRECT == 0,
+    }
+}
+
+impl DefaultSyscallFailures {
+    fn add_errors(&mut self, errors: &[i32]) {
+        self.0.extend(errors.iter().map(|&errno| SyscallFailureKind::Error(errno)));
     }
 
-    fn add(&mut self, is_default: bool, failures: &[SyscallFailureKind]) {
-        let list = if is_default { &mut self.by_default } else { &mut self.opt_in };
-        list.extend(failures);
+    fn add_if(&mut self, condition: bool, failure: SyscallFailureKind) {
+        self.0.extend(condition.then_some(failure));
     }
 
-    pub fn contains(&self, failure: SyscallFailureKind) -> bool {
-        self.by_default.contains(&failure) || self.opt_in.contains(&failure)
-    }
-
-    /// Lists the failures that a call can have. `handlers` decides whether a signal could interrupt it.
+    /// Lists the default failures of a call. `handlers` decides whether a signal could interrupt it.
     pub fn for_request(request: &DecodedSyscall, handlers: TraceeSignalHandlerFlags) -> Self {
-        let mut possible = Self::default();
+        use SyscallFailureKind::{Delay, Error, Short};
+        let mut failures = Self::default();
+        let number = request.signature.number;
         match request.family() {
-            SyscallFamily::Read | SyscallFamily::Write => possible.add_transfer_failures(request, handlers),
-            SyscallFamily::Open => possible.add_open_failures(request),
-            SyscallFamily::Pipe | SyscallFamily::Socket | SyscallFamily::Descriptor => {
-                possible.add_errors(true, &[EMFILE, ENFILE])
+            SyscallFamily::Read | SyscallFamily::Write => failures.add_transfer_failures(request, handlers),
+            SyscallFamily::Open => failures.add_open_failures(request),
+            SyscallFamily::Pipe | SyscallFamily::Socket | SyscallFamily::Descriptor | SyscallFamily::Accept => {
+                failures.add_errors(&[EMFILE, ENFILE])
             }
-            SyscallFamily::Dup if request.signature.number == SYS_dup => possible.add_errors(true, &[EMFILE]),
-            SyscallFamily::Control if request.signature.number == SYS_fcntl => match request.arguments[1] as i32 {
-                F_DUPFD | F_DUPFD_CLOEXEC => possible.add_errors(true, &[EMFILE]),
-                F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => possible.add_errors(true, &[ENOLCK]),
+            SyscallFamily::Dup if number == SYS_dup => failures.add_errors(&[EMFILE]),
+            SyscallFamily::Control if number == SYS_fcntl => match request.arguments[1] as i32 {
+                F_DUPFD | F_DUPFD_CLOEXEC => failures.add_errors(&[EMFILE]),
+                F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => failures.add_errors(&[ENOLCK]),
                 _ => {}
             },
-            SyscallFamily::Lock if request.arguments[1] as i32 & LOCK_UN == 0 => possible.add_errors(true, &[ENOLCK]),
-            SyscallFamily::Connect if request.medium == IoBackingKind::Tcp => {
-                possible.add_errors(true, &[ECONNREFUSED, ETIMEDOUT]);
-                possible.add(true, &[SyscallFailureKind::Delay]);
-            }
-            SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => possible.add_errors(true, &[EADDRINUSE]),
-            SyscallFamily::Accept => possible.add_errors(true, &[EMFILE, ENFILE]),
-            // Any signal handler interrupts these calls, and so does stopping and continuing the process.
-            SyscallFamily::Poll | SyscallFamily::Sleep => possible.add_errors(handlers.any, &[EINTR]),
+            SyscallFamily::Lock if request.arguments[1] as i32 & LOCK_UN == 0 => failures.add_errors(&[ENOLCK]),
+            SyscallFamily::Connect => match request.medium {
+                IoBackingKind::Tcp if request.blocks() => {
+                    failures.0.extend([Error(ECONNREFUSED), Error(ETIMEDOUT), Delay])
+                }
+                // The call returns before the peer has answered, so it can neither time out nor be slow.
+                IoBackingKind::Tcp => failures.add_errors(&[ECONNREFUSED, ENETUNREACH]),
+                IoBackingKind::UnixStream => failures.add_errors(&[ECONNREFUSED]),
+                _ => {}
+            },
+            SyscallFamily::Bind if request.medium == IoBackingKind::Tcp => failures.add_errors(&[EADDRINUSE]),
+            // Any signal handler interrupts these calls, even one that was installed with `SA_RESTART`.
+            SyscallFamily::Poll | SyscallFamily::Sleep => failures.add_if(handlers.any, Error(EINTR)),
             SyscallFamily::Wait if request.argument("flags").is_some_and(|flags| flags as i32 & WNOHANG == 0) => {
-                possible.add_errors(handlers.interrupting, &[EINTR])
+                failures.add_if(handlers.interrupting, Error(EINTR))
             }
-            SyscallFamily::Map if request.arguments[0] != 0 || request.signature.number != SYS_brk => {
-                possible.add_errors(true, &[ENOMEM])
+            SyscallFamily::Map => {
+                let only_asks = number == SYS_brk && request.arguments[0] == 0;
+                let does_not_grow = number == SYS_mremap && request.arguments[2] <= request.arguments[1];
+                failures.add_if(!only_asks && !does_not_grow, Error(ENOMEM))
             }
-            SyscallFamily::Spawn => possible.add_errors(true, &[EAGAIN, ENOMEM]),
-            SyscallFamily::Exec => possible.add_errors(true, &[EIO, ENOMEM, EACCES]),
+            SyscallFamily::Spawn => failures.add_errors(&[EAGAIN, ENOMEM]),
+            SyscallFamily::Exec => failures.add_errors(&[EIO, ENOMEM, EACCES]),
             // Requests of up to 256 bytes are always met in full.
-            SyscallFamily::Random if request.arguments[1] > 256 => {
-                possible.add(handlers.any, &[SyscallFailureKind::Short])
+            SyscallFamily::Random if request.arguments[1] > 256 => failures.add_if(handlers.any, Short),
+            _ if request.medium == IoBackingKind::Disk => failures.add_disk_failures(request),
+            _ if request.medium == IoBackingKind::SharedMemory && number == SYS_fallocate => {
+                failures.add_errors(&[ENOSPC])
             }
-            family if request.medium == IoBackingKind::Disk => possible.add_disk_failures(family, request),
             _ => {}
         }
-        possible
+        failures
     }
 
     fn add_transfer_failures(&mut self, request: &DecodedSyscall, handlers: TraceeSignalHandlerFlags) {
         let writes = request.family() == SyscallFamily::Write;
-        let blocks = request.flags & O_NONBLOCK == 0;
-        match request.medium {
+        // A transfer of nothing returns before it reaches the disk.
+        if request.medium.is_file() && request.argument("count") == Some(0) {
+            return;
+        }
+        let is_short_by_itself = match request.medium {
             IoBackingKind::Other => return,
             IoBackingKind::Disk => {
-                if writes {
-                    self.add_errors(true, &[ENOSPC, EDQUOT, EIO]);
-                    self.add_errors(false, &[EFBIG]);
-                } else {
-                    self.add_errors(true, &[EIO]);
-                }
-                if request.flags & O_DIRECT == 0 {
-                    self.add(true, &[SyscallFailureKind::Short]);
-                }
+                self.add_errors(if writes { &[ENOSPC, EDQUOT, EIO] } else { &[EIO] });
+                true
             }
-            // A program that polls for readiness rightly takes these failures to mean that no more can be transferred
-            // yet.
-            IoBackingKind::Pipe | IoBackingKind::Tcp if !blocks => {
-                self.add(false, &[SyscallFailureKind::Short, SyscallFailureKind::Error(EAGAIN)])
+            IoBackingKind::SharedMemory => {
+                self.add_errors(if writes { &[ENOSPC] } else { &[] });
+                writes
             }
-            IoBackingKind::Pipe | IoBackingKind::Tcp => self.add(true, &[SyscallFailureKind::Short]),
-        }
+            // A batch of messages ends at the first one that cannot be sent.
+            IoBackingKind::Datagram => {
+                self.add_errors(if writes { &[ENOBUFS] } else { &[] });
+                writes
+            }
+            // A program that polls for readiness rightly takes a short transfer to mean that no more is possible yet.
+            _ if !request.blocks() => false,
+            // A blocking write, and a read with `MSG_WAITALL`, go on until they are done, interrupted or out of time.
+            _ if writes || request.has_message_flag(MSG_WAITALL) || request.signature.counts_messages() => {
+                handlers.any || request.has_timeout
+            }
+            _ => true,
+        };
+        self.add_if(is_short_by_itself && can_be_short(request), SyscallFailureKind::Short);
         if request.medium == IoBackingKind::Tcp {
-            self.add_errors(true, &[ECONNRESET, ETIMEDOUT]);
+            self.add_errors(&[ECONNRESET, ETIMEDOUT]);
         }
-        if blocks || request.medium == IoBackingKind::Disk {
-            // Disk I/O can block interruptibly too, on FUSE and network file systems.
-            self.add_errors(handlers.interrupting, &[EINTR]);
-            self.add(true, &[SyscallFailureKind::Delay]);
-        }
+        // Disk I/O can block interruptibly too, on FUSE and network file systems.
+        let waits = match request.medium {
+            IoBackingKind::Disk => !request.has_transfer_flag(RWF_NOWAIT),
+            IoBackingKind::SharedMemory => false,
+            _ => request.blocks(),
+        };
+        // A call with a time limit is not restarted after any handler.
+        let is_interruptible = handlers.interrupting || (handlers.any && request.has_timeout);
+        self.add_if(waits && is_interruptible, SyscallFailureKind::Error(EINTR));
+        self.add_if(waits, SyscallFailureKind::Delay);
     }
 
     fn add_open_failures(&mut self, request: &DecodedSyscall) {
-        self.add_errors(true, &[EMFILE, ENFILE, ENOMEM]);
+        self.add_errors(&[EMFILE, ENFILE, ENOMEM]);
+        if request.medium == IoBackingKind::SharedMemory && request.creates_file() {
+            self.add_errors(&[ENOSPC]);
+        }
         if request.medium == IoBackingKind::Disk {
-            self.add_errors(true, &[EIO, EACCES]);
-            if request.flags & O_CREAT != 0 {
-                self.add_errors(true, &[ENOSPC, EDQUOT]);
+            self.add_errors(&[EIO, EACCES]);
+            if request.creates_file() {
+                self.add_errors(&[ENOSPC, EDQUOT]);
             }
-            if request.flags & O_ACCMODE != O_RDONLY {
-                self.add_errors(true, &[EROFS]);
-            }
-            self.add_errors(false, &[ENOENT, EPERM, EINTR]);
-            self.add(true, &[SyscallFailureKind::Delay]);
+            self.add_if(request.flags & O_ACCMODE != O_RDONLY, SyscallFailureKind::Error(EROFS));
+            self.0.push(SyscallFailureKind::Delay);
         }
     }
 
-    fn add_disk_failures(&mut self, family: SyscallFamily, request: &DecodedSyscall) {
-        let errors: &[i32] = match family {
-            // Of these, a sync with nothing to write back can give only `EIO`.
+    fn add_disk_failures(&mut self, request: &DecodedSyscall) {
+        let errors: &[i32] = match request.family() {
+            SyscallFamily::Sync if !request.waits_for_write_back() => return,
+            // With nothing to write back, `close` gets none of these, and a sync only `EIO`.
             SyscallFamily::Close | SyscallFamily::Sync => &[EIO, ENOSPC, EDQUOT],
             SyscallFamily::Stat
             | SyscallFamily::Access
@@ -182,17 +222,9 @@ impl FailureChoicesForSyscall {
             SyscallFamily::Chmod | SyscallFamily::Chown | SyscallFamily::Times => &[EIO, EPERM, EROFS],
             _ => return,
         };
-        self.add_errors(true, errors);
-        if family == SyscallFamily::Sync {
-            self.add(true, &[SyscallFailureKind::Delay]);
-        }
-        if request.by_path {
-            self.add_errors(true, &[EACCES]);
-            self.add_errors(false, &[ENOENT, ENOMEM]);
-            if matches!(family, SyscallFamily::Rename | SyscallFamily::Link) {
-                self.add_errors(false, &[EXDEV]);
-            }
-        }
+        self.add_errors(errors);
+        self.add_if(request.family() == SyscallFamily::Sync, SyscallFailureKind::Delay);
+        self.add_if(request.by_path, SyscallFailureKind::Error(EACCES));
     }
 }
 
@@ -203,4 +235,9 @@ pub struct TraceeSignalHandlerFlags {
     pub any: bool,
     /// Whether one of the handlers was installed without `SA_RESTART`.
     pub interrupting: bool,
+}
+
+impl TraceeSignalHandlerFlags {
+    /// The flags of a process whose calls a signal can interrupt wherever the kernel allows that.
+    const ALL: Self = Self { any: true, interrupting: true };
 }

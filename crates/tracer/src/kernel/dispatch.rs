@@ -25,9 +25,12 @@ impl SyscallHandlerContext<'_> {
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     fn dispatch(&mut self) -> Result<SyscallDisposition> {
         let value = match self.number {
-            SYS_bind | SYS_connect | SYS_sendto | SYS_sendmsg => return self.handle_socket_address(),
+            SYS_bind | SYS_connect | SYS_sendto | SYS_sendmsg | SYS_sendmmsg => return self.handle_socket_addresses(),
             SYS_read | SYS_readv => return self.handle_read(),
-            SYS_open | SYS_openat | SYS_creat => return self.handle_open(),
+            SYS_open | SYS_openat | SYS_openat2 | SYS_creat => return self.handle_open(),
+            SYS_clone3 if self.is_timed() => return self.handle_timed_clone3(),
+            // The real calls would write back the whole machine's files.
+            SYS_sync | SYS_syncfs => 0,
             SYS_getrandom => self.handle_getrandom()?,
             SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.handle_stat()?,
             SYS_statfs | SYS_fstatfs => self.handle_statfs()?,

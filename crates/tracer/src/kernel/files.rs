@@ -6,16 +6,28 @@ use super::{SyscallDisposition, SyscallHandlerContext, VIRTUAL_PID, random};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
-use linux::tracee::SCRATCH;
+use linux::tracee::{SCRATCH, Tracee};
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+/// The flags of which any one lets an `open` change its file.
+const MODIFYING_OPEN_FLAGS: i32 = O_ACCMODE | O_CREAT | O_TRUNC;
+
 /// Returns the `O_*` flags of a call that opens a file, or `None` for any other call.
+pub fn read_open_flags(tracee: &Tracee, number: i64, arguments: &[u64; 6]) -> Option<i32> {
+    if number == SYS_openat2 {
+        // The flags are the first field of `struct open_how`.
+        return tracee.read_words(arguments[2]).ok().map(|[flags]| flags as i32);
+    }
+    open_flags(number, arguments)
+}
+
+/// Returns the `O_*` flags of a call that has them among its arguments.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-pub fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
+fn open_flags(number: i64, arguments: &[u64; 6]) -> Option<i32> {
     match number {
         SYS_open => Some(arguments[1] as i32),
         SYS_openat => Some(arguments[2] as i32),
@@ -32,7 +44,7 @@ pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
         SYS_faccessat2, SYS_readlink, SYS_readlinkat,
     ];
     match open_flags(number, arguments) {
-        Some(flags) => flags & (O_ACCMODE | O_CREAT | O_TRUNC) != 0,
+        Some(flags) => flags & MODIFYING_OPEN_FLAGS != 0,
         None => !path_arguments(number).is_empty() && !READ_ONLY_CALLS.contains(&number),
     }
 }
@@ -45,7 +57,7 @@ fn may_be_sandbox_error(result: i64) -> bool {
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 impl SyscallHandlerContext<'_> {
     pub(super) fn handle_open(&mut self) -> Result<SyscallDisposition> {
-        let flags = open_flags(self.number, &self.arguments).unwrap_or_default();
+        let flags = read_open_flags(self.tracee, self.number, &self.arguments).unwrap_or_default();
         let found = match self.resolve_first_path(flags & O_NOFOLLOW == 0, false) {
             Err(error) if flags & O_CREAT == 0 => return Err(error),
             found => found.ok(),
@@ -65,7 +77,7 @@ impl SyscallHandlerContext<'_> {
             self.tracee.restore_syscall(self.number);
             return Ok(SyscallDisposition::PassThrough);
         }
-        let fd = if changes_files(self.number, &self.arguments) { self.handle_file_change()? } else { self.execute()? };
+        let fd = if flags & MODIFYING_OPEN_FLAGS != 0 { self.handle_file_change()? } else { self.execute()? };
         let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else {
             return Ok(SyscallDisposition::Returns(fd));
         };

@@ -25,13 +25,13 @@ pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_uname, SYS_umask, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_wait4, SYS_waitid,
     SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr, SYS_flistxattr,
     SYS_socketpair, SYS_listen, SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockname,
-    SYS_getpeername, SYS_getsockopt, SYS_setsockopt,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_recvmmsg,
 ];
 
 /// The calls that are skipped and reported as successful, because the program could not see their effect.
 #[rustfmt::skip]
 const NO_OP_SYSCALLS: &[i64] = &[
-    SYS_fadvise64, SYS_readahead, SYS_sync, SYS_syncfs, SYS_sched_yield, SYS_sched_setaffinity, SYS_setpriority,
+    SYS_fadvise64, SYS_readahead, SYS_sched_yield, SYS_sched_setaffinity, SYS_setpriority,
     SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_setpgid,
 ];
 
@@ -48,7 +48,7 @@ const TIMED_SYSCALLS: &[i64] = &[
     SYS_timer_delete, SYS_timerfd_create, SYS_timerfd_gettime, SYS_clock_getres, SYS_times, SYS_getrusage,
     SYS_getrlimit, SYS_setrlimit, SYS_prlimit64, SYS_sysinfo, SYS_getcpu, SYS_getpriority, SYS_sched_getaffinity,
     SYS_sched_getscheduler, SYS_sched_getparam, SYS_sched_get_priority_min, SYS_sched_get_priority_max, SYS_capget,
-    SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock, SYS_recvmmsg,
+    SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock,
 ];
 
 /// The calls that are harmless with certain arguments. Each entry has the call, the index of an argument, and its
@@ -78,6 +78,9 @@ const EMULATED_WHEN_TIMED: &[i64] = &[
     SYS_gettimeofday, SYS_time, SYS_clock_nanosleep, SYS_timer_settime, SYS_timerfd_settime, SYS_getrandom,
     SYS_getdents64, SYS_bind, SYS_connect, SYS_sendto, SYS_sendmsg,
 ];
+
+/// The flags with which a new process would leave the tracer or the sandbox.
+pub(super) const ESCAPING_CLONE_FLAGS: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
 
 fn add_number_rules(filter: SeccompFilter, calls: &[i64], action: SeccompAction) -> SeccompFilter {
     calls.iter().fold(filter, |filter, &call| filter.rule(&[Syscall(call)], action))
@@ -120,7 +123,6 @@ pub static EXACT: LazyLock<SeccompFilter> = LazyLock::new(|| {
 
 /// The seccomp filter for runs in timed mode.
 pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
-    const ESCAPES: i32 = CLONE_UNTRACED | CLONE_NEWUSER;
     add_argument_rules(
         base_filter(TIMED_SYSCALLS, TIMED_BY_ARGUMENT),
         &[(SYS_clock_gettime, 0, &WALL_CLOCK_IDS)],
@@ -129,11 +131,9 @@ pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     .rule(&[Syscall(SYS_clock_gettime)], Allow)
     .rule(&[Syscall(SYS_futex), ArgumentHasBits(1, FUTEX_CLOCK_REALTIME as u32)], Trace)
     .rule(&[Syscall(SYS_futex)], Allow)
-    .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, ESCAPES as u32)], Fail(EPERM))
+    .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, ESCAPING_CLONE_FLAGS as u32)], Fail(EPERM))
     .rule(&[Syscall(SYS_clone)], Allow)
     .rule(&[Syscall(SYS_fcntl)], Fail(EINVAL))
-    // A filter cannot see the flags of `clone3`, and all its callers fall back on `clone`.
-    .rule(&[Syscall(SYS_clone3)], Fail(ENOSYS))
     .otherwise(Trace)
 });
 
@@ -146,7 +146,7 @@ pub fn untraced() -> SeccompFilter {
         SYS_getrandom, SYS_getdents64, SYS_futex,
     ];
     // Everything that the command starts must stay in one process group, so that it can be killed.
-    let filter = add_number_rules(SeccompFilter::default(), &[SYS_setsid, SYS_setpgid], Fail(0))
+    let filter = add_number_rules(SeccompFilter::default(), &[SYS_setsid, SYS_setpgid, SYS_sync, SYS_syncfs], Fail(0))
         .rule(&[Syscall(SYS_prlimit64), ArgumentEquals(0, 0)], Allow)
         .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, (CLONE_NEWUSER | CLONE_PARENT) as u32)], Fail(EPERM));
     let filter = add_number_rules(filter, &[&super::PID_TARGETING_SYSCALLS[..], &[SYS_socket]].concat(), Fail(EPERM));

@@ -79,6 +79,17 @@ impl SyscallHandlerContext<'_> {
         self.execute().map(SyscallDisposition::Signalled)
     }
 
+    /// Lets the real kernel make a `clone3` in timed mode, unless the child would escape the tracer or the sandbox. A
+    /// seccomp filter cannot decide that, because the flags are in memory.
+    pub(super) fn handle_timed_clone3(&mut self) -> Result<SyscallDisposition> {
+        const CLONE_INTO_CGROUP: u64 = 1 << 33;
+        match self.read_words(self.arguments[0])? {
+            [flags] if flags as i32 & super::filter::ESCAPING_CLONE_FLAGS != 0 => fail_with(Errno::EPERM),
+            [flags] if flags & CLONE_INTO_CGROUP != 0 => fail_with(Errno::ENOSYS),
+            _ => Ok(SyscallDisposition::PassThrough),
+        }
+    }
+
     /// Refuses to create a thread or a child process, which only timed mode supports.
     pub(super) fn handle_clone(&mut self) -> Result<SyscallDisposition> {
         let flags = match self.number {

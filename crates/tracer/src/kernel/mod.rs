@@ -35,7 +35,7 @@ mod wall_clock;
 
 pub use crate::x86_64::VirtualCpuid;
 pub use access_log::GoldenSandboxAccessLog;
-pub use files::{changes_files, open_flags};
+pub use files::{changes_files, read_open_flags};
 pub use footprint::SyscallFootprint;
 pub use identity::VIRTUAL_PID;
 pub use paths::{fd_path, proc_fd_link};

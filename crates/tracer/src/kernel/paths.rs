@@ -39,10 +39,9 @@ pub(super) fn path_arguments(number: i64) -> &'static [SyscallPathArgumentIndice
         | SYS_utimes | SYS_setxattr | SYS_lsetxattr | SYS_removexattr | SYS_lremovexattr => {
             const { &[cwd_relative(0)] }
         }
-        SYS_openat | SYS_newfstatat | SYS_statx | SYS_faccessat | SYS_faccessat2 | SYS_readlinkat | SYS_unlinkat
-        | SYS_mkdirat | SYS_mknodat | SYS_fchmodat | SYS_fchmodat2 | SYS_fchownat | SYS_utimensat | SYS_futimesat => {
-            const { &[dirfd_relative(0)] }
-        }
+        SYS_openat | SYS_openat2 | SYS_newfstatat | SYS_statx | SYS_faccessat | SYS_faccessat2 | SYS_readlinkat
+        | SYS_unlinkat | SYS_mkdirat | SYS_mknodat | SYS_fchmodat | SYS_fchmodat2 | SYS_fchownat | SYS_utimensat
+        | SYS_futimesat => const { &[dirfd_relative(0)] },
         SYS_fstat | SYS_fstatfs | SYS_fchmod | SYS_fchown | SYS_fsetxattr | SYS_fremovexattr => {
             &[SyscallPathArgumentIndices { directory: Some(0), path: None }]
         }
@@ -141,7 +140,15 @@ impl SyscallHandlerContext<'_> {
             return self.resolve_fd(directory);
         };
         let flags = O_PATH | if follow { 0 } else { O_NOFOLLOW };
-        let fd = self.remote_syscall(SYS_openat, &[directory, self.arguments[index], flags as u64])? as u64;
+        let fd = if self.number == SYS_openat2 {
+            // The lookup must follow the call's own rules, such as `RESOLVE_IN_ROOT`.
+            let [_, _, rules] = self.read_words(self.arguments[2])?;
+            self.write_words(SCRATCH, &[flags as u64, 0, rules])?;
+            let size = size_of::<open_how>() as u64;
+            self.remote_syscall(SYS_openat2, &[directory, self.arguments[index], SCRATCH, size])?
+        } else {
+            self.remote_syscall(SYS_openat, &[directory, self.arguments[index], flags as u64])?
+        } as u64;
         let found = self.resolve_fd(fd);
         self.tracee.checked_syscall(SYS_close, &[fd])?;
         found.and_then(

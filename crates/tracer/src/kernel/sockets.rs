@@ -4,20 +4,31 @@
 use super::syscall::fail_with;
 use super::{SyscallDisposition, SyscallHandlerContext, fd_path};
 use anyhow::Result;
-use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmsg, SYS_sendto, sockaddr_un};
+use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, UIO_MAXIOV, mmsghdr, sockaddr_un};
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 impl SyscallHandlerContext<'_> {
+    /// Checks each address that the call names, and lets the real kernel make the call if all are in the sandbox.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
-    pub(super) fn handle_socket_address(&mut self) -> Result<SyscallDisposition> {
-        let [address, length] = match self.number {
-            SYS_sendto => [self.arguments[4], self.arguments[5]],
-            SYS_sendmsg => self.read_words(self.arguments[1])?,
-            _ => [self.arguments[1], self.arguments[2]],
-        };
+    pub(super) fn handle_socket_addresses(&mut self) -> Result<SyscallDisposition> {
+        match self.number {
+            SYS_sendto => self.check_socket_address([self.arguments[4], self.arguments[5]]),
+            SYS_sendmsg => self.check_socket_address(self.read_words(self.arguments[1])?),
+            SYS_sendmmsg => {
+                for index in 0..u64::from((self.arguments[2] as u32).min(UIO_MAXIOV as u32)) {
+                    let message = self.arguments[1].wrapping_add(index * size_of::<mmsghdr>() as u64);
+                    self.check_socket_address(self.read_words(message)?)?;
+                }
+                Ok(SyscallDisposition::PassThrough)
+            }
+            _ => self.check_socket_address([self.arguments[1], self.arguments[2]]),
+        }
+    }
+
+    fn check_socket_address(&mut self, [address, length]: [u64; 2]) -> Result<SyscallDisposition> {
         if let Some(access_log) = self.access_log.as_mut().filter(|_| self.number == SYS_bind) {
             access_log.needs_network = true;
         }

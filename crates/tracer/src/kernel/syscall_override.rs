@@ -1,6 +1,6 @@
 //! Changes to a single system call. Afterwards the program finds its registers and memory as it left them.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use linux::tracee::Tracee;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -23,16 +23,26 @@ pub struct SyscallOverride {
     /// The result that the program gets in place of the real one.
     pub result: Option<i64>,
     pub delay: Option<SyscallDelay>,
+    /// The signal that the calling thread gets as the call returns.
+    pub signal: Option<i32>,
     original_arguments: [u64; 6],
-    /// The address and the old value of a word of memory that was changed for the call.
-    patched: Option<(u64, u64)>,
+    /// The address and the old value of each word of memory that was changed for the call.
+    patched: [Option<(u64, u64)>; 2],
 }
 
 impl SyscallOverride {
     /// Creates an override that changes nothing yet, for the call that the tracee is about to make.
     pub fn new(tracee: &Tracee) -> Self {
         let arguments = tracee.registers.syscall_arguments();
-        Self { arguments, skip: false, result: None, delay: None, original_arguments: arguments, patched: None }
+        Self {
+            arguments,
+            skip: false,
+            result: None,
+            delay: None,
+            signal: None,
+            original_arguments: arguments,
+            patched: [None; 2],
+        }
     }
 
     /// Makes the override skip the call and return `result`.
@@ -42,7 +52,8 @@ impl SyscallOverride {
 
     /// Changes one word of the tracee's memory for the duration of the call.
     pub fn patch(&mut self, tracee: &mut Tracee, address: u64, value: u64) -> Result<()> {
-        self.patched = Some((address, tracee.read_words::<1>(address)?[0]));
+        let slot = self.patched.iter_mut().find(|slot| slot.is_none()).context("a call has too many changed words")?;
+        *slot = Some((address, tracee.read_words::<1>(address)?[0]));
         Ok(tracee.poke(address, &value.to_ne_bytes())?)
     }
 
@@ -52,8 +63,11 @@ impl SyscallOverride {
         if let Some(result) = self.result {
             tracee.registers.set_syscall_result(result);
         }
-        if let Some((address, old)) = self.patched {
+        for (address, old) in self.patched.into_iter().flatten() {
             tracee.poke(address, &old.to_ne_bytes())?;
+        }
+        if let Some(signal) = self.signal {
+            tracee.raise(signal)?;
         }
         Ok(())
     }

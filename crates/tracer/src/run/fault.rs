@@ -45,9 +45,12 @@ impl ExactModeRun {
 
     pub(super) fn trigger_fault(&mut self, translator: &mut Translator) -> Result<Option<ProgramTermination>> {
         let Some(mut fault) = self.fault.take() else { return Ok(None) };
-        if fault.uses_open_files() {
+        if fault.changes_files_by_path() {
+            self.unshare_tree()?;
+        } else if fault.uses_open_files() {
             self.unshare_descriptors()?;
         }
+        let may_raise_signals = fault.may_raise_signals();
         let continuation = fault.on_trigger(&mut self.fault_target(translator))?;
         self.next_trigger =
             if let FaultHookNextAction::TriggerAgain(until) = continuation { Some(until) } else { None };
@@ -56,6 +59,6 @@ impl ExactModeRun {
             FaultHookNextAction::StayArmed | FaultHookNextAction::TriggerAgain(_) => self.fault = Some(fault),
             FaultHookNextAction::HandleStop(stop) => return self.handle_stop(stop, translator),
         }
-        Ok(None)
+        if may_raise_signals { self.deliver_pending_signal(translator) } else { Ok(None) }
     }
 }

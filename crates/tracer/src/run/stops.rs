@@ -62,10 +62,11 @@ impl ExactModeRun {
     fn handle_syscall(&mut self, translator: &mut Translator) -> Result<Option<ProgramTermination>> {
         let number = self.tracee.registers.syscall_number();
         let arguments = self.tracee.registers.syscall_arguments();
-        if let Some(result) = self.intercepted_result()? {
+        if let Some(call_override) = self.intercepted_call()? {
             self.stops += 1;
-            self.tracee.answer_syscall(result);
-            return Ok(None);
+            self.tracee.skip_syscall();
+            call_override.finish(&mut self.tracee)?;
+            return if call_override.signal.is_some() { self.deliver_pending_signal(translator) } else { Ok(None) };
         }
         // These two calls sometimes stop only under the translator, and a native run must get the same count.
         self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
@@ -99,13 +100,13 @@ impl ExactModeRun {
         Ok(None)
     }
 
-    /// Returns the result with which the armed fault replaces the system call that the run is entering, if it does.
-    fn intercepted_result(&mut self) -> Result<Option<i64>> {
+    /// Returns the override with which the armed fault replaces the system call that the run is entering, if it does.
+    fn intercepted_call(&mut self) -> Result<Option<SyscallOverride>> {
         let thread = self.calling_thread();
         let Some(fault) = &mut self.fault else { return Ok(None) };
         match fault.before_syscall(&mut self.tracee, thread)? {
             None => Ok(None),
-            Some(SyscallOverride { skip: true, result: Some(result), .. }) => Ok(Some(result)),
+            skipping @ Some(SyscallOverride { skip: true, result: Some(_), .. }) => Ok(skipping),
             Some(_) => bail!("in exact mode a fault can only replace a system call that it intercepts"),
         }
     }

@@ -39,6 +39,8 @@ enum TimedModeInjectionTrigger<'a> {
 /// A system call fault in timed mode, with the state that is needed to recognise its call.
 struct SyscallInjectionState<'a> {
     fault: &'a ProgramSyscallFault,
+    /// The numbers of the system calls that can be the faulted one.
+    numbers: Vec<i64>,
     label: FaultDescriptionColumns,
     profile: SyscallRecorder,
     persistent: Option<PersistentSyscallFault>,
@@ -56,7 +58,8 @@ impl<'a> TimedModeInjectionHook<'a> {
             Some((label, ProgramFaultAction::SystemCall(fault))) => {
                 let profile = SyscallRecorder::new(&context.model_context)?;
                 let persistent = fault.persistent_fault(&context.model_context.spec)?;
-                let state = SyscallInjectionState { fault, label, profile, persistent, faulted_thread: None };
+                let numbers = fault.call_numbers()?;
+                let state = SyscallInjectionState { fault, numbers, label, profile, persistent, faulted_thread: None };
                 TimedModeInjectionTrigger::AtSyscall(state.into())
             }
             _ => TimedModeInjectionTrigger::AtTime(schedule),
@@ -87,7 +90,7 @@ impl<'a> TimedModeInjectionHook<'a> {
 impl InjectionHook for TimedModeInjectionHook<'_> {
     fn traced_syscalls(&self) -> Vec<i64> {
         let TimedModeInjectionTrigger::AtSyscall(call) = &self.trigger else { return Vec::new() };
-        call.persistent.as_ref().map_or(vec![call.fault.number], PersistentSyscallFault::traced_calls)
+        call.persistent.as_ref().map_or(call.numbers.clone(), PersistentSyscallFault::traced_calls)
     }
 
     fn before_syscall(&mut self, tracee: &mut Tracee, thread: CallingThread) -> Result<Option<SyscallOverride>> {
@@ -97,7 +100,7 @@ impl InjectionHook for TimedModeInjectionHook<'_> {
             let Some(persistent) = &call.persistent else { return Ok(None) };
             return persistent.fail_if_affected(tracee);
         }
-        if number != call.fault.number {
+        if !call.numbers.contains(&number) {
             return Ok(None);
         }
         let Some(syscall) = call.profile.identify(tracee, thread, number)? else { return Ok(None) };
