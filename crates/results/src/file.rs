@@ -1,9 +1,10 @@
 //! Creates, opens and locks a results file, and selects the variant that queries see.
 
+use crate::lock::open_locked;
 use crate::migration::{self, CompatibilityViews, ResultsFileKind};
 use crate::rows::SqliteTypedQueryExt;
 use crate::sqlite::{self, APPLICATION_ID, CURRENT_FORMAT};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -28,7 +29,7 @@ pub struct ResultsFile {
     variant: String,
     /// Whether queries see only the rows of the selected variant.
     is_filtered: bool,
-    /// The `flock` that keeps other runs from writing to the file.
+    /// The lock that keeps other runs from writing to the file.
     lock: Option<File>,
 }
 
@@ -74,7 +75,8 @@ impl ResultsFile {
         let connection = Connection::open_with_flags(std::path::absolute(path)?, flags)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         match connection.pragma_query_value(None, "application_id", |row| row.get(0)) {
-            Ok(APPLICATION_ID) => {}
+            Ok(APPLICATION_ID) => ensure_whole(&connection, path)?,
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseCorrupt) => bail!(cut_short_error(path)),
             Err(error) if error.sqlite_error_code() != Some(ErrorCode::NotADatabase) => {
                 bail!("cannot read {name}: {error}")
             }
@@ -179,6 +181,21 @@ impl ResultsFile {
     }
 }
 
+fn cut_short_error(path: &Path) -> anyhow::Error {
+    anyhow!("{} was cut short or damaged, so rows may be missing; copy it again, or repeat the run", path.display())
+}
+
+/// Fails if a database's file has lost its end. SQLite itself reads the missing part of a last page as zeros.
+fn ensure_whole(connection: &Connection, path: &Path) -> Result<()> {
+    // The transaction keeps a running campaign from extending the file between the two measurements.
+    let transaction = connection.unchecked_transaction()?;
+    let pragma = |name| transaction.pragma_query_value(None, name, |row| row.get::<_, u32>(0).map(u64::from));
+    let expected_length = pragma("page_count").and_then(|pages| Ok(pages * pragma("page_size")?));
+    let expected_length = expected_length.with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(fs::metadata(path)?.len() >= expected_length, cut_short_error(path));
+    Ok(())
+}
+
 /// Fills a temporary database beside `path`, renames it into place, and returns the lock on it.
 fn create_atomically(path: &Path, replace: bool, fill: impl FnOnce(&Connection) -> Result<()>) -> Result<File> {
     // If the path is a symbolic link, its target is replaced.
@@ -237,10 +254,4 @@ fn sync_directory(directory: &Path) -> io::Result<()> {
         Err(error) if matches!(error.kind(), PermissionDenied | InvalidInput | Unsupported) => Ok(()),
         synced => synced,
     }
-}
-
-fn open_locked(path: &Path) -> Result<File> {
-    let file = File::open(path)?;
-    ensure!(file.try_lock().is_ok(), "another campaign is writing to it; wait for that one, or choose another --out");
-    Ok(file)
 }

@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod campaign;
+mod condition;
 mod destination;
 mod file;
 mod json;
+mod lock;
 mod migration;
 mod provenance;
 mod query;

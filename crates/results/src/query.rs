@@ -2,7 +2,7 @@
 
 use crate::file::ResultsFile;
 use crate::rows::{SqlRowReader, SqliteTypedQueryExt};
-use crate::{json, schema, sqlite};
+use crate::{condition, json, schema, sqlite};
 use anyhow::{Result, anyhow, ensure};
 pub use rusqlite::types::Value;
 use rusqlite::{Connection, Error, Statement};
@@ -105,6 +105,7 @@ impl ResultsFile {
     pub fn query_in_batches(&self, sql: &str, mut visit: impl FnMut(&QueryResult) -> Result<()>) -> Result<()> {
         const BATCH_ROWS: usize = 256;
         let mut statement = prepare(&self.connection, sql).map_err(|error| self.add_views_hint(error))?;
+        condition::validate_comparisons(&self.connection, sql)?;
         let (columns, mut rows) = start_query(&mut statement)?;
         let mut batch = QueryResult { columns, rows: Vec::new() };
         loop {
@@ -153,14 +154,17 @@ impl SqlValidator {
         Ok(Self(connection))
     }
 
-    /// Checks that a query compiles and only reads. The query is not run, since it might never end.
+    /// Checks that a query compiles, only reads, and compares no number with a text. The query is not run, since it
+    /// might never end.
     pub fn validate_query(&self, sql: &str) -> Result<()> {
-        prepare(&self.0, sql).map(drop)
+        prepare(&self.0, sql)?;
+        condition::validate_comparisons(&self.0, sql)
     }
 
-    /// Checks that a condition compiles as an expression on the `summary` view.
+    /// Checks that a condition compiles as an expression on the `summary` view, and that a run could fail it.
     pub fn validate_expectation(&self, condition: &str) -> Result<()> {
-        self.validate_query(&expectation_sql(condition))
+        self.validate_query(&expectation_sql(condition))?;
+        condition::ensure_can_fail(&self.0, condition.trim_end_matches([';', ' ']))
     }
 
     /// Lists the columns of the `summary` view.
@@ -193,7 +197,7 @@ fn to_user_error(error: Error) -> anyhow::Error {
 
 fn prepare<'a>(connection: &'a Connection, sql: &str) -> Result<Statement<'a>> {
     ensure!(!sql.trim().is_empty(), "the query is empty; try: SELECT * FROM summary");
-    let statement = connection.prepare(sql).map_err(to_user_error)?;
+    let statement = connection.prepare(&condition::expand_percentages(sql)).map_err(to_user_error)?;
     ensure!(
         statement.readonly() && statement.column_count() > 0,
         "a query must be a SELECT; results are never changed"
