@@ -59,7 +59,7 @@ pub trait CampaignBackend: Sized {
     fn plan(&self, golden_run: &Self::GoldenRun) -> Result<Self::Manifest>;
 
     /// Builds the injector for the faults that `manifest` plans.
-    fn injector(golden_run: Self::GoldenRun, manifest: Self::Manifest) -> Self::Injector;
+    fn injector(golden_run: Self::GoldenRun, manifest: Self::Manifest) -> Result<Self::Injector>;
 }
 
 /// The workers that inject a campaign's faults in parallel.

@@ -37,12 +37,14 @@ pub trait CampaignManifest: Clone + Serialize + DeserializeOwned {
 }
 
 /// One property that all shards of a campaign must agree on, such as the seed or the hashes of the input files.
-#[derive(PartialEq, Serialize)]
+#[derive(Serialize)]
 pub struct CampaignIdentityField {
     /// The explanation that the user gets when two shards disagree.
     conflict_message: &'static str,
     /// The values to compare, by name. A property with a single value stores it under the empty name.
     entries: BTreeMap<String, Value>,
+    /// Whether another shard may have entries that this one lacks, and the other way round.
+    is_partial: bool,
 }
 
 impl CampaignIdentityField {
@@ -53,17 +55,27 @@ impl CampaignIdentityField {
 
     /// Creates a property that is a table of named values. A conflict lists the names whose values differ.
     pub fn named(conflict_message: &'static str, entries: impl IntoIterator<Item = (String, Value)>) -> Self {
-        Self { conflict_message, entries: entries.into_iter().collect() }
+        Self { conflict_message, entries: entries.into_iter().collect(), is_partial: false }
     }
 
-    fn describe_conflict(&self, other: &Self) -> String {
+    /// Creates a table of named values that a shard may know only in part. Only the names that two shards both have are
+    /// compared.
+    pub fn partial(conflict_message: &'static str, entries: impl IntoIterator<Item = (String, Value)>) -> Self {
+        Self { is_partial: true, ..Self::named(conflict_message, entries) }
+    }
+
+    /// Explains how the property differs in another shard, if it does.
+    fn conflict_with(&self, other: &Self) -> Option<String> {
         let all_names: BTreeSet<_> = self.entries.keys().chain(other.entries.keys()).map(String::as_str).collect();
-        let differs = |name: &&str| !name.is_empty() && self.entries.get(*name) != other.entries.get(*name);
+        let differs = |name: &&str| match (self.entries.get(*name), other.entries.get(*name)) {
+            (Some(own), Some(others)) => own != others,
+            _ => !self.is_partial && !other.is_partial,
+        };
         let names: Vec<_> = all_names.into_iter().filter(differs).take(MAX_NAMED_DIFFERENCES).collect();
-        if names.is_empty() {
-            self.conflict_message.into()
-        } else {
-            format!("{}: {}", self.conflict_message, names.join(", "))
+        match names[..] {
+            [] => None,
+            [""] => Some(self.conflict_message.into()),
+            _ => Some(format!("{}: {}", self.conflict_message, names.join(", "))),
         }
     }
 }
@@ -114,11 +126,12 @@ pub(crate) fn results_metadata<Manifest: CampaignManifest>(
 /// Explains why the rows of two manifests cannot be merged, or returns `None` if they can.
 pub(crate) fn merge_conflict<Manifest: CampaignManifest>(first: &Manifest, second: &Manifest) -> Option<String> {
     let mut pairs = first.identity_fields().into_iter().zip(second.identity_fields());
-    pairs.find(|(first, second)| first != second).map(|(first, second)| first.describe_conflict(&second))
+    pairs.find_map(|(first, second)| first.conflict_with(&second))
 }
 
 /// Returns a hash that is equal for two manifests if they have no [`merge_conflict`].
 pub(crate) fn fingerprint(manifest: &impl CampaignManifest) -> String {
-    let identity = json!(manifest.identity_fields()).to_string();
+    let whole_fields: Vec<_> = manifest.identity_fields().into_iter().filter(|field| !field.is_partial).collect();
+    let identity = json!(whole_fields).to_string();
     blake3::hash(identity.as_bytes()).to_hex()[..FINGERPRINT_HEX_DIGITS].to_owned()
 }

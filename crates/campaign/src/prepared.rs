@@ -46,7 +46,7 @@ impl<Backend: CampaignBackend> PreparedCampaign<Backend> {
         let dispatcher = CampaignDispatchJob {
             shard,
             ids: file.missing_ids(total)?,
-            injector: Backend::injector(golden_run, manifest),
+            injector: Backend::injector(golden_run, manifest)?,
             started: if Backend::DURATION_INCLUDES_GOLDEN_RUN { preparation_start } else { Instant::now() },
         };
         Ok(Self { file, planned: shard.fault_count(total), dispatcher })

@@ -50,7 +50,7 @@ pub fn serve_task<Backend: BatchBackend>(assignment: &str, index: usize) -> Resu
     let end = manifest.fault_count() + 1;
     let ids = ids.iter().map(|range| range.start.min(end)..range.end.min(end)).collect();
     let dispatcher =
-        CampaignDispatchJob { injector: Backend::injector(golden_run, manifest), shard: *shard, ids, started };
+        CampaignDispatchJob { injector: Backend::injector(golden_run, manifest)?, shard: *shard, ids, started };
     let mut remaining = dispatcher.fault_count();
     dispatcher.run(
         |_| {},

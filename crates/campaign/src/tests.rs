@@ -89,8 +89,8 @@ impl CampaignBackend for FakeCampaignBackend {
         Ok(FakeCampaignManifest { seed: self.seed, golden_output: golden_run.golden_output })
     }
 
-    fn injector(golden_run: Self, _manifest: FakeCampaignManifest) -> Self {
-        golden_run
+    fn injector(golden_run: Self, _manifest: FakeCampaignManifest) -> Result<Self> {
+        Ok(golden_run)
     }
 }
 

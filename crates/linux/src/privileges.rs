@@ -18,6 +18,7 @@ pub enum LinuxCapability {
     Kill = 5,
     Setgid = 6,
     Setuid = 7,
+    Setpcap = 8,
     NetBindService = 10,
     NetAdmin = 12,
     NetRaw = 13,

@@ -122,8 +122,8 @@ impl CampaignBackend for MachineCampaignBackend {
         })
     }
 
-    fn injector(golden_run: MachineGoldenRun, manifest: MachineManifest) -> MachineInjector {
-        MachineInjector { machine: golden_run.machine, faults: manifest.faults }
+    fn injector(golden_run: MachineGoldenRun, manifest: MachineManifest) -> Result<MachineInjector> {
+        Ok(MachineInjector { machine: golden_run.machine, faults: manifest.faults })
     }
 }
 

@@ -15,6 +15,15 @@ pub struct ProgramCampaignSpec {
     pub command: Vec<SerializableOsString>,
     pub directory: SerializableOsString,
     pub stdin: Option<SerializableOsString>,
+    /// Whether `stdin` is faultload's copy of input that was piped to it.
+    #[serde(default)]
+    pub is_stdin_piped: bool,
+    /// The shell command that starts an unfaulted server beside each run.
+    #[serde(default)]
+    pub server: Option<String>,
+    /// The shell command that succeeds once the server is ready. Without it, readiness is detected.
+    #[serde(default)]
+    pub server_ready: Option<String>,
     /// The environment variables that the program gets in addition to the user's.
     pub variables: BTreeMap<String, String>,
     /// The fault models, each with its weight in the division of the faults.
@@ -121,6 +130,8 @@ impl ProgramCampaignSpec {
             .into_iter()
             .filter(|_| self.has_model(FaultModelName::Resource))
             .filter(is_named)
+            // The server shares the program's disk, and must not be faulted.
+            .filter(|&resource| resource != ResourceLimitKind::Disk || self.server.is_none())
             .collect()
     }
 

@@ -34,8 +34,25 @@ impl ProgramCampaignSpec {
                 "resource chooses its own runs; leave out other models, -n, --margin and --persistence"
             )
         );
+        self.validate_server()?;
         self.validate_options_apply()?;
         Ok(validate_call_options(self)?)
+    }
+
+    fn validate_server(&self) -> Result<()> {
+        for (option, command) in [("--server", &self.server), ("--server-ready", &self.server_ready)] {
+            let is_blank = command.as_ref().is_some_and(|command| command.trim().is_empty());
+            ensure!(!is_blank, CliOptionError::sentence(option, "takes a shell command, and this one is empty"));
+        }
+        ensure!(
+            self.server.is_some() || self.server_ready.is_none(),
+            CliOptionError::sentence("--server-ready", "needs --server")
+        );
+        ensure!(
+            self.server.is_none() || !self.resources.contains(&crate::ResourceLimitKind::Disk),
+            CliOptionError::sentence("--resources", "disk would also fill the disk of --server; leave one of them out")
+        );
+        Ok(())
     }
 
     /// Fails if the campaign cannot be divided among several machines.

@@ -9,6 +9,7 @@
 mod coordinator;
 mod outcome;
 mod plan;
+mod redaction;
 mod worker;
 
 pub use coordinator::{ProgramCampaignBackend, ProgramCampaignManifest, debug, diagnose, find_input, replay};

@@ -68,7 +68,7 @@ impl ComparableFileState {
 }
 
 impl OverlayTree {
-    /// Compares the tree with the real files.
+    /// Compares the tree with the real files, apart from those that only a server has changed.
     pub fn changes(&self) -> FileChanges {
         let mut changes = FileChanges::new();
         for (index, layer) in self.layout.layers.iter().enumerate() {
@@ -110,7 +110,7 @@ impl OverlayTree {
             let upper = if after.is_directory() { upper.join(&name) } else { PathBuf::new() };
             self.collect_changes(&path.join(&name), &upper, lower, changes);
         }
-        if !before.is_same_as(&after) {
+        if !self.writers.borrow().belongs_to_server(path) && !before.is_same_as(&after) {
             changes.insert(path.into(), SandboxFileChange { before, after });
         }
     }

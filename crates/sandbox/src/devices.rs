@@ -9,7 +9,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 /// The directory in which [`crate::OverlayTree::expose_files`] puts the files that it is given.
-pub(crate) const EXPOSED_FILES_DIR: &str = "/dev/.faultload";
+pub const EXPOSED_FILES_DIR: &str = "/dev/.faultload";
 
 /// The device files that every sandbox has, since they reach no hardware and no other process.
 pub const SAFE_DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];

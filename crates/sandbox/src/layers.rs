@@ -5,9 +5,10 @@
 //! to each writable path are made in advance.
 
 use crate::doctor::MissingPrerequisiteError;
+use crate::hard_links::{self, HardLinkGroup};
 use crate::layout::{SandboxFileTreePlan, whiteout};
 use crate::namespaces::SandboxHostContext;
-use crate::tree::OverlayTree;
+use crate::tree::{OverlayTree, copy_recursively};
 use crate::{content, mounts};
 use anyhow::{Result, bail, ensure};
 use linux::privileges::LinuxCapability;
@@ -49,14 +50,22 @@ impl SandboxFileViewFactory {
         OverlayTree::new(self.layout.clone(), capacity, |tree| self.layout.precreate(tree))
     }
 
-    /// Returns the capabilities that a process in a tree keeps: moving to another tree, and root's powers over files.
+    /// Returns the capabilities that a process in a tree keeps: moving to another tree, and root's powers over the
+    /// sandbox's own files, processes and ports.
     pub fn capabilities(&self) -> &'static [LinuxCapability] {
         use LinuxCapability::*;
         match self.landlock_reason() {
             Some(_) => &[DacOverride],
-            None if self.host.privileged => &[Chroot, Chown, DacOverride, Fowner, Fsetid],
+            None if self.host.privileged => {
+                &[Chroot, Chown, DacOverride, Fowner, Fsetid, Setuid, Setgid, Setpcap, Kill, NetBindService]
+            }
             None => &[Chroot],
         }
+    }
+
+    /// Whether a process in a tree can become another user, if it is root.
+    pub fn can_change_user(&self) -> bool {
+        self.host.privileged
     }
 
     /// Whether the user could write to this file or directory outside the sandbox.
@@ -104,12 +113,42 @@ impl SandboxFileViewFactory {
         Ok(layout.precreated.len() > before)
     }
 
+    /// Makes a change through one name of these real files show under all of its names in later trees. The other names
+    /// are first looked for among `likely`. Returns false if later trees are the same as before.
+    pub fn keep_hard_links<'a>(
+        &mut self,
+        files: &BTreeSet<PathBuf>,
+        likely: impl Iterator<Item = &'a PathBuf>,
+    ) -> bool {
+        let known: BTreeSet<_> = self.layout.hard_links.iter().flat_map(|group| &group.names).collect();
+        let new_files = files.iter().filter(|file| !known.contains(file)).cloned().collect();
+        let boundaries = self.layout.mount_points.union(&self.layout.hidden).cloned().collect();
+        let mut is_changed = false;
+        for mut group in hard_links::find_groups(&new_files, likely, &boundaries) {
+            // A name that can get no layer is left out, and the group then reports that it is incomplete.
+            group.names.retain(|name| !boundaries.contains(name) && self.make_writable(name).is_ok());
+            is_changed |= group.names.len() > 1;
+            Rc::make_mut(&mut self.layout).hard_links.push(group);
+        }
+        is_changed
+    }
+
+    /// Lists the files that [`Self::keep_hard_links`] has found to have several names.
+    pub fn hard_links(&self) -> &[HardLinkGroup] {
+        &self.layout.hard_links
+    }
+
     /// Makes it seem that there is nothing at `path`, whose directory exists.
     pub fn hide(&mut self, path: &Path) {
         // Where no layer can go, the file stays visible. At worst that makes runs differ, which is checked for.
         if self.landlock_reason().is_some() || path.parent().is_some_and(|parent| self.make_writable(parent).is_ok()) {
             Rc::make_mut(&mut self.layout).hidden.insert(path.into());
         }
+    }
+
+    /// Whether a real path is one that [`Self::hide`] has hidden, or lies below one.
+    pub fn is_hidden(&self, path: &Path) -> bool {
+        self.layout.hidden.iter().any(|hidden| path.starts_with(hidden))
     }
 
     /// Finds out whether an overlay can be mounted over a directory, by trying it.
@@ -134,7 +173,7 @@ fn effective_owner_bits(path: &Path) -> u32 {
 }
 
 impl SandboxFileTreePlan {
-    /// Fills a new tree's upper layers with the precreated paths, and with whiteouts for the hidden ones.
+    /// Fills a new tree's upper layers with the precreated paths, the hard links, and whiteouts for the hidden paths.
     fn precreate(&self, tree: &OverlayTree) -> Result<()> {
         for (path, &mode) in &self.precreated {
             let (Some(upper), real) = (tree.upper_path(path), fs::symlink_metadata(path)?) else { continue };
@@ -148,8 +187,27 @@ impl SandboxFileTreePlan {
             }
             fs::set_permissions(&upper, Permissions::from_mode(mode))?;
         }
+        for group in self.hard_links.iter().filter(|group| group.names.len() > 1) {
+            self.precreate_hard_links(group, tree)?;
+        }
         for upper in self.hidden.iter().filter_map(|path| tree.upper_path(path)).filter(|upper| !upper.exists()) {
             whiteout(&upper)?;
+        }
+        Ok(())
+    }
+
+    fn precreate_hard_links(&self, group: &HardLinkGroup, tree: &OverlayTree) -> Result<()> {
+        let mut names = group.names.iter().filter_map(|name| Some((name, tree.upper_path(name)?)));
+        let Some((real, copy)) = names.next() else { return Ok(()) };
+        // Without root, every file that the user can read has been precreated, and no other can be copied.
+        if self.privileged {
+            copy_recursively(real, &copy)?;
+        }
+        for (_, link) in names.filter(|_| copy.exists()) {
+            if link.exists() {
+                fs::remove_file(&link)?;
+            }
+            fs::hard_link(&copy, link)?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The description of a sandbox's overlay mounts, which all of its trees share.
 
+use crate::hard_links::HardLinkGroup;
 use crate::landlock_fallback::LandlockSandbox;
 use anyhow::Result;
 use nix::sys::stat::{Mode, SFlag, mknod};
@@ -16,6 +17,8 @@ pub(crate) struct SandboxFileTreePlan {
     pub layers: BTreeSet<PathBuf>,
     /// The files and directories that are copied into the upper layers in advance, each with its mode there.
     pub precreated: BTreeMap<PathBuf, u32>,
+    /// The real files with several names that are copied into the upper layers in advance, so that they stay linked.
+    pub hard_links: Vec<HardLinkGroup>,
     /// The real paths that must seem not to exist.
     pub hidden: BTreeSet<PathBuf>,
     /// The Landlock rules, if there are no namespaces. A tree then has no layers, and is just the real files.

@@ -3,6 +3,7 @@
 use crate::devices::EXPOSED_FILES_DIR;
 use crate::layout::{SandboxFileTreePlan, whiteout};
 use crate::namespaces::TREES_DIR;
+use crate::writers::{FileWriterLog, SandboxFileWriter};
 use crate::{content, mounts};
 use anyhow::Result;
 use linux::memory::proc_fd_path;
@@ -10,6 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, OpenHow, ResolveFlag, fcntl, openat2};
 use nix::mount::{MntFlags, umount2};
 use nix::sys::stat::{Mode, SFlag, mknod};
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::io;
@@ -27,6 +29,7 @@ pub struct OverlayTree {
     /// The mount point of a tmpfs that has the view in `root`, and each layer's upper directory beside it.
     base: PathBuf,
     capacity: u64,
+    pub(crate) writers: RefCell<FileWriterLog>,
 }
 
 /// Converts the outer path of a file in any tree to its inner path. Other paths are returned as they are.
@@ -44,7 +47,7 @@ impl OverlayTree {
         fill: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<Self> {
         if layout.landlock.is_some() {
-            return Ok(Self { layout, base: PathBuf::new(), capacity });
+            return Ok(Self { layout, base: PathBuf::new(), capacity, writers: RefCell::default() });
         }
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let base = loop {
@@ -55,7 +58,7 @@ impl OverlayTree {
                 made => break made.map(|()| base)?,
             }
         };
-        let tree = Self { layout, base, capacity };
+        let tree = Self { layout, base, capacity, writers: RefCell::default() };
         mounts::mount_new("tmpfs", &tree.base, &format!("size={capacity},nr_inodes={},mode=755", capacity / 1024))?;
         fs::create_dir(tree.root())?;
         for index in 0..tree.layout.layers.len() {
@@ -104,7 +107,7 @@ impl OverlayTree {
 
     /// Returns the `CLONE_NEW*` flags for the first process of a run that has several processes in this tree.
     pub fn clone_flags(&self) -> i32 {
-        if self.uses_landlock() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID }
+        if self.uses_landlock() { 0 } else { libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC }
     }
 
     /// Returns the outer path of the tree's root directory.
@@ -153,6 +156,11 @@ impl OverlayTree {
         self.upper_path(inner).is_some_and(|upper| upper.symlink_metadata().is_ok())
     }
 
+    /// Records who has changed a path. What only the server has changed is left out of [`Self::changes`].
+    pub fn record_writer(&self, inner: &Path, writer: SandboxFileWriter) {
+        self.writers.borrow_mut().record(inner, writer);
+    }
+
     /// Returns the number of bytes that the tree's changes take.
     pub fn used_bytes(&self) -> Result<u64> {
         if self.uses_landlock() {
@@ -175,6 +183,7 @@ impl OverlayTree {
     /// Makes another tree with the same files as this one has at present.
     pub fn duplicate(&self) -> Result<Self> {
         Self::new(self.layout.clone(), self.capacity, |copy| {
+            copy.writers.replace(self.writers.borrow().clone());
             let mut linked = HashMap::new();
             (0..self.layout.layers.len())
                 .try_for_each(|layer| copy_with_links(&self.upper_dir(layer), &copy.upper_dir(layer), &mut linked))

@@ -16,11 +16,15 @@ pub mod hook;
 pub mod kernel;
 pub mod objects;
 mod os_text;
+mod output_tail;
 pub mod run;
+mod server_commands;
 pub mod stop_loop;
 mod termination;
 pub mod timed;
 mod x86_64;
 
 pub use os_text::SerializableOsString;
+pub use output_tail::quote_last_lines;
+pub use server_commands::{ServerCommands, ServerStartError};
 pub use x86_64::CpuLevel;

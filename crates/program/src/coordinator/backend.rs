@@ -3,8 +3,11 @@
 use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources};
 use super::injector::ProgramCampaignInjector;
 use super::manifest::{CPU_MISMATCH_MESSAGE, ProgramCampaignManifest};
+use super::piped_input::InheritedStdin;
+use super::workers::WorkerHandle;
 use super::{environment, executable, workers};
 use crate::outcome::validate_spec;
+use crate::redaction::{self, CampaignSecrets};
 use crate::worker::protocol::WorkerSetup;
 use anyhow::{Result, bail, ensure};
 use campaign::{BatchBackend, CampaignBackend, GoldenRunContext};
@@ -22,6 +25,10 @@ pub struct ProgramCampaignBackend {
     pub workers: Option<usize>,
     /// The longest time that a run without a fault may take.
     pub golden_timeout: Duration,
+    /// The exit status that the golden run must have.
+    pub golden_status: u8,
+    /// Whether input was piped to the command that submitted the campaign to tasks which cannot get that input.
+    pub has_unsent_stdin: bool,
 }
 
 /// The executable that a campaign's command names, and the cores and cgroups to run it on.
@@ -30,13 +37,64 @@ pub struct ProgramBackendResources {
     workers: WorkerResources,
 }
 
+impl ProgramCampaignBackend {
+    /// Makes what is piped or redirected to faultload the program's input, if the program reads any and has no other.
+    pub fn with_inherited_stdin(mut self) -> Result<Self> {
+        if self.spec.stdin.is_none()
+            && let Some(input) = InheritedStdin::find()?
+            && self.reads_stdin()?
+            && let Some(saved) = input.save(self.golden_timeout)?
+        {
+            self.spec.stdin = Some(SerializableOsString::new(saved.path));
+            self.spec.is_stdin_piped = saved.is_copy;
+        }
+        Ok(self)
+    }
+
+    /// Prepares the settings for tasks that run in a container image, and so have neither this process's standard
+    /// input nor its environment.
+    pub fn prepare_for_image(&mut self) -> Result<()> {
+        ensure!(
+            CampaignSecrets::new(&self.spec).conceal_spec(&self.spec)? == self.spec,
+            "the command has a secret from the environment, which would be written into the Job and the results; give \
+             the pods that variable with --job-patch, and use it in `sh -c`"
+        );
+        self.has_unsent_stdin = self.spec.stdin.is_none() && InheritedStdin::find()?.is_some();
+        Ok(())
+    }
+
+    /// Makes a trial run, and returns whether the program reads its standard input.
+    fn reads_stdin(&self) -> Result<bool> {
+        validate_spec(&self.spec)?;
+        // This may execute faultload anew, and so must come before any input is consumed.
+        let resources = self.acquire_resources()?;
+        let setup = self.worker_setup(&resources, Vec::new());
+        WorkerHandle::start(None)?.connection.try_stdin(setup, resources.workers.cores[0])
+    }
+
+    fn worker_setup(&self, resources: &ProgramBackendResources, hidden: Vec<PathBuf>) -> WorkerSetup {
+        WorkerSetup {
+            spec: self.spec.clone(),
+            program: SerializableOsString::new(&resources.executable),
+            environment: environment::current(&self.spec),
+            hidden: hidden.into_iter().map(SerializableOsString::new).collect(),
+            golden_timeout: self.golden_timeout,
+            golden_status: Some(self.golden_status),
+            is_stdin_trial: false,
+            conditions: None,
+            cgroups: resources.workers.cgroups(),
+            workers: resources.workers.cores.len(),
+        }
+    }
+}
+
 impl CampaignBackend for ProgramCampaignBackend {
     type Manifest = ProgramCampaignManifest;
     type Resources = ProgramBackendResources;
     type GoldenRun = GoldenRunWithResources;
     type Injector = ProgramCampaignInjector;
 
-    const OTHER_SETTINGS_MESSAGE: &str = "holds another campaign: its command, directory or options differ";
+    const OTHER_SETTINGS_MESSAGE: &str = "holds another campaign: its command, directory, input or options differ";
     const DURATION_INCLUDES_GOLDEN_RUN: bool = true;
 
     fn validate(&self, is_sharded: bool) -> Result<()> {
@@ -64,7 +122,7 @@ impl CampaignBackend for ProgramCampaignBackend {
     }
 
     fn has_same_settings(&self, manifest: &ProgramCampaignManifest) -> bool {
-        manifest.spec == self.spec
+        manifest.has_spec(&self.spec)
     }
 
     fn acquire_resources(&self) -> Result<ProgramBackendResources> {
@@ -77,17 +135,8 @@ impl CampaignBackend for ProgramCampaignBackend {
         resources: ProgramBackendResources,
         context: GoldenRunContext,
     ) -> Result<GoldenRunWithResources> {
-        let ProgramBackendResources { executable, workers: resources } = resources;
-        let setup = WorkerSetup {
-            spec: self.spec.clone(),
-            program: SerializableOsString::new(executable),
-            environment: environment::current(&self.spec),
-            hidden: context.hidden_paths.into_iter().map(SerializableOsString::new).collect(),
-            golden_timeout: self.golden_timeout,
-            conditions: None,
-            cgroups: resources.cgroups(),
-            workers: resources.cores.len(),
-        };
+        let setup = self.worker_setup(&resources, context.hidden_paths);
+        let resources = resources.workers;
         Ok(GoldenRunWithResources { profiled: GoldenRunWithWorker::make(setup, &resources, None)?, resources })
     }
 
@@ -97,9 +146,17 @@ impl CampaignBackend for ProgramCampaignBackend {
         manifest: &ProgramCampaignManifest,
     ) -> Option<String> {
         let GoldenRunWithResources { profiled, resources } = golden_run;
+        let manifest = match manifest.revealed(&self.spec.variables) {
+            Ok(manifest) => manifest,
+            Err(error) => return Some(format!("cannot be resumed: {error:#}")),
+        };
+        if let Some(mismatch) = manifest.environment_mismatch(&profiled.setup) {
+            return Some(format!("holds another campaign: {mismatch}"));
+        }
         let mismatch = manifest.golden_mismatch(profiled)?;
-        // Another shell has other environment variables. They move the stack, which changes the instruction count but
-        // not the results, so the golden run is tried again with the stored ones. If that fails, the mismatch stands.
+        // A manifest of format 1 lets the environment variables differ. They move the stack, which changes the
+        // instruction count but not the results, so the golden run is tried again with the stored ones. If that fails,
+        // the mismatch stands.
         if manifest.has_same_results(profiled) {
             let setup = manifest.worker_setup(profiled.setup.hidden.clone(), self.golden_timeout, resources);
             if let Ok(repeated) = GoldenRunWithWorker::make(setup, resources, None)
@@ -113,12 +170,16 @@ impl CampaignBackend for ProgramCampaignBackend {
     }
 
     fn plan(&self, golden_run: &GoldenRunWithResources) -> Result<ProgramCampaignManifest> {
-        Ok(ProgramCampaignManifest::new(&golden_run.profiled))
+        ProgramCampaignManifest::new(&golden_run.profiled)
     }
 
-    fn injector(golden_run: GoldenRunWithResources, manifest: ProgramCampaignManifest) -> ProgramCampaignInjector {
+    fn injector(
+        golden_run: GoldenRunWithResources,
+        manifest: ProgramCampaignManifest,
+    ) -> Result<ProgramCampaignInjector> {
         // The stored plan is the one that counts, since in timed mode no two golden runs list quite the same calls.
-        ProgramCampaignInjector::new(golden_run, manifest.plan)
+        let plan = redaction::reveal(&manifest.plan, &golden_run.profiled.setup.spec.variables)?;
+        Ok(ProgramCampaignInjector::new(golden_run, plan))
     }
 }
 
@@ -148,11 +209,23 @@ impl BatchBackend for ProgramCampaignBackend {
         if let Some(stdin) = &mut self.spec.stdin {
             *stdin = SerializableOsString::new(executable::find_input(stdin.path())?);
         }
+        ensure!(
+            !self.has_unsent_stdin || !self.reads_stdin()?,
+            "the program reads its standard input, but what is piped to faultload does not reach the pods; name a file \
+             in the image with --stdin, or give --stdin /dev/null"
+        );
         Ok(self)
     }
 
     fn repeat_golden_run(manifest: &ProgramCampaignManifest, workers: Option<usize>) -> Result<GoldenRunWithResources> {
+        let manifest = manifest.revealed(&Default::default())?;
         ensure!(manifest.is_cpu_compatible(), CPU_MISMATCH_MESSAGE);
+        let lost = manifest.lost_variables();
+        ensure!(
+            lost.is_empty(),
+            "this task does not have the campaign's values of these variables: {}",
+            lost.join(", ")
+        );
         let resources = WorkerResources::acquire(&manifest.spec, workers)?;
         let setup = manifest.worker_setup(manifest.hidden.clone(), manifest.golden_timeout, &resources);
         let profiled = GoldenRunWithWorker::make(setup, &resources, None)?;

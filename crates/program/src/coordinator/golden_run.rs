@@ -56,7 +56,8 @@ impl GoldenRunWithWorker {
     pub fn make(setup: WorkerSetup, resources: &WorkerResources, debugger_socket: Option<OwnedFd>) -> Result<Self> {
         let mut worker = WorkerHandle::start(debugger_socket)?;
         let (profile, plan) = worker.connection.prepare(&setup, None, resources.cores[0])?;
-        let inputs = GoldenRunInputFingerprints::read(profile.inputs.iter().chain([&setup.program]))?;
+        let inputs =
+            GoldenRunInputFingerprints::read(profile.inputs.iter().chain([&setup.program]), &profile.related_files)?;
         Ok(Self { worker, setup, profile, plan, inputs })
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -12,6 +12,8 @@ use tracer::SerializableOsString;
 pub struct GoldenRunInputFingerprints {
     /// The hash of each readable file, sorted by path.
     pub hashes: Vec<HashedInputFile>,
+    /// The hash of each other file that can change the rows, sorted by path.
+    pub related_hashes: Vec<HashedInputFile>,
     /// The stamp of each file, or `None` for one that did not exist.
     stamps: BTreeMap<SerializableOsString, Option<FileStamp>>,
 }
@@ -33,6 +35,14 @@ struct FileStamp {
     modified_nanoseconds: i64,
 }
 
+impl HashedInputFile {
+    /// Hashes a file. Returns `None` if it is gone, or is unreadable because the program only wrote to it.
+    pub fn read(path: &SerializableOsString) -> Result<Option<Self>> {
+        let Ok(file) = File::open(path.path()) else { return Ok(None) };
+        Ok(Some(Self { path: path.clone(), hash: campaign::hash_file(file)? }))
+    }
+}
+
 impl FileStamp {
     fn of(path: &Path) -> Option<Self> {
         let metadata = fs::metadata(path).ok()?;
@@ -47,16 +57,17 @@ impl FileStamp {
 
 impl GoldenRunInputFingerprints {
     /// Records the current stamp and hash of each file.
-    pub fn read<'a>(paths: impl Iterator<Item = &'a SerializableOsString>) -> Result<Self> {
-        let stamps: BTreeMap<_, _> = paths.map(|path| (path.clone(), FileStamp::of(path.path()))).collect();
-        let mut hashes = Vec::new();
-        for path in stamps.keys() {
-            // A file may be unreadable because the program opened it only to write to it.
-            if let Ok(file) = File::open(path.path()) {
-                hashes.push(HashedInputFile { path: path.clone(), hash: campaign::hash_file(file)? });
-            }
-        }
-        Ok(Self { hashes, stamps })
+    pub fn read<'a>(
+        inputs: impl Iterator<Item = &'a SerializableOsString>,
+        related: &'a [SerializableOsString],
+    ) -> Result<Self> {
+        let inputs: BTreeSet<_> = inputs.collect();
+        let related: BTreeSet<_> = related.iter().filter(|path| !inputs.contains(path)).collect();
+        let stamps = inputs.iter().chain(&related).map(|&path| (path.clone(), FileStamp::of(path.path()))).collect();
+        let hash_all = |paths: BTreeSet<_>| {
+            paths.into_iter().filter_map(|path| HashedInputFile::read(path).transpose()).collect::<Result<_>>()
+        };
+        Ok(Self { hashes: hash_all(inputs)?, related_hashes: hash_all(related)?, stamps })
     }
 
     pub fn ensure_unchanged(&self) -> Result<()> {

@@ -10,6 +10,7 @@ mod injector;
 mod inputs;
 mod locations;
 mod manifest;
+mod piped_input;
 mod replay;
 mod workers;
 

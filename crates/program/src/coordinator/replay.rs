@@ -42,7 +42,7 @@ fn repeat_golden_run(
 
 /// Injects fault `id` of the selected variant again, and traces how the fault spreads through the run.
 pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
-    let manifest = ProgramCampaignManifest::load(file)?;
+    let manifest = ProgramCampaignManifest::load(file)?.revealed(&Default::default())?;
     let mut golden_run = repeat_golden_run(file, &manifest, None)?;
     let request = WorkerRequest::Replay(manifest.plan.request_for(id));
     let report = *golden_run.profiled.worker.connection.request_report(&request)?;
@@ -68,7 +68,7 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let gdb = which::which("gdb").context("--gdb needs gdb; install it, for example with: sudo apt install gdb")?;
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
-    let manifest = ProgramCampaignManifest::load(file)?;
+    let manifest = ProgramCampaignManifest::load(file)?.revealed(&Default::default())?;
     if let Some(reason) = manifest.timed_mode_reason() {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }

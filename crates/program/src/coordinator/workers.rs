@@ -92,6 +92,15 @@ impl WorkerConnection {
         }
     }
 
+    /// Has the worker try whether the program reads its standard input, after which the worker exits.
+    pub fn try_stdin(&mut self, setup: WorkerSetup, core: usize) -> Result<bool> {
+        let setup = WorkerSetup { is_stdin_trial: true, ..setup }.into();
+        match self.request(&WorkerRequest::Prepare { setup, golden: None, core })? {
+            WorkerReply::TriedStdin { is_read } => Ok(is_read),
+            _ => bail!("a worker answered out of turn"),
+        }
+    }
+
     /// Sends a request to inject or replay a fault, and waits for the report.
     pub fn request_report(&mut self, request: &WorkerRequest) -> Result<Box<WorkerInjectionResult>> {
         match self.request(request)? {

@@ -2,7 +2,7 @@
 
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
-use super::{first_run, row, sanitizers};
+use super::{first_run, limitations, related_files, row, sanitizers};
 use crate::outcome::{
     EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand,
     RunStdoutAndFileChanges,
@@ -105,6 +105,17 @@ impl ProgramWorkerContext {
                 .filter(|path| path.is_file() && !path.starts_with("/sys"))
                 .map(SerializableOsString::new)
                 .collect(),
+            related_files: related_files::find(
+                &self.model_context.spec,
+                &self.launcher,
+                files,
+                journal,
+                self.golden_timeout,
+            )?,
+            exit_status: match self.judge.golden_termination {
+                ProgramTermination::Exit(status) => Some(status),
+                _ => None,
+            },
             time_samples: Vec::new(),
             cost: Default::default(),
             notes: self.golden_notes(journal)?,
@@ -163,15 +174,7 @@ impl ProgramWorkerContext {
         if let Some(reason) = self.launcher.sandbox.landlock_reason() {
             notes.push(format!("No fault could change a file, so none counts as damage: {reason}."));
         }
-        let name =
-            |&number: &i64| syscalls::Sysno::new(number as usize).map_or(number.to_string(), |call| call.name().into());
-        let unknown: Vec<_> = journal.unknown_syscalls.iter().map(name).collect();
-        if !unknown.is_empty() {
-            notes.push(format!(
-                "The sandbox does not offer these system calls, which failed with ENOSYS: {}.",
-                unknown.join(", ")
-            ));
-        }
+        notes.extend(limitations::describe(&self.launcher.sandbox, journal));
         Ok(notes)
     }
 

@@ -1,20 +1,26 @@
 //! The first golden run, which shows where the program writes and how much memory and disk space it needs.
 
+use super::limitations;
 use super::protocol::WorkerSetup;
 use super::sanitizers;
-use anyhow::{Result, anyhow, bail};
+use super::standard_input::{self, StdinTrialResult};
+use anyhow::{Result, anyhow, bail, ensure};
 use linux::process;
 use models::ProgramCampaignSpec;
 use sandbox::SandboxFileViewFactory;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
-use tracer::SerializableOsString;
 use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
 use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use tracer::timed::TimedModeHangLimits;
+use tracer::{SerializableOsString, ServerCommands, quote_last_lines};
 
 /// The most times that the first golden run is started, each time with more writable paths.
 const MAX_ROUNDS: usize = 100;
+const MAX_THREADS: usize = 4096;
 
 /// The results of the first run without a fault, against which all later runs are judged.
 pub struct FirstGoldenRun {
@@ -42,12 +48,24 @@ pub fn initial_limits() -> Result<ContainmentLimits> {
     Ok(ContainmentLimits { file_size: process::total_memory()? / 8, memory: u64::MAX })
 }
 
+/// Returns the limits for a run in timed mode that has no fault, and may take `time`.
+pub fn golden_hang_limits(time: Duration) -> Result<TimedModeHangLimits> {
+    let resident = process::total_memory()? / 2;
+    Ok(TimedModeHangLimits { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident })
+}
+
 /// Sets up the sandbox and the launcher for the program, and changes the worker's directory to the program's.
 pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> Result<ProgramLauncher> {
     let ProgramCampaignSpec { command, directory, stdin, .. } = &setup.spec;
     if let Some(level) = setup.spec.cpu {
         level.ensure_supported()?;
     }
+    if let Some(reason) = sandbox.landlock_reason().filter(|_| setup.spec.server.is_some()) {
+        bail!("--server needs a network of its own, but {reason}");
+    }
+    let server_commands =
+        |start| ServerCommands { start, ready: setup.spec.server_ready.clone(), timeout: setup.golden_timeout };
+    let started = ProgramLauncher::wait_for_mtime_boundary()?;
     let mut launcher = ProgramLauncher {
         sandbox,
         program: setup.program.path().into(),
@@ -55,6 +73,9 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
         environment: setup.environment.clone(),
         directory: directory.path().into(),
         stdin: stdin.as_ref().map(|path| path.path().into()),
+        // This file is made after `started`, so that it shows the same time in every worker.
+        stdin_in_memory: standard_input::load(setup)?.map(Rc::new),
+        server: setup.spec.server.clone().map(server_commands),
         cpuid: setup
             .conditions
             .as_ref()
@@ -62,7 +83,7 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
             .unwrap_or_default()
             .with_level(setup.spec.cpu),
         limits: initial_limits()?,
-        started: ProgramLauncher::wait_for_mtime_boundary()?,
+        started,
     };
     // Paths in the options are relative to the program's directory.
     std::env::set_current_dir(&launcher.directory)
@@ -81,19 +102,25 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
 }
 
 /// Repeats `attempt` until the sandbox has a writable overlay wherever the program writes and the host would allow it.
-/// Adds those paths to `writable`, and returns the last attempt's results.
+/// Adds those paths to `writable`, and returns the last attempt's results if that ended as the user expects.
 pub fn discover_writable_paths<T>(
     launcher: &mut ProgramLauncher,
     writable: &mut Vec<SerializableOsString>,
-    time_limit: Duration,
+    setup: &WorkerSetup,
     mut attempt: impl FnMut(&ProgramLauncher) -> Result<(FirstGoldenRun, T)>,
 ) -> Result<(FirstGoldenRun, T)> {
     for _ in 0..MAX_ROUNDS {
         let (first_run, rest) = attempt(launcher)?;
+        if setup.is_stdin_trial && standard_input::was_trial_input_read(launcher)? {
+            bail!(StdinTrialResult { is_read: true });
+        }
         let added = allow_refused_writes(&mut launcher.sandbox, &first_run.journal)?;
         let has_new_options = sanitizers::disable_leak_check(&mut launcher.environment, &first_run.journal.objects);
-        if added.is_empty() && !has_new_options {
-            ensure_exited(first_run.termination, &first_run.files, time_limit)?;
+        if added.is_empty() && !has_new_options && !keep_hard_links(&mut launcher.sandbox, &first_run) {
+            first_run.ensure_server_started()?;
+            ensure_exited(first_run.termination, &first_run.files, setup.golden_timeout)?;
+            ensure!(!setup.is_stdin_trial, StdinTrialResult { is_read: false });
+            first_run.ensure_status(setup.golden_status, &launcher.sandbox)?;
             return Ok((first_run, rest));
         }
         writable.extend(added.iter().map(SerializableOsString::new));
@@ -131,7 +158,37 @@ fn allow_refused_writes(
     Ok(added)
 }
 
+/// Has later runs keep the hard links of the real files that a run changed. Returns whether that changes their files.
+fn keep_hard_links(sandbox: &mut SandboxFileViewFactory, run: &FirstGoldenRun) -> bool {
+    let named = run.journal.modified.iter().flat_map(|path| path.canonicalize());
+    // The files in a directory that was renamed are among the changes, and not among the paths of any call.
+    let changed: BTreeSet<_> = named.chain(run.files.tree.changes().into_keys()).collect();
+    sandbox.keep_hard_links(&changed, run.journal.opened.iter())
+}
+
 impl FirstGoldenRun {
+    /// Fails if the run has a server that did not become ready.
+    pub fn ensure_server_started(&self) -> Result<()> {
+        self.journal.server_error.clone().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Fails unless the run has the `expected` exit status. Faults in a run that fails anyway would all seem harmless.
+    fn ensure_status(&self, expected: Option<u8>, sandbox: &SandboxFileViewFactory) -> Result<()> {
+        let (Some(expected), ProgramTermination::Exit(status)) = (expected, self.termination) else { return Ok(()) };
+        if status == expected {
+            return Ok(());
+        }
+        let problem = match expected {
+            0 => format!(
+                "the golden run fails without any fault, with exit {status} (--golden-status {status} expects that)"
+            ),
+            _ => format!("the golden run ends with exit {status}, and not with the {expected} of --golden-status"),
+        };
+        let last_words = quote_last_lines(self.files.stderr_tail()?.as_deref());
+        let notes = limitations::describe(sandbox, &self.journal);
+        bail!("{problem}{last_words}{}", notes.iter().map(|note| format!("\n    {note}")).collect::<String>())
+    }
+
     /// Derives limits for faulted runs that are far above what this run needed, and rounded so that they come out the
     /// same next time. `temporary_bytes` is an upper bound on the size of the files that the run has deleted again.
     pub fn derive_limits(&self, temporary_bytes: u64, address_space: u64) -> Result<ContainmentLimits> {

@@ -7,12 +7,16 @@ mod context;
 mod engine;
 mod exact;
 mod first_run;
+mod limitations;
 mod probe;
 pub mod protocol;
+mod related_files;
 mod row;
 mod sanitizers;
+mod standard_input;
 mod timed;
 
+use crate::redaction::CampaignSecrets;
 use anyhow::{Context, Result, bail};
 use channel::JsonLinesChannel;
 use engine::PreparedEngine;
@@ -21,6 +25,7 @@ use linux::process;
 use protocol::{GoldenProfile, WorkerReply, WorkerRequest, WorkerSetup};
 use sandbox::cgroup::Cgroup;
 use sandbox::{SandboxFileViewFactory, SandboxHostContext};
+use standard_input::StdinTrialResult;
 use std::io;
 use std::os::fd::AsFd;
 
@@ -36,8 +41,14 @@ pub fn serve() -> Result<i32> {
         Some(WorkerRequest::Prepare { setup, .. }) if !setup.cgroups.is_empty() => Some(Cgroup::open(&setup.cgroups)?),
         _ => None,
     };
+    let secrets = match &first {
+        Some(WorkerRequest::Prepare { setup, .. }) => CampaignSecrets::new(&setup.spec),
+        _ => CampaignSecrets::new(&Default::default()),
+    };
     Ok(sandbox::enter_or_landlock(|host| {
-        let Err(error) = host.and_then(|host| serve_requests(host, cgroup.take(), first.take(), &mut channel)) else {
+        let Err(error) =
+            host.and_then(|host| serve_requests(host, cgroup.take(), first.take(), &secrets, &mut channel))
+        else {
             return 0;
         };
         let reply = match error
@@ -46,7 +57,10 @@ pub fn serve() -> Result<i32> {
             .and_then(|outermost| outermost.downcast_ref::<sandbox::MissingPrerequisiteError>())
         {
             Some(setup_error) => WorkerReply::NoSandbox(setup_error.clone()),
-            None => WorkerReply::Failed(format!("{error:#}")),
+            None if let Some(&StdinTrialResult { is_read }) = error.downcast_ref() => {
+                WorkerReply::TriedStdin { is_read }
+            }
+            None => WorkerReply::Failed(secrets.redact(&format!("{error:#}"))),
         };
         // If this fails too, the coordinator has gone.
         let _ = channel.send(&reply);
@@ -65,6 +79,7 @@ fn prepare(
     let reason = match setup.conditions.as_ref().and_then(|conditions| conditions.timed.as_ref()) {
         Some(timed) => timed.reason.clone(),
         None if setup.spec.has_model(models::FaultModelName::Resource) => "limits need native runs".into(),
+        None if setup.spec.server.is_some() => "--server needs it".into(),
         None if setup.spec.timed => "--timed asks for it".into(),
         None if let Some(obstacle) = probe::exact_mode_obstacle() => obstacle,
         None => match exact::prepare(sandbox.clone(), &setup, known.clone()) {
@@ -79,13 +94,15 @@ fn serve_requests(
     host: SandboxHostContext,
     cgroup: Option<Cgroup>,
     first: Option<WorkerRequest>,
+    secrets: &CampaignSecrets,
     channel: &mut JsonLinesChannel,
 ) -> Result<()> {
     let sandbox = SandboxFileViewFactory::new(host)?;
     let mut engine = match first {
         Some(WorkerRequest::Prepare { setup, golden, core }) => {
             process::pin_to_core(core)?;
-            let (engine, golden, plan) = prepare(sandbox, cgroup, *setup, golden.map(|golden| *golden))?;
+            let (engine, mut golden, plan) = prepare(sandbox, cgroup, *setup, golden.map(|golden| *golden))?;
+            golden.notes = golden.notes.iter().map(|note| secrets.redact(note)).collect();
             channel.send(&WorkerReply::Prepared((golden, plan).into()))?;
             engine
         }
@@ -93,7 +110,7 @@ fn serve_requests(
         _ => return Ok(()),
     };
     while let Some(request) = channel.receive()? {
-        let reply = match request {
+        let mut reply = match request {
             WorkerRequest::Inject(request) => {
                 WorkerReply::Injected(engine.inject(&request).with_context(|| format!("fault {}", request.id))?.into())
             }
@@ -101,6 +118,9 @@ fn serve_requests(
             WorkerRequest::Debug(request) => engine.debug(&request).map(|()| WorkerReply::Done)?,
             WorkerRequest::Prepare { .. } | WorkerRequest::Probe => bail!("the worker is prepared already"),
         };
+        if let WorkerReply::Injected(report) = &mut reply {
+            secrets.redact_report(report);
+        }
         channel.send(&reply)?;
     }
     Ok(())

@@ -28,6 +28,8 @@ pub fn probe(mut sandbox: SandboxFileViewFactory) -> Result<Vec<String>> {
         environment: Vec::new(),
         directory: "/tmp".into(),
         stdin: None,
+        stdin_in_memory: None,
+        server: None,
         cpuid: Default::default(),
         limits: first_run::initial_limits()?,
         started: ProgramLauncher::wait_for_mtime_boundary()?,

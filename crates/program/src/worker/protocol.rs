@@ -22,6 +22,10 @@ pub struct WorkerSetup {
     pub hidden: Vec<SerializableOsString>,
     /// The longest time that a run without a fault may take.
     pub golden_timeout: Duration,
+    /// The exit status that the golden run must have, or `None` if it is compared with a stored one instead.
+    pub golden_status: Option<u8>,
+    /// Whether the worker is only to find out if the program reads its standard input.
+    pub is_stdin_trial: bool,
     /// The conditions of an earlier golden run, if that run is to be repeated.
     pub conditions: Option<GoldenRunConditions>,
     /// The cgroups under which the worker can limit a run's memory and CPU time.
@@ -66,6 +70,13 @@ pub struct GoldenProfile {
     pub is_deterministic: bool,
     /// The paths of the program, its libraries and the files that it read.
     pub inputs: Vec<SerializableOsString>,
+    /// The paths of the other files that can change the rows, such as those that `--check` reads. A manifest keeps them
+    /// only with their hashes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub related_files: Vec<SerializableOsString>,
+    /// The exit status, which a manifest of format 1 lacks.
+    #[serde(default)]
+    pub exit_status: Option<u8>,
     /// The CPU time that the translated run had used at evenly spaced instruction counts, the last of which is its end.
     /// In timed mode, the durations of an undisturbed run and of a run that is stopped at each system call.
     // Results files store it under this name.
@@ -101,6 +112,8 @@ pub enum WorkerReply {
     Injected(Box<WorkerInjectionResult>),
     /// The sandbox works. The list describes the features that campaigns have to do without on this machine.
     Probed(Vec<String>),
+    /// The worker exits after its trial of the program's standard input.
+    TriedStdin { is_read: bool },
     /// The gdb session has ended.
     Done,
     /// The worker exits because of the error that this message describes.

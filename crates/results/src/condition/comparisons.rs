@@ -63,8 +63,9 @@ fn find_comparisons(tokens: &[SqlToken]) -> Vec<LiteralComparison> {
             let compare = |literal| LiteralComparison { column: column.clone(), literal, is_ordered, is_column_alone };
             found.extend(literals_after(tokens, index).into_iter().map(compare));
         }
-        let literal_before = (index.saturating_sub(2)..index)
-            .find(|&start| literal_length(tokens, start) == Some(index - start) && !is(start, -1, &ARITHMETIC_OPERATORS));
+        let literal_before = (index.saturating_sub(2)..index).find(|&start| {
+            literal_length(tokens, start) == Some(index - start) && !is(start, -1, &ARITHMETIC_OPERATORS)
+        });
         let column_after = at(index, 1).and_then(SqlToken::name).filter(|_| !is(index, 2, &["||", "->", "(", "."]));
         if let (Some(literal), Some(column)) = (literal_before, column_after) {
             let is_column_alone = !is(index, 2, &ARITHMETIC_OPERATORS);
@@ -122,7 +123,9 @@ pub(super) fn ensure_matching_scales(tokens: &[SqlToken], ranges: &BTreeMap<Stri
                 bail!("{column} is a count, and cannot be compared with a percentage; use {advice}")
             }
             (Some(ColumnValueRange::Share), None) if written.parse().is_ok_and(|number: f64| number > 1.0) => {
-                bail!("{column} is a share from 0 to 1, and never reaches {written}; for a percentage, write {written}%")
+                bail!(
+                    "{column} is a share from 0 to 1, and never reaches {written}; for a percentage, write {written}%"
+                )
             }
             _ => {}
         }

@@ -70,7 +70,8 @@ pub fn ensure_can_fail(connection: &Connection, condition: &str) -> Result<()> {
         return Ok(());
     }
     let row: String = candidates.keys().map(|name| format!(", ? AS {}", quote_identifier(name))).collect();
-    let mut statement = connection.prepare(&format!("SELECT ({condition}\n) IS TRUE FROM (SELECT 0{row}) AS summary"))?;
+    let mut statement =
+        connection.prepare(&format!("SELECT ({condition}\n) IS TRUE FROM (SELECT 0{row}) AS summary"))?;
     for mut remainder in 0..row_count {
         let values = candidates.values().map(|values| {
             let value = &values[remainder % values.len()];

@@ -24,7 +24,8 @@ fn a_percentage_becomes_its_fraction() {
 
 #[test]
 fn a_remainder_and_a_pattern_stay_as_they_are() {
-    for sql in ["id % 2 = 0", "7%2", "7% -2", "7%(2)", "7%id", "a LIKE '1%'", "a = '25%'", "a = 'it''s 1%)'", "\"1%\""] {
+    for sql in ["id % 2 = 0", "7%2", "7% -2", "7%(2)", "7%id", "a LIKE '1%'", "a = '25%'", "a = 'it''s 1%)'", "\"1%\""]
+    {
         assert_eq!(expand_percentages(sql), sql);
     }
 }

@@ -1,5 +1,6 @@
 //! Routes each traced system call to the code that answers it.
 
+use super::ipc::IPC_SYSCALLS;
 use super::syscall::{EmulatedSyscallErrno, SyscallDisposition, SyscallHandlerContext};
 use super::{PID_TARGETING_SYSCALLS, changes_files, filter};
 use crate::termination::ProgramTermination;
@@ -36,10 +37,19 @@ impl SyscallHandlerContext<'_> {
             SYS_statfs | SYS_fstatfs => self.handle_statfs()?,
             SYS_access | SYS_faccessat | SYS_faccessat2 => self.handle_access()?,
             SYS_getdents64 => self.handle_getdents()?,
+            number if IPC_SYSCALLS.contains(&number) => return self.handle_ipc(),
             number if changes_files(number, &self.arguments) => self.handle_file_change()?,
             _ => match self.kernel.wall_clock {
                 Some(_) if self.tree.uses_landlock() && PID_TARGETING_SYSCALLS.contains(&self.number) => {
                     return self.restrict_target_pid();
+                }
+                // Without a PID namespace, the owner of a descriptor could be any process of the machine.
+                Some(_)
+                    if self.tree.uses_landlock()
+                        && self.number == SYS_fcntl
+                        && self.arguments[1] as i32 == F_SETOWN =>
+                {
+                    -i64::from(EINVAL)
                 }
                 Some(wall_clock) if filter::is_allowed_when_timed(self.number) => {
                     return self.handle_with_wall_clock(wall_clock);
@@ -82,6 +92,7 @@ impl SyscallHandlerContext<'_> {
             SYS_getitimer => self.write_itimer(self.arguments[1])?,
             SYS_readlink | SYS_readlinkat => self.handle_readlink()?,
             SYS_fcntl | SYS_flock => self.handle_lock()?,
+            SYS_capget | SYS_capset => self.handle_capabilities()?,
             SYS_getrlimit | SYS_setrlimit | SYS_prlimit64 => self.handle_rlimit()?,
             _ => self.handle_process_info()?,
         };

@@ -50,7 +50,7 @@ pub fn changes_files(number: i64, arguments: &[u64; 6]) -> bool {
 }
 
 /// Whether a result is an error of a read-only mount, or of an overlay that refuses to copy up another user's file.
-fn may_be_sandbox_error(result: i64) -> bool {
+pub(super) fn may_be_sandbox_error(result: i64) -> bool {
     matches!(-result as i32, EROFS | EOVERFLOW | EACCES | EPERM)
 }
 
@@ -115,6 +115,12 @@ impl SyscallHandlerContext<'_> {
                 self.kernel.inodes.transfer(from, to, renames);
             }
         }
+        if result >= 0 {
+            if matches!(self.number, SYS_unlink | SYS_unlinkat) {
+                names.iter().for_each(|name| self.kernel.inodes.unlink(name));
+            }
+            names.iter().for_each(|name| self.record_writer(name));
+        }
         match &mut self.access_log {
             Some(access_log) if may_be_sandbox_error(result) => {
                 access_log.denied_writes.extend(names.iter().filter_map(|name| self.tree.resolve(name).ok()));
@@ -125,6 +131,18 @@ impl SyscallHandlerContext<'_> {
             _ => {}
         }
         Ok(result)
+    }
+
+    /// Records, in a run that has a server, which side changes a path and the file that it may link to.
+    pub(super) fn record_writer(&self, name: &Path) {
+        if let Some(writer) = self.kernel.file_writer {
+            self.tree.record_writer(name, writer);
+            let follows_links =
+                !matches!(self.number, SYS_symlink | SYS_symlinkat | SYS_rename | SYS_renameat | SYS_renameat2);
+            if let Some(target) = self.tree.resolve(name).ok().filter(|_| follows_links) {
+                self.tree.record_writer(&target, writer);
+            }
+        }
     }
 
     pub(super) fn handle_access(&mut self) -> Result<i64> {

@@ -22,6 +22,7 @@ pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_brk, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigpending, SYS_sigaltstack, SYS_set_robust_list,
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups, SYS_getppid,
     SYS_setuid, SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid,
+    SYS_setgroups, SYS_setfsuid, SYS_setfsgid,
     SYS_uname, SYS_umask, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_wait4, SYS_waitid,
     SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr, SYS_flistxattr,
     SYS_socketpair, SYS_listen, SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockname,
@@ -48,7 +49,7 @@ const TIMED_SYSCALLS: &[i64] = &[
     SYS_timer_delete, SYS_timerfd_create, SYS_timerfd_gettime, SYS_clock_getres, SYS_times, SYS_getrusage,
     SYS_getrlimit, SYS_setrlimit, SYS_prlimit64, SYS_sysinfo, SYS_getcpu, SYS_getpriority, SYS_sched_getaffinity,
     SYS_sched_getscheduler, SYS_sched_getparam, SYS_sched_get_priority_min, SYS_sched_get_priority_max, SYS_capget,
-    SYS_setgroups, SYS_readlink, SYS_readlinkat, SYS_flock,
+    SYS_capset, SYS_readlink, SYS_readlinkat, SYS_flock,
 ];
 
 /// The calls that are harmless with certain arguments. Each entry has the call, the index of an argument, and its
@@ -61,6 +62,8 @@ const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_futex, 1, &[FUTEX_WAKE, FUTEX_WAKE | FUTEX_PRIVATE_FLAG]),
     (SYS_arch_prctl, 0, &SEGMENT_BASE_OPERATIONS),
     (SYS_prctl, 0, &[PR_SET_NAME, PR_GET_NAME, PR_CAPBSET_READ, PR_GET_DUMPABLE, PR_GET_NO_NEW_PRIVS]),
+    (SYS_prctl, 0, &[PR_GET_KEEPCAPS, PR_SET_KEEPCAPS, PR_GET_SECUREBITS, PR_SET_SECUREBITS, PR_CAP_AMBIENT]),
+    (SYS_prctl, 0, &[PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS]),
     (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
 ];
 
@@ -68,7 +71,8 @@ const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
 #[rustfmt::skip]
 const TIMED_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW]),
-    (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS]),
+    (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER]),
+    (SYS_ioctl, 1, &[FIOASYNC as i32]),
     (SYS_futex, 3, &[0]),
 ];
 
@@ -133,6 +137,7 @@ pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
     .rule(&[Syscall(SYS_futex)], Allow)
     .rule(&[Syscall(SYS_clone), ArgumentHasBits(0, ESCAPING_CLONE_FLAGS as u32)], Fail(EPERM))
     .rule(&[Syscall(SYS_clone)], Allow)
+    .rule(&[Syscall(SYS_fcntl), ArgumentEquals(1, F_SETOWN as u32)], Trace)
     .rule(&[Syscall(SYS_fcntl)], Fail(EINVAL))
     .otherwise(Trace)
 });

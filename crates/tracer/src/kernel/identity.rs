@@ -7,6 +7,7 @@ use crate::termination::ProgramTermination;
 use anyhow::Result;
 use libc::*;
 use linux::process;
+use linux::tracee::SCRATCH;
 use nix::errno::Errno;
 
 /// The process id that the program is given in every exact-mode run.
@@ -42,6 +43,24 @@ impl SyscallHandlerContext<'_> {
             }
             _ => return self.unknown_syscall(),
         })
+    }
+
+    /// Makes `capget` or `capset` for the process itself, which their header may name by its virtual id.
+    pub(super) fn handle_capabilities(&mut self) -> Result<i64> {
+        let header = std::mem::replace(&mut self.arguments[0], SCRATCH);
+        let [version_and_pid] = self.read_words(header)?;
+        let (version, pid) = (version_and_pid & u64::from(u32::MAX), version_and_pid >> 32);
+        if pid != 0 && !is_self(pid) {
+            return fail_with(Errno::ESRCH);
+        }
+        self.write_words(SCRATCH, &[version])?;
+        let result = self.execute()?;
+        // The kernel replaces a version that it does not know by its own.
+        let [kernel_version] = self.read_words(SCRATCH)?;
+        if kernel_version != version {
+            self.write_words(header, &[kernel_version | pid << 32])?;
+        }
+        Ok(result)
     }
 
     pub(super) fn handle_rlimit(&mut self) -> Result<i64> {

@@ -19,6 +19,19 @@ impl TraceeInodeNumbers {
         self.0.get(name).copied().unwrap_or_else(|| hash(name.as_os_str().as_bytes()))
     }
 
+    /// Gives these names the number of a real file with several names.
+    pub fn link<'a>(&mut self, names: impl IntoIterator<Item = &'a PathBuf>, real_inode: u64) {
+        self.0.extend(names.into_iter().map(|name| (name.clone(), hash(&real_inode.to_le_bytes()))));
+    }
+
+    /// Notes that a name was removed, so that a later file there does not have the number of the removed one's other
+    /// names.
+    pub fn unlink(&mut self, name: &Path) {
+        if let Some(number) = self.0.get_mut(name) {
+            *number = hash(&number.to_le_bytes());
+        }
+    }
+
     /// Gives `to` the inode number of `from`. If the file was `moved`, a later file at `from` gets a new number.
     pub fn transfer(&mut self, from: &Path, to: &Path, moved: bool) {
         let number = self.number_for(from);

@@ -15,6 +15,7 @@ pub mod filter;
 mod footprint;
 mod identity;
 mod inodes;
+mod ipc;
 mod locks;
 mod memory;
 mod paths;

@@ -21,6 +21,11 @@ impl Default for TraceeRandomStream {
 }
 
 impl TraceeRandomStream {
+    /// Returns the stream for a run's server, which must not draw the same nonces and names as its client.
+    pub fn for_server() -> Self {
+        Self { generator: ChaCha8Rng::seed_from_u64(1), ..Self::default() }
+    }
+
     /// Derives the stream for a child process, so that neither process's bytes depend on which of them runs first.
     pub fn for_child(&mut self) -> Self {
         Self { generator: ChaCha8Rng::seed_from_u64(self.generator.next_u64()), ..*self }

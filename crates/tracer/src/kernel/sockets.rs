@@ -1,6 +1,7 @@
 //! System calls that take a socket address. The sandbox has its own network, but the path of a Unix socket can lead to
 //! a service outside it.
 
+use super::files::may_be_sandbox_error;
 use super::syscall::fail_with;
 use super::{SyscallDisposition, SyscallHandlerContext, fd_path};
 use anyhow::Result;
@@ -8,7 +9,7 @@ use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, U
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 impl SyscallHandlerContext<'_> {
     /// Checks each address that the call names, and lets the real kernel make the call if all are in the sandbox.
@@ -41,8 +42,20 @@ impl SyscallHandlerContext<'_> {
             (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.is_in_upper_layer(&name)) => {
                 fail_with(Errno::ENOENT)
             }
+            (Some(path), true) => self.bind_to_path(&path).map(SyscallDisposition::Returns),
             _ => Ok(SyscallDisposition::PassThrough),
         }
+    }
+
+    /// Binds a Unix socket, which creates a file and so needs a writable layer.
+    fn bind_to_path(&mut self, path: &Path) -> Result<i64> {
+        let result = self.execute()?;
+        if let Some(name) = self.tree.resolve(path).ok().filter(|_| result == 0) {
+            self.record_writer(&name);
+        } else if let Some(access_log) = self.access_log.as_mut().filter(|_| may_be_sandbox_error(result)) {
+            access_log.denied_writes.extend(path.parent().and_then(|directory| self.tree.resolve(directory).ok()));
+        }
+        Ok(result)
     }
 
     /// Fails a call as if nothing listened at its address. Under Landlock the run shares the machine's network, and

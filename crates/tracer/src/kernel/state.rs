@@ -7,6 +7,7 @@ use super::{ContainmentLimits, TraceeRandomStream, VirtualWallClock};
 use crate::x86_64::{self, CpuLevel, VirtualCpuid};
 use linux::process::Pid;
 use linux::tracee::Tracee;
+use sandbox::SandboxFileWriter;
 use std::fs;
 use std::time::SystemTime;
 use translator::EmulatedInstruction;
@@ -26,6 +27,8 @@ pub struct VirtualKernel {
     pub(super) started: SystemTime,
     /// The first feature that the run was denied because only timed mode offers it.
     pub unsupported_feature: Option<&'static str>,
+    /// The side to which the calling process belongs, in a run that has a server.
+    pub(crate) file_writer: Option<SandboxFileWriter>,
 }
 
 impl VirtualKernel {
@@ -45,6 +48,14 @@ impl VirtualKernel {
             cpuid,
             started,
             unsupported_feature: None,
+            file_writer: None,
+        }
+    }
+
+    /// Gives all names of each linked file the inode number that they have while they are real files.
+    pub(crate) fn share_inode_numbers(&mut self, hard_links: &[sandbox::HardLinkGroup]) {
+        for group in hard_links {
+            self.inodes.link(&group.names, group.inode);
         }
     }
 

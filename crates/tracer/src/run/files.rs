@@ -1,10 +1,10 @@
 //! The files that receive a run's results.
 
+use crate::output_tail::file_tail;
 use anyhow::Result;
 use linux::memory::{anonymous_file, proc_fd_path};
 use sandbox::{OverlayTree, content};
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 const STDOUT: &str = "/dev/stdout";
@@ -42,10 +42,6 @@ impl SandboxedRunFiles {
 
     /// Returns the end of stderr, where a program says why it stopped, or `None` if stderr is empty.
     pub fn stderr_tail(&self) -> Result<Option<String>> {
-        const TAIL_BYTES: u64 = 1000;
-        let length = self.stderr.metadata()?.len();
-        let mut end = vec![0; length.min(TAIL_BYTES) as usize];
-        self.stderr.read_exact_at(&mut end, length.saturating_sub(TAIL_BYTES))?;
-        Ok((length > 0).then(|| String::from_utf8_lossy(&end).replace('\0', "\u{fffd}")))
+        file_tail(&self.stderr)
     }
 }

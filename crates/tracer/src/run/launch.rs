@@ -2,8 +2,8 @@
 
 use super::state::StateSharedWithParent;
 use super::{ExactModeRun, SandboxedRunFiles};
-use crate::SerializableOsString;
 use crate::kernel::{ContainmentLimits, GoldenSandboxAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
+use crate::{SerializableOsString, ServerCommands};
 use anyhow::{Context, Result, anyhow};
 use linux::memory::proc_fd_path;
 use linux::tracee::Tracee;
@@ -16,10 +16,12 @@ use std::ffi::CString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 use translator::Translator;
 
 /// Everything that is needed to start a campaign's program in the sandbox, identically for each run.
+#[derive(Clone)]
 pub struct ProgramLauncher {
     pub sandbox: SandboxFileViewFactory,
     pub program: PathBuf,
@@ -28,6 +30,10 @@ pub struct ProgramLauncher {
     pub environment: Vec<SerializableOsString>,
     pub directory: PathBuf,
     pub stdin: Option<PathBuf>,
+    /// A file in memory that runs read as their standard input, in place of `stdin`.
+    pub stdin_in_memory: Option<Rc<File>>,
+    /// The server that each run in timed mode gets for itself.
+    pub server: Option<ServerCommands>,
     pub cpuid: VirtualCpuid,
     pub limits: ContainmentLimits,
     /// The time that separates existing files from those that runs change. See [`Self::wait_for_mtime_boundary`].
@@ -93,14 +99,19 @@ impl ProgramLauncher {
 
     /// Creates the virtual kernel for a run. Giving a `wall_clock` selects timed mode.
     pub fn new_kernel(&self, wall_clock: Option<VirtualWallClock>) -> VirtualKernel {
-        VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, wall_clock)
+        let mut kernel = VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, wall_clock);
+        kernel.share_inode_numbers(self.sandbox.hard_links());
+        kernel
     }
 
     /// Gives this process the standard streams, the file tree and the memory settings that the program is to start
     /// with.
     pub fn set_up_child(&self, files: &SandboxedRunFiles) -> Result<()> {
-        let stdin = self.stdin.as_deref().unwrap_or(Path::new("/dev/null"));
-        dup2_stdin(File::open(files.tree.outer_path(stdin)).context("cannot open the input")?)?;
+        let stdin = match &self.stdin_in_memory {
+            Some(file) => proc_fd_path(&**file),
+            None => files.tree.outer_path(self.stdin.as_deref().unwrap_or(Path::new("/dev/null"))),
+        };
+        dup2_stdin(File::open(stdin).context("cannot open the input")?)?;
         dup2_stdout(File::options().write(true).open(proc_fd_path(&*files.stdout))?)?;
         dup2_stderr(File::options().write(true).open(proc_fd_path(&*files.stderr))?)?;
         process::close_others_on_exec()?;

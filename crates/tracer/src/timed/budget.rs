@@ -21,6 +21,7 @@ pub struct TimedRunResourceUsage {
 }
 
 /// The limits on time, threads and memory beyond which a run in timed mode counts as a hang.
+#[derive(Clone, Copy)]
 pub struct TimedModeHangLimits {
     /// The limit on time spent computing or idle. Waiting for a core or for the tracer does not count.
     pub charged_time: Duration,

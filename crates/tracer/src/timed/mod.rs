@@ -4,6 +4,8 @@
 //! placed by the time since the start, or by the system call that it hits.
 
 mod budget;
+mod readiness;
+mod server;
 mod state;
 mod stops;
 mod syscalls;

@@ -1,6 +1,8 @@
 //! Starts a run in timed mode, and keeps track of its processes and threads.
 
 use super::TimedRunResourceUsage;
+use super::server::{TimedRunProcessRole, TimedRunServer};
+use crate::SerializableOsString;
 use crate::hook::{CallingThread, InjectionHook};
 use crate::kernel::{
     GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
@@ -11,6 +13,9 @@ use anyhow::{Context, Result, ensure};
 use linux::process::{Pid, signal_name};
 use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
 use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
@@ -34,12 +39,32 @@ pub(super) struct TimedRunProcessState {
     pub last_signal_code: i32,
     /// The CPU time that the process had used at the latest measurement.
     pub cpu_time: Duration,
+    pub role: TimedRunProcessRole,
+    /// Whether the process is the server's, and it or an ancestor has begun to accept clients.
+    pub is_listener: bool,
+    pub has_forked: bool,
 }
 
 impl TimedRunProcessState {
     /// Whether the process runs the user's program, as opposed to the code that sets up the sandbox before the exec.
     pub fn has_loaded_program(&self) -> bool {
         self.program.is_absolute()
+    }
+
+    /// Whether hooks see the process, which they do only for the program and its descendants.
+    pub fn is_faultable(&self) -> bool {
+        self.role == TimedRunProcessRole::Program && self.has_loaded_program()
+    }
+
+    /// Says how the process ended, given its wait status.
+    fn termination(&self, status: ExitStatus) -> ProgramTermination {
+        match status.signal() {
+            Some(number) if number == self.last_signal => {
+                ProgramTermination::Signal { number, code: self.last_signal_code }
+            }
+            Some(number) => ProgramTermination::Signal { number, code: libc::SI_USER },
+            None => ProgramTermination::Exit(status.code().unwrap_or_default() as u8),
+        }
     }
 
     /// Describes one of the process's threads as a hook sees it.
@@ -56,8 +81,9 @@ impl TimedRunProcessState {
 
 /// What the tracer knows about one thread of a timed run.
 pub(super) struct TracedThread {
-    /// The thread's number, counted from 1 in order of creation across all processes of the run.
+    /// The thread's number, counted from 1 in order of creation across all processes of the program.
     pub number: u32,
+    pub role: TimedRunProcessRole,
     pub process: Pid,
     /// The change to the system call that the thread is in, to be undone when the call returns.
     pub syscall_override: Option<SyscallOverride>,
@@ -90,9 +116,18 @@ pub struct TimedModeRun {
     pub(super) processes: FxHashMap<Pid, TimedRunProcessState>,
     pub(super) threads: FxHashMap<Pid, TracedThread>,
     main_pid: Option<Pid>,
+    pub(super) server: Option<TimedRunServer>,
+    /// The process that runs the server's command.
+    server_pid: Option<Pid>,
+    /// The process that repeats the command of `--server-ready`.
+    ready_check_pid: Option<Pid>,
+    /// The roles of the processes that the init process has yet to fork, in order.
+    pub(super) roles_to_assign: VecDeque<TimedRunProcessRole>,
+    /// Whether the program has been loaded.
+    pub(super) has_started: bool,
     /// The number of forks and execs so far.
     pub(super) image_count: u64,
-    /// The number of threads created so far, including those that have exited.
+    /// The number of threads that the program has created so far, including those that have exited.
     thread_count: u32,
     /// The time at which the program was loaded or, until then, at which the run was created.
     pub(super) started: Instant,
@@ -108,14 +143,33 @@ impl TimedModeRun {
         access_log: Option<GoldenSandboxAccessLog>,
         hook: &dyn InjectionHook,
     ) -> Result<Self> {
-        let files = SandboxedRunFiles::new(launcher.new_tree()?)?;
+        Self::start_in(SandboxedRunFiles::new(launcher.new_tree()?)?, &[], launcher, wall_clock, access_log, hook)
+    }
+
+    /// Starts the program in the given files. It can also read each of the `exposed` files and directories, at the path
+    /// in the environment variable of that name.
+    pub fn start_in(
+        files: SandboxedRunFiles,
+        exposed: &[(&str, PathBuf)],
+        launcher: &ProgramLauncher,
+        wall_clock: VirtualWallClock,
+        access_log: Option<GoldenSandboxAccessLog>,
+        hook: &dyn InjectionHook,
+    ) -> Result<Self> {
         let kernel = launcher.new_kernel(Some(wall_clock));
+        let server =
+            launcher.server.clone().map(|commands| TimedRunServer::new(commands, access_log.is_some())).transpose()?;
+        let exposed_variables = RefCell::new(Vec::new());
         let prepare = || {
-            files.tree.expose_files(&[])?;
+            for ((name, _), path) in exposed.iter().zip(files.tree.expose_files(exposed)?) {
+                let assignment = OsString::from_iter([name.as_ref(), "=".as_ref(), path.as_os_str()]);
+                exposed_variables.borrow_mut().push(SerializableOsString::new(assignment));
+            }
             launcher.set_up_child(&files)?;
             // Timed mode does not depend on fixed addresses, so it also works where this is forbidden.
             let _ = linux::privileges::disable_aslr();
-            kernel.limits.cap_this_process()
+            kernel.limits.cap_this_process()?;
+            server.iter().try_for_each(|server| server.fork_processes(launcher))
         };
         let exec = || {
             let mut traced = hook.traced_syscalls();
@@ -127,11 +181,15 @@ impl TimedModeRun {
                 traced.extend(PID_TARGETING_SYSCALLS);
             }
             let confine = || {
+                server.iter().try_for_each(|server| server.program_gate.wait())?;
                 nix::unistd::setsid()?;
                 filter::tracing(&traced).install()?;
                 filter::TIMED.install()
             };
-            confine().context("seccomp filters are not allowed").err().unwrap_or_else(|| launcher.exec_program())
+            confine().context("seccomp filters are not allowed").err().unwrap_or_else(|| {
+                let environment = [launcher.environment.clone(), exposed_variables.take()].concat();
+                launcher.exec(&launcher.program, &launcher.arguments, &environment)
+            })
         };
         Ok(Self {
             tracees: TracedProcessTree::launch(files.tree.clone_flags(), prepare, exec)?,
@@ -144,6 +202,15 @@ impl TimedModeRun {
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             main_pid: None,
+            roles_to_assign: server
+                .iter()
+                .flat_map(TimedRunServer::roles)
+                .chain([TimedRunProcessRole::Program])
+                .collect(),
+            server,
+            server_pid: None,
+            ready_check_pid: None,
+            has_started: false,
             image_count: 0,
             thread_count: 0,
             started: Instant::now(),
@@ -158,21 +225,26 @@ impl TimedModeRun {
         if process == child {
             self.image_count += 1;
             let forked = match parent_process.and_then(|pid| self.processes.get_mut(&pid)) {
-                Some(parent) => TimedRunProcessState {
-                    image_id: self.image_count,
-                    parent_image_id: parent.image_id,
-                    random: parent.random.for_child(),
-                    cpu_time: Duration::ZERO,
-                    ..parent.clone()
-                },
-                None => TimedRunProcessState::default(),
+                Some(parent) => {
+                    parent.has_forked = true;
+                    TimedRunProcessState {
+                        image_id: self.image_count,
+                        parent_image_id: parent.image_id,
+                        random: parent.random.for_child(),
+                        cpu_time: Duration::ZERO,
+                        has_forked: false,
+                        ..parent.clone()
+                    }
+                }
+                None => self.first_process_state(child),
             };
             self.processes.insert(child, forked);
         }
-        self.main_pid.get_or_insert(child);
-        self.thread_count += 1;
+        let role = self.processes.get(&process).map(|process| process.role).unwrap_or_default();
+        self.thread_count += u32::from(role == TimedRunProcessRole::Program);
         let thread = TracedThread {
             number: self.thread_count,
+            role,
             process,
             syscall_override: None,
             delayed_until: None,
@@ -183,20 +255,40 @@ impl TimedModeRun {
         self.usage.peak_threads = self.usage.peak_threads.max(self.threads.len());
     }
 
+    /// Gives a process that the init process has forked the next role, and returns its state.
+    fn first_process_state(&mut self, pid: Pid) -> TimedRunProcessState {
+        let mut state =
+            TimedRunProcessState { role: self.roles_to_assign.pop_front().unwrap_or_default(), ..Default::default() };
+        let first_of_role = match state.role {
+            TimedRunProcessRole::Program => &mut self.main_pid,
+            TimedRunProcessRole::Server => &mut self.server_pid,
+            TimedRunProcessRole::ReadinessCheck => &mut self.ready_check_pid,
+        };
+        first_of_role.get_or_insert(pid);
+        if state.role != TimedRunProcessRole::Program {
+            state.random = TraceeRandomStream::for_server();
+        }
+        state
+    }
+
+    /// Whether any thread of the program, as opposed to its server, is left.
+    pub(super) fn has_program_threads(&self) -> bool {
+        self.threads.values().any(|thread| thread.role == TimedRunProcessRole::Program)
+    }
+
     /// Forgets a thread that has exited. If it was the main thread of a process, records how that process ended.
     pub(super) fn remove_thread(&mut self, thread: Pid, status: ExitStatus) -> Result<()> {
         self.threads.remove(&thread);
         let Some(process) = self.processes.remove(&thread) else { return Ok(()) };
-        if Some(thread) == self.main_pid {
+        if let Some(server) = self.server.as_mut().filter(|_| process.role != TimedRunProcessRole::Program) {
+            if Some(thread) == self.server_pid {
+                server.command_ending = Some(process.termination(status));
+            }
+            server.has_passed_ready_check |= Some(thread) == self.ready_check_pid && status.success();
+        } else if Some(thread) == self.main_pid {
             ensure!(process.has_loaded_program(), self.tracees.launch_error());
             self.usage.wall_time = self.started.elapsed();
-            self.termination = Some(match status.signal() {
-                Some(number) if number == process.last_signal => {
-                    ProgramTermination::Signal { number, code: process.last_signal_code }
-                }
-                Some(number) => ProgramTermination::Signal { number, code: libc::SI_USER },
-                None => ProgramTermination::Exit(status.code().unwrap_or_default() as u8),
-            });
+            self.termination = Some(process.termination(status));
         } else if let Some(signal) = status.signal().filter(|&signal| signal != libc::SIGPIPE) {
             let name = process.program.file_name().unwrap_or_default().display();
             self.memory_faults.record_child_death(signal);

@@ -1,7 +1,9 @@
 //! Drives a run in timed mode: handles its stops, enforces its budget, and pauses threads for the hook.
 
 use super::TimedModeHangLimits;
+use super::server::TimedRunProcessRole;
 use super::state::{TimedModeRun, TimedRunStoppedThread};
+use crate::ServerStartError;
 use crate::hook::InjectionHook;
 use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
 use crate::termination::{HangReason, ProgramTermination};
@@ -16,22 +18,33 @@ use std::time::{Duration, Instant};
 const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How often the run's use of time and memory is measured.
 const MEASUREMENT_INTERVAL: Duration = Duration::from_millis(20);
+/// How often a server that is starting is looked at.
+const READINESS_INTERVAL: Duration = Duration::from_millis(2);
 /// The shortest time between two attempts to pause a thread where a fault can hit it.
 const RETRY_INTERVAL: Duration = Duration::from_micros(150);
 /// How many times the retry interval may double for a thread that makes no progress between pauses.
 const MAX_RETRY_DOUBLINGS: u32 = 6;
 
 impl TimedModeRun {
-    /// Runs the program until it ends, passes its budget, or is given up by the hook.
+    /// Runs the program until it ends, passes its budget, or is given up by the hook. A server that does not start is
+    /// an error, except in a golden run, whose access log then has the error.
     pub fn finish(&mut self, budget: &TimedModeHangLimits, hook: &mut dyn InjectionHook) -> Result<ProgramTermination> {
         let now = Instant::now();
-        run_stop_loop(&mut TimedRunStopHandler {
+        let ending = run_stop_loop(&mut TimedRunStopHandler {
             run: self,
             budget,
             hook,
             last_measurement: now,
             next_attempt: now,
             attempts: 0,
+        });
+        let Some(access_log) = &mut self.access_log else { return ending };
+        if let Some(server_log) = self.server.as_mut().and_then(|server| server.access_log.take()) {
+            access_log.absorb_server_log(server_log);
+        }
+        ending.or_else(|error| {
+            access_log.server_error = Some(error.downcast::<ServerStartError>()?);
+            Ok(ProgramTermination::Hang(HangReason::Blocked))
         })
     }
 }
@@ -42,18 +55,40 @@ struct TimedRunStopHandler<'a> {
     budget: &'a TimedModeHangLimits,
     hook: &'a mut dyn InjectionHook,
     last_measurement: Instant,
-    /// The earliest time for the next attempt to pause a thread for the hook.
+    /// The earliest time for the next attempt to pause a thread for the hook, or for the next look at the server.
     next_attempt: Instant,
     /// The number of attempts to pause a thread so far, which picks the running threads in turn.
     attempts: usize,
 }
 
 impl TimedRunStopHandler<'_> {
+    /// Looks at a server that is starting, if that is due. Its time to start is no part of the program's budget.
+    fn watch_server(&mut self, now: Instant) -> Result<()> {
+        if now < self.next_attempt {
+            return Ok(());
+        }
+        self.run.advance_server()?;
+        let Some(server) = self.run.server.as_ref().filter(|_| self.run.is_waiting_for_server()) else {
+            self.last_measurement = now;
+            return Ok(());
+        };
+        let time = server.commands.timeout;
+        if now >= self.last_measurement + MEASUREMENT_INTERVAL {
+            let budget = TimedModeHangLimits { charged_time: time, wall_time: time.saturating_mul(3), ..*self.budget };
+            let passed = now - std::mem::replace(&mut self.last_measurement, now);
+            if self.run.check_budget(&budget, passed).is_some() || self.run.threads.len() > budget.threads {
+                return Err(self.run.server_timeout_error());
+            }
+        }
+        self.next_attempt = Instant::now() + READINESS_INTERVAL;
+        Ok(())
+    }
+
     /// Returns how the run has ended, if it is over or must be cut short.
     fn check_for_end(&mut self, now: Instant) -> Option<ProgramTermination> {
         let run = &mut *self.run;
         if run.termination.is_some()
-            && (run.threads.is_empty() || now > run.started + run.usage.wall_time + EXIT_GRACE_PERIOD)
+            && (!run.has_program_threads() || now > run.started + run.usage.wall_time + EXIT_GRACE_PERIOD)
         {
             return run.termination;
         }
@@ -75,14 +110,15 @@ impl TimedRunStopHandler<'_> {
     /// Interrupts a running thread if the hook is due to see one. Returns the time of the next attempt, if there is
     /// one.
     fn interrupt_thread_if_due(&mut self, now: Instant) -> Option<Instant> {
-        // The hook's time counts from when the program was loaded, which is the second image after the initial fork.
-        let sample_after = self.hook.sample_after().filter(|_| self.run.image_count > 1)?;
+        // The hook's time counts from when the program was loaded.
+        let sample_after = self.hook.sample_after().filter(|_| self.run.has_started)?;
         let due = self.next_attempt.max(self.run.started + sample_after);
         if due > now {
             return Some(due);
         }
         let is_running = |thread: &Pid| ProcStatus::for_pid(thread).is_ok_and(|status| status.is_runnable());
-        let running: Vec<_> = self.run.threads.keys().copied().filter(is_running).collect();
+        let own_threads = self.run.threads.iter().filter(|(_, thread)| thread.role == TimedRunProcessRole::Program);
+        let running: Vec<_> = own_threads.map(|(&id, _)| id).filter(is_running).collect();
         if running.is_empty() {
             self.hook.on_attempt_finished(now - self.run.started);
         } else {
@@ -97,7 +133,7 @@ impl TimedRunStopHandler<'_> {
     fn on_pause(&mut self, id: Pid) -> Result<TraceeStopAction<ProgramTermination>> {
         let elapsed = self.run.started.elapsed();
         let TimedRunStoppedThread { tracee, thread, process } = self.run.stopped_thread(id)?;
-        if !process.has_loaded_program() || self.hook.sample_after().is_none_or(|due| due > elapsed) {
+        if !process.is_faultable() || self.hook.sample_after().is_none_or(|due| due > elapsed) {
             return Ok(TraceeStopAction::Resume);
         }
         let address = tracee.registers.instruction_pointer();
@@ -121,6 +157,10 @@ impl TraceeStopHandler for TimedRunStopHandler<'_> {
 
     fn next_step(&mut self) -> Result<StopLoopControl<ProgramTermination>> {
         let now = Instant::now();
+        if self.run.is_waiting_for_server() {
+            self.watch_server(now)?;
+            return Ok(StopLoopControl::Wait(READINESS_INTERVAL));
+        }
         if let Some(termination) = self.check_for_end(now) {
             return Ok(StopLoopControl::Finish(termination));
         }
@@ -150,7 +190,9 @@ impl TraceeStopHandler for TimedRunStopHandler<'_> {
                 let code = tracee.signal_info()?.code();
                 process.last_signal_code = code;
                 process.last_signal = signal;
-                self.run.memory_faults.record_delivery(signal, code);
+                if process.role == TimedRunProcessRole::Program {
+                    self.run.memory_faults.record_delivery(signal, code);
+                }
             }
             TraceeStop::Paused => return self.on_pause(thread),
             TraceeStop::Killed(_) | TraceeStop::Blocked | TraceeStop::LimitExceeded => {}

@@ -1,5 +1,7 @@
 //! The traced system calls of a run in timed mode.
 
+use super::readiness::starts_listening;
+use super::server::TimedRunProcessRole;
 use super::state::{TimedModeRun, TimedRunStoppedThread};
 use crate::hook::InjectionHook;
 use crate::kernel::{
@@ -12,7 +14,7 @@ use anyhow::{Result, ensure};
 use linux::maps;
 use linux::process::Pid;
 use linux::tracee::{Tracee, TraceeSet, TraceeStop};
-use sandbox::OverlayTree;
+use sandbox::{OverlayTree, SandboxFileWriter};
 use std::mem;
 use std::time::Instant;
 
@@ -25,7 +27,13 @@ impl TimedModeRun {
         work: impl FnOnce(&mut Tracee, &mut VirtualKernel, &OverlayTree, Option<&mut GoldenSandboxAccessLog>) -> Result<T>,
     ) -> Result<T> {
         self.kernel.random = mem::take(&mut self.stopped_thread(id)?.process.random);
-        let result = work(self.tracees.tracee_mut(id)?, &mut self.kernel, &self.files.tree, self.access_log.as_mut());
+        let is_program = self.stopped_thread(id)?.thread.role == TimedRunProcessRole::Program;
+        let (writer, access_log) = match &mut self.server {
+            Some(server) if !is_program => (Some(SandboxFileWriter::Server), server.access_log.as_mut()),
+            server => (server.as_ref().map(|_| SandboxFileWriter::Program), self.access_log.as_mut()),
+        };
+        self.kernel.file_writer = writer;
+        let result = work(self.tracees.tracee_mut(id)?, &mut self.kernel, &self.files.tree, access_log);
         self.stopped_thread(id)?.process.random = mem::take(&mut self.kernel.random);
         result
     }
@@ -40,6 +48,11 @@ impl TimedModeRun {
         let TimedRunStoppedThread { tracee, thread, process } = self.stopped_thread(id)?;
         if foreign {
             tracee.answer_syscall(-i64::from(libc::ENOSYS));
+        } else if process.role != TimedRunProcessRole::Program && process.has_loaded_program() {
+            let [socket, ..] = tracee.registers.syscall_arguments();
+            process.is_listener |= process.role == TimedRunProcessRole::Server
+                && starts_listening(id, tracee.registers.syscall_number(), socket as i32);
+            self.execute_syscall(id, &mut ())?;
         } else if process.has_loaded_program() {
             thread.syscall_override = hook.before_syscall(tracee, process.calling_thread(thread))?;
             let delay = thread.syscall_override.and_then(|syscall_override| syscall_override.delay);
@@ -89,7 +102,9 @@ impl TimedModeRun {
         let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         if let Some(syscall_override) = thread.syscall_override.take() {
             syscall_override.finish(tracee)?;
-            hook.after_syscall(id, tracee.registers.syscall_result())?;
+            if thread.role == TimedRunProcessRole::Program {
+                hook.after_syscall(id, tracee.registers.syscall_result())?;
+            }
         }
         Ok(())
     }
@@ -98,7 +113,7 @@ impl TimedModeRun {
     pub(super) fn finish_exec(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
         self.image_count += 1;
         let image_id = self.image_count;
-        let is_first = !self.stopped_thread(id)?.process.has_loaded_program();
+        let is_first = self.stopped_thread(id)?.thread.role == TimedRunProcessRole::Program && !self.has_started;
         self.with_kernel(id, |tracee, kernel, _, access_log| {
             ensure!(tracee.finish_syscall()? == TraceeStop::SyscallExit, "an exec did not return");
             make_image_deterministic(tracee, kernel, access_log)
@@ -114,6 +129,7 @@ impl TimedModeRun {
         if is_first {
             hook.on_start(id)?;
             self.started = Instant::now();
+            self.has_started = true;
         }
         Ok(())
     }

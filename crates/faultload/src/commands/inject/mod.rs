@@ -53,7 +53,7 @@ impl InjectArgs {
         baselines.open(&baseline, is_shard)?;
         let backend = match self.remote.on {
             Some(ClusterSchedulerKind::Kubernetes) => self.options.into_image_backend()?,
-            Some(ClusterSchedulerKind::Slurm) | None => self.options.into_backend()?,
+            Some(ClusterSchedulerKind::Slurm) | None => self.options.into_backend()?.with_inherited_stdin()?,
         };
         let job = CampaignRunConfig {
             backend,

@@ -45,9 +45,15 @@ pub struct ProgramCampaignArgs {
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
     #[arg(long)]
     persistence: Option<CliEnumValue<FaultPersistence>>,
-    /// The file that every run gets as its standard input [default: none]
+    /// The file that every run gets as its standard input [default: what is piped to inject, if the program reads it]
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
+    /// A shell command that starts a server for the program; each run gets a fresh one, which is never faulted
+    #[arg(long, value_name = "COMMAND")]
+    server: Option<String>,
+    /// A shell command that succeeds once the server is ready [default: wait until it listens and is idle]
+    #[arg(long, value_name = "COMMAND")]
+    server_ready: Option<String>,
     /// Inject by elapsed time and not by instruction count, as is done anyway for a program with threads, child
     /// processes or generated code
     #[arg(long)]
@@ -129,6 +135,9 @@ pub struct ProgramCampaignArgs {
     /// Count a run as a hang after this wall-clock time, such as 30s, instead of after a number of instructions
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
     timeout: Option<DurationArg>,
+    /// The exit status that the golden run must have
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = JUDGING_HEADING)]
+    golden_status: u8,
     /// How long the golden run may take [default: 30s, or --timeout]
     #[arg(long, value_name = "TIME", help_heading = JUDGING_HEADING)]
     golden_timeout: Option<DurationArg>,
@@ -193,6 +202,7 @@ impl ProgramCampaignArgs {
         let stdin = self.stdin.take().map(SerializableOsString::new);
         let mut backend = self.into_backend()?;
         backend.spec.stdin = stdin;
+        backend.prepare_for_image()?;
         Ok(backend)
     }
 
@@ -203,6 +213,9 @@ impl ProgramCampaignArgs {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
             stdin: self.stdin.as_deref().map(program::find_input).transpose()?.map(SerializableOsString::new),
+            is_stdin_piped: false,
+            server: self.server,
+            server_ready: self.server_ready,
             variables: Default::default(),
             models,
             faults: self.count.map(|count| count.0).or(self.margin.map(|margin| results::faults_for_margin(margin.0))),
@@ -246,7 +259,13 @@ impl ProgramCampaignArgs {
             cpu: self.cpu.map(|level| level.0),
         };
         let golden_timeout = self.golden_timeout.or(self.timeout).map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0);
-        Ok(ProgramCampaignBackend { spec, workers: self.workers, golden_timeout })
+        Ok(ProgramCampaignBackend {
+            spec,
+            workers: self.workers,
+            golden_timeout,
+            golden_status: self.golden_status,
+            has_unsent_stdin: false,
+        })
     }
 }
 

@@ -206,6 +206,10 @@ impl<'de> Deserializer<'de> for OptionValuesDeserializer<'_> {
         visitor.visit_bool(!self.words.is_empty())
     }
 
+    fn deserialize_u8<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, OptionTableError> {
+        visitor.visit_u8(self.parse_number()?)
+    }
+
     fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, OptionTableError> {
         visitor.visit_u32(self.parse_number()?)
     }
@@ -225,7 +229,7 @@ impl<'de> Deserializer<'de> for OptionValuesDeserializer<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 i128 u8 u16 u128 f32 f64 char str string bytes byte_buf unit unit_struct newtype_struct tuple
+        i8 i16 i32 i64 i128 u16 u128 f32 f64 char str string bytes byte_buf unit unit_struct newtype_struct tuple
         tuple_struct map struct enum identifier ignored_any
     }
 }

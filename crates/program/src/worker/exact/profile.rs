@@ -43,7 +43,7 @@ pub fn prepare(
     // Starting a run takes a translator, even if the run goes native at once.
     let native_translator = &mut Translator::new(FaultSiteFilter::default())?;
     let (first_run, (run, time)) =
-        first_run::discover_writable_paths(&mut launcher, &mut writable, setup.golden_timeout, |launcher| {
+        first_run::discover_writable_paths(&mut launcher, &mut writable, setup, |launcher| {
             let mut run = launcher.start(native_translator, Some(GoldenSandboxAccessLog::default()))?;
             run.tracee.watchdog.deadline = Instant::now().checked_add(setup.golden_timeout);
             run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);

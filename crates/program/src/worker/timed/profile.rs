@@ -9,7 +9,6 @@ use crate::worker::first_run;
 use crate::worker::first_run::FirstGoldenRun;
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, TimedModeSettings, WorkerSetup};
 use anyhow::{Result, bail};
-use linux::process;
 use models::{
     FaultModelContext, FaultModelName, FaultPersistence, OutputComparisonOptions, ProgramCampaignSpec,
     ProgramFaultModel, SyscallRecorder,
@@ -24,7 +23,6 @@ use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The number of golden runs that are timed, in addition to the first run and to those that list faults.
 const GOLDEN_REPEATS: usize = 3;
-const MAX_THREADS: usize = 4096;
 
 /// Rejects the options that need exact mode. `reason` says why the campaign is in timed mode.
 fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
@@ -56,9 +54,7 @@ fn run_golden(
     time: Duration,
     hook: &mut dyn InjectionHook,
 ) -> Result<(FirstGoldenRun, TimedRunResourceUsage)> {
-    let resident = process::total_memory()? / 2;
-    let allowance =
-        TimedModeHangLimits { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident };
+    let allowance = first_run::golden_hang_limits(time)?;
     let mut timed_run =
         TimedModeRun::start(launcher, date_mode(date_moves), Some(GoldenSandboxAccessLog::default()), hook)?;
     let termination = timed_run.finish(&allowance, hook)?;
@@ -90,7 +86,7 @@ pub fn prepare(
         setup.conditions.as_ref().and_then(|known| known.timed.as_ref()).map(|timed| timed.date_moves);
     let mut date_moves = known_date_moves.unwrap_or(true);
     let (mut first_run, mut usage) =
-        first_run::discover_writable_paths(&mut launcher, &mut writable, time_limit, |launcher| {
+        first_run::discover_writable_paths(&mut launcher, &mut writable, setup, |launcher| {
             run_golden(launcher, date_moves, time_limit, &mut ())
         })?;
     if known_date_moves.is_none() {
@@ -134,6 +130,7 @@ impl TimedModeInjector {
         let mut traced_time = Duration::ZERO;
         let repeat = |golden: &mut GoldenProfile, hook: &mut dyn InjectionHook| {
             let (again, usage) = run_golden(&context.launcher, self.date_moves, 2 * context.golden_timeout, hook)?;
+            again.ensure_server_started()?;
             context.confirm_repeatable(golden, again.termination, &again.files).map(|()| usage.wall_time)
         };
         for model in &context.models {
@@ -166,6 +163,9 @@ impl TimedModeInjector {
             if self.date_moves { " The date moves on from the same start, as the program needs it to." } else { "" };
         let note = format!("Timed mode, because {reason}: the same seed does not give the same rows.{date_note}");
         golden.notes.insert(0, note);
+        if context.launcher.server.is_some() {
+            golden.notes.push("What the server stores is no part of the results, unless --check looks at it.".into());
+        }
         Ok((golden, plan))
     }
 }
