@@ -26,6 +26,8 @@ const GENERATED_KEY_BYTES: usize = 16;
 pub struct CampaignSecrets {
     /// The value of each variable that is or holds a secret.
     variables: BTreeMap<String, String>,
+    /// Every variable, secret or not.
+    environment: BTreeMap<String, String>,
     /// Finds the secrets of `variables`, and anything else that has the shape of a secret.
     variable_redactor: SecretRedactor,
     /// Also finds the passwords that the commands spell out, and values that merely look like keys.
@@ -110,8 +112,9 @@ impl CampaignSecrets {
         known.add_text(&spec.command_line());
         let commands = [&spec.server, &spec.server_ready, &spec.comparison.check, &spec.comparison.state];
         commands.into_iter().flatten().for_each(|command| known.add_text(command));
+        let environment = variables.clone();
         variables.retain(|name, value| secrets::is_secret(name, value.as_bytes()));
-        Self { variables, variable_redactor, output_redactor: known.into_redactor() }
+        Self { variables, environment, variable_redactor, output_redactor: known.into_redactor() }
     }
 
     /// Replaces every secret in a text by a mark.
@@ -122,12 +125,39 @@ impl CampaignSecrets {
     /// Replaces every secret in the parts of a report that can hold what the program printed or named.
     pub fn redact_report(&self, report: &mut WorkerInjectionResult) {
         let row = &mut report.row;
+        row.stderr = row.stderr.as_deref().map(|stderr| self.without_environment_dump(stderr));
         // The description of a fault has text from the program only if it names a file.
         let fault = row.path.is_some().then_some(&mut row.fault);
         let columns = [&mut row.stderr, &mut row.difference, &mut row.path, &mut row.mechanism].into_iter().flatten();
         for text in columns.chain(fault).chain(&mut report.differences) {
             self.output_redactor.redact_in_place(text);
         }
+    }
+
+    /// Removes the value of every variable from a text that lists the environment, as the stack does that a wrong length
+    /// makes a program print. A secret can have any name, and none of these values says anything about the fault.
+    fn without_environment_dump(&self, text: &str) -> String {
+        // A row has the replacement character in place of each zero byte.
+        const SEPARATORS: [char; 2] = ['\u{fffd}', '\n'];
+        let mut result = String::new();
+        for (index, piece) in text.split_inclusive(SEPARATORS).enumerate() {
+            let entry = piece.trim_end_matches(SEPARATORS);
+            let starts_value = |(name, start): &(&str, &str)| {
+                self.environment.get(*name).is_some_and(|value| !start.is_empty() && value.starts_with(start))
+            };
+            let is_cut_off = || {
+                let ends_value =
+                    self.environment.values().any(|value| value.ends_with(entry.rsplit('=').next().unwrap_or(entry)));
+                index == 0 && !entry.is_empty() && piece.ends_with(SEPARATORS[0]) && ends_value
+            };
+            result += &match entry.split_once('=').filter(starts_value) {
+                Some((name, _)) => format!("{name}={REDACTED}"),
+                None if is_cut_off() => REDACTED.into(),
+                None => entry.into(),
+            };
+            result += &piece[entry.len()..];
+        }
+        result
     }
 
     /// Returns a copy of a value in which each secret from a variable is replaced by a reference to that variable.

@@ -25,6 +25,6 @@ pub mod timed;
 mod x86_64;
 
 pub use os_text::SerializableOsString;
-pub use output_tail::quote_last_lines;
-pub use server_commands::{ServerCommands, ServerStartError};
+pub use output_tail::{file_tail, quote_last_lines};
+pub use server_commands::{ServerCommands, ServerStartError, ServerStateOutput};
 pub use x86_64::CpuLevel;

@@ -2,6 +2,9 @@
 
 use crate::output_tail::quote_last_lines;
 use std::fmt;
+use std::fs::File;
+use std::process::ExitStatus;
+use std::rc::Rc;
 use std::time::Duration;
 
 /// The shell commands that start a fresh server for each run.
@@ -10,8 +13,17 @@ pub struct ServerCommands {
     pub start: String,
     /// The command that succeeds once the server is ready, if the user has given one.
     pub ready: Option<String>,
-    /// The longest time that the server may take to become ready.
+    /// The command whose output stands for the server's data, which is run when the program has ended.
+    pub state: Option<String>,
+    /// The longest time that the server may take to become ready, and that the command for its state may take.
     pub timeout: Duration,
+}
+
+/// How the command for a server's state ended, and what it printed.
+pub struct ServerStateOutput {
+    pub status: ExitStatus,
+    pub stdout: Rc<File>,
+    pub stderr: Rc<File>,
 }
 
 /// The error for a server that ended, or ran out of time, before it was ready.

@@ -79,7 +79,10 @@ fn a_finished_campaign_is_found_finished_even_from_another_shell() {
     let line = "faultload inject -n 5 --out here.db -- ./known_outcomes";
     env.run(line).assert_success();
     let before = fs::read(env.path("here.db")).unwrap();
-    assert_contains_all(&env.run(&format!("EXTRA=variable {line}")).assert_success().stderr, &["has 5 of 5"]);
+    assert_contains_all(
+        &env.run(&format!("SHLVL=7 SSH_TTY=/dev/pts/3 {line}")).assert_success().stderr,
+        &["has 5 of 5"],
+    );
     assert!(fs::read(env.path("here.db")).unwrap() == before);
 }
 

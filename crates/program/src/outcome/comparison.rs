@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use models::{CliOptionError, OutputComparisonOptions, PathGlobs};
 use regex::bytes::{Regex, RegexBuilder};
 use sandbox::content::FileContentComparison;
+use secrets::{KnownSecrets, SecretRedactor};
 use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -17,6 +18,8 @@ static NUMBER_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
 pub struct OutputComparator {
     /// The files that are left out of the results.
     pub ignored: PathGlobs,
+    /// Finds the secrets from the environment, which must not be quoted from an output.
+    pub redactor: SecretRedactor,
     /// Patterns whose matches are removed from both sides before they are compared.
     masks: Vec<Regex>,
     /// The relative error by which a number may differ from the golden one.
@@ -35,7 +38,10 @@ impl OutputComparator {
             tolerance.is_none_or(|error| error.is_finite() && error >= 0.0),
             CliOptionError::sentence("--tolerance", "is a relative error, such as 1e-9")
         );
+        let mut secrets = KnownSecrets::default();
+        secrets.add_environment();
         Ok(Self {
+            redactor: secrets.into_redactor(),
             ignored: PathGlobs::new("--ignore", &options.ignore, directory)?,
             masks: options.masks.iter().map(mask).collect::<Result<_>>()?,
             tolerance,

@@ -194,7 +194,8 @@ impl OutcomeJudge {
     ) -> Result<ResultDifferences> {
         let Some(check) = &self.check else { return Ok(differences) };
         let mut lines = [differences.wrong_data, differences.harmless].concat();
-        if !lines.is_empty() {
+        // The files of a server are not compared, so only the check can tell whether they are right.
+        if !lines.is_empty() || launcher.server.is_some() {
             match check.run(launcher, &actual.files, &self.golden.files)? {
                 Some(message) => lines.insert(0, format!("--check finds the results wrong{message}")),
                 None => lines.clear(),

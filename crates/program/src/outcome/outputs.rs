@@ -15,6 +15,8 @@ use tracer::run::SandboxedRunFiles;
 /// How many bytes a message quotes around the first difference, and how many of them come before it.
 const EXCERPT_BYTES: usize = 24;
 const EXCERPT_BYTES_BEFORE: u64 = 8;
+/// How many bytes on each side of an excerpt are searched, to recognise a secret of which it has only an end.
+const EXCERPT_MARGIN: usize = 128;
 
 /// The results of a run: its stdout and the files that it created, changed or removed.
 pub struct RunStdoutAndFileChanges {
@@ -110,6 +112,26 @@ pub fn entry_difference(
     })
 }
 
+/// Quotes two files from `offset` on. Where either has a secret, both show asterisks, since the other's bytes may be
+/// that secret with one bit flipped.
+fn excerpts(files: [&Path; 2], offset: u64, comparator: &OutputComparator) -> Result<[String; 2]> {
+    let start = offset.saturating_sub(EXCERPT_MARGIN as u64);
+    let mut is_secret = [false; EXCERPT_BYTES + 2 * EXCERPT_MARGIN];
+    let mut contents = files.map(|_| vec![0; is_secret.len()]);
+    for (file, content) in files.iter().zip(&mut contents) {
+        let length = File::open(file)?.read_at(content, start)?;
+        content.truncate(length);
+        let mut masked = content.clone();
+        comparator.redactor.mask_bytes(&mut masked);
+        (0..length).for_each(|index| is_secret[index] |= masked[index] != content[index]);
+    }
+    Ok(contents.map(|content| {
+        let shown = content.into_iter().zip(is_secret).map(|(byte, is_secret)| if is_secret { b'*' } else { byte });
+        let bytes: Vec<_> = shown.skip((offset - start) as usize).take(EXCERPT_BYTES).collect();
+        format!("\"{}\"", bytes.escape_ascii())
+    }))
+}
+
 /// Describes how a file's content differs from the golden file's, unless the two count as the same.
 pub fn content_difference(actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<Option<String>> {
     let Some(FileContentComparison { common_prefix: common, lengths: [length, golden_length] }) =
@@ -117,16 +139,12 @@ pub fn content_difference(actual: &Path, golden: &Path, comparator: &OutputCompa
     else {
         return Ok(None);
     };
-    let excerpt = |path: &Path| -> Result<String> {
-        let mut bytes = [0; EXCERPT_BYTES];
-        let length = File::open(path)?.read_at(&mut bytes, common.saturating_sub(EXCERPT_BYTES_BEFORE))?;
-        Ok(format!("\"{}\"", bytes[..length].escape_ascii()))
-    };
     let sizes =
         if length == golden_length { String::new() } else { format!(", and has {length} bytes, not {golden_length}") };
     Ok(Some(if common == length {
         format!("ends after {length} of {golden_length} bytes")
     } else {
-        format!("differs at byte {common} ({}, not {}){sizes}", excerpt(actual)?, excerpt(golden)?)
+        let [actual, golden] = excerpts([actual, golden], common.saturating_sub(EXCERPT_BYTES_BEFORE), comparator)?;
+        format!("differs at byte {common} ({actual}, not {golden}){sizes}")
     }))
 }

@@ -36,6 +36,15 @@ pub struct ShellCommandOutput {
     pub last_message: String,
 }
 
+impl ShellCommandOutput {
+    pub fn new(status: Option<ExitStatus>, stdout: File, stderr: &File) -> Result<Self> {
+        let last_message = tracer::file_tail(stderr)?
+            .and_then(|tail| Some(format!(": {}", tail.trim_end().lines().next_back()?)))
+            .unwrap_or_default();
+        Ok(Self { status, stdout, last_message })
+    }
+}
+
 impl SandboxedShellCommand<'_> {
     /// Runs the command in `scratch`, a copy of a run's files that it may change. Its messages replace the copy's
     /// stderr.
@@ -52,11 +61,7 @@ impl SandboxedShellCommand<'_> {
         if scratch.tree.uses_landlock() {
             process::kill_group(shell);
         }
-        let last_message = scratch
-            .stderr_tail()?
-            .and_then(|tail| Some(format!(": {}", tail.trim_end().lines().next_back()?)))
-            .unwrap_or_default();
-        Ok(ShellCommandOutput { status, stdout, last_message })
+        ShellCommandOutput::new(status, stdout, &scratch.stderr)
     }
 
     /// Confines this process to the tree and replaces it with the shell. It returns only if that fails.

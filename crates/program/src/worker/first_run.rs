@@ -15,12 +15,10 @@ use std::rc::Rc;
 use std::time::Duration;
 use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
 use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
-use tracer::timed::TimedModeHangLimits;
 use tracer::{SerializableOsString, ServerCommands, quote_last_lines};
 
 /// The most times that the first golden run is started, each time with more writable paths.
 const MAX_ROUNDS: usize = 100;
-const MAX_THREADS: usize = 4096;
 
 /// The results of the first run without a fault, against which all later runs are judged.
 pub struct FirstGoldenRun {
@@ -48,12 +46,6 @@ pub fn initial_limits() -> Result<ContainmentLimits> {
     Ok(ContainmentLimits { file_size: process::total_memory()? / 8, memory: u64::MAX })
 }
 
-/// Returns the limits for a run in timed mode that has no fault, and may take `time`.
-pub fn golden_hang_limits(time: Duration) -> Result<TimedModeHangLimits> {
-    let resident = process::total_memory()? / 2;
-    Ok(TimedModeHangLimits { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident })
-}
-
 /// Sets up the sandbox and the launcher for the program, and changes the worker's directory to the program's.
 pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> Result<ProgramLauncher> {
     let ProgramCampaignSpec { command, directory, stdin, .. } = &setup.spec;
@@ -63,8 +55,12 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
     if let Some(reason) = sandbox.landlock_reason().filter(|_| setup.spec.server.is_some()) {
         bail!("--server needs a network of its own, but {reason}");
     }
-    let server_commands =
-        |start| ServerCommands { start, ready: setup.spec.server_ready.clone(), timeout: setup.golden_timeout };
+    let server_commands = |start| ServerCommands {
+        start,
+        ready: setup.spec.server_ready.clone(),
+        state: setup.spec.comparison.state.clone(),
+        timeout: setup.golden_timeout,
+    };
     let started = ProgramLauncher::wait_for_mtime_boundary()?;
     let mut launcher = ProgramLauncher {
         sandbox,

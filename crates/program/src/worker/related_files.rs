@@ -1,6 +1,5 @@
 //! Finds the files that can change a campaign's rows although the golden run of the program does not read them.
 
-use super::first_run;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use models::ProgramCampaignSpec;
@@ -12,7 +11,7 @@ use std::time::{Duration, Instant};
 use tracer::SerializableOsString;
 use tracer::kernel::{GoldenSandboxAccessLog, VirtualWallClock};
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
-use tracer::timed::TimedModeRun;
+use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The directories whose files are the machine's own state, which changes by itself.
 const VOLATILE_DIRECTORIES: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/var/log"];
@@ -72,7 +71,7 @@ fn files_read_by(
     let clock = VirtualWallClock::Running { since: Instant::now() };
     let mut run = TimedModeRun::start_in(files, &exposed, &shell, clock, Some(Default::default()), &())?;
     // The command's verdict is taken from its ordinary, untraced run.
-    run.finish(&first_run::golden_hang_limits(time_limit)?, &mut ())?;
+    run.finish(&TimedModeHangLimits::without_golden(time_limit)?, &mut ())?;
     let journal = run.access_log.take().unwrap_or_default();
     let real_path = |path: PathBuf| {
         let below_exposed = |name: &str| path.strip_prefix(Path::new(sandbox::EXPOSED_FILES_DIR).join(name)).ok();

@@ -1,9 +1,11 @@
 //! The files that receive a run's results.
 
+use crate::ServerStateOutput;
 use crate::output_tail::file_tail;
 use anyhow::Result;
 use linux::memory::{anonymous_file, proc_fd_path};
 use sandbox::{OverlayTree, content};
+use std::cell::OnceCell;
 use std::fs::File;
 use std::rc::Rc;
 
@@ -16,6 +18,8 @@ pub struct SandboxedRunFiles {
     pub tree: Rc<OverlayTree>,
     pub stdout: Rc<File>,
     pub stderr: Rc<File>,
+    /// What the run's server held at the end, if that was asked for and answered in time. Copies share it.
+    pub server_state: Rc<OnceCell<ServerStateOutput>>,
 }
 
 /// Copies a file's content and permissions to a new in-memory file.
@@ -28,7 +32,12 @@ pub(super) fn copy_to_memfd(name: &str, file: &File) -> Result<File> {
 
 impl SandboxedRunFiles {
     pub fn new(tree: OverlayTree) -> Result<Self> {
-        Ok(Self { tree: tree.into(), stdout: anonymous_file(STDOUT)?.into(), stderr: anonymous_file(STDERR)?.into() })
+        Ok(Self {
+            tree: tree.into(),
+            stdout: anonymous_file(STDOUT)?.into(),
+            stderr: anonymous_file(STDERR)?.into(),
+            server_state: Rc::default(),
+        })
     }
 
     /// Copies stdout and stderr as they are now. The file tree is copied `with_tree`, and otherwise shared.
@@ -37,6 +46,7 @@ impl SandboxedRunFiles {
             tree: if with_tree { self.tree.duplicate()?.into() } else { self.tree.clone() },
             stdout: copy_to_memfd(STDOUT, &self.stdout)?.into(),
             stderr: copy_to_memfd(STDERR, &self.stderr)?.into(),
+            server_state: self.server_state.clone(),
         })
     }
 

@@ -32,6 +32,13 @@ pub struct TimedModeHangLimits {
 }
 
 impl TimedModeHangLimits {
+    /// Returns the generous limits for a run that has no fault, and may take `time`.
+    pub fn without_golden(time: Duration) -> anyhow::Result<Self> {
+        const MAX_THREADS: usize = 4096;
+        let resident = linux::process::total_memory()? / 2;
+        Ok(Self { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident })
+    }
+
     /// Derives a faulted run's budget from the golden run's usage. `delay` is the time for which the fault itself holds
     /// up the run.
     pub fn from_golden(golden: &TimedRunResourceUsage, delay: Duration) -> Self {

@@ -7,6 +7,7 @@ mod budget;
 mod readiness;
 mod server;
 mod state;
+mod state_query;
 mod stops;
 mod syscalls;
 mod usage;

@@ -3,7 +3,7 @@
 //! Unless the user gives a command for it, a server is ready once it listens on a socket and has nothing left to do.
 //! That also waits for a database that recovers after it begins to listen, and for a script that fills it.
 
-use super::server::{ServerStartupStage, TimedRunProcessRole};
+use super::server::{ServerStage, TimedRunProcessRole};
 use super::state::TimedModeRun;
 use crate::ServerStartError;
 use crate::output_tail::file_tail;
@@ -75,7 +75,7 @@ pub(super) fn starts_listening(thread: Pid, number: i64, socket: i32) -> bool {
 impl TimedModeRun {
     /// Whether the program is still waiting for its server.
     pub(super) fn is_waiting_for_server(&self) -> bool {
-        self.server.as_ref().is_some_and(|server| server.stage != ServerStartupStage::Ready)
+        self.server.as_ref().is_some_and(|server| matches!(server.stage, ServerStage::Forking | ServerStage::Starting))
     }
 
     /// Takes the server to its next stage if it is due. Returns an error if the server has ended instead.
@@ -84,16 +84,16 @@ impl TimedModeRun {
         let is_running = self.processes.values().any(|process| process.role == TimedRunProcessRole::Server);
         let Some(server) = &mut self.server else { return Ok(()) };
         match (server.stage, server.command_ending) {
-            (ServerStartupStage::Forking, _) if self.roles_to_assign.is_empty() => {
-                server.stage = ServerStartupStage::Starting;
-                server.server_gate.open(server.roles().len())?;
+            (ServerStage::Forking, _) if self.roles_to_assign.is_empty() => {
+                server.stage = ServerStage::Starting;
+                server.server_gate.open(1 + usize::from(server.commands.ready.is_some()))?;
             }
-            (ServerStartupStage::Forking | ServerStartupStage::Ready, _) => {}
+            (stage, _) if stage != ServerStage::Starting => {}
             (_, Some(ending)) if ending != ProgramTermination::Exit(0) || !is_running => {
                 return Err(self.server_error(format!("ended with {ending} before it was ready")));
             }
-            _ if server.has_passed_ready_check || has_settled => {
-                server.stage = ServerStartupStage::Ready;
+            _ if server.has_passed_ready_check || (has_settled && server.commands.ready.is_none()) => {
+                server.stage = ServerStage::Ready;
                 server.program_gate.open(1)?;
                 self.started = Instant::now();
                 self.usage.charged_time = Duration::ZERO;
@@ -103,9 +103,9 @@ impl TimedModeRun {
         Ok(())
     }
 
-    /// Whether a server without a readiness check listens, and has been idle at this look and at the one before.
-    fn has_server_settled(&mut self) -> bool {
-        let Some(server) = self.server.as_mut().filter(|server| server.commands.ready.is_none()) else { return false };
+    /// Whether the server listens, and has been idle at this look and at the one before.
+    pub(super) fn has_server_settled(&mut self) -> bool {
+        let Some(server) = &mut self.server else { return false };
         if !self.processes.values().any(|process| process.is_listener) {
             return false;
         }
@@ -124,7 +124,7 @@ impl TimedModeRun {
         let has_only_listeners_left = self
             .processes
             .values()
-            .all(|process| process.is_listener || process.role == TimedRunProcessRole::Program || process.has_forked);
+            .all(|process| process.is_listener || process.role != TimedRunProcessRole::Server || process.has_forked);
         (idle_cpu_time.is_some() && idle_cpu_time == earlier)
             || (has_only_listeners_left
                 && server.listening_since.is_some_and(|since| since.elapsed() > BUSY_SERVER_DELAY))

@@ -13,6 +13,7 @@ use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 /// The script that repeats the command of `--server-ready`, which is its first argument, until that succeeds.
@@ -26,6 +27,8 @@ pub(super) enum TimedRunProcessRole {
     Server,
     /// The process runs the command of `--server-ready`.
     ReadinessCheck,
+    /// The process runs the command of `--state`.
+    StateQuery,
 }
 
 /// A pipe on which new processes wait until the tracer lets them go on.
@@ -59,7 +62,10 @@ pub(super) struct TimedRunServer {
     /// Holds the server back until the program has been forked, so that the program has the same id in every run.
     pub server_gate: ProcessStartGate,
     pub program_gate: ProcessStartGate,
-    pub stage: ServerStartupStage,
+    pub state_gate: ProcessStartGate,
+    pub state_stdout: Rc<File>,
+    pub state_stderr: Rc<File>,
+    pub stage: ServerStage,
     /// How the server's command ended, once it has. A daemon goes on running after that.
     pub command_ending: Option<ProgramTermination>,
     pub has_passed_ready_check: bool,
@@ -69,12 +75,21 @@ pub(super) struct TimedRunServer {
     pub idle_cpu_time: Option<Duration>,
 }
 
-/// The steps from launching a run to executing its program.
+/// The steps that a run's server goes through.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ServerStartupStage {
+pub(super) enum ServerStage {
     Forking,
     Starting,
+    /// The program is running.
     Ready,
+    /// The program has ended, and the server finishes what it was sent.
+    Draining {
+        since: Instant,
+    },
+    /// The command of `--state` is running.
+    Querying {
+        since: Instant,
+    },
 }
 
 impl TimedRunServer {
@@ -85,7 +100,10 @@ impl TimedRunServer {
             access_log: is_golden.then(GoldenSandboxAccessLog::default),
             server_gate: ProcessStartGate::new()?,
             program_gate: ProcessStartGate::new()?,
-            stage: ServerStartupStage::Forking,
+            state_gate: ProcessStartGate::new()?,
+            state_stdout: anonymous_file("/dev/stdout")?.into(),
+            state_stderr: anonymous_file("/dev/stderr")?.into(),
+            stage: ServerStage::Forking,
             command_ending: None,
             has_passed_ready_check: false,
             listening_since: None,
@@ -96,37 +114,48 @@ impl TimedRunServer {
     /// Lists the roles of the processes that [`Self::fork_processes`] starts, in order.
     pub fn roles(&self) -> Vec<TimedRunProcessRole> {
         let check = self.commands.ready.as_ref().map(|_| TimedRunProcessRole::ReadinessCheck);
-        [TimedRunProcessRole::Server].into_iter().chain(check).collect()
+        let query = self.commands.state.as_ref().map(|_| TimedRunProcessRole::StateQuery);
+        [TimedRunProcessRole::Server].into_iter().chain(check).chain(query).collect()
     }
 
-    /// Forks the shells of the server and of its readiness check. The caller is the run's init process.
+    /// Forks the shells of the server and of the commands that ask it something. The caller is the run's init process.
     pub fn fork_processes(&self, launcher: &ProgramLauncher) -> Result<()> {
-        self.fork_shell(launcher, &["sh", "-c", &self.commands.start])?;
-        self.commands
-            .ready
-            .iter()
-            .try_for_each(|ready| self.fork_shell(launcher, &["sh", "-c", READY_LOOP, "sh", ready]))
+        let ServerCommands { start, ready, state, .. } = &self.commands;
+        fork_shell(launcher, &["sh", "-c", start], &self.server_gate, [&self.output; 2])?;
+        if let Some(ready) = ready {
+            fork_shell(launcher, &["sh", "-c", READY_LOOP, "sh", ready], &self.server_gate, [&self.output; 2])?;
+        }
+        if let Some(state) = state {
+            fork_shell(launcher, &["sh", "-c", state], &self.state_gate, [&self.state_stdout, &self.state_stderr])?;
+        }
+        Ok(())
     }
+}
 
-    fn fork_shell(&self, launcher: &ProgramLauncher, arguments: &[&str]) -> Result<()> {
-        let arguments: Vec<_> = arguments.iter().map(SerializableOsString::new).collect();
-        let start = || -> Result<anyhow::Error> {
-            self.server_gate.wait()?;
-            let output = File::options().append(true).open(proc_fd_path(&self.output))?;
-            dup2_stdin(File::open("/dev/null")?)?;
-            dup2_stdout(&output)?;
-            dup2_stderr(&output)?;
-            setsid()?;
-            filter::tracing(&[libc::SYS_listen]).install().context("seccomp filters are not allowed")?;
-            filter::TIMED.install()?;
-            Ok(launcher.exec(Path::new("/bin/sh"), &arguments, &launcher.environment))
-        };
-        let shell = || {
-            let (Ok(error) | Err(error)) = start();
-            // If the reason cannot be written, the exit status still says that the server did not start.
-            let _ = write!(&self.output, "{error:#}");
-            127
-        };
-        process::fork(shell).map(drop)
-    }
+/// Forks a process that waits at `gate`, and then becomes a shell with the given stdout and stderr.
+fn fork_shell(
+    launcher: &ProgramLauncher,
+    arguments: &[&str],
+    gate: &ProcessStartGate,
+    [stdout, mut stderr]: [&File; 2],
+) -> Result<()> {
+    let arguments: Vec<_> = arguments.iter().map(SerializableOsString::new).collect();
+    let start = move || -> Result<anyhow::Error> {
+        gate.wait()?;
+        let append_to = |file| File::options().append(true).open(proc_fd_path(file));
+        dup2_stdin(File::open("/dev/null")?)?;
+        dup2_stdout(append_to(stdout)?)?;
+        dup2_stderr(append_to(stderr)?)?;
+        setsid()?;
+        filter::tracing(&[libc::SYS_listen]).install().context("seccomp filters are not allowed")?;
+        filter::TIMED.install()?;
+        Ok(launcher.exec(Path::new("/bin/sh"), &arguments, &launcher.environment))
+    };
+    let shell = move || {
+        let (Ok(error) | Err(error)) = start();
+        // If the reason cannot be written, the exit status still tells of the failure.
+        let _ = write!(stderr, "{error:#}");
+        127
+    };
+    process::fork(shell).map(drop)
 }

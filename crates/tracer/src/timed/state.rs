@@ -2,13 +2,13 @@
 
 use super::TimedRunResourceUsage;
 use super::server::{TimedRunProcessRole, TimedRunServer};
-use crate::SerializableOsString;
 use crate::hook::{CallingThread, InjectionHook};
 use crate::kernel::{
     GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
     VirtualWallClock, filter,
 };
 use crate::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use crate::{SerializableOsString, ServerStateOutput};
 use anyhow::{Context, Result, ensure};
 use linux::process::{Pid, signal_name};
 use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
@@ -121,6 +121,8 @@ pub struct TimedModeRun {
     server_pid: Option<Pid>,
     /// The process that repeats the command of `--server-ready`.
     ready_check_pid: Option<Pid>,
+    /// The process that runs the command of `--state`.
+    state_query_pid: Option<Pid>,
     /// The roles of the processes that the init process has yet to fork, in order.
     pub(super) roles_to_assign: VecDeque<TimedRunProcessRole>,
     /// Whether the program has been loaded.
@@ -210,6 +212,7 @@ impl TimedModeRun {
             server,
             server_pid: None,
             ready_check_pid: None,
+            state_query_pid: None,
             has_started: false,
             image_count: 0,
             thread_count: 0,
@@ -263,6 +266,7 @@ impl TimedModeRun {
             TimedRunProcessRole::Program => &mut self.main_pid,
             TimedRunProcessRole::Server => &mut self.server_pid,
             TimedRunProcessRole::ReadinessCheck => &mut self.ready_check_pid,
+            TimedRunProcessRole::StateQuery => &mut self.state_query_pid,
         };
         first_of_role.get_or_insert(pid);
         if state.role != TimedRunProcessRole::Program {
@@ -285,6 +289,12 @@ impl TimedModeRun {
                 server.command_ending = Some(process.termination(status));
             }
             server.has_passed_ready_check |= Some(thread) == self.ready_check_pid && status.success();
+            if Some(thread) == self.state_query_pid {
+                let (stdout, stderr) = (server.state_stdout.clone(), server.state_stderr.clone());
+                self.files.server_state.get_or_init(|| ServerStateOutput { status, stdout, stderr });
+            }
+        } else if self.is_querying_state() {
+            // The tracer itself has killed what was left of the program.
         } else if Some(thread) == self.main_pid {
             ensure!(process.has_loaded_program(), self.tracees.launch_error());
             self.usage.wall_time = self.started.elapsed();

@@ -29,15 +29,10 @@ impl TimedModeRun {
     /// Runs the program until it ends, passes its budget, or is given up by the hook. A server that does not start is
     /// an error, except in a golden run, whose access log then has the error.
     pub fn finish(&mut self, budget: &TimedModeHangLimits, hook: &mut dyn InjectionHook) -> Result<ProgramTermination> {
-        let now = Instant::now();
-        let ending = run_stop_loop(&mut TimedRunStopHandler {
-            run: self,
-            budget,
-            hook,
-            last_measurement: now,
-            next_attempt: now,
-            attempts: 0,
-        });
+        let ending = self.serve(budget, hook);
+        if ending.is_ok() && !hook.has_given_up() && self.begin_state_query() {
+            self.serve(budget, &mut ())?;
+        }
         let Some(access_log) = &mut self.access_log else { return ending };
         if let Some(server_log) = self.server.as_mut().and_then(|server| server.access_log.take()) {
             access_log.absorb_server_log(server_log);
@@ -45,6 +40,18 @@ impl TimedModeRun {
         ending.or_else(|error| {
             access_log.server_error = Some(error.downcast::<ServerStartError>()?);
             Ok(ProgramTermination::Hang(HangReason::Blocked))
+        })
+    }
+
+    fn serve(&mut self, budget: &TimedModeHangLimits, hook: &mut dyn InjectionHook) -> Result<ProgramTermination> {
+        let now = Instant::now();
+        run_stop_loop(&mut TimedRunStopHandler {
+            run: self,
+            budget,
+            hook,
+            last_measurement: now,
+            next_attempt: now,
+            attempts: 0,
         })
     }
 }
@@ -160,6 +167,9 @@ impl TraceeStopHandler for TimedRunStopHandler<'_> {
         if self.run.is_waiting_for_server() {
             self.watch_server(now)?;
             return Ok(StopLoopControl::Wait(READINESS_INTERVAL));
+        }
+        if self.run.is_querying_state() {
+            return self.run.advance_state_query();
         }
         if let Some(termination) = self.check_for_end(now) {
             return Ok(StopLoopControl::Finish(termination));

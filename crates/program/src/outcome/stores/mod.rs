@@ -147,8 +147,8 @@ impl ContentJudgedStores {
                 assessments.push(DataStoreAssessment::new(condition, format!("{} {description}", name.display())));
             }
         };
-        if let Some(state) = self.state.as_ref().filter(|_| !differing.is_empty()) {
-            add(Path::new("--state"), state.assess(launcher, &files.copy(true)?, comparator)?);
+        if let Some(state) = self.state.as_ref().filter(|_| !differing.is_empty() || launcher.server.is_some()) {
+            add(Path::new("--state"), state.assess(launcher, files, comparator)?);
         }
         let paths: BTreeSet<_> = differing.iter().filter_map(|path| self.store_of(path)).collect();
         if !paths.is_empty() {

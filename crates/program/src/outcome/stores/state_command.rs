@@ -5,9 +5,12 @@ use crate::outcome::comparison::OutputComparator;
 use crate::outcome::outputs::content_difference;
 use crate::outcome::shell::{SandboxedShellCommand, ShellCommandOutput};
 use anyhow::{Result, bail};
-use linux::memory::proc_fd_path;
-use std::time::Duration;
+use linux::memory::{anonymous_file, proc_fd_path};
+use std::time::{Duration, Instant};
+use tracer::SerializableOsString;
+use tracer::kernel::VirtualWallClock;
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
+use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The shell command of `--state`, with its output before and after the golden run.
 pub struct DataStateCommand {
@@ -18,15 +21,35 @@ pub struct DataStateCommand {
     new: ShellCommandOutput,
 }
 
+/// Returns the state that a run has left in `files`, or in its server, which has been asked for it already.
 fn run(
     script: &str,
     timeout: Duration,
     launcher: &ProgramLauncher,
-    scratch: &SandboxedRunFiles,
+    files: &SandboxedRunFiles,
 ) -> Result<ShellCommandOutput> {
+    match files.server_state.get() {
+        Some(state) => return ShellCommandOutput::new(Some(state.status), state.stdout.try_clone()?, &state.stderr),
+        None if launcher.server.is_some() => {
+            return ShellCommandOutput::new(None, anonymous_file("output")?, &files.stderr);
+        }
+        None => {}
+    }
     let command =
         SandboxedShellCommand { script, arguments: &[], exposed_paths: &[], reads_run_stdout: false, timeout };
-    command.run(launcher, scratch)
+    command.run(launcher, &files.copy(true)?)
+}
+
+/// Returns the files, and the state of any server, that a program starts with.
+fn initial_files(launcher: &ProgramLauncher, timeout: Duration) -> Result<SandboxedRunFiles> {
+    if launcher.server.is_none() {
+        return SandboxedRunFiles::new(launcher.new_tree()?);
+    }
+    let arguments = ["sh", "-c", ":"].map(SerializableOsString::new).into();
+    let idle_program = ProgramLauncher { program: "/bin/sh".into(), arguments, ..launcher.clone() };
+    let mut run = TimedModeRun::start(&idle_program, VirtualWallClock::Running { since: Instant::now() }, None, &())?;
+    run.finish(&TimedModeHangLimits::without_golden(timeout)?, &mut ())?;
+    Ok(run.files.clone())
 }
 
 /// Describes how one state differs from another, if it does.
@@ -52,8 +75,8 @@ impl DataStateCommand {
         golden: &SandboxedRunFiles,
         comparator: &OutputComparator,
     ) -> Result<Self> {
-        let old = run(script, timeout, launcher, &SandboxedRunFiles::new(launcher.new_tree()?)?)?;
-        let new = run(script, timeout, launcher, &golden.copy(true)?)?;
+        let old = run(script, timeout, launcher, &initial_files(launcher, timeout)?)?;
+        let new = run(script, timeout, launcher, golden)?;
         match old.status.and(new.status) {
             None => bail!("--state did not end within {timeout:?}; allow it more with --golden-timeout"),
             Some(status) if !status.success() => {
@@ -61,7 +84,7 @@ impl DataStateCommand {
             }
             Some(_) => {}
         }
-        let again = run(script, timeout, launcher, &golden.copy(true)?)?;
+        let again = run(script, timeout, launcher, golden)?;
         if let Some(how) = difference(&again, &new, comparator)? {
             bail!(
                 "--state must give the same output for the same files, but the second time it {how}; leave that out, or use --mask"
@@ -75,14 +98,14 @@ impl DataStateCommand {
         Ok(difference(&self.old, &self.new, comparator)?.is_some())
     }
 
-    /// Runs the command in `scratch`, a copy of a faulted run's files, and compares its output with both states.
+    /// Runs the command on a copy of a faulted run's files, and compares its output with both states.
     pub fn assess(
         &self,
         launcher: &ProgramLauncher,
-        scratch: &SandboxedRunFiles,
+        files: &SandboxedRunFiles,
         comparator: &OutputComparator,
     ) -> Result<DataStoreAssessment> {
-        let actual = run(&self.script, self.timeout, launcher, scratch)?;
+        let actual = run(&self.script, self.timeout, launcher, files)?;
         let Some(how) = difference(&actual, &self.new, comparator)? else { return Ok(DataStoreAssessment::EXPECTED) };
         Ok(match difference(&actual, &self.old, comparator)? {
             None => DataStoreAssessment::new(DataStoreCondition::Recoverable, "still gives the old state"),

@@ -54,7 +54,7 @@ fn run_golden(
     time: Duration,
     hook: &mut dyn InjectionHook,
 ) -> Result<(FirstGoldenRun, TimedRunResourceUsage)> {
-    let allowance = first_run::golden_hang_limits(time)?;
+    let allowance = TimedModeHangLimits::without_golden(time)?;
     let mut timed_run =
         TimedModeRun::start(launcher, date_mode(date_moves), Some(GoldenSandboxAccessLog::default()), hook)?;
     let termination = timed_run.finish(&allowance, hook)?;
@@ -163,8 +163,9 @@ impl TimedModeInjector {
             if self.date_moves { " The date moves on from the same start, as the program needs it to." } else { "" };
         let note = format!("Timed mode, because {reason}: the same seed does not give the same rows.{date_note}");
         golden.notes.insert(0, note);
-        if context.launcher.server.is_some() {
-            golden.notes.push("What the server stores is no part of the results, unless --check looks at it.".into());
+        let comparison = &context.model_context.spec.comparison;
+        if context.launcher.server.is_some() && comparison.state.is_none() && comparison.check.is_none() {
+            golden.notes.push("What the server stores is no part of the results; --state can make it one.".into());
         }
         Ok((golden, plan))
     }
