@@ -7,7 +7,9 @@ use crate::controller::RemoteAgentPool;
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::injection::{FaultScheduler, ServiceFaultInjector};
 use crate::nodes::{NodeHandle, NodeLifecycleState, RunNodeHandles, external, restart_check};
-use crate::run::{ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase};
+use crate::run::{
+    ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase, unless_interrupted,
+};
 use crate::wire::RemoteAgentRequest;
 use crate::{guard, sensors};
 use anyhow::{Context, Error, Result, anyhow};
@@ -18,6 +20,7 @@ use node::{NodeAgentClient, NodeAgentConnection, SpawnedNodeAgent};
 use results::ResultsFile;
 use results::service::{ExperimentRecorderHandle, ServiceEventRecord, ServiceRunMetadata};
 use spec::layout::CONTROLLER;
+use std::io::PipeReader;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::rc::Rc;
@@ -60,7 +63,10 @@ pub enum ServiceRunProgress {
 /// The part that this machine plays in a run.
 pub enum DistributedRunRole {
     /// The whole run is on this machine.
-    Standalone,
+    Standalone {
+        /// The pipe that tells of Ctrl-C, if the run has external nodes. Any other run is simply killed.
+        interrupt_pipe: Option<PipeReader>,
+    },
     /// This machine has the workload and the results, and the nodes are on the machines of remote agents.
     Controller(Rc<RemoteAgentPool>),
     /// This machine runs some of the nodes for a controller.
@@ -80,7 +86,7 @@ pub fn run(
     let proxies = NodeProxies::start(variant, &hosts, seed)?;
     let (agents, connections) = hosts.into_iter().map(|host| NodeAgentClient::from_socket(host.socket)).unzip();
     let (firings, tunnel, machine, pool) = match &role {
-        DistributedRunRole::Standalone => (FiringCounter::default(), None, None, None),
+        DistributedRunRole::Standalone { .. } => (FiringCounter::default(), None, None, None),
         DistributedRunRole::Controller(pool) => {
             let notified = pool.clone();
             let firings = FiringCounter::for_controller(move || notified.notify_first_firing());
@@ -136,10 +142,17 @@ pub fn run(
             run_phases(&scheduler, workload_network).await
         };
         let work = until_failure(work, fatal_errors, watch_recorder);
-        match &scheduler.injector.pool {
-            Some(pool) => pool.serve(&nodes, work).await,
-            None => work.await,
-        }
+        let outcome = match (&scheduler.injector.pool, &role) {
+            (Some(pool), _) => pool.serve(&nodes, work).await,
+            (None, DistributedRunRole::Standalone { interrupt_pipe: Some(pipe) }) => {
+                unless_interrupted(pipe, work).await
+            }
+            (None, _) => work.await,
+        };
+        // What happens while the routes change is no part of the run.
+        run.recorder.close();
+        external::leave_network(&run, &nodes, &scheduler.injector.network).await;
+        outcome
     });
     show_progress();
     on_progress(ServiceRunProgress::Done);

@@ -2,9 +2,10 @@
 //! faults end with it.
 
 use crate::agent::ControllerLink;
-use crate::controller::{DeployedAgents, RemoteAgentPool, RunInterrupted};
+use crate::controller::{DeployedAgents, RemoteAgentPool};
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::requirements;
+use crate::run::RunInterrupted;
 use crate::runner::{self, DistributedRunRole, ServiceRunConfig, ServiceRunProgress};
 use crate::wire::{AgentAssignment, AgentToControllerMessage};
 use anyhow::{Result, bail, ensure};
@@ -23,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// How long a controller gets after Ctrl-C to fetch the results of its agents.
+/// How long a run gets after Ctrl-C to fetch the results of its agents, or to leave the network of its external nodes.
 const INTERRUPT_GRACE_PERIOD: Duration = Duration::from_secs(60);
 const INTERRUPT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The longest error message that the run's process passes back. It has to fit into a pipe that nobody reads yet.
@@ -64,7 +65,11 @@ pub fn run(
             let pool = RemoteAgentPool::new(agents, config.file, &variant, config.seed, reader);
             (DistributedRunRole::Controller(Rc::new(pool)), Some(writer))
         }
-        None => (DistributedRunRole::Standalone, None),
+        None if variant.layout.hosts.iter().any(|host| host.external.is_some()) => {
+            let (reader, writer) = io::pipe()?;
+            (DistributedRunRole::Standalone { interrupt_pipe: Some(reader) }, Some(writer))
+        }
+        None => (DistributedRunRole::Standalone { interrupt_pipe: None }, None),
     };
     let outcome = run_supervised(ServiceRunConfig { variant: &variant, ..config }, role, interrupt_pipe, on_progress);
     let measured = compute_measures(config.results_path, config.name, &variant);

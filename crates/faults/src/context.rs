@@ -101,11 +101,15 @@ pub trait ServiceFaultPrimitives {
     /// Waits until a node is down, or has been started again since it had this generation.
     async fn wait_for_exit(&self, host: usize, generation: u64);
 
+    /// Waits until a node is running in another generation than this one.
+    async fn wait_for_restart(&self, host: usize, generation: u64);
+
     /// Waits until the measured time is over and the last operations have been answered.
     async fn wait_for_end_of_run(&self);
 }
 
 /// A running experiment as one hit of a fault sees it: the run, and the host that is hit.
+#[derive(Clone)]
 pub struct HostFaultContext {
     pub run: Rc<dyn ServiceFaultPrimitives>,
     pub host: usize,
@@ -136,6 +140,12 @@ impl HostFaultContext {
         self.status_before.is_running || self.status().generation != self.status_before.generation
     }
 
+    /// Whether the node has run without a break since the fault was applied, and no fault is ending it.
+    pub fn has_node_survived(&self) -> bool {
+        let status = self.status();
+        status.is_running && !status.is_terminating && status.generation == self.status_before.generation
+    }
+
     /// Starts the node unless it is running, and returns the evidence.
     pub async fn start_node(&self) -> Result<String> {
         self.run.start_node(self.host, false).await
@@ -145,6 +155,7 @@ impl HostFaultContext {
     /// happens when a remote agent and the controller have chosen the node at the same moment.
     pub async fn end_node(&self, grace: Option<Duration>, may_restart: bool) -> Result<String> {
         ensure!(!self.status().is_terminating, "another fault has just ended it");
+        ensure!(self.status().is_running, "it is not running");
         self.run.terminate_node(self.host, grace, may_restart).await
     }
 
@@ -160,8 +171,8 @@ impl HostFaultContext {
         }
     }
 
-    /// Turns a job's failure into empty evidence if the node has died too. A job in the node's cgroup can be killed
-    /// together with the node: by systemd, or by the kernel if killing the node frees too little memory.
+    /// Turns a step's failure into empty evidence if the node has died meanwhile. A signal then finds no process, and a
+    /// job in the node's cgroup can be killed too: by systemd, or by the kernel if the node frees too little memory.
     pub async fn excuse_if_node_died(&self, outcome: Result<String>) -> Result<String> {
         if outcome.is_ok() || !self.status_before.is_running {
             return outcome;

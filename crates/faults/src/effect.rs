@@ -40,6 +40,17 @@ pub enum FaultApplyOrUndoScope {
     Service,
 }
 
+/// An event in a node's life after which a fault no longer acts, so that the fault is over before its time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum FaultEndingEvent {
+    /// Something else starts the node that the fault has ended.
+    NodeStarts,
+    /// The node ends, or a fault begins to end it.
+    NodeExits,
+    /// The node leaves the service, and loses its files.
+    NodeLeaves,
+}
+
 /// What the run has to know about a fault's undo before it is made.
 #[derive(Clone)]
 pub struct UndoPlan {
@@ -49,6 +60,9 @@ pub struct UndoPlan {
     /// Whether a fault without `for` is undone too, when the run ends. An undo that only starts or removes a node is
     /// not made then.
     pub runs_at_end: bool,
+    /// The event that ends the fault early, or `None` if the fault follows the node through restarts. The undo is then
+    /// made at once if it `runs_at_end`, and otherwise not at all.
+    pub ended_by: Option<FaultEndingEvent>,
     /// Whether the undo collects the fault's evidence, so that its failure means that the fault had no effect.
     pub gives_evidence: bool,
     /// The user's shell command, if that is the undo. It runs even after a failed apply, which may have done part of
@@ -63,6 +77,7 @@ impl UndoPlan {
             description: description.into(),
             scope: FaultApplyOrUndoScope::Node,
             runs_at_end: true,
+            ended_by: None,
             gives_evidence: false,
             user_command: None,
         }
@@ -76,6 +91,12 @@ impl UndoPlan {
     /// The undo of a fault that has ended the node.
     pub fn start_node() -> Self {
         Self { scope: FaultApplyOrUndoScope::StartsNode, runs_at_end: false, ..Self::new("start the node") }
+            .until(FaultEndingEvent::NodeStarts)
+    }
+
+    /// Makes an event end the fault early.
+    pub fn until(self, event: FaultEndingEvent) -> Self {
+        Self { ended_by: Some(event), ..self }
     }
 }
 

@@ -4,7 +4,7 @@ use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
 use crate::kinds::ServiceFaultKind;
 use crate::requirements::EligibleHosts;
 use crate::target::{FaultTargetHostChooser, FaultTargetSelector, NodeSelector};
-use crate::trigger::{FaultFiringSchedule, FaultScheduleKeys};
+use crate::trigger::{FaultFiringSchedule, FaultScheduleKeys, ServiceFaultTrigger};
 use anyhow::Result;
 use rng::SeededRng;
 use schemars::JsonSchema;
@@ -126,6 +126,13 @@ impl ServiceFaultSpec {
     /// The hosts that the fault's target allows, whatever their state. Without a target, these are all nodes.
     pub fn possible_targets(&self, layout: &ExperimentHostList) -> Vec<usize> {
         self.selector().unwrap_or(&NodeSelector::default()).candidates(layout)
+    }
+
+    /// Whether chance decides when the fault fires or which nodes it hits, apart from the faults that it waits for.
+    pub fn is_drawn_at_random(&self) -> bool {
+        let pick = self.selector().and_then(|selector| selector.pick).or(self.kind.requirements().default_pick);
+        pick.is_some()
+            || matches!(self.schedule.trigger, ServiceFaultTrigger::Random(_) | ServiceFaultTrigger::Slots(_))
     }
 
     pub fn target_chooser<'a>(&'a self, layout: &'a ExperimentHostList) -> FaultTargetHostChooser<'a> {

@@ -27,14 +27,14 @@ mod trigger;
 mod validation;
 
 pub use context::{HostFaultContext, HostFaultFiringId, NodeStatus, ServiceFaultPrimitives};
-pub use effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan, join_evidence};
+pub use effect::{FaultApplier, FaultApplyOrUndoScope, FaultEndingEvent, UndoPlan, join_evidence};
 pub use fault::{CommonFaultKeys, FaultOrigin, ServiceFaultSpec, matches_wildcard};
 pub use faultload::WeightedFaultSchedule;
 pub use hit::{PlannedHostFault, format_hosts};
 pub use kind::ServiceFaultBehavior;
 pub use kinds::ServiceFaultKind;
 pub use provisioning::{node_features, proxied_ports, require_provisioned, unsupported_on_external};
-pub use requirements::{FaultRequirements, ProxiedPorts, ServiceEndpoint};
+pub use requirements::{EligibleHosts, FaultRequirements, ProxiedPorts, ServiceEndpoint};
 pub use target::{FaultTargetHostChooser, NodeSelector};
 pub use trigger::{FaultFiringSchedule, FaultScheduleProgress, GUARD_LINE_PREFIX, ServiceFaultTrigger};
 pub use validation::{FaultValidationContext, ServiceFaultValidator};

@@ -117,6 +117,16 @@ impl FaultRequirements<'_> {
         self.takes_effect_while_running || self.needs_node_features()
     }
 
+    /// Whether the fault ends, starts, freezes or traces its node, which can get in the way of any other fault there.
+    pub fn can_obstruct_others(&self) -> bool {
+        self.eligible_hosts == EligibleHosts::RunningNode || self.starts_node != WhenFaultStartsNode::Never
+    }
+
+    /// Whether the fault is put on an external node anew after each restart, once faultload has noticed that.
+    pub fn lapses_at_external_restart(&self) -> bool {
+        self.links.is_some() || self.proxy.is_some() || self.is_void_on_down_node()
+    }
+
     /// Whether the fault changes nothing but the nodes that it hits, so that their own machine can fire it.
     pub fn is_node_local(&self) -> bool {
         self.links.is_none() && !self.changes_service

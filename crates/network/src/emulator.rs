@@ -60,6 +60,20 @@ impl NetworkEmulator {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Waits until every frame that the hosts have sent so far has been delivered, or until `timeout` has passed.
+    pub fn drain(&self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        let wait_until = |is_done: &dyn Fn(&EmulatedSwitch) -> bool| {
+            while !is_done(&self.switch()) && Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(5));
+            }
+        };
+        let times_caught_up = self.switch().times_caught_up;
+        wait_until(&|switch| switch.times_caught_up > times_caught_up);
+        let last_due = self.switch().last_due();
+        wait_until(&|switch| switch.next_due().is_none_or(|due| Some(due) > last_due));
+    }
+
     fn forward_frames(&self, mut socket: PacketSocket, hosts: usize, send: impl Fn(usize, &[u8])) {
         // By default a timer may be 50 µs late on purpose. It is no error if that cannot be changed.
         let _ = nix::sys::prctl::set_timerslack(1);
@@ -74,6 +88,7 @@ impl NetworkEmulator {
                 }
             };
             let received = (0..BATCH).take_while(|_| socket.receive(&mut accept).is_some()).count();
+            switch.times_caught_up += u64::from(received < BATCH);
             let sent = (0..BATCH).take_while(|_| switch.deliver(now, &send)).count();
             if now >= next_drop_check {
                 // Reading the statistics of an open packet socket cannot fail.

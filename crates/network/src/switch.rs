@@ -58,6 +58,8 @@ pub struct EmulatedSwitch {
     spare_buffers: Vec<Vec<u8>>,
     /// The number of frames that were dropped because the emulator itself had no room for them.
     pub overflow: u64,
+    /// How often the emulator has found that the switch had been given every frame that the hosts had sent.
+    pub(crate) times_caught_up: u64,
 }
 
 /// Flips the bit of a frame's IP payload that `random` picks.
@@ -140,6 +142,11 @@ impl EmulatedSwitch {
     /// Returns when the next frame is due, if any is on its way.
     pub fn next_due(&self) -> Option<Duration> {
         self.in_flight.peek().map(|Reverse(frame)| frame.due)
+    }
+
+    /// Returns when the last of the frames that are on their way is due, if there is any.
+    pub fn last_due(&self) -> Option<Duration> {
+        self.in_flight.iter().map(|Reverse(frame)| frame.due).max()
     }
 
     /// Passes the next frame and its receiver to `deliver`, if one is due. Returns whether one was.

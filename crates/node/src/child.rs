@@ -87,7 +87,12 @@ pub fn child_main([stdout, stderr]: [BorrowedFd; 2], work: impl FnOnce() -> Resu
         process::close_others_on_exec()?;
         Ok(io::stdout().write_all(format!("{}\n", work()?).as_bytes())?)
     };
-    let Err(error) = run() else { return 0 };
+    exit_status_of(run())
+}
+
+/// Returns the exit status for the outcome of a forked child's work, after printing the error if there is one.
+pub fn exit_status_of<T>(outcome: Result<T>) -> i32 {
+    let Err(error) = outcome else { return 0 };
     eprintln!("{error:#}");
     INTERNAL_ERROR_STATUS
 }

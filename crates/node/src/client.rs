@@ -4,8 +4,8 @@ use crate::clock::ClockChange;
 use crate::disk::DiskFaultCommand;
 use crate::limits::LimitedResource;
 use crate::protocol::{
-    NodeAgentConfig, NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId,
-    NodeAgentResponse, NodeResourceUsage,
+    ExternalNodeStart, NodeAgentConfig, NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest,
+    NodeAgentRequestWithId, NodeAgentResponse, NodeResourceUsage,
 };
 use anyhow::{Result, anyhow, bail};
 use ipnet::IpNet;
@@ -76,12 +76,13 @@ impl NodeAgentClient {
         self.request(NodeAgentRequest::SetUp(config.into())).await.map(drop)
     }
 
-    /// Runs the node's command. The node is up until every process that descends from the command has ended.
+    /// Runs the node's command, and returns once faults can hit it. The node is up until every process that descends
+    /// from the command has ended.
     ///
-    /// For an external node, this has its manager start it if necessary, attaches to it, and returns its addresses.
-    pub async fn start(&self, command: String) -> Result<Option<Vec<IpNet>>> {
+    /// For an external node, this has its manager start it if necessary, attaches to it, and returns what it found.
+    pub async fn start(&self, command: String) -> Result<Option<ExternalNodeStart>> {
         match self.request(NodeAgentRequest::Start(command)).await? {
-            NodeAgentResponse::Addresses(addresses) => Ok(Some(addresses)),
+            NodeAgentResponse::Attached(start) => Ok(Some(start)),
             NodeAgentResponse::Done => Ok(None),
             _ => bail!(UNEXPECTED_RESPONSE),
         }
@@ -154,6 +155,11 @@ impl NodeJobHandle {
     /// Waits for the job to end, and returns its output or the reason that it failed.
     pub async fn wait(mut self) -> Result<String> {
         expect_text(wait_for_response(&mut self.reply).await?)
+    }
+
+    /// Has a job that fails system calls attach to the node, and waits until it has.
+    pub async fn attach_tracer(&self) -> Result<()> {
+        self.client.request(NodeAgentRequest::AttachTracer { job_id: self.job_id }).await.map(drop)
     }
 
     /// Sends `SIGTERM` to the job, and then waits for its output.

@@ -1,4 +1,7 @@
 //! Faults that delete or damage a node's files, as an operator's mistake would, and the undoing of them.
+//!
+//! A backup holds the damage of the faults before it. So to undo a fault, the later ones on the same files are undone
+//! first, and then injected again.
 
 use anyhow::{Context, Result, ensure};
 use models::PathGlobs;
@@ -7,6 +10,7 @@ use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::fs;
 use std::fs::File;
+use std::io::{BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -52,9 +56,39 @@ struct FileBitFlipUndoRecord {
     corrupt: Vec<u8>,
 }
 
+/// A temporary file fault that has been injected and not undone.
+#[derive(Serialize, Deserialize)]
+struct ActiveFileFault {
+    fault: FileDamageSpec,
+    seed: u64,
+    /// The paths that the fault has hit, each with how to undo that.
+    targets: Vec<(PathBuf, FileFaultUndo)>,
+}
+
+/// The file that lists a host's temporary file faults in the order of their injection. It is locked while it is open,
+/// so that one job at a time changes the host's files.
+struct ActiveFileFaultList {
+    file: File,
+    faults: Vec<ActiveFileFault>,
+}
+
+impl ActiveFileFaultList {
+    fn lock() -> Result<Self> {
+        let file = File::options().read(true).append(true).create(true).open("/run/faultload/.file-faults")?;
+        file.lock()?;
+        let faults = serde_json::Deserializer::from_reader(BufReader::new(&file)).into_iter().next().transpose()?;
+        Ok(Self { faults: faults.unwrap_or_default(), file })
+    }
+
+    fn save(mut self) -> Result<()> {
+        self.file.set_len(0)?;
+        Ok(self.file.write_all(&serde_json::to_vec(&self.faults)?)?)
+    }
+}
+
 const PATCH_BYTES: u64 = 16;
 
-/// Returns the directory that holds a temporary fault's backups, and the list of its targets with how to undo each.
+/// Returns the directory that holds a temporary fault's backups.
 fn backup_directory(seed: u64) -> PathBuf {
     format!("/run/faultload/.undo-{seed}").into()
 }
@@ -110,6 +144,20 @@ impl FileBitFlipUndoRecord {
 impl FileDamageSpec {
     /// Damages the matching files, and returns the evidence. Fails if that would change nothing.
     pub fn inject(&self, directory: &Path, seed: u64) -> Result<String> {
+        let mut list = ActiveFileFaultList::lock()?;
+        let mut targets = Vec::new();
+        let evidence = self.damage_files(directory, seed, &mut targets)?;
+        list.faults.extend(self.is_temporary.then(|| ActiveFileFault { fault: self.clone(), seed, targets }));
+        list.save().map(|()| evidence)
+    }
+
+    /// Does the work of [`Self::inject`], and adds each file that it has hit to `undo_steps`.
+    fn damage_files(
+        &self,
+        directory: &Path,
+        seed: u64,
+        undo_steps: &mut Vec<(PathBuf, FileFaultUndo)>,
+    ) -> Result<String> {
         let globs = PathGlobs::new("path", &self.paths, directory)?;
         let targets = self.find_targets(&globs, directory);
         ensure!(!targets.is_empty(), "no file with any data matches {}", self.paths.join(" or "));
@@ -118,15 +166,11 @@ impl FileDamageSpec {
         }
         let mut rng = SeededRng::new(seed, 0);
         let mut summary = Vec::new();
-        let mut undo_steps = Vec::new();
         for target in &targets {
             let shown = globs.relative(target).display();
             let (what, undo_step) = self.apply_to_file(target, &mut rng).with_context(|| shown.to_string())?;
             summary.extend(what.map(|what| format!("{what} {shown}")));
-            undo_steps.push((target, undo_step));
-        }
-        if self.is_temporary {
-            fs::write(backup_directory(seed).join("list"), serde_json::to_string(&undo_steps)?)?;
+            undo_steps.push((target.clone(), undo_step));
         }
         ensure!(!summary.is_empty(), "it would change nothing in {}", globs.relative(&targets[0]).display());
         let more = if summary.len() > 3 { format!(", and {} more", summary.len() - 3) } else { String::new() };
@@ -193,22 +237,55 @@ impl FileDamageSpec {
 }
 
 /// Undoes the temporary file fault that was injected with `seed`, and returns the evidence.
-pub fn undo(seed: u64) -> Result<String> {
-    let targets: Vec<(PathBuf, FileFaultUndo)> =
-        serde_json::from_slice(&fs::read(backup_directory(seed).join("list"))?)?;
-    let mut overwritten = 0;
-    for (index, (target, undo_step)) in targets.iter().enumerate() {
-        match undo_step {
-            FileFaultUndo::Copy => restore_backup(&backup_directory(seed).join(index.to_string()), target)?,
-            FileFaultUndo::Patches(patches) if !target.exists() => overwritten += patches.len(),
-            FileFaultUndo::Patches(patches) => overwritten += patches.len() - revert_patches(patches, target)?,
-        }
+pub fn undo(directory: &Path, seed: u64) -> Result<String> {
+    let mut list = ActiveFileFaultList::lock()?;
+    let position = list.faults.iter().position(|active| active.seed == seed).context("it has no backup")?;
+    let mut overlapping = vec![list.faults.remove(position)];
+    for later in list.faults.split_off(position) {
+        let overlaps = overlapping.iter().any(|earlier| earlier.overlaps(&later));
+        if overlaps { overlapping.push(later) } else { list.faults.push(later) }
     }
-    fs::remove_dir_all(backup_directory(seed))?;
-    Ok(match overwritten {
-        0 => "put back".into(),
-        _ => format!("put back, but for {overwritten} places that the node has changed since"),
-    })
+    let mut evidence = String::new();
+    for active in overlapping.iter().rev() {
+        evidence = active.restore_files()?;
+    }
+    for ActiveFileFault { fault, seed, .. } in overlapping.split_off(1) {
+        let mut targets = Vec::new();
+        if let Err(error) = fault.damage_files(directory, seed, &mut targets) {
+            evidence += &format!("; a later fault on these files no longer applies: {error:#}");
+        }
+        list.faults.push(ActiveFileFault { fault, seed, targets });
+    }
+    list.save().map(|()| evidence)
+}
+
+impl ActiveFileFault {
+    /// Whether the two faults have hit the same file, or one has hit a directory that holds a file of the other's.
+    fn overlaps(&self, other: &Self) -> bool {
+        self.targets
+            .iter()
+            .any(|(one, _)| other.targets.iter().any(|(two, _)| one.starts_with(two) || two.starts_with(one)))
+    }
+
+    /// Takes the damage back, removes the backups, and returns the evidence.
+    fn restore_files(&self) -> Result<String> {
+        let backups = backup_directory(self.seed);
+        let mut overwritten = 0;
+        for (index, (target, undo_step)) in self.targets.iter().enumerate() {
+            match undo_step {
+                FileFaultUndo::Copy => restore_backup(&backups.join(index.to_string()), target)?,
+                FileFaultUndo::Patches(patches) if !target.exists() => overwritten += patches.len(),
+                FileFaultUndo::Patches(patches) => overwritten += patches.len() - revert_patches(patches, target)?,
+            }
+        }
+        if backups.exists() {
+            fs::remove_dir_all(backups)?;
+        }
+        Ok(match overwritten {
+            0 => "put back".into(),
+            _ => format!("put back, but for {overwritten} places that the node has changed since"),
+        })
+    }
 }
 
 fn restore_backup(copy: &Path, target: &Path) -> Result<()> {

@@ -25,6 +25,7 @@ mod processes;
 pub mod protocol;
 mod spawn;
 mod stressors;
+mod tracing;
 
 pub use account::node_directory;
 pub use attach::ExternalNodesGuard;

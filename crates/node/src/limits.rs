@@ -1,6 +1,6 @@
 //! The resource limits that faults have put on a node. If several limit one resource, the tightest holds.
 
-use super::processes::NodeProcessScope;
+use super::processes::{self, NodeProcessScope};
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use libc::RLIMIT_NOFILE;
@@ -152,6 +152,18 @@ impl ActiveNodeResourceLimits {
         }
         if let Some(count) = self.tightest(LimitedResource::OpenFiles) {
             set_soft_limit(Pid::from_raw(0), RLIMIT_NOFILE, count as u64)?;
+        }
+        Ok(())
+    }
+
+    /// Moves the descendants of a subreaper, which have become part of the node, into the node's cgroup.
+    pub fn adopt_descendants(&self, subreaper: Pid) -> Result<()> {
+        let Some(cgroup) = &self.cgroup else { return Ok(()) };
+        // The second pass finds those that were forked before their parents had moved.
+        for _ in 0..2 {
+            for pid in processes::descendants(subreaper) {
+                cgroup.add(pid).or_else(|error| if processes::is_still(&pid) { Ok(()) } else { Err(error) })?;
+            }
         }
         Ok(())
     }

@@ -25,8 +25,13 @@ pub struct NodeResourceUsage {
 /// The rule that says which processes belong to a node.
 #[derive(Clone)]
 pub enum NodeProcessScope {
-    /// All descendants of a subreaper, which is not itself part of the node.
-    DescendantsOf(Pid),
+    /// All descendants of some subreapers, which are not themselves part of the node.
+    Descendants {
+        /// The subreaper of the node's command. The node is up for as long as this one lives.
+        main: Pid,
+        /// The subreapers of the fault commands that have left processes running.
+        adopted: Vec<Pid>,
+    },
     /// A process and all of its descendants.
     Tree(Pid),
     /// The processes in a cgroup and in the groups below it.
@@ -37,7 +42,9 @@ impl NodeProcessScope {
     /// Lists the node's processes as they are at this moment.
     pub fn pids(&self) -> Vec<Pid> {
         match self {
-            Self::DescendantsOf(subreaper) => descendants(*subreaper),
+            Self::Descendants { main, adopted } => {
+                [main].into_iter().chain(adopted).copied().flat_map(descendants).collect()
+            }
             Self::Tree(first) => [*first].into_iter().chain(descendants(*first)).collect(),
             Self::Cgroup(group) => {
                 // The agent's stressor jobs join the node's cgroup, but are not part of the node.
@@ -46,6 +53,27 @@ impl NodeProcessScope {
             }
         }
     }
+
+    /// Returns the node's cgroup if that defines the node, in which case processes can enter the node from outside.
+    pub fn cgroup(&self) -> Option<&Path> {
+        if let Self::Cgroup(group) = self { Some(group) } else { None }
+    }
+}
+
+/// Whether a process is still preparing to run one of a node's programs, in the code of faultload, runc or systemd.
+pub fn is_launcher(pid: Pid) -> bool {
+    let Ok(command_line) = fs::read(format!("/proc/{pid}/cmdline")) else { return false };
+    is_managers_launcher(&command_line) || fs::read("/proc/self/cmdline").is_ok_and(|own| own == command_line)
+}
+
+/// Whether a command line, with a zero byte after each word, is that of a launcher of runc or systemd.
+fn is_managers_launcher(command_line: &[u8]) -> bool {
+    let mut words = command_line.split(|&byte| byte == 0);
+    let (program, argument) = (words.next().unwrap_or_default(), words.next());
+    // systemd names its child after the program that it is about to run, in parentheses.
+    (program.starts_with(b"(") && program.ends_with(b")"))
+        || program.ends_with(b"/systemd-executor")
+        || (program.ends_with(b"runc") && argument == Some(b"init"))
 }
 
 /// Lists the processes in a cgroup and in the groups below it. A group that has been removed has none.
@@ -101,7 +129,7 @@ pub fn ticks_to_seconds(ticks: u64) -> f64 {
 }
 
 /// Lists the descendants of a process, parents before their children.
-fn descendants(ancestor: Pid) -> Vec<Pid> {
+pub fn descendants(ancestor: Pid) -> Vec<Pid> {
     let mut found = vec![ancestor];
     let mut next = 0;
     while let Some(pid) = found.get(next) {
@@ -113,13 +141,15 @@ fn descendants(ancestor: Pid) -> Vec<Pid> {
     found.split_off(1)
 }
 
+/// Whether a process cannot run at present: it is stopped, dead, or in an uninterruptible wait.
+pub fn is_still(pid: &Pid) -> bool {
+    ProcStatus::for_pid(pid).map_or(true, |status| matches!(status.field("State"), Ok("T" | "t" | "Z" | "X" | "D")))
+}
+
 /// Stops all of a node's processes with `SIGSTOP`, including those that are forked meanwhile, and returns them.
 pub fn freeze(members: &NodeProcessScope) -> Result<BTreeSet<Pid>> {
     let mut frozen = BTreeSet::new();
     let start = Instant::now();
-    let is_still = |pid: &Pid| {
-        ProcStatus::for_pid(pid).map_or(true, |status| matches!(status.field("State"), Ok("T" | "t" | "Z" | "X" | "D")))
-    };
     loop {
         let were_still = frozen.iter().all(is_still);
         let new: Vec<_> = members.pids().into_iter().filter(|&pid| frozen.insert(pid)).collect();
@@ -161,12 +191,27 @@ pub fn usage(members: Option<&NodeProcessScope>, network_owner: Option<Pid>) -> 
         usage.cpu_seconds += process::cpu_time(pid).unwrap_or_default().as_secs_f64();
         usage.memory += stat.resident_bytes();
     }
-    if let Some(NodeProcessScope::DescendantsOf(subreaper)) = members {
-        usage.cpu_seconds += ProcStat::for_pid(*subreaper).reaped_cpu_seconds();
+    if let Some(NodeProcessScope::Descendants { main, .. }) = members {
+        usage.cpu_seconds += ProcStat::for_pid(*main).reaped_cpu_seconds();
     }
     let table = fs::read_to_string(network_owner.map_or("/proc/net/dev".into(), |pid| format!("/proc/{pid}/net/dev")))?;
     let rows = table.lines().filter_map(|line| line.trim_start().split_once(':')).filter(|(name, _)| *name != "lo");
     let total =
         |column| rows.clone().filter_map(|(_, row)| row.split_whitespace().nth(column)?.parse::<u64>().ok()).sum();
     Ok(NodeResourceUsage { bytes_in: total(RECEIVED_BYTES), bytes_out: total(SENT_BYTES), ..usage })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_launchers_of_runc_and_systemd_are_told_from_a_nodes_own_programs() {
+        for line in ["runc\0init\0", "/usr/bin/runc\0init\0", "(nginx)\0\0\0", "/lib/systemd/systemd-executor\0-d\0"] {
+            assert!(is_managers_launcher(line.as_bytes()), "{line:?}");
+        }
+        for line in ["", "runc\0list\0", "git\0init\0", "postgres: walwriter (idle)\0"] {
+            assert!(!is_managers_launcher(line.as_bytes()), "{line:?}");
+        }
+    }
 }

@@ -65,6 +65,7 @@ pub(crate) enum NodeAgentRequest {
     Disk(DiskFaultCommand),
     SetDevice { path: String, is_present: bool },
     Run(NodeAgentJob),
+    AttachTracer { job_id: u64 },
     SignalJob { job_id: u64, signal: i32 },
 }
 
@@ -73,6 +74,9 @@ pub(crate) enum NodeAgentRequest {
 pub enum NodeAgentJob {
     /// Runs a shell command and returns its stdout.
     Shell(String),
+    /// Runs a fault's shell command and returns its stdout. On a host that the experiment has made, the processes that
+    /// the command leaves running then belong to the node.
+    FaultCommand(String),
     /// Runs a shell command whose output goes to the node's log.
     LoggedShell(String),
     /// Runs a workload's shell command, with its stdin and stdout connected to a port on the host's loopback.
@@ -83,7 +87,7 @@ pub enum NodeAgentJob {
     Fetch { address: SocketAddr, path: String },
     /// Flips bits in the registers or the memory of one of the node's running processes.
     FlipBits { flip: LiveBitFlip, seed: u64 },
-    /// Makes the node's system calls fail until the job is stopped.
+    /// Makes the node's system calls fail from when the job is attached until it is stopped, through restarts too.
     FailSyscalls { fault: LiveSyscallFault, seed: u64 },
     /// Deletes or damages files on the host.
     InjectFileFault { fault: FileDamageSpec, seed: u64 },
@@ -118,8 +122,16 @@ pub(crate) enum NodeAgentResponse {
         processes: usize,
     },
     Usage(NodeResourceUsage),
-    /// The addresses that an external node has after it was started.
-    Addresses(Vec<IpNet>),
+    Attached(ExternalNodeStart),
+}
+
+/// What the agent of an external node has found when it attached to the node.
+#[derive(Serialize, Deserialize)]
+pub struct ExternalNodeStart {
+    /// The addresses that the node has in its own networks.
+    pub addresses: Vec<IpNet>,
+    /// The seconds for which the node's main process had been running by then.
+    pub uptime_s: f64,
 }
 
 /// Something that happened to a node, which its agent reports without being asked.

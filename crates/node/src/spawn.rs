@@ -86,6 +86,7 @@ fn spawn_agents(
     let _ = std::fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1");
     let is_privileged = machine.is_privileged();
     let mut sandbox = SandboxFileViewFactory::new(machine)?;
+    sandbox.isolate_sockets();
     let netlink = NetlinkSocket::open()?;
     let scratch_directories = ["/tmp", "/var/tmp"].map(PathBuf::from).into_iter().chain(std::env::home_dir());
     for path in scratch_directories.chain([options.directory.into()]).flat_map(|path| path.canonicalize()) {

@@ -138,6 +138,11 @@ impl SandboxFileViewFactory {
         &self.layout.hard_links
     }
 
+    /// Keeps the machine's Unix sockets and named pipes, on every mount, out of reach of the processes in later trees.
+    pub fn isolate_sockets(&mut self) {
+        Rc::make_mut(&mut self.layout).isolates_sockets = true;
+    }
+
     /// Makes it seem that there is nothing at `path`, whose directory exists.
     pub fn hide(&mut self, path: &Path) {
         // Where no layer can go, the file stays visible. At worst that makes runs differ, which is checked for.

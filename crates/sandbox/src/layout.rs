@@ -21,6 +21,8 @@ pub(crate) struct SandboxFileTreePlan {
     pub hard_links: Vec<HardLinkGroup>,
     /// The real paths that must seem not to exist.
     pub hidden: BTreeSet<PathBuf>,
+    /// Whether mounts keep the machine's Unix sockets and named pipes out of reach. Otherwise a tracer has to.
+    pub isolates_sockets: bool,
     /// The Landlock rules, if there are no namespaces. A tree then has no layers, and is just the real files.
     pub landlock: Option<Rc<LandlockSandbox>>,
 }

@@ -20,6 +20,7 @@ mod layers;
 mod layout;
 mod mounts;
 mod namespaces;
+mod socket_isolation;
 mod tree;
 mod virtual_host;
 mod writers;

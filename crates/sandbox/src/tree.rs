@@ -72,7 +72,7 @@ impl OverlayTree {
     fn mount(&self) -> Result<()> {
         let SandboxFileTreePlan { layers, mount_points, privileged, .. } = &*self.layout;
         if !layers.contains(Path::new("/")) {
-            mounts::bind(Path::new("/"), &self.root())?;
+            self.bind_isolated(Path::new("/"))?;
         }
         for (index, layer) in layers.iter().enumerate() {
             // The directory is named by a descriptor, since its path may hold the commas and colons that separate
@@ -89,7 +89,7 @@ impl OverlayTree {
                 &format!("{options},index=off,metacopy=off,{xattr_option}"),
             )?;
             for point in top_mounts_below(layer, mount_points) {
-                mounts::bind(point, &self.outer_path(point))?;
+                self.bind_isolated(point)?;
             }
         }
         mounts::make_read_only(&self.outer_path(Path::new("/proc")))
@@ -138,6 +138,11 @@ impl OverlayTree {
     pub fn is_on_one_mount(&self, first: &Path, second: &Path) -> bool {
         let mount = |path: &Path| self.layout.mount_points.iter().rfind(|point| path.starts_with(point));
         mount(first) == mount(second)
+    }
+
+    /// Returns the outer path for a file of the tree's own, which no process in the tree sees under that name.
+    pub(crate) fn scratch_path(&self, name: &str) -> PathBuf {
+        self.base.join(name)
     }
 
     pub(crate) fn upper_dir(&self, layer: usize) -> PathBuf {
@@ -265,7 +270,7 @@ impl Drop for OverlayTree {
 }
 
 /// Lists the mount points below `directory` that are not below another of them.
-fn top_mounts_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
+pub(crate) fn top_mounts_below<'a>(directory: &Path, points: &'a BTreeSet<PathBuf>) -> Vec<&'a PathBuf> {
     let mut below: Vec<_> = points.iter().filter(|point| point.starts_with(directory) && *point != directory).collect();
     below.dedup_by(|later, kept| later.starts_with(kept));
     below

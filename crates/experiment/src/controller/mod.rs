@@ -5,4 +5,4 @@ mod host_failures;
 mod pool;
 
 pub use agent_handle::RemoteAgentConnection;
-pub use pool::{DeployedAgents, RemoteAgentPool, RunInterrupted};
+pub use pool::{DeployedAgents, RemoteAgentPool};

@@ -4,7 +4,7 @@ use super::agent_handle::{RemoteAgentConnection, RemoteAgentHandle};
 use super::host_failures::{self, AgentsByMachine, FirstRemoteHostFailure};
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::nodes::{NodeExitBeforeAnyFault, RunNodeHandles};
-use crate::run::{ExperimentRunContext, ServiceRunPhase};
+use crate::run::{ExperimentRunContext, ServiceRunPhase, unless_interrupted};
 use crate::wire::{AgentAssignment, ControllerMessage, RemoteAgentRequest};
 use anyhow::{Result, ensure};
 use faults::HostFaultFiringId;
@@ -14,11 +14,10 @@ use network::{EthernetFrameTunnel, LinkFaultRule};
 use serde::de::DeserializeOwned;
 use spec::layout::{CONTROLLER, ExperimentHostList};
 use std::collections::BTreeMap;
-use std::io::{PipeReader, Read};
+use std::io::PipeReader;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
 /// The most agents whose results are fetched at once. NATS drops a client for which 64 MiB are waiting.
@@ -87,13 +86,7 @@ impl RemoteAgentPool {
         for &machine in self.agents.keys() {
             run.spawn(self.clone().listen_until_lost(machine, nodes.clone()));
         }
-        let mut interrupt_pipe = self.interrupt_pipe.try_clone()?;
-        let (notify, interrupted) = oneshot::channel();
-        std::thread::Builder::new().spawn(move || interrupt_pipe.read(&mut [0]).map(|_| notify.send(())))?;
-        let outcome = tokio::select! {
-            outcome = phases => outcome,
-            _ = interrupted => Err(RunInterrupted.into()),
-        };
+        let outcome = unless_interrupted(&self.interrupt_pipe, phases).await;
         for agent in self.agents.values() {
             agent.snapshot_traffic(ServiceRunPhase::Recovering);
             agent.channel.send(&ControllerMessage::Stop);
@@ -228,15 +221,3 @@ impl RemoteAgentPool {
         Ok(try_join_all(requests).await?.into_iter().sum())
     }
 }
-
-/// The error with which a run on several machines ends when the user interrupts it.
-#[derive(Debug)]
-pub struct RunInterrupted;
-
-impl std::fmt::Display for RunInterrupted {
-    fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
-        output.write_str("the run was interrupted")
-    }
-}
-
-impl std::error::Error for RunInterrupted {}

@@ -73,6 +73,8 @@ impl ServiceFaultInjector {
                 RemoteAgentRequest::ExecuteStep { id, fault: fault.clone().into(), hit: hit.plan.clone(), step };
             return agent.request(request).await;
         }
+        let changes_lifecycle = !matches!(scope, FaultApplyOrUndoScope::Node | FaultApplyOrUndoScope::Service);
+        let _lifecycle = if changes_lifecycle { Some(self.nodes[host].lifecycle_lock.lock().await) } else { None };
         match step {
             ApplyOrUndo::Apply => hit.effect.apply(&hit.context).await,
             ApplyOrUndo::Undo => hit.effect.undo(&hit.context).await,
@@ -180,6 +182,10 @@ impl ServiceFaultPrimitives for ServiceFaultInjector {
 
     async fn wait_for_exit(&self, host: usize, generation: u64) {
         self.nodes[host].wait_for_exit(generation).await
+    }
+
+    async fn wait_for_restart(&self, host: usize, generation: u64) {
+        self.nodes[host].wait_for_state(|state| state.is_running && state.generation != generation).await
     }
 
     async fn wait_for_end_of_run(&self) {

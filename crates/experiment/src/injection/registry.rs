@@ -1,5 +1,6 @@
 //! The faults of a run, and how far each has come.
 
+use super::collisions::FaultRandomness;
 use faults::ServiceFaultSpec;
 use results::service::{ExperimentRecorderHandle, NoteEffect, ServiceEventRecord};
 use std::cell::RefCell;
@@ -13,6 +14,12 @@ pub struct ServiceFaultProgress {
     pub firing_ids: Vec<u64>,
     /// The messages about all that has gone wrong with the fault.
     pub failures: Vec<String>,
+    /// How many firings have been applied on at least one node.
+    pub applied_firings: u64,
+    /// How often the fault has come to nothing because another was in its way by chance.
+    pub collisions: u64,
+    /// How often a fault with random times has come to nothing although no other fault was in its way.
+    pub misses: u64,
     /// Whether the fault has fired and is over, so that faults which come `after` it can go ahead.
     pub is_settled: bool,
     /// Whether the control API has asked for the fault to fire no more, and to be undone now.
@@ -26,6 +33,7 @@ pub struct RegisteredRunFault {
     /// The fault's position among the run's faults, which selects its streams of random numbers.
     pub index: usize,
     pub fault: ServiceFaultSpec,
+    pub randomness: FaultRandomness,
     pub status: watch::Sender<ServiceFaultProgress>,
 }
 
@@ -35,6 +43,39 @@ impl RegisteredRunFault {
         self.status.send_modify(|status| status.failures.push(text.clone()));
         let effect = if self.fault.common.optional { NoteEffect::None } else { NoteEffect::FaultFailed };
         recorder.record(ServiceEventRecord::Note { text, effect });
+    }
+
+    /// Records that the fault has come to nothing because another fault was in its way. That is a failure unless
+    /// chance has a part in it.
+    pub fn record_collision(&self, recorder: &ExperimentRecorderHandle, text: String) {
+        if self.randomness.may_collide {
+            self.status.send_modify(|status| status.collisions += 1);
+            recorder.note(format!("{text} Random faults are bound to collide, so this is no failure."));
+        } else {
+            self.record_failure(recorder, text);
+        }
+    }
+
+    /// Records that the fault has found nothing to act on, although no other fault was in its way. That is a failure
+    /// unless the fault has random times, since any one of those may be too short or ill-chosen.
+    pub fn record_miss(&self, recorder: &ExperimentRecorderHandle, text: String) {
+        if self.randomness.has_random_times {
+            self.status.send_modify(|status| status.misses += 1);
+            recorder.note(text);
+        } else {
+            self.record_failure(recorder, text);
+        }
+    }
+
+    /// Makes the run inconclusive if the fault, which is over, has had misses and no effect.
+    pub fn check_misses(&self, recorder: &ExperimentRecorderHandle) {
+        let status = self.status.borrow();
+        if status.misses > 0 && status.applied_firings == 0 && !self.fault.common.optional {
+            recorder.note_inconclusive(format!(
+                "{} came due, but never found anything to act on; check its target and its keys, or run for longer.",
+                self.fault.display_name()
+            ));
+        }
     }
 
     pub async fn wait_for_status(&self, condition: impl FnMut(&ServiceFaultProgress) -> bool) {
@@ -52,9 +93,10 @@ impl RegisteredRunFault {
 pub struct RunFaultRegistry(RefCell<Vec<Rc<RegisteredRunFault>>>);
 
 impl RunFaultRegistry {
-    pub fn add(&self, fault: ServiceFaultSpec) -> Rc<RegisteredRunFault> {
+    pub fn add(&self, fault: ServiceFaultSpec, randomness: FaultRandomness) -> Rc<RegisteredRunFault> {
         let mut entries = self.0.borrow_mut();
-        let entry = Rc::new(RegisteredRunFault { index: entries.len(), fault, status: watch::Sender::default() });
+        let entry =
+            Rc::new(RegisteredRunFault { index: entries.len(), fault, randomness, status: watch::Sender::default() });
         entries.push(entry.clone());
         entry
     }

@@ -1,5 +1,6 @@
 //! Watches the triggers of a run's faults, and fires them.
 
+use super::collisions::{FaultRandomness, HitCollisionTracker};
 use super::firing::{FaultAppliedEvent, PendingFaultFiring};
 use super::injector::ServiceFaultInjector;
 use super::registry::{RegisteredRunFault, RunFaultRegistry};
@@ -26,6 +27,7 @@ const MAX_APPLIED_BACKLOG: usize = 4096;
 pub struct FaultScheduler {
     pub injector: Rc<ServiceFaultInjector>,
     pub registry: RunFaultRegistry,
+    collisions: Rc<HitCollisionTracker>,
     applied_faults: broadcast::Sender<FaultAppliedEvent>,
     /// The number of this machine, if the run is spread over several. Each machine then fires only some faults.
     machine: Option<usize>,
@@ -35,10 +37,17 @@ impl FaultScheduler {
     /// Registers the faults of the file.
     pub fn new(injector: Rc<ServiceFaultInjector>, machine: Option<usize>) -> Self {
         let registry = RunFaultRegistry::default();
-        for fault in &injector.run().variant.experiment.faults {
-            registry.add(fault.clone());
+        let faults = &injector.run().variant.experiment.faults;
+        for (fault, randomness) in faults.iter().zip(FaultRandomness::of_all(faults, injector.run().layout())) {
+            registry.add(fault.clone(), randomness);
         }
-        Self { injector, registry, applied_faults: broadcast::Sender::new(MAX_APPLIED_BACKLOG), machine }
+        Self {
+            injector,
+            registry,
+            collisions: Rc::default(),
+            applied_faults: broadcast::Sender::new(MAX_APPLIED_BACKLOG),
+            machine,
+        }
     }
 
     pub fn run(&self) -> &ExperimentRunContext {
@@ -59,7 +68,8 @@ impl FaultScheduler {
 
     /// Registers a fault from the control API, and runs it in the background.
     pub fn add(self: &Rc<Self>, fault: ServiceFaultSpec) -> Rc<RegisteredRunFault> {
-        let entry = self.registry.add(fault);
+        let randomness = FaultRandomness::of_api_fault(&fault);
+        let entry = self.registry.add(fault, randomness);
         let scheduler = self.clone();
         let added = entry.clone();
         self.run().spawn(async move { scheduler.run_fault(added).await });
@@ -94,14 +104,27 @@ impl FaultScheduler {
         let is_settled = |name: &str| self.registry.find(name).is_some_and(|other| other.status.borrow().is_settled);
         let is_cancelled = entry.status.borrow().is_cancelled;
         if !is_cancelled && let Some(shortfall) = fault.schedule.shortfall(progress, is_settled) {
-            entry.record_failure(&run.recorder, format!("{} {shortfall}.", fault.display_name()));
+            let text = format!("{} {shortfall}.", fault.display_name());
+            let never_came_due = progress.firings == 0 && !progress.has_met_until;
+            if never_came_due && (entry.randomness.has_random_times || self.follows_collided_fault(fault)) {
+                run.recorder.note(text);
+            } else {
+                entry.record_failure(&run.recorder, text);
+            }
         }
         firings.join_all().await;
+        entry.check_misses(&run.recorder);
         entry.status.send_modify(|status| {
             status.is_done = true;
             status.is_settled |= status.is_cancelled && progress.firings > 0;
         });
         Ok(())
+    }
+
+    /// Whether `fault` has an `on_fault` whose fault has come to nothing in a collision by chance.
+    fn follows_collided_fault(&self, fault: &ServiceFaultSpec) -> bool {
+        let followed = fault.schedule.trigger.followed_fault().and_then(|name| self.registry.find(name));
+        followed.is_some_and(|other| other.status.borrow().collisions > 0)
     }
 
     /// Finds a fault that another one waits for.
@@ -214,6 +237,7 @@ impl FaultTriggerWatcher<'_> {
             self.progress.firings += 1;
             let firing = PendingFaultFiring {
                 injector: scheduler.injector.clone(),
+                collisions: scheduler.collisions.clone(),
                 entry: entry.clone(),
                 cause,
                 rng: rng_stream(self.progress.firings),

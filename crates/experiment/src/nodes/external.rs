@@ -3,9 +3,9 @@
 
 use super::handle::NodeHandle;
 use super::readiness::is_restarted_by_manager;
-use crate::run::ExperimentRunContext;
+use crate::run::{ExperimentRunContext, RunNetworkEmulation};
 use anyhow::{Context, Result, bail};
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use ipnet::IpNet;
 use node::describe_status;
 use std::time::Duration;
@@ -13,11 +13,17 @@ use tokio::time::timeout;
 
 /// The longest that Docker or systemd waits before it starts a failed node again, with some margin.
 const MAX_MANAGER_BACKOFF: Duration = Duration::from_secs(70);
+/// The longest that the end of a run waits for the agent of an external node to withdraw its routes.
+const MAX_LEAVE_TIME: Duration = Duration::from_secs(10);
 
 /// Whether traffic has to pass the emulator or a proxy, so that external nodes must be routed through them.
 fn is_traffic_intercepted(run: &ExperimentRunContext) -> bool {
     let experiment = &run.variant.experiment;
     experiment.is_network_emulated() || !experiment.proxied_ports(run.layout()).is_empty()
+}
+
+fn is_external(run: &ExperimentRunContext, node: &NodeHandle) -> bool {
+    run.layout().hosts[node.index].external.is_some()
 }
 
 /// Tells every external node that one of them has started with these addresses, which may have been another's before.
@@ -30,20 +36,37 @@ pub(super) async fn update_routes(
     for node in nodes {
         node.addresses.borrow_mut().retain(|address| !addresses.contains(address));
     }
-    started.addresses.replace(addresses);
-    let is_external = |node: &NodeHandle| run.layout().hosts[node.index].external.is_some();
-    let table: Vec<_> = if is_traffic_intercepted(run) {
-        nodes.iter().map(|node| node.addresses.borrow().clone()).collect()
-    } else if nodes.iter().all(is_external) {
+    let is_intercepted = is_traffic_intercepted(run);
+    if !is_intercepted && nodes.iter().all(|node| is_external(run, node)) {
+        started.addresses.replace(addresses);
         return Ok(());
-    } else {
-        Vec::new()
-    };
+    }
     let update = async |node: &NodeHandle| {
-        let updated = node.agent.update_routes(table.clone()).await;
+        let table = nodes.iter().filter(|_| is_intercepted).map(|node| node.addresses.borrow().clone()).collect();
+        let updated = node.agent.update_routes(table).await;
         updated.with_context(|| format!("cannot connect {} to the experiment's network", node.name))
     };
-    try_join_all(nodes.iter().filter(|node| is_external(node)).map(&update)).await.map(drop)
+    // The others may send to the node through the switch only once its own gateway is there.
+    update(started).await?;
+    started.addresses.replace(addresses);
+    let others = nodes.iter().filter(|node| node.index != started.index && is_external(run, node));
+    try_join_all(others.map(&update)).await.map(drop)
+}
+
+/// Gives the traffic among external nodes its own routes back, and delivers what is still on its way through the
+/// switch. Those nodes outlive the run, and would lose whatever they sent to the switch after its end.
+pub async fn leave_network(run: &ExperimentRunContext, nodes: &[NodeHandle], network: &RunNetworkEmulation) {
+    let external: Vec<_> = nodes.iter().filter(|node| is_external(run, node)).collect();
+    if external.len() < 2 || !is_traffic_intercepted(run) {
+        return;
+    }
+    let withdraw = async |node: &NodeHandle| {
+        node.addresses.take();
+        // If this fails, the undo journal still removes the routes together with the interface.
+        let _ = timeout(MAX_LEAVE_TIME, node.agent.update_routes(Vec::new())).await;
+    };
+    join_all(external.into_iter().map(&withdraw)).await;
+    network.drain();
 }
 
 /// Waits for the nodes that their manager restarts. Such a node may have failed until the others were ready, and its

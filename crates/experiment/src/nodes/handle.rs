@@ -8,7 +8,7 @@ use node::NodeAgentClient;
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 use std::sync::Arc;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
 /// Where a node is in its life cycle. The controller has a copy of it for each node on another machine.
@@ -39,6 +39,8 @@ pub struct NodeLifecycleState {
     pub may_fail_to_start: bool,
     /// The last time that something else started the node while a fault was keeping it down.
     pub unexpected_restart: Option<UnexpectedRestart>,
+    /// For how long an external node ran after its latest restart before faults on its links and resources acted again.
+    pub lapse_after_restart: Option<FaultLapse>,
     /// Whether the group's `setup` commands have run in the node's current directory.
     pub(super) is_set_up: bool,
     /// The terms on which a fault is ending the node, while one is.
@@ -54,6 +56,15 @@ pub struct UnexpectedRestart {
     pub generation: u64,
     /// When the node was started, in seconds of measured time.
     pub time_s: f64,
+}
+
+/// The time between the restart of an external node and the moment when faultload had attached to it again.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct FaultLapse {
+    /// When the node restarted, in seconds of measured time.
+    pub start_s: f64,
+    /// When faults acted on the node again, in seconds of measured time.
+    pub end_s: f64,
 }
 
 /// The terms on which a fault is ending a node.
@@ -90,6 +101,9 @@ pub struct NodeHandle {
     pub state: watch::Sender<NodeLifecycleState>,
     /// The addresses that an external node has in its own networks.
     pub addresses: RefCell<Vec<IpNet>>,
+    /// The lock that is held while a fault or a restart policy ends or starts the node. It keeps a node from starting
+    /// between the kill and the loss of data of a `power-loss`, for example.
+    pub lifecycle_lock: Mutex<()>,
     pub(super) log_tail: RefCell<NodeLogTailAndExits>,
 }
 
@@ -101,6 +115,7 @@ impl NodeHandle {
             agent,
             state: watch::Sender::default(),
             addresses: RefCell::default(),
+            lifecycle_lock: Mutex::default(),
             log_tail: RefCell::default(),
         }
     }

@@ -1,6 +1,6 @@
 //! Starts and ends the nodes of a run, and reacts to what their agents report.
 
-use super::handle::{NodeHandle, NodeLifecycleState, PendingNodeKill, UnexpectedRestart};
+use super::handle::{FaultLapse, NodeHandle, NodeLifecycleState, PendingNodeKill, UnexpectedRestart};
 use super::{external, readiness, restart_check, samples};
 use crate::run::ExperimentRunContext;
 use anyhow::{Context, Result, anyhow};
@@ -167,6 +167,7 @@ impl RunNodeHandles {
     /// Starts a node after its group's `restart_delay`, unless a fault has started it or made it leave by then.
     async fn restart_by_policy(self: Rc<Self>, index: usize, ended_generation: u64) -> Result<()> {
         sleep(duration_or_millis(self.run.variant.group_of(index).restart_delay, 500)).await;
+        let _lifecycle = self[index].lifecycle_lock.lock().await;
         let state = self[index].current_state();
         if state.generation == ended_generation && state.is_member {
             self.start(index).await?;
@@ -221,8 +222,12 @@ impl RunNodeHandles {
         }
         let started = node.agent.start(group.command.clone()).await;
         node.state.send_modify(|state| state.is_running &= started.is_ok());
-        if let Some(addresses) = started.with_context(|| format!("cannot start {}", node.name))? {
-            external::update_routes(run, self, node, addresses).await?;
+        if let Some(start) = started.with_context(|| format!("cannot start {}", node.name))? {
+            let start_s = run.clock.measured_s() - start.uptime_s;
+            external::update_routes(run, self, node, start.addresses).await?;
+            let lapse =
+                run.clock.has_measurement_begun().then(|| FaultLapse { start_s, end_s: run.clock.measured_s() });
+            node.state.send_modify(|state| state.lapse_after_restart = lapse);
         }
         samples::record_up_or_down(run, node);
         tokio::task::spawn_local(self.clone().mark_when_ready(index, node.current_state().generation));
@@ -274,9 +279,25 @@ impl RunNodeHandles {
 
     /// Kills a node, after `SIGTERM` and a wait if there is a `grace`. Returns what became of it, as evidence.
     pub async fn terminate(&self, index: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
-        let node = &self[index];
-        let generation = node.current_state().generation;
+        let generation = self[index].current_state().generation;
         self.mark_terminating(index, may_restart);
+        let outcome = self.signal_and_wait(index, generation, grace, may_restart).await;
+        // The mark must not outlive a failure, or no other fault could hit the node again.
+        if outcome.is_err() && self[index].current_state().generation == generation {
+            self[index].state.send_modify(|state| state.termination = None);
+            self.run.workload.set_is_up(index, self[index].current_state().is_ready);
+        }
+        outcome
+    }
+
+    async fn signal_and_wait(
+        &self,
+        index: usize,
+        generation: u64,
+        grace: Option<Duration>,
+        may_restart: bool,
+    ) -> Result<String> {
+        let node = &self[index];
         if !may_restart && self.run.layout().hosts[index].external.is_some() {
             node.agent.keep_down().await?;
         }

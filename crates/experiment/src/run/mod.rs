@@ -1,9 +1,11 @@
 //! The state that all tasks of a run share on one machine. They run on one thread, and hold it by reference count.
 
 mod clock;
+mod interrupt;
 mod network;
 mod state;
 
 pub use clock::ServiceRunPhase;
+pub use interrupt::{RunInterrupted, unless_interrupted};
 pub use network::{NodeProxies, RunNetworkEmulation};
 pub use state::{ExperimentRunContext, FiringCounter};

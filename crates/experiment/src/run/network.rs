@@ -15,10 +15,13 @@ use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, MutexGuard};
 use std::thread;
+use std::time::Duration;
 
 /// The first port that proxies listen on. It is above the kernel's ephemeral ports, and no well-known server takes it.
 /// Each proxy needs two ports.
 const FIRST_PROXY_PORT: u16 = 64_900;
+/// The longest that the end of a run waits for frames that a fault has delayed.
+const MAX_DRAIN_TIME: Duration = Duration::from_secs(10);
 
 /// The network emulator and the fault proxies of one machine in a run.
 pub struct RunNetworkEmulation {
@@ -46,6 +49,13 @@ impl RunNetworkEmulation {
     /// Locks the emulated switch. Fails if the network is not emulated.
     pub fn switch(&self) -> Result<MutexGuard<'_, EmulatedSwitch>> {
         self.emulator.as_ref().map(NetworkEmulator::switch).context("the network is not emulated")
+    }
+
+    /// Blocks until the emulator, if there is one, has delivered the frames that have been sent so far.
+    pub fn drain(&self) {
+        if let Some(emulator) = &self.emulator {
+            emulator.drain(MAX_DRAIN_TIME);
+        }
     }
 
     /// Leaves a note in the results if the emulator has lost frames for lack of room.

@@ -2,7 +2,7 @@
 
 use super::files;
 use crate::context::HostFaultContext;
-use crate::effect::{FaultApplier, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, FaultEndingEvent, UndoPlan, join_evidence};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, require};
 use crate::requirements::FaultRequirements;
@@ -79,7 +79,9 @@ impl FaultApplier for DiskFaultApplier {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan::with_evidence("end the disk's fault"))
+        // Bad blocks are blocks of the files that the node has now.
+        let ended_by = matches!(self.0.kind, DiskFaultKind::BadBlocks(_)).then_some(FaultEndingEvent::NodeLeaves);
+        Some(UndoPlan { ended_by, ..UndoPlan::with_evidence("end the disk's fault") })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {

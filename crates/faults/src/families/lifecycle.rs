@@ -61,7 +61,7 @@ impl FaultApplier for NodeTerminationFaultApplier {
 pub async fn remove_node(hit: &HostFaultContext, grace: Option<Duration>) -> Result<String> {
     hit.run.workload().set_member(hit.host, false);
     let evidence = if hit.status().is_running {
-        hit.run.terminate_node(hit.host, grace, false).await?
+        hit.excuse_if_node_died(hit.run.terminate_node(hit.host, grace, false).await).await?
     } else {
         "it was down already".into()
     };
@@ -78,7 +78,7 @@ pub async fn restart_node(
     may_fail: bool,
 ) -> Result<String> {
     if hit.status().is_running {
-        hit.run.terminate_node(hit.host, Some(grace), false).await?;
+        hit.excuse_if_node_died(hit.run.terminate_node(hit.host, Some(grace), false).await).await?;
     }
     if let Some(command) = repair {
         hit.run_job(NodeAgentJob::LoggedShell(command.into())).await?;

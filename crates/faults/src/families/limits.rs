@@ -1,18 +1,19 @@
 //! What the faults that limit a node's resources have in common. A limit holds one value, or ramps to it in steps.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultApplier, UndoPlan, join_evidence};
+use crate::effect::{FaultApplier, FaultEndingEvent, UndoPlan, join_evidence};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, require};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use node::LimitedResource;
 use node::protocol::NodeAgentJob;
-use node::{LimitedResource, NodeJobHandle};
 use sandbox::cgroup::CgroupController;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{self, ConfigDuration, ScalarValue};
 use std::time::Duration;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 
@@ -182,12 +183,44 @@ impl FaultApplier for NodeLimitFaultApplier {
 pub struct StressorFaultApplier {
     limit: NodeLimitFaultApplier,
     job: NodeAgentJob,
-    running: Option<NodeJobHandle>,
+    /// The event that ends the fault early. Without one, the stressor follows the node through restarts.
+    ended_by: Option<FaultEndingEvent>,
+    running: Option<StressorTask>,
+}
+
+/// The background task that keeps a stressor running, and whose result is the stressor's evidence.
+struct StressorTask {
+    /// The channel whose closing tells the task to stop the stressor.
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<Result<String>>,
 }
 
 impl StressorFaultApplier {
-    pub fn new(limit: NodeLimitFaultApplier, job: NodeAgentJob) -> Self {
-        Self { limit, job, running: None }
+    pub fn new(limit: NodeLimitFaultApplier, job: NodeAgentJob, ended_by: Option<FaultEndingEvent>) -> Self {
+        Self { limit, job, ended_by, running: None }
+    }
+}
+
+/// Runs a stressor until `stop` is closed, and returns its evidence. The cgroup of an external node goes with each exit
+/// of the node, so there each restart gets a new stressor.
+async fn run_stressor(mut hit: HostFaultContext, job: NodeAgentJob, mut stop: oneshot::Receiver<()>) -> Result<String> {
+    let is_external = hit.run.layout().hosts[hit.host].external.is_some();
+    let mut evidence = Vec::new();
+    loop {
+        hit.status_before = hit.status();
+        let has_cgroup = hit.status_before.is_running || !is_external;
+        let running = has_cgroup.then(|| hit.agent().spawn_job(job.clone()));
+        let has_restarted = tokio::select! {
+            biased;
+            _ = &mut stop => false,
+            () = hit.run.wait_for_restart(hit.host, hit.status_before.generation), if is_external => true,
+        };
+        if let Some(running) = running {
+            evidence.push(hit.excuse_if_node_died(running.stop().await).await?);
+        }
+        if !has_restarted {
+            return Ok(join_evidence(evidence));
+        }
     }
 }
 
@@ -195,17 +228,20 @@ impl StressorFaultApplier {
 impl FaultApplier for StressorFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let evidence = self.limit.apply(hit).await?;
-        self.running = Some(hit.agent().spawn_job(self.job.clone()));
+        let (stop, stopped) = oneshot::channel();
+        let task = tokio::task::spawn_local(run_stressor(hit.clone(), self.job.clone(), stopped));
+        self.running = Some(StressorTask { stop, task });
         Ok(evidence)
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan::with_evidence("stop the stressor, and lift the limit"))
+        Some(UndoPlan { ended_by: self.ended_by, ..UndoPlan::with_evidence("stop the stressor, and lift the limit") })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        let stopped = self.running.take().context("nothing was begun")?.stop().await;
-        let stopped = hit.excuse_if_node_died(stopped).await;
+        let StressorTask { stop, task } = self.running.take().context("nothing was begun")?;
+        drop(stop);
+        let stopped = task.await?;
         // The limit is lifted even if the stressor has failed.
         let lifted = self.limit.undo(hit).await;
         Ok(join_evidence([stopped?, lifted?]))

@@ -6,7 +6,7 @@ use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::requirements::FaultRequirements;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,9 @@ impl FaultApplier for ChurnFault {
         let group = (0..hosts.len()).filter(|&host| hosts[host].group == hosts[hit.host].group);
         let absent = group.map(|host| (host, hit.run.node_status(host))).filter(|(_, status)| !status.is_member);
         let longest_absent = absent.min_by(|(_, one), (_, other)| one.left_at_s.total_cmp(&other.left_at_s));
-        let (replacement, _) = longest_absent.context("no node of its group is away")?;
+        let Some((replacement, _)) = longest_absent else {
+            return Ok("another fault has started a replacement".into());
+        };
         hit.run.start_node(replacement, false).await?;
         Ok(format!("{} joined", hosts[replacement].name))
     }

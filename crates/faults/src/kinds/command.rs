@@ -48,7 +48,7 @@ struct CommandFaultApplier {
 impl FaultApplier for CommandFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         // Dropping the job kills the command.
-        let job = hit.agent().spawn_job(NodeAgentJob::Shell(self.keys.command.clone()));
+        let job = hit.agent().spawn_job(NodeAgentJob::FaultCommand(self.keys.command.clone()));
         Ok(tokio::select! {
             output = job.wait() => last_line(&output?),
             () = sleep(self.length.unwrap_or_default()), if self.length.is_some() => {
@@ -64,6 +64,6 @@ impl FaultApplier for CommandFaultApplier {
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        hit.run_job(NodeAgentJob::Shell(self.keys.undo.clone().context("it has no undo command")?)).await
+        hit.run_job(NodeAgentJob::FaultCommand(self.keys.undo.clone().context("it has no undo command")?)).await
     }
 }

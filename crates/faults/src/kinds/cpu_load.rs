@@ -37,6 +37,7 @@ impl ServiceFaultBehavior for CpuLoadFault {
         Ok(Box::new(StressorFaultApplier::new(
             NodeLimitFaultApplier::constant(resource, cores),
             NodeAgentJob::BurnCpu { threads },
+            None,
         )))
     }
 }

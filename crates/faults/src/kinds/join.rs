@@ -1,7 +1,7 @@
 //! The `join` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
+use crate::effect::{FaultApplier, FaultApplyOrUndoScope, FaultEndingEvent, UndoPlan};
 use crate::families::lifecycle;
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
@@ -45,6 +45,7 @@ impl FaultApplier for NodeJoinFault {
         Some(UndoPlan {
             scope: FaultApplyOrUndoScope::RemovesNode,
             runs_at_end: false,
+            ended_by: Some(FaultEndingEvent::NodeLeaves),
             ..UndoPlan::new("make the node leave")
         })
     }

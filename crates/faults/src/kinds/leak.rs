@@ -1,6 +1,6 @@
 //! The `leak` fault.
 
-use crate::effect::FaultApplier;
+use crate::effect::{FaultApplier, FaultEndingEvent};
 use crate::families::limits::{NodeLimitFaultApplier, StressorFaultApplier, parse_limit};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior, require};
@@ -43,6 +43,8 @@ impl ServiceFaultBehavior for NodeMemoryLeakFault {
             None => limit / DEFAULT_SECONDS_TO_LIMIT,
         };
         let leak = NodeAgentJob::LeakMemory { bytes_per_second };
-        Ok(Box::new(StressorFaultApplier::new(NodeLimitFaultApplier::constant(resource, limit), leak)))
+        let limit = NodeLimitFaultApplier::constant(resource, limit);
+        // A real leak ends with the program that has it.
+        Ok(Box::new(StressorFaultApplier::new(limit, leak, Some(FaultEndingEvent::NodeExits))))
     }
 }

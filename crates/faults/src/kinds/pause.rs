@@ -1,11 +1,11 @@
 //! The `pause` fault.
 
 use crate::context::HostFaultContext;
-use crate::effect::{FaultApplier, UndoPlan};
+use crate::effect::{FaultApplier, FaultEndingEvent, UndoPlan};
 use crate::hit::PlannedHostFault;
 use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::requirements::FaultRequirements;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -27,19 +27,23 @@ impl ServiceFaultBehavior for NodePauseFault {
 #[async_trait(?Send)]
 impl FaultApplier for NodePauseFault {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
+        ensure!(hit.has_node_survived(), "it is not running");
         hit.run.adjust_pause_count(hit.host, 1);
-        Ok(format!("{} stopped", hit.run.signal_node(hit.host, libc::SIGSTOP).await?))
+        let stopped = hit.run.signal_node(hit.host, libc::SIGSTOP).await;
+        if stopped.is_err() {
+            // Some of the processes may have stopped. The failure to report is the first.
+            let _ = self.undo(hit).await;
+        }
+        Ok(format!("{} stopped", stopped?))
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan::new("resume the node"))
+        Some(UndoPlan::new("resume the node").until(FaultEndingEvent::NodeExits))
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        let status = hit.status();
-        let has_survived = status.is_running && status.generation == hit.status_before.generation;
-        if has_survived && hit.run.adjust_pause_count(hit.host, -1) == 0 {
-            hit.run.signal_node(hit.host, libc::SIGCONT).await?;
+        if hit.has_node_survived() && hit.run.adjust_pause_count(hit.host, -1) == 0 {
+            hit.excuse_if_node_died(hit.run.signal_node(hit.host, libc::SIGCONT).await).await?;
         }
         Ok(String::new())
     }

@@ -67,7 +67,9 @@ struct SyscallFaultApplier {
 #[async_trait(?Send)]
 impl FaultApplier for SyscallFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
-        self.running = Some(hit.agent().spawn_job(self.job.clone()));
+        let job = hit.agent().spawn_job(self.job.clone());
+        job.attach_tracer().await?;
+        self.running = Some(job);
         Ok(String::new())
     }
 

@@ -8,11 +8,11 @@ use crate::status::ProcStatus;
 use anyhow::{Context, Result, ensure};
 use libc::*;
 use rustc_hash::FxHashMap;
-use std::fs;
 use std::mem::ManuallyDrop;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
+use std::{fs, io};
 
 const ATTACH_OPTIONS: i32 =
     PTRACE_O_TRACESYSGOOD | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK | PTRACE_O_TRACEEXEC;
@@ -47,15 +47,35 @@ fn seize_new_threads(processes: &[Pid]) -> Result<bool> {
     Ok(found_new)
 }
 
+/// Keeps the parent of a process from learning of its death until the caller has reaped it, as the kernel tells a
+/// tracer first. The process must be stopped, and about to be killed.
+pub fn delay_exit_notification(process: Pid) -> io::Result<()> {
+    ptrace::seize(process, 0)
+}
+
 impl AttachedProcesses {
-    /// Attaches to every thread of `processes`. Each is soon reported as [`TraceeStop::Paused`]. The caller must have
-    /// no children, because waiting for the threads would reap them.
-    pub fn attach(processes: &[Pid]) -> Result<Self> {
+    /// Makes a set without any process. The caller must have no children, because waiting for the threads would reap
+    /// them.
+    pub fn new() -> Result<Self> {
         process::block_sigchld()?;
-        ensure!(seize_new_threads(processes)?, "its processes are ending, or cannot be traced");
-        // A thread that was not traced yet may have created another since the list was read.
-        while seize_new_threads(processes)? {}
         Ok(Self { threads: FxHashMap::default() })
+    }
+
+    /// Makes a set of `processes`. Fails if none of them can be traced.
+    pub fn attach(processes: &[Pid]) -> Result<Self> {
+        let mut attached = Self::new()?;
+        ensure!(attached.add(processes)?, "its processes are ending, or cannot be traced");
+        Ok(attached)
+    }
+
+    /// Attaches to every thread of those `processes` that are not in the set, and returns whether there were any. Each
+    /// thread is soon reported as [`TraceeStop::Paused`].
+    pub fn add(&mut self, processes: &[Pid]) -> Result<bool> {
+        let new: Vec<_> = processes.iter().copied().filter(|pid| !self.threads.contains_key(pid)).collect();
+        let found_new = seize_new_threads(&new)?;
+        // A thread that was not traced yet may have created another since the list was read.
+        while found_new && seize_new_threads(&new)? {}
+        Ok(found_new)
     }
 
     fn decode_stop(&mut self, pid: Pid, status: i32) -> Result<Option<TraceeStop>> {

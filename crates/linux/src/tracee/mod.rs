@@ -17,7 +17,7 @@ mod tree;
 mod watchdog;
 
 pub use crate::TOOL_AREA;
-pub use attached::AttachedProcesses;
+pub use attached::{AttachedProcesses, delay_exit_notification};
 pub use events::{AllTraceesExited, TraceeEvent, TraceeSet};
 pub use registers::{GeneralPurposeRegisters, XsaveState};
 pub use remote::SyscallWouldBlockError;

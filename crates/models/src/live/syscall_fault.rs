@@ -5,7 +5,7 @@ use crate::calls::{LiveSyscallFailure, LiveSyscallFaultFilter};
 use crate::{CallFaultOptions, CliOptionError, ProgramCampaignSpec, SeededRng};
 use anyhow::{Context, Result};
 use linux::process::{self, Pid};
-use linux::tracee::{AllTraceesExited, AttachedProcesses, TraceeSet, TraceeStop};
+use linux::tracee::{AllTraceesExited, TraceeSet, TraceeStop};
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -35,19 +35,23 @@ impl LiveSyscallFault {
         self.failures(Path::new("/")).map(drop)
     }
 
-    /// Fails calls of `processes` until this process gets `SIGTERM` or they have all exited. Relative path patterns
-    /// start at `directory`. Returns a description of what failed, or an error if no call did or if the tracing broke
-    /// off.
-    pub fn inject(&self, processes: &[Pid], directory: &Path, rng: SeededRng) -> Result<String> {
-        let failures = self.failures(directory)?;
-        let is_over = process::catch_interrupts()?;
-        let processes = AttachedProcesses::attach(processes)?;
+    /// Fails calls of `processes` until this process gets `SIGTERM` or they have all exited. A thread is spared for as
+    /// long as `is_spared` says so. Relative path patterns start at `directory`. Returns a description of what failed,
+    /// or an error if no call did or if the tracing broke off.
+    pub fn inject(
+        &self,
+        processes: impl TraceeSet,
+        is_spared: fn(Pid) -> bool,
+        directory: &Path,
+        rng: SeededRng,
+    ) -> Result<String> {
         LiveSyscallFaultHandler {
             processes,
-            failures,
+            is_spared,
+            failures: self.failures(directory)?,
             share: self.share,
             rng,
-            is_over,
+            is_over: process::catch_interrupts()?,
             failed_count: 0,
             first_failure: None,
         }
@@ -58,6 +62,7 @@ impl LiveSyscallFault {
 /// The stop loop's handler that fails the system calls which a [`LiveSyscallFault`] selects.
 struct LiveSyscallFaultHandler<'a, T> {
     processes: T,
+    is_spared: fn(Pid) -> bool,
     failures: LiveSyscallFaultFilter,
     share: f64,
     rng: SeededRng,
@@ -101,6 +106,7 @@ impl<T: TraceeSet> TraceeStopHandler for LiveSyscallFaultHandler<'_, T> {
         if matches!(stop, TraceeStop::SyscallEntry { .. })
             && let Some(LiveSyscallFailure { errno, signal, description }) =
                 self.failures.error_for(tracee, &mut self.rng)
+            && !(self.is_spared)(thread)
             && self.rng.chance(self.share)
         {
             tracee.answer_syscall(-i64::from(errno));
@@ -155,6 +161,7 @@ mod tests {
     fn finish_after(event: Option<Result<TraceeEvent>>) -> Result<String> {
         let failer = LiveSyscallFaultHandler {
             processes: SingleEventTraceeSet(event),
+            is_spared: |_| false,
             failures: fault("write", "EIO", "").failures(Path::new("/"))?,
             share: 1.0,
             rng: SeededRng::new(1, 0),

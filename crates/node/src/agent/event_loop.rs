@@ -1,16 +1,17 @@
 //! The node agent's main loop, which waits for requests, for log output and for its children to end.
 
 use super::log::NodeLogReader;
+use super::pause::NodePause;
 use crate::child::{CapturedOutput, shell_status};
-use crate::data_location;
 use crate::disk::{DiskFaultCommand, DiskFaultKind, FuseDiskFaultRule, FuseDiskHandle};
 use crate::external::ExternalNode;
-use crate::jobs::NodeProcessLauncher;
+use crate::jobs::{ForkedNodeJob, NodeProcessLauncher};
 use crate::limits::LimitedResource;
 use crate::processes::{self, NodeProcessScope};
 use crate::protocol::{
     NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
 };
+use crate::{data_location, tracing};
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
 use linux::process::{self, Pid};
@@ -21,10 +22,14 @@ use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::PipeReader;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::time::{Instant, SystemTime};
 
 /// How often a limit on open files is put on the node's processes again, in milliseconds.
 const REAPPLY_INTERVAL_MS: u16 = 20;
+/// How often a pause or a limit on open files is put on a container or a unit again, in milliseconds. Processes can
+/// enter those from outside, and inherit nothing from the node.
+const CGROUP_REAPPLY_INTERVAL_MS: u16 = 4;
 
 /// The state of a node agent whose host is set up.
 pub struct NodeAgent<'a> {
@@ -37,6 +42,10 @@ pub struct NodeAgent<'a> {
     /// The state that only the agent of an external node has.
     external: Option<ExternalNode>,
     jobs: FxHashMap<Pid, RunningNodeJob>,
+    /// The subreapers of all fault commands, for as long as they live.
+    command_subreapers: Vec<Pid>,
+    /// The node's pause, while it is paused.
+    pause: Option<NodePause>,
 }
 
 /// A job whose process has not been reaped yet.
@@ -44,6 +53,10 @@ struct RunningNodeJob {
     /// The id of the request that started the job, which is answered when the job ends.
     id: u64,
     output: CapturedOutput,
+    /// For a fault command, the subreaper of its processes.
+    subreaper: Option<Pid>,
+    /// For a job that fails system calls, the socket on which it is told which processes to trace.
+    tracer_socket: Option<UnixStream>,
 }
 
 /// Which of the agent's inputs can be read without blocking.
@@ -85,6 +98,8 @@ impl<'a> NodeAgent<'a> {
             members: None,
             external,
             jobs: FxHashMap::default(),
+            command_subreapers: Vec::new(),
+            pause: None,
         }
     }
 
@@ -102,13 +117,13 @@ impl<'a> NodeAgent<'a> {
         let signals = SignalFd::new(&SigSet::from(Signal::SIGCHLD))?;
         let mut last_reapplied = Instant::now();
         loop {
-            let reapply_timeout = self.launcher.limits.needs_reapply().then_some(REAPPLY_INTERVAL_MS);
+            let reapply_timeout = self.reapply_interval_ms();
             let external_timeout = self.external.as_ref().and_then(ExternalNode::poll_timeout);
             let timeout = external_timeout.into_iter().chain(reapply_timeout).min();
             let ready = self.wait_for_input(&signals, timeout.into())?;
-            if reapply_timeout.is_some() && last_reapplied.elapsed().as_millis() >= REAPPLY_INTERVAL_MS.into() {
+            if reapply_timeout.is_some_and(|interval| last_reapplied.elapsed().as_millis() >= interval.into()) {
                 last_reapplied = Instant::now();
-                self.launcher.limits.reapply(self.members.as_ref());
+                self.reapply_faults();
             }
             if ready.has_log {
                 self.forward_log()?;
@@ -126,6 +141,38 @@ impl<'a> NodeAgent<'a> {
                 }
                 has_request = self.channel.has_buffered_input();
             }
+        }
+    }
+
+    /// How often the faults in force have to be put on the node's processes again, if at all.
+    fn reapply_interval_ms(&self) -> Option<u16> {
+        let limits_open_files = self.launcher.limits.needs_reapply();
+        if self.members.as_ref().is_some_and(|members| members.cgroup().is_some()) {
+            (limits_open_files || self.pause.is_some()).then_some(CGROUP_REAPPLY_INTERVAL_MS)
+        } else {
+            limits_open_files.then_some(REAPPLY_INTERVAL_MS)
+        }
+    }
+
+    /// Puts a pause and a limit on open files on the processes that lack them.
+    fn reapply_faults(&mut self) {
+        if self.launcher.limits.needs_reapply() {
+            self.launcher.limits.reapply(self.members.as_ref());
+        }
+        if let Some(members) = &self.members
+            && let Some(mut pause) = self.pause.take()
+        {
+            pause.reapply(members, || self.send_signal(members, libc::SIGSTOP));
+            self.pause = Some(pause);
+        }
+    }
+
+    /// Has the job that fails system calls, if there is one, attach to the node's new processes.
+    fn update_tracer(&self) {
+        let Some(members) = &self.members else { return };
+        for socket in self.jobs.values().filter_map(|job| job.tracer_socket.as_ref()) {
+            // A job that cannot attach ends with that error, which fails its fault.
+            let _ = tracing::attach_tracer(socket, members);
         }
     }
 
@@ -149,6 +196,7 @@ impl<'a> NodeAgent<'a> {
         let Some(external) = &mut self.external else { return Ok(()) };
         let Some(event) = external.poll_event(&mut self.launcher.limits)? else { return Ok(()) };
         self.members = None;
+        self.pause = None;
         self.send_event(event)
     }
 
@@ -167,19 +215,46 @@ impl<'a> NodeAgent<'a> {
             if self.wait_for_input(signals, PollTimeout::ZERO)?.has_log {
                 self.forward_log()?;
             }
-            if matches!(self.members, Some(NodeProcessScope::DescendantsOf(subreaper)) if subreaper == pid) {
+            if matches!(self.members, Some(NodeProcessScope::Descendants { main, .. }) if main == pid) {
                 self.members = None;
+                self.pause = None;
                 let rest = self.log.take_unfinished_line();
                 self.send_log(rest)?;
                 self.send_event(NodeAgentEvent::Exited(shell_status(status)))?;
-            } else if let Some(RunningNodeJob { id, output }) = self.jobs.remove(&pid) {
+            } else if let Some(RunningNodeJob { id, output, subreaper, .. }) = self.jobs.remove(&pid) {
+                if let Some(subreaper) = subreaper {
+                    self.adopt_leftover_processes(subreaper)?;
+                }
                 reply(self.channel, id, output.into_result(status).map(NodeAgentResponse::Text))?;
             } else if let Some(disk) = self.disk.as_mut().filter(|disk| disk.server_pid() == pid) {
                 // The node would be blamed for the I/O errors that follow.
                 return Err(disk.server_failure(status));
+            } else {
+                self.command_subreapers.retain(|&subreaper| subreaper != pid);
+                self.update_adopted_subreapers();
             }
         }
         Ok(())
+    }
+
+    /// Makes the processes that a fault command has left running part of the node, under the faults that are in force.
+    fn adopt_leftover_processes(&mut self, subreaper: Pid) -> Result<()> {
+        if processes::descendants(subreaper).is_empty() {
+            return Ok(());
+        }
+        self.launcher.limits.adopt_descendants(subreaper)?;
+        self.update_adopted_subreapers();
+        self.update_tracer();
+        self.reapply_faults();
+        Ok(())
+    }
+
+    /// Makes the node's scope list the subreapers of the fault commands that have ended.
+    fn update_adopted_subreapers(&mut self) {
+        let has_ended = |subreaper: &Pid| self.jobs.values().all(|job| job.subreaper != Some(*subreaper));
+        if let Some(NodeProcessScope::Descendants { adopted, .. }) = &mut self.members {
+            *adopted = self.command_subreapers.iter().copied().filter(has_ended).collect();
+        }
     }
 
     /// Carries out a request. Returns `None` for a job, which is answered when it ends.
@@ -191,14 +266,7 @@ impl<'a> NodeAgent<'a> {
         Ok(Some(match request {
             NodeAgentRequest::SetUp(_) => bail!("the host is set up already"),
             NodeAgentRequest::Start(command) => self.start_node(&command)?,
-            NodeAgentRequest::Signal(signal) => {
-                let members = self.members.as_ref().context("it is not running")?;
-                let processes = match &self.external {
-                    Some(external) => external.signal(signal)?,
-                    None => processes::signal_all(members, signal)?,
-                };
-                Signalled { processes }
-            }
+            NodeAgentRequest::Signal(signal) => Signalled { processes: self.signal_node(signal)? },
             NodeAgentRequest::KeepDown => {
                 self.external()?.keep_down();
                 Done
@@ -235,11 +303,18 @@ impl<'a> NodeAgent<'a> {
                 self.start_job(id, &job)?;
                 return Ok(None);
             }
+            NodeAgentRequest::AttachTracer { job_id } => {
+                let job = self.jobs.values().find(|job| job.id == job_id);
+                let socket = job.and_then(|job| job.tracer_socket.as_ref()).context("its tracer has ended")?;
+                tracing::attach_tracer(socket, self.members.as_ref().context("it is not running")?)?;
+                Done
+            }
             NodeAgentRequest::SignalJob { job_id, signal } => {
-                for (&pid, _) in self.jobs.iter().filter(|(_, job)| job.id == job_id) {
+                let jobs = self.jobs.iter().filter(|(_, job)| job.id == job_id);
+                for pid in jobs.flat_map(|(&pid, job)| job.subreaper.into_iter().chain([pid])) {
                     // The job may not have made its process group yet, or may just have ended.
-                    let _ = process::send_signal(Pid::from_raw(-pid.as_raw()), signal);
                     let _ = process::send_signal(pid, signal);
+                    let _ = process::send_signal(Pid::from_raw(-pid.as_raw()), signal);
                 }
                 Done
             }
@@ -250,13 +325,41 @@ impl<'a> NodeAgent<'a> {
         ensure!(self.members.is_none(), "it is running already");
         if let Some(external) = &mut self.external {
             self.members = external.attach(&mut self.launcher)?;
-            return Ok(NodeAgentResponse::Addresses(external.addresses()));
+            let start = external.describe_start();
+            self.update_tracer();
+            return Ok(NodeAgentResponse::Attached(start));
         }
         if self.disk.is_some() {
             File::create(data_location::START_MARKER)?.set_modified(SystemTime::now())?;
         }
-        self.members = Some(NodeProcessScope::DescendantsOf(self.launcher.start_node(command)?));
+        let held = self.launcher.start_node(command)?;
+        self.members = Some(NodeProcessScope::Descendants { main: held.subreaper, adopted: Vec::new() });
+        self.update_adopted_subreapers();
+        self.update_tracer();
+        held.release();
         Ok(NodeAgentResponse::Done)
+    }
+
+    /// Sends a signal to all of the node's processes, and returns how many got it. `SIGSTOP` begins a pause, and any
+    /// other signal ends it.
+    fn signal_node(&mut self, signal: i32) -> Result<usize> {
+        let members = self.members.as_ref().context("it is not running")?;
+        if signal == libc::SIGSTOP {
+            let pause = self.pause.take().unwrap_or_else(|| NodePause::new(members));
+            let count = self.send_signal(members, signal)?;
+            self.pause = Some(pause);
+            return Ok(count);
+        }
+        let pause = self.pause.take();
+        let count = self.send_signal(members, signal)?;
+        pause.filter(|_| signal == libc::SIGCONT).map_or(Ok(()), NodePause::finish).map(|()| count)
+    }
+
+    fn send_signal(&self, members: &NodeProcessScope, signal: i32) -> Result<usize> {
+        match &self.external {
+            Some(external) => external.signal(signal),
+            None => processes::signal_all(members, signal),
+        }
     }
 
     fn set_limit(&mut self, firing: u64, resource: LimitedResource, value: Option<f64>) -> Result<String> {
@@ -278,16 +381,31 @@ impl<'a> NodeAgent<'a> {
     }
 
     fn start_job(&mut self, id: u64, job: &NodeAgentJob) -> Result<()> {
+        let traces_node = matches!(job, NodeAgentJob::FailSyscalls { .. });
+        let (tracer_socket, job_socket) = traces_node.then(UnixStream::pair).transpose()?.unzip();
         let agent = Pid::this();
-        let run_here = |job: &NodeAgentJob| self.launcher.run_job(job, self.members.as_ref());
-        let (pid, output) = self.launcher.fork_job(job, || match &self.external {
-            Some(external) => external.run_job(job, agent, run_here),
-            None => run_here(job),
-        })?;
+        let run_here = |job: &NodeAgentJob| match (job, &job_socket) {
+            (NodeAgentJob::FailSyscalls { fault, seed }, Some(socket)) => {
+                let directory = self.external.as_ref().map(ExternalNode::working_directory).transpose()?;
+                tracing::fail_syscalls(
+                    fault,
+                    *seed,
+                    directory.as_ref().unwrap_or(&self.launcher.account.directory),
+                    socket,
+                )
+            }
+            _ => self.launcher.run_job(job, self.members.as_ref()),
+        };
+        let ForkedNodeJob { pid, subreaper, output } = match (job, &self.external) {
+            (_, Some(external)) => self.launcher.fork_job(job, || external.run_job(job, agent, run_here))?,
+            (NodeAgentJob::FaultCommand(command), None) => self.launcher.fork_fault_command(command)?,
+            (_, None) => self.launcher.fork_job(job, || run_here(job))?,
+        };
         if let Some(external) = &mut self.external {
             external.track_job(job, pid);
         }
-        self.jobs.insert(pid, RunningNodeJob { id, output });
+        self.command_subreapers.extend(subreaper);
+        self.jobs.insert(pid, RunningNodeJob { id, output, subreaper, tracer_socket });
         Ok(())
     }
 }

@@ -5,6 +5,7 @@
 
 mod event_loop;
 mod log;
+mod pause;
 
 use crate::account::NodeCommandEnvironment;
 use crate::clock::NodeClock;

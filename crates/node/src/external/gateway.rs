@@ -11,12 +11,14 @@ use linux::netlink::{HostRoute, NetlinkSocket};
 use linux::{process, redirect};
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
+use serde::{Deserialize, Serialize};
 use spec::layout;
 use spec::layout::ExperimentHostList;
 use std::fs;
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
+use std::path::Path;
 
 /// The name of both ends of the veth pair between an external node and its agent.
 pub const VETH_NAME: &str = "faultload0";
@@ -55,9 +57,41 @@ pub fn addresses_in(network: &File) -> Result<Vec<IpNet>> {
     Ok(real.filter_map(|entry| IpNet::with_netmask(ip(entry.address)?, ip(entry.netmask)?).ok()).collect())
 }
 
-/// Removes the gateway's interface from a node's network namespace.
-pub fn disconnect(network: File) -> Result<()> {
-    with_network_namespace(&network, NetlinkSocket::open)?.remove_interface(VETH_NAME)
+/// The `rp_filter` setting that an interface of an external node had before the node was connected.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ReversePathFilter {
+    /// The name of the interface, or `all`.
+    interface: String,
+    value: String,
+}
+
+impl ReversePathFilter {
+    /// Lists the filters that are on in a network namespace. They drop a packet that comes in by another interface than
+    /// its answer would leave by, as happens until both of two nodes have changed their routes.
+    pub fn find_enabled(network: &File) -> Result<Vec<Self>> {
+        with_network_namespace(network, || {
+            let read = |entry: fs::DirEntry| {
+                let value = fs::read_to_string(entry.path().join("rp_filter")).ok()?.trim().to_owned();
+                Some(Self { interface: entry.file_name().into_string().ok()?, value })
+            };
+            let all = fs::read_dir("/proc/sys/net/ipv4/conf")?.flatten().filter_map(read);
+            Ok(all.filter(|filter| filter.interface != "default" && filter.value != "0").collect())
+        })
+    }
+}
+
+/// Sets the `rp_filter` of an interface in the caller's network namespace, unless the interface is gone.
+fn set_reverse_path_filter(interface: &str, value: &str) -> Result<()> {
+    let is_gone = !Path::new("/proc/sys/net/ipv4/conf").join(interface).exists();
+    if is_gone { Ok(()) } else { set_sysctl(&format!("ipv4/conf/{interface}/rp_filter"), value) }
+}
+
+/// Removes the gateway's interface from a node's network namespace, and turns the node's `filters` on again.
+pub fn disconnect(network: File, filters: &[ReversePathFilter]) -> Result<()> {
+    with_network_namespace(&network, || {
+        NetlinkSocket::open()?.remove_interface(VETH_NAME)?;
+        filters.iter().try_for_each(|filter| set_reverse_path_filter(&filter.interface, &filter.value))
+    })
 }
 
 /// The link between an external node and the switch, for one life of the node. Dropping it disconnects the node.
@@ -99,8 +133,15 @@ impl GatewayNetworkNamespace {
 }
 
 impl ExternalNodeGateway {
-    /// Connects the node in the `network` namespace, as host number `host`. The caller must be the node's agent.
-    pub fn open(network: &File, node_addresses: Vec<IpNet>, host: usize, layout: &ExperimentHostList) -> Result<Self> {
+    /// Connects the node in the `network` namespace, as host number `host`, and turns off its `filters`. The caller
+    /// must be the node's agent.
+    pub fn open(
+        network: &File,
+        node_addresses: Vec<IpNet>,
+        filters: &[ReversePathFilter],
+        host: usize,
+        layout: &ExperimentHostList,
+    ) -> Result<Self> {
         let agent_side = GatewayNetworkNamespace::open()?;
         let node_side = with_network_namespace(network, GatewayNetworkNamespace::open)?;
         agent_side.netlink.add_point_to_point_veth(VETH_NAME, VETH_INDEX, network.as_fd())?;
@@ -108,8 +149,12 @@ impl ExternalNodeGateway {
         let (agent, node) = (&gateway.agent_side.netlink, &gateway.node_side.netlink);
         set_sysctl("ipv4/ip_forward", "1")?;
         for interface in ["all", "eth0", VETH_NAME] {
-            set_sysctl(&format!("ipv4/conf/{interface}/rp_filter"), "0")?;
+            set_reverse_path_filter(interface, "0")?;
         }
+        let mut filtering = filters.iter().map(|filter| &*filter.interface).chain([VETH_NAME]);
+        with_network_namespace(network, || {
+            filtering.try_for_each(|interface| set_reverse_path_filter(interface, "0"))
+        })?;
         if gateway.node_addresses.iter().any(|address| address.addr().is_ipv6()) {
             set_sysctl("ipv6/conf/all/forwarding", "1")?;
             allow_ipv6("eth0")?;
@@ -157,6 +202,8 @@ impl ExternalNodeGateway {
                 node_routes.push(HostRoute { destination, interface: VETH_INDEX, source: Some(subnet.addr()) });
             }
         }
+        // The agent keeps its old routes, for packets that the node sends until its own are gone.
+        agent_routes.extend(&self.agent_side.routes);
         self.agent_side.set_routes(agent_routes)?;
         self.node_side.set_routes(node_routes)
     }

@@ -1,7 +1,7 @@
 //! Runs programs outside the sandbox: `docker`, `systemctl` and the user's commands.
 
 use crate::account;
-use crate::child::{CapturedOutput, INTERNAL_ERROR_STATUS, child_main, shell_status};
+use crate::child::{CapturedOutput, child_main, exit_status_of, shell_status};
 use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid};
 use nix::sys::signal::{SIGCHLD, SIGHUP, SIGKILL, SIGTERM, SigSet, Signal};
@@ -79,8 +79,7 @@ pub fn run_tied_to_parent(parent: Pid, work: impl FnOnce() -> Result<String>) ->
     let awaited = SigSet::from_iter([SIGHUP, SIGCHLD, SIGTERM]);
     awaited.thread_block()?;
     set_parent_death_signal(parent, SIGHUP)?;
-    let child =
-        process::fork(|| work().inspect_err(|error| eprintln!("{error:#}")).map_or(INTERNAL_ERROR_STATUS, |_| 0))?;
+    let child = process::fork(|| exit_status_of(work()))?;
     loop {
         if awaited.wait()? == SIGHUP {
             process::send_signal(Pid::from_raw(0), libc::SIGKILL)?;

@@ -66,8 +66,14 @@ fn ignore_if_exited(pid: Pid, done: io::Result<()>) -> Result<()> {
 #[strum_discriminants(name(UndoOrder), derive(PartialOrd, Ord))]
 #[serde(rename_all = "snake_case")]
 pub enum ExternalNodeUndoAction {
-    /// Removes the gateway's interface from the network namespace that `process` was in.
-    Disconnect { process: ProcessIdentity, namespace_inode: u64 },
+    /// Removes the gateway's interface from the network namespace that `process` was in, and turns that namespace's
+    /// reverse path filters on again.
+    Disconnect {
+        process: ProcessIdentity,
+        namespace_inode: u64,
+        #[serde(default)]
+        filters: Vec<gateway::ReversePathFilter>,
+    },
     /// Writes a cgroup's original limits back, unless the machine has rebooted.
     #[serde(rename = "limits")]
     RestoreLimits { boot: String, settings: Vec<SavedCgroupValue> },
@@ -116,9 +122,9 @@ impl ExternalNodeUndoAction {
 
     pub fn apply(&self) -> Result<()> {
         match self {
-            Self::Disconnect { process, namespace_inode } if process.is_from_current_boot() => {
+            Self::Disconnect { process, namespace_inode, filters } if process.is_from_current_boot() => {
                 match find_network_namespace(process, *namespace_inode)? {
-                    Some(network) => gateway::disconnect(network),
+                    Some(network) => gateway::disconnect(network, filters),
                     None => Ok(()),
                 }
             }

@@ -13,6 +13,7 @@ use nix::sys::signal::SIGKILL;
 use rng::SeededRng;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 
 impl ExternalNode {
     /// Remembers a job that has started if it is a stressor, which must be stopped when the node exits.
@@ -20,6 +21,11 @@ impl ExternalNode {
         if let Some(generation) = self.generation.as_mut().filter(|_| job.is_stressor()) {
             generation.stressors.extend(ProcessIdentity::for_pid(pid));
         }
+    }
+
+    /// Returns the working directory of the node's main process, as the node sees it.
+    pub fn working_directory(&self) -> Result<PathBuf> {
+        Ok(fs::read_link(format!("/proc/{}/cwd", self.generation()?.process.pid()))?)
     }
 
     /// Moves the calling process, which must be the job's own, to where the node is. `work` then does the job itself.
@@ -44,7 +50,7 @@ impl ExternalNode {
             enter_network().map(|()| SocketAddr::new(node_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), address.port()))
         };
         match job {
-            NodeAgentJob::Shell(_) | NodeAgentJob::LoggedShell(_) => {
+            NodeAgentJob::Shell(_) | NodeAgentJob::FaultCommand(_) | NodeAgentJob::LoggedShell(_) => {
                 enter_network().and_then(|()| subprocess::run_tied_to_parent(agent, || work(job)))
             }
             NodeAgentJob::AwaitPort(address) if !has_gateway || address.ip().is_loopback() => {
@@ -59,14 +65,6 @@ impl ExternalNode {
                 let pids = members.pids();
                 setns(pidfd, CloneFlags::CLONE_NEWNS)?;
                 sandbox::make_proc_writable().and_then(|()| flip.inject(&pids, SeededRng::new(*seed, 0)))
-            }
-            NodeAgentJob::FailSyscalls { fault, seed } => {
-                let ExternalNodeIncarnation { members, process, .. } = self.generation()?;
-                fault.inject(
-                    &members.pids(),
-                    &fs::read_link(format!("/proc/{}/cwd", process.pid()))?,
-                    SeededRng::new(*seed, 0),
-                )
             }
             _ => work(job),
         }

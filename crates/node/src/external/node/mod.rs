@@ -18,7 +18,7 @@ use crate::host_resources::CgroupAndFuseHandles;
 use crate::jobs::NodeProcessLauncher;
 use crate::limits::ActiveNodeResourceLimits;
 use crate::processes::{self, NodeProcessScope};
-use crate::protocol::{NodeAgentEvent, NodeAgentJob, NodeAgentRequest};
+use crate::protocol::{ExternalNodeStart, NodeAgentEvent, NodeAgentJob, NodeAgentRequest};
 use anyhow::{Context, Result};
 use generation::ExternalNodeIncarnation;
 use ipnet::IpNet;
@@ -34,6 +34,10 @@ use std::time::{Duration, Instant};
 
 /// How often the manager is asked about a node that is down, in milliseconds.
 const POLL_INTERVAL_MS: u16 = 200;
+/// How often the cgroup of a node that is down is read, in milliseconds. That is cheap, unlike asking the manager.
+const CGROUP_POLL_INTERVAL_MS: u16 = 10;
+/// The age in seconds up to which a process in the cgroup of a node that is down is a sign of a restart.
+const NEW_PROCESS_AGE_S: f64 = 1.0;
 
 // The keys of the journal entries that resume a paused node and start one that is down.
 const PAUSE_KEY: &str = "pause";
@@ -57,6 +61,8 @@ pub struct ExternalNode {
     /// The node's current life, or `None` while it is down.
     generation: Option<ExternalNodeIncarnation>,
     has_attached: bool,
+    /// The cgroup that held the node's processes in its latest life. Its next life has one at the same path.
+    last_cgroup: Option<PathBuf>,
     /// Whether the next signal that ends the node goes through its manager, so that it stays down until it is started.
     is_kept_down: bool,
     /// The status of an exit that has not been sent to the runner yet.
@@ -90,6 +96,7 @@ impl ExternalNode {
             ),
             generation: None,
             has_attached: false,
+            last_cgroup: None,
             is_kept_down: false,
             unreported_exit: None,
             next_poll: None,
@@ -107,10 +114,24 @@ impl ExternalNode {
 
     /// Returns the milliseconds after which [`Self::poll_event`] may have news that the pidfd does not show.
     pub fn poll_timeout(&self) -> Option<u16> {
-        self.unreported_exit.map(|_| 0).or(self.next_poll.map(|_| POLL_INTERVAL_MS))
+        let interval = if self.last_cgroup.is_some() { CGROUP_POLL_INTERVAL_MS } else { POLL_INTERVAL_MS };
+        self.unreported_exit.map(|_| 0).or(self.next_poll.map(|_| interval))
     }
 
-    pub fn addresses(&self) -> Vec<IpNet> {
+    /// Describes the node just after it has been attached to.
+    pub fn describe_start(&self) -> ExternalNodeStart {
+        let uptime_s = self.generation.as_ref().map_or(0.0, |generation| generation.process.age());
+        ExternalNodeStart { addresses: self.addresses(), uptime_s }
+    }
+
+    /// Whether a program has just been started in the cgroup that the node had.
+    fn has_new_process(&self) -> bool {
+        let pids = self.last_cgroup.iter().flat_map(|group| processes::in_cgroup(group));
+        let mut programs = pids.filter(|&pid| !processes::is_launcher(pid)).filter_map(ProcessIdentity::for_pid);
+        programs.any(|process| process.age() < NEW_PROCESS_AGE_S)
+    }
+
+    fn addresses(&self) -> Vec<IpNet> {
         self.generation.as_ref().map(|generation| generation.connection.addresses.clone()).unwrap_or_default()
     }
 
@@ -142,9 +163,10 @@ impl ExternalNode {
             self.schedule_poll();
             return Ok(Some(NodeAgentEvent::Exited(status)));
         }
-        if self.next_poll.take_if(|time| *time <= Instant::now()).is_none() {
+        if !self.next_poll.is_some_and(|time| time <= Instant::now() || self.has_new_process()) {
             return Ok(None);
         }
+        self.next_poll = None;
         // The manager may have begun one more restart before it was told to keep the node down.
         let is_up =
             |status: ExternalNodeStatus| status.process().is_some() && !(self.is_kept_down && status.is_transitioning);
@@ -194,6 +216,7 @@ impl ExternalNode {
             connection: self.network.connect(pid)?,
             stressors: Vec::new(),
         };
+        self.last_cgroup = generation.members.cgroup().map(PathBuf::from);
         self.resources.reapply_limits(&self.handle, self.generation.insert(generation), limits)
     }
 
@@ -302,11 +325,22 @@ impl ExternalNode {
             (libc::SIGCONT, _) => send().and_then(|count| self.journal.remove(PAUSE_KEY).map(|()| count)),
             _ if !self.is_kept_down || !self.handle.is_managed() => send(),
             (libc::SIGTERM, _) => stop().map(|()| 1),
-            // The kill comes first, or systemd would wake the node and let it shut down cleanly.
-            (libc::SIGKILL, ExternalNodeLocator::Unit(_)) => send().and_then(|count| stop().map(|()| count)),
+            // The kill comes first, or systemd would wake the node and let it shut down cleanly. But systemd must hear
+            // of it only after the request to stop, or it would restart the unit. The agent's loop reaps the process.
+            (libc::SIGKILL, ExternalNodeLocator::Unit(_)) => {
+                processes::freeze(members)?;
+                // This fails if the process is traced already. A restart that comes too early then fails the fault.
+                let _ = linux::tracee::delay_exit_notification(process.pid());
+                send().and_then(|count| stop().map(|()| count))
+            }
             (libc::SIGKILL, _) => {
                 // Freezing makes the node as good as dead at once, however long Docker takes to kill it.
-                let count = processes::freeze(members)?.len();
+                let frozen = processes::freeze(members)?;
+                // Docker would wait for a `docker exec` that is frozen halfway. Its process may just have ended.
+                for &launcher in frozen.iter().filter(|&&pid| processes::is_launcher(pid)) {
+                    let _ = process::send_signal(launcher, libc::SIGKILL);
+                }
+                let count = frozen.len();
                 stop()?;
                 Ok(if process.is_alive() { send().unwrap_or(count) } else { count })
             }

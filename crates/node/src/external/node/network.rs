@@ -1,7 +1,7 @@
 //! How the experiment's hosts reach an external node: through a gateway if it has a network namespace of its own, and
 //! otherwise through a relay.
 
-use crate::external::gateway::ExternalNodeGateway;
+use crate::external::gateway::{ExternalNodeGateway, ReversePathFilter};
 use crate::external::journal::ExternalNodeUndoJournal;
 use crate::external::process_identity::ProcessIdentity;
 use crate::external::undo::ExternalNodeUndoAction;
@@ -106,13 +106,19 @@ impl ExternalNodeNetwork {
     ) -> Result<()> {
         if attachment.gateway.is_none() && !self.is_shared {
             let namespace_inode = attachment.network.metadata()?.ino();
+            let filters = ReversePathFilter::find_enabled(&attachment.network)?;
             journal.write(
                 JOURNAL_KEY,
-                &ExternalNodeUndoAction::Disconnect { process: process.clone(), namespace_inode },
+                &ExternalNodeUndoAction::Disconnect {
+                    process: process.clone(),
+                    namespace_inode,
+                    filters: filters.clone(),
+                },
             )?;
             attachment.gateway = Some(ExternalNodeGateway::open(
                 &attachment.network,
                 attachment.addresses.clone(),
+                &filters,
                 self.host,
                 &self.layout,
             )?);
