@@ -26,6 +26,7 @@ mod sensors;
 mod supervisor;
 mod trigger_placement;
 mod wire;
+mod workload_impact;
 
 pub use control::ControlApiListener;
 pub use doctor::diagnose;

@@ -11,7 +11,7 @@ use crate::run::{
     ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase, unless_interrupted,
 };
 use crate::wire::RemoteAgentRequest;
-use crate::{guard, sensors};
+use crate::{guard, sensors, workload_impact};
 use anyhow::{Context, Error, Result, anyhow};
 use futures_util::future::try_join_all;
 use linux::netlink::NetlinkSocket;
@@ -329,6 +329,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     tell_agents(|| RemoteAgentRequest::Finish).await?;
     let running = nodes.iter().map(|node| node.current_state().is_running).collect();
     tell_workload(WorkloadStepRequest::ReadFinalState { running }).await?;
+    workload_impact::check(run).await?;
     nodes.record_notes();
     network.note_overflow(&run.recorder);
     run.recorder.record(ServiceEventRecord::Finished);

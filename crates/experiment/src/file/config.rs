@@ -50,6 +50,10 @@ pub struct ExperimentConfig {
     #[serde(default)]
     #[schemars(skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<ServiceFaultSpec>,
+    /// Nodes or groups. The run is inconclusive unless a fault on one of them makes the workload's operations fail or
+    /// slow down.
+    #[serde(default)]
+    pub must_affect_workload: StringList,
     /// The Debian packages that the experiment needs, each with a program or file that shows that it is installed.
     #[serde(default)]
     pub needs: IndexMap<String, String>,

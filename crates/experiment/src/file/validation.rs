@@ -130,6 +130,7 @@ pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &ExperimentKe
     if let Some(hosts) = &experiment.hosts {
         hosts.validate(keys)?;
     }
+    keys.validate_host_names("must_affect_workload", &experiment.must_affect_workload, false)?;
     if let Some(benchmark) = &experiment.benchmark {
         keys.validate_host_names("benchmark/target", &benchmark.target, false)?;
     }

@@ -12,6 +12,7 @@ mod experiments;
 mod compose;
 mod containers;
 mod harness;
+mod newcomers;
 mod processes;
 mod refusals;
 mod units;

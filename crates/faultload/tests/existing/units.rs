@@ -16,10 +16,6 @@ echo 'container=test unshare -pf --mount-proc /lib/systemd/systemd --unit=test.s
 
 /// The guest's unit files. `test` runs [`SCRIPT`], `web` records each SIGTERM in `/tmp/asked`, `front` requires `web`,
 /// and `echo` is started by its socket.
-///
-/// faultload kills a unit's processes and then tells systemd to keep it down. Under emulation that takes longer than
-/// the default `RestartSec` of 100 ms, after which systemd restarts `web`, and `front` with it. So `web` has a longer
-/// one.
 const UNITS: [(&str, &str); 7] = [
     (
         "test.service",
@@ -29,7 +25,7 @@ const UNITS: [(&str, &str); 7] = [
     (
         "web.service",
         "Requires=systemd-journald.service\nAfter=systemd-journald.service\n[Service]\nRestart=always\nMemoryMax=200M
-        RestartSec=2\nExecStart=/bin/sh -c 'trap \"echo asked >> /tmp/asked; exit\" TERM; echo up; httpd -f -h /etc & wait'",
+        ExecStart=/bin/sh -c 'trap \"echo asked >> /tmp/asked; exit\" TERM; echo up; httpd -f -h /etc & wait'",
     ),
     ("front.service", "Requires=web.service\nAfter=web.service\n[Service]\nExecStart=/bin/sleep 999"),
     ("echo.socket", "[Socket]\nListenStream=127.0.0.1:7"),

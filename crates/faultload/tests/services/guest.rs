@@ -9,7 +9,8 @@ use crate::support::{TestEnvironment, assert_contains_all, guest};
 const TEST: &str = r#"
 show() { faultload query $1.db "SELECT '$1: ' || ($2)" --format csv | tail -n 1; }
 faultload run /cpu.toml --out cpu.db >/dev/null
-show cpu "SELECT abs(avg(value) - 0.2) < 0.02 FROM samples WHERE sensor = 'cpu' AND time_s > 1.5"
+show cpu "SELECT avg(value) < 0.22 AND (SELECT quota = 0.2 FROM nodes) AND (SELECT evidence GLOB '*by [1-9]*' FROM faults)
+    FROM samples WHERE sensor = 'cpu' AND time_s > 1.5"
 echo 'user:x:1000:1000::/tmp:/bin/sh' > /etc/passwd; chmod 666 /dev/fuse
 cd /sys/fs/cgroup; echo "root has [$(cat cgroup.subtree_control)] $(find . -mindepth 1 -type d | wc -l)"
 echo '+cpu +memory +pids' > cgroup.subtree_control; mkdir scope; chown -R 1000 scope; cd /tmp
@@ -23,6 +24,10 @@ kill -9 $!; while [ -n "$(pidof faultload cgroup-janitor)" ]; do sleep 0.2; done
 cd /sys/fs/cgroup/scope; echo "scope has [$(cat cgroup.subtree_control)] $(find . -mindepth 1 -type d | wc -l)"
 "#;
 
+/// A sensor for the share of a core that the node `a-1` may use. It may get less on a busy machine.
+const QUOTA_SENSOR: &str =
+    "[sensors.quota]\nevery = '1s'\ntimeout = '1m'\ncommand = \"awk '{ print $1 / $2 }' /sys/fs/cgroup/*/a-1/cpu.max\"";
+
 #[test]
 fn limits_work_alike_on_version_2_and_leave_nothing() {
     if guest::skip_if_unavailable() {
@@ -33,7 +38,7 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
     env.write("root/test", TEST);
     let cpu =
         format!("sample_every = '1s'\n[nodes.a]\n{BUSY_COMMAND}[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'");
-    env.write("root/cpu.toml", format!("duration = '5s'\n{cpu}"));
+    env.write("root/cpu.toml", format!("duration = '5s'\n{cpu}\n{QUOTA_SENSOR}"));
     env.write("root/long.toml", format!("duration = '5m'\n{cpu}"));
     for (index, fault) in FATAL_MEMORY_FAULTS.iter().enumerate() {
         env.write(

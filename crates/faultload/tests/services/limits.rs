@@ -2,7 +2,8 @@
 
 use crate::cleanup::{count_run_processes, interfaces_and_mounts};
 use crate::experiments::{LAST_FAULT_S, idle};
-use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, median, skip_without_root, wait_until};
+use crate::restarts::copy_program;
+use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
 
 /// The `command` of a node that uses all the processor time that it can get.
 pub const BUSY_COMMAND: &str = "command = 'while :; do :; done'\n";
@@ -15,32 +16,35 @@ pub const LARGE_NODES: &str = r#"
     ready = { log = "full", timeout = "2m" }
     "#;
 
+/// The `command` of a node that uses all the processor time that it can get, and logs each change of its quota.
+const QUOTA_REPORTER: &str = "command = '. $EXPERIMENT_DIR/own_cgroup.sh; report_cpu_share'\nready.log = '.'\n";
+
+// A busy machine can give a node any amount less than its quota. So these tests bound the time that a node gets only
+// from above, and otherwise read the quota that is in force and the kernel's count of throttling.
+
 #[test]
 fn a_cpu_limit_of_20_percent_holds_its_node_to_that_and_does_not_limit_another() {
     if skip_without_root() {
         return;
     }
     let env = TestEnvironment::new();
-    let fault = "[[faults]]\nkind = 'cpu'\ntarget = 'a'\nlimit = '20%'\nfor = '3.2s'";
-    // A busy machine can only give a node less time, so the upper bound is on the mean and the lower ones are on the
-    // median or the maximum.
-    let unlimited_again =
-        "samples WHERE sensor = 'cpu' AND node = 'a-1' AND value > 0.3 AND time_s > (SELECT end_s + 0.6 FROM faults)";
+    copy_program(&env, "own_cgroup.sh");
+    // The neighbour has a cgroup too, for a fault that never fires.
+    let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nlimit = '20%'\nfor = '3.2s'
+        [[faults]]\nkind = 'cpu'\ntarget = 'a-2'\nlimit = '20%'\nat = '1h'\noptional = true";
+    let text = format!("[nodes.a]\ncount = 2\n{QUOTA_REPORTER}{faults}");
     let results = env.experiment_until(
         0.0,
-        &format!("[nodes.a]\n{BUSY_COMMAND}[nodes.b]\n{BUSY_COMMAND}{fault}"),
-        &[unlimited_again],
+        &text,
+        &["faults WHERE end_s NOTNULL", "logs WHERE node = 'a-1' HAVING count(*) = 3"],
     );
-    let [limited, neighbour] = ["a-1", "b-1"].map(|node| {
-        results.query_numbers(&format!(
-            "SELECT value FROM samples JOIN faults USING (variant)
-            WHERE sensor = 'cpu' AND samples.node = '{node}' AND time_s BETWEEN start_s + 0.7 AND start_s + 3.1"
-        ))
-    });
-    let mean = limited.iter().sum::<f64>() / limited.len() as f64;
-    assert!(mean < 0.22 && median(limited.clone()) > 0.18, "{limited:?}");
-    assert!(neighbour.iter().any(|&cores| cores > 0.3), "{neighbour:?}");
-    results.assert_each("faults", "evidence LIKE 'limited to 20% of a core; %nr_throttled rose by ___'");
+    assert_eq!([results.log_of("a-1"), results.log_of("a-2")], ["unlimited 20% unlimited", "unlimited"]);
+    let mean = results.query_number(
+        "SELECT avg(value) FROM samples JOIN faults USING (node) WHERE sensor = 'cpu' AND time_s < start_s + 3.1
+        AND time_s > (SELECT time_s + 0.7 FROM logs WHERE line = '20%')",
+    );
+    assert!(mean < 0.22, "{mean}");
+    results.assert_each("faults", "evidence GLOB 'limited to 20% of a core; *nr_throttled rose by [1-9]*'");
 }
 
 #[test]
@@ -49,19 +53,24 @@ fn a_cpu_limit_ramps_in_steps_and_added_load_uses_up_the_nodes_own_quota() {
         return;
     }
     let env = TestEnvironment::new();
-    let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '2s'\nsteps = 2
+    copy_program(&env, "own_cgroup.sh");
+    let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '4s'\nsteps = 2
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
-    let results = env.experiment(3.3, &format!("[nodes.a]\ncount = 2\n{BUSY_COMMAND}{faults}"));
-    let samples = |node| {
-        format!(
-            "(SELECT value, CAST(time_s - start_s - 0.25 AS INT) AS step FROM samples JOIN faults USING (node)
-            WHERE sensor = 'cpu' AND node = '{node}' AND time_s - start_s BETWEEN 0.3 AND 3.2)"
-        )
-    };
-    // A busy machine can only give a node less time, so the lower bound is on the best sample of each step.
-    let steps = format!("(SELECT step, max(value) AS most FROM {} GROUP BY step)", samples("a-1"));
-    results.assert_each(&steps, "most / (0.3 - 0.1 * step) BETWEEN 0.55 AND 1.3");
-    assert!(results.query_number(&format!("SELECT avg(value) FROM {}", samples("a-2"))) < 0.12);
+    let samples_at_the_limit =
+        "samples WHERE sensor = 'cpu' AND time_s > (SELECT time_s + 0.7 FROM logs WHERE line = '10%')";
+    let results = env.experiment_until(
+        0.0,
+        &format!("[nodes.a]\ncount = 2\n{QUOTA_REPORTER}{faults}"),
+        &[&format!("{samples_at_the_limit} AND node = 'a-1' HAVING count(*) >= 3")],
+    );
+    assert_eq!([results.log_of("a-1"), results.log_of("a-2")], ["unlimited 30% 20% 10%", "unlimited 30%"]);
+    results.assert_each(
+        "logs JOIN faults USING (node) WHERE node = 'a-1' AND line != 'unlimited'",
+        "time_s - start_s >= (30 - CAST(line AS INT)) / 5",
+    );
+    let mean =
+        |node| results.query_number(&format!("SELECT avg(value) FROM {samples_at_the_limit} AND node = '{node}'"));
+    assert!(mean("a-1") < 0.13 && mean("a-2") < 0.12, "{} and {}", mean("a-1"), mean("a-2"));
 }
 
 /// The keys of three faults that each make the kernel's out-of-memory killer end one of the [`LARGE_NODES`].

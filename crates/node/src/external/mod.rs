@@ -9,6 +9,7 @@ mod compose;
 mod compose_containers;
 mod config;
 mod discovery;
+mod entrance;
 mod gateway;
 mod journal;
 mod manager;

@@ -2,59 +2,16 @@
 //! kind.
 
 use super::compose::{ComposeProject, ComposeService};
+use super::entrance::ComposeEntrance;
 use anyhow::{Context, Result};
 use serde_json::Value;
 use std::fmt::Write;
 use std::path::Path;
 
-/// A popular server that can be recognised by its image or its port.
-struct WellKnownServerImage {
-    images: &'static [&'static str],
-    port: u16,
-    /// The kind of workload that speaks the server's protocol, if faultload has one.
-    workload: Option<&'static str>,
-}
-
-const KNOWN_SERVERS: [WellKnownServerImage; 9] = [
-    WellKnownServerImage { images: &["nginx", "httpd", "caddy", "traefik"], port: 80, workload: Some("http") },
-    WellKnownServerImage { images: &["redis", "valkey"], port: 6379, workload: Some("redis") },
-    WellKnownServerImage { images: &["etcd"], port: 2379, workload: Some("etcd") },
-    WellKnownServerImage { images: &["postgres"], port: 5432, workload: Some("postgres") },
-    WellKnownServerImage { images: &["mysql", "mariadb"], port: 3306, workload: None },
-    WellKnownServerImage { images: &["mongo"], port: 27017, workload: None },
-    WellKnownServerImage { images: &["rabbitmq"], port: 5672, workload: None },
-    WellKnownServerImage { images: &["kafka"], port: 9092, workload: None },
-    WellKnownServerImage { images: &["memcached"], port: 11211, workload: None },
-];
 /// The number of seconds from one generated fault to the next.
 const FAULT_INTERVAL_SECONDS: usize = 10;
 
-/// Returns the container's port from an entry of a service's `ports` or `expose`, if that entry is for TCP.
-fn container_port(entry: &Value) -> Option<u16> {
-    let entry = entry.get("target").map_or(Some(entry), |port| (entry["protocol"] != "udp").then_some(port))?;
-    let text = entry.as_str().map_or(entry.to_string(), String::from);
-    text.trim_end_matches("/tcp").rsplit(':').next()?.split('-').next()?.parse().ok()
-}
-
 impl ComposeService {
-    fn ports(&self, key: &str) -> Vec<u16> {
-        self.details[key].as_array().into_iter().flatten().filter_map(container_port).collect()
-    }
-
-    /// Guesses the port that clients use: the first listed one other than HTTPS, or else the image's usual one.
-    fn port(&self) -> Option<u16> {
-        let image = self.details["image"].as_str().and_then(|image| image.rsplit('/').next()?.split([':', '@']).next());
-        let by_image = KNOWN_SERVERS.iter().find(|known| image.is_some_and(|image| known.images.contains(&image)));
-        let given = [self.ports("ports"), self.ports("expose")].concat();
-        given.iter().copied().find(|&port| port != 443).or(by_image.map(|known| known.port))
-    }
-
-    /// Guesses the kind of workload for the service. Any port that is not well known is taken for HTTP.
-    fn workload(&self) -> Option<&'static str> {
-        let port = self.port()?;
-        KNOWN_SERVERS.iter().find(|known| known.port == port).map_or(Some("http"), |known| known.workload)
-    }
-
     fn has_own_network(&self) -> bool {
         self.details["network_mode"].as_str().is_none_or(|mode| mode == "bridge")
     }
@@ -95,24 +52,19 @@ pub fn scaffold_experiment(compose: &Path) -> Result<String> {
 
 fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std::fmt::Error> {
     let lasting: Vec<_> = all.iter().filter(|service| !service.is_init_job(all)).collect();
-    // The service that users come to speaks HTTP, has a published port, and depends on the others.
-    let rank = |service: &&&ComposeService| {
-        (
-            service.workload() == Some("http"),
-            !service.ports("ports").is_empty(),
-            !service.details["depends_on"].is_null(),
-        )
-    };
-    let entry = lasting.iter().rev().filter(|service| service.workload().is_some()).max_by_key(rank);
+    let entrance = ComposeEntrance::find(&lasting);
+    let entry = entrance.as_ref().map(|entrance| entrance.service);
+    let behind_entry = entry.map(|entry| entry.dependencies(&lasting)).unwrap_or_default();
+    let others = lasting.iter().copied().filter(|service| entry.is_none_or(|entry| entry.name != service.name));
     let mut faults = Vec::new();
-    let others = lasting.iter().filter(|service| entry.is_none_or(|entry| entry.name != service.name));
-    if let Some(target) = others.min_by_key(|service| service.may_have_exited()).or(entry) {
+    let used_first = behind_entry.first().copied().or(others.min_by_key(|service| service.may_have_exited()));
+    if let Some(target) = used_first.or(entry) {
         let has_peers = target.has_own_network() && lasting.len() > 1;
         faults.extend(has_peers.then_some((target, "delay", "delay = \"100ms\"\n")));
         faults.extend(has_peers.then_some((target, "partition", "")));
         faults.push((target, "pause", ""));
     }
-    faults.extend(lasting.iter().map(|service| (service, "kill", "")));
+    faults.extend(lasting.iter().map(|&service| (service, "kill", "")));
 
     let mut text = "# Run it with: sudo faultload run experiment.toml\n".to_owned();
     writeln!(
@@ -130,13 +82,17 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
             "expect = [\"(SELECT count(*) FROM faults WHERE recovery_s ISNULL) = 0\"]   # it recovers from each fault"
         )?;
     }
+    // Killing the entrance affects the workload in any case, and shows nothing about the services behind it.
+    let tested = if behind_entry.is_empty() { &lasting } else { &behind_entry };
+    writeln!(text, "# The run is inconclusive unless the workload feels a fault on one of these.")?;
+    writeln!(text, "must_affect_workload = {}", Value::from_iter(tested.iter().map(|service| &*service.group)))?;
     for service in lasting.iter().filter(|service| !service.has_health_check()) {
         if let Some(port) = service.port() {
             writeln!(text, "\n[nodes.{}]\nready = {{ port = {port}, timeout = \"2m\" }}", service.group)?;
         }
     }
-    match entry.and_then(|entry| Some((entry, entry.workload()?, entry.port()?))) {
-        Some((entry, kind, port)) => {
+    match entrance {
+        Some(ComposeEntrance { service: entry, port, workload: kind }) => {
             let extra_lines = if kind == "http" { "path = \"/\"" } else { "# It writes keys or a table of its own." };
             writeln!(
                 text,
@@ -165,15 +121,24 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::external::entrance::tests::services;
     use serde_json::json;
 
     #[test]
-    fn the_port_is_the_containers_in_every_way_to_write_it() {
-        let entries = json!([80, "81", "8080:82/tcp", "127.0.0.1:1:83", "84-86", {"published": 1, "target": 85},
-            "53:53/udp", {"target": 53, "protocol": "udp"}]);
-        assert_eq!(
-            Vec::from_iter(entries.as_array().unwrap().iter().filter_map(container_port)),
-            [80, 81, 82, 83, 84, 85]
-        );
+    fn the_faults_go_to_what_the_entrance_uses_and_must_affect_the_workload() {
+        let project = services(json!({
+            "aside": { "image": "redis" },
+            "db": { "image": "mariadb" },
+            "backend": { "ports": [8000], "depends_on": ["db"] },
+            "proxy": { "ports": [80], "depends_on": ["backend"] },
+        }));
+        let text = render_experiment("compose.yml".into(), &project).unwrap();
+        for piece in [
+            "must_affect_workload = [\"backend\",\"db\"]",
+            "target = \"proxy\"\nport = 80",
+            "\"partition\"\ntarget = \"backend-1\"",
+        ] {
+            assert!(text.contains(piece), "{piece} is not in {text}");
+        }
     }
 }

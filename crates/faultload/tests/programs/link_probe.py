@@ -1,0 +1,64 @@
+"""Shows from inside a node what happens on its link to the host `echo`.
+
+`link_probe.py serve` runs on that host. Any other argument names a probe, and the exit status is 0 if the probe's
+symptom shows. A probe's times are only lower bounds, since a busy machine can only add to them.
+"""
+
+import socket
+import sys
+import time
+from typing import NoReturn
+
+PORT = 7
+CALL_BACK = b"call back"
+link = socket.socket(type=socket.SOCK_DGRAM)
+
+
+def serve() -> NoReturn:
+    """Returns each datagram to its sender, or sends it an HTTP request if it asks for one."""
+    link.bind(("", PORT))
+    print("serving", flush=True)
+    connections = []
+    while True:
+        data, sender = link.recvfrom(2000)
+        if data == CALL_BACK:
+            connections.append(socket.create_connection((sender[0], 80)))
+            connections[-1].sendall(b"GET / HTTP/1.1\r\nHost: node\r\n\r\n")
+        else:
+            link.sendto(data, sender)
+
+
+def exchange(count: int, timeout: float) -> list[int]:
+    """Sends numbered datagrams, and returns the numbers of as many answers, or of those that come in time."""
+    link.settimeout(timeout)
+    for number in range(count):
+        link.sendto(b"%1000d" % number, ("echo", PORT))
+    answers: list[int] = []
+    try:
+        while len(answers) < count:
+            answers.append(int(link.recv(2000)))
+    except TimeoutError:
+        pass
+    return answers
+
+
+def shows(symptom: str) -> bool:
+    start = time.monotonic()
+    if symptom == "silent":
+        return not exchange(3, timeout=1)
+    if symptom == "slow-request":
+        with socket.create_server(("", 80)) as server:
+            link.sendto(CALL_BACK, ("echo", PORT))
+            server.accept()[0].recv(1)
+        return time.monotonic() - start > 0.4
+    answers = exchange(10, timeout=10)
+    return {
+        "slow": time.monotonic() - start > 0.4,
+        "duplicated": len(set(answers)) < len(answers),
+        "reordered": answers != sorted(answers),
+    }[symptom]
+
+
+if sys.argv[1] == "serve":
+    serve()
+sys.exit(0 if shows(sys.argv[1]) else 1)
