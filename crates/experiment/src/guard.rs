@@ -20,6 +20,7 @@ pub fn record_requested_faults(nodes: &RunNodeHandles) {
         let report = line.split_once(GUARD_LINE_PREFIX).filter(|_| run.layout().is_local(node.index));
         match report.and_then(|(_, rest)| rest.split_once(' ')) {
             Some(("flipped", location)) if run.clock.phase() == ServiceRunPhase::Measuring => {
+                run.workload.note_fault();
                 run.recorder.record(ServiceEventRecord::Fault(ServiceFaultRecord {
                     id: run.firings.next_id(),
                     hit: 0,

@@ -19,7 +19,7 @@ pub struct CommonWorkloadKeys {
     pub port: Option<u16>,
     /// How many operations are sent each second, whether or not they are answered. The default is 100.
     pub rate: Option<f64>,
-    /// How long an operation may take, counted from when it is due. The default is 1s.
+    /// How long an operation may take, without its wait for a free connection. The default is 1s.
     pub timeout: Option<ConfigDuration>,
     /// The most connections to each node. The default is 512, or 32 for postgres, 10 for tpcc and 8 for command.
     pub connections: Option<usize>,

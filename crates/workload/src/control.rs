@@ -27,6 +27,8 @@ pub struct WorkloadControl {
     members: Vec<AtomicBool>,
     /// Whether each host is running and ready.
     are_up: Vec<AtomicBool>,
+    /// Whether a fault has fired, or could have on another machine without word of it having arrived.
+    may_have_faults: AtomicBool,
     operations: AtomicU64,
     ok: AtomicU64,
 }
@@ -35,7 +37,16 @@ impl WorkloadControl {
     pub(crate) fn with_rate(base_rate: f64, layout: &ExperimentHostList) -> Self {
         let members = layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
         let are_up = layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
-        Self { base_rate, changes: Mutex::default(), members, are_up, operations: 0.into(), ok: 0.into() }
+        let may_have_faults = (0..layout.hosts.len()).any(|host| !layout.is_local(host)).into();
+        Self {
+            base_rate,
+            changes: Mutex::default(),
+            members,
+            are_up,
+            may_have_faults,
+            operations: 0.into(),
+            ok: 0.into(),
+        }
     }
 
     /// The current rate, in operations a second, with every active change applied.
@@ -72,6 +83,16 @@ impl WorkloadControl {
 
     pub fn set_is_up(&self, host: usize, is_up: bool) {
         self.are_up[host].store(is_up, Relaxed);
+    }
+
+    /// Takes note that a fault is about to be applied.
+    pub fn note_fault(&self) {
+        self.may_have_faults.store(true, Relaxed);
+    }
+
+    /// Whether a fault could have affected the service by now.
+    pub fn may_have_faults(&self) -> bool {
+        self.may_have_faults.load(Relaxed)
     }
 
     pub fn count_operation(&self, is_ok: bool) {

@@ -186,6 +186,11 @@ pub trait WorkloadProtocolDriver: 'static {
     /// succeeds on every target.
     async fn prepare(&self, connection: &mut Self::Connection, node: usize) -> Result<Option<String>>;
 
+    /// Records what can be judged only once the last operation has ended. `origin` is the start of the measured time.
+    async fn conclude(&self, _origin: tokio::time::Instant) -> Result<()> {
+        Ok(())
+    }
+
     /// The node that receives an operation when it is the turn of `node`. A driver can redirect to a primary here.
     async fn route(&self, node: usize) -> io::Result<usize> {
         Ok(node)

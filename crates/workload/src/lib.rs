@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod body;
 mod clients;
 mod common_keys;
 mod config;

@@ -44,6 +44,7 @@ impl PendingFaultFiring {
         let run = injector.run();
         let fault = &entry.fault;
         let firing = run.firings.next_id();
+        run.workload.note_fault();
         let hosts: Vec<_> = hits.iter().map(|hit| hit.host).collect();
         let host_names = format_hosts(&hosts, run.layout());
         run.announce(format!("{} {host_names}", fault.kind.name()));

@@ -6,6 +6,7 @@ mod support;
 
 mod experiments;
 
+mod answers;
 mod benchmarks;
 mod cleanup;
 mod clocks;

@@ -196,6 +196,14 @@ impl NoteEffect {
 /// One event or observation that a running service experiment writes to its results file.
 pub enum ServiceEventRecord {
     Operation(WorkloadOperationRow),
+    /// Requests that were recorded as successes, and whose answers have turned out to be wrong.
+    AnswersFoundWrong {
+        /// The node that answered, or `None` for whichever did.
+        node: Option<String>,
+        /// The numbers of the requests, as in [`OperationAction::Request`].
+        requests: Vec<u64>,
+        detail: String,
+    },
     /// One reading of a sensor on a node. Its time counts from the run's first step.
     Sample {
         time_s: f64,

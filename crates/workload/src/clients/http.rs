@@ -5,10 +5,12 @@ use std::io;
 
 const MAX_HEADERS: usize = 128;
 
-/// The status and the body of an HTTP response that the workload received.
+/// The status, the media type and the body of an HTTP response that the workload received.
 #[derive(Clone, PartialEq)]
 pub struct ReceivedHttpResponse {
     pub status: u16,
+    /// The `Content-Type` in lower case and without its parameters, or empty if there is none.
+    pub media_type: String,
     pub body: Vec<u8>,
 }
 
@@ -22,6 +24,7 @@ enum HttpBodyFraming {
 /// What the status line and the headers of an HTTP response say.
 struct HttpResponseHead {
     status: u16,
+    media_type: String,
     framing: HttpBodyFraming,
     /// The number of bytes up to the start of the body.
     length: usize,
@@ -74,7 +77,9 @@ fn parse_head(bytes: &[u8]) -> io::Result<Option<HttpResponseHead>> {
     };
     let is_http_1_0 = response.version == Some(0);
     let closes_connection = has_token("connection", "close") || (is_http_1_0 && !has_token("connection", "keep-alive"));
-    Ok(Some(HttpResponseHead { status, framing, length, closes_connection }))
+    let media_type = header("content-type").and_then(|value| value.split(|&byte| byte == b';').next());
+    let media_type = String::from_utf8_lossy(media_type.unwrap_or_default().trim_ascii()).to_ascii_lowercase();
+    Ok(Some(HttpResponseHead { status, media_type, framing, length, closes_connection }))
 }
 
 /// Reads the head of the final response, and skips interim ones such as 100 Continue.
@@ -122,5 +127,5 @@ pub async fn round_trip(stream: &mut BufferedTcpStream, request: &[u8]) -> io::R
             stream.unread().into()
         }
     };
-    Ok(ReceivedHttpResponse { status: head.status, body })
+    Ok(ReceivedHttpResponse { status: head.status, media_type: head.media_type, body })
 }

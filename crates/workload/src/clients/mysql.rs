@@ -9,13 +9,31 @@ use std::io;
 use std::net::SocketAddr;
 use std::panic::AssertUnwindSafe;
 
-const ER_SERVER_SHUTDOWN: u16 = 1053;
-const ER_ERROR_DURING_COMMIT: u16 = 1180;
-const ER_QUERY_INTERRUPTED: u16 = 1317;
-const ER_CONNECTION_KILLED: u16 = 1927;
-/// The server's errors after which a statement may still have taken effect.
-const INDETERMINATE_ERRORS: [u16; 4] =
-    [ER_SERVER_SHUTDOWN, ER_ERROR_DURING_COMMIT, ER_QUERY_INTERRUPTED, ER_CONNECTION_KILLED];
+/// The errors with which MariaDB and MySQL refuse a statement, or roll it back. After any other, such as an error during
+/// the commit, a shutdown, a kill or an error of the storage engine, it may have taken effect.
+const DEFINITE_ERRORS: &[u16] = &[
+    1036, // ER_OPEN_AS_READONLY
+    1044, // ER_DBACCESS_DENIED_ERROR
+    1046, // ER_NO_DB_ERROR
+    1048, // ER_BAD_NULL_ERROR
+    1049, // ER_BAD_DB_ERROR
+    1050, // ER_TABLE_EXISTS_ERROR
+    1054, // ER_BAD_FIELD_ERROR
+    1062, // ER_DUP_ENTRY
+    1064, // ER_PARSE_ERROR
+    1114, // ER_RECORD_FILE_FULL
+    1142, // ER_TABLEACCESS_DENIED_ERROR
+    1146, // ER_NO_SUCH_TABLE
+    1205, // ER_LOCK_WAIT_TIMEOUT
+    1213, // ER_LOCK_DEADLOCK
+    1264, // ER_WARN_DATA_OUT_OF_RANGE
+    1290, // ER_OPTION_PREVENTS_STATEMENT, as on a server that is read-only
+    1406, // ER_DATA_TOO_LONG
+    1451, // ER_ROW_IS_REFERENCED_2
+    1452, // ER_NO_REFERENCED_ROW_2
+    1792, // ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION
+    1836, // ER_READ_ONLY_MODE
+];
 
 /// The size of the largest packet that is sent or accepted, which is MariaDB's default limit.
 const MAX_PACKET_BYTES: usize = 16 << 20;
@@ -73,7 +91,7 @@ impl MysqlSession {
     pub async fn query(&mut self, sql: &str) -> io::Result<SqlQueryResult> {
         match catch_panic(self.0.query::<Row, _>(sql)).await? {
             Ok(rows) => Ok(Ok(rows.into_iter().map(cells_as_text).collect())),
-            Err(Error::Server(error)) if !INDETERMINATE_ERRORS.contains(&error.code) => Ok(Err(error.message)),
+            Err(Error::Server(error)) if DEFINITE_ERRORS.contains(&error.code) => Ok(Err(error.message)),
             Err(error) => Err(into_io_error(error)),
         }
     }
@@ -129,6 +147,13 @@ mod tests {
         let (results, is_open) = converse(&healthy_replies().concat()).await.unwrap();
         assert_eq!(results, [Ok(vec![vec!["42".into()], vec![String::new()]]), Err("Deadlock".into())]);
         assert!(is_open);
+    }
+
+    #[tokio::test]
+    async fn an_error_that_is_no_known_refusal_leaves_the_outcome_open() {
+        let mut replies = healthy_replies();
+        replies[3] = packets(1, &[b"\xff\x06\x04#HY000Got error 5 from storage engine"]);
+        assert_eq!(converse(&replies.concat()).await.unwrap_err().to_string(), "Got error 5 from storage engine");
     }
 
     #[tokio::test]

@@ -30,6 +30,21 @@ pub fn error_message(error: &Error) -> String {
     error.as_db_error().map_or(error.to_string(), |error| error.message().into())
 }
 
+/// Whether an ERROR with this SQLSTATE means that the statement has been rolled back.
+///
+/// The classes below are raised while a statement is checked or executed, and so before its commit. All else leaves the
+/// outcome open: connection exceptions (08), `statement_completion_unknown` (40003), cancellations and shutdowns (57),
+/// system and internal errors (58, XX), and codes that PostgreSQL does not define. Poolers and distributed servers that
+/// speak this protocol report an ambiguous commit in those ways.
+fn is_rolled_back(sql_state: &str) -> bool {
+    #[rustfmt::skip]
+    const CLASSES: &[&str] = &[
+        "0A", "20", "21", "22", "23", "24", "25", "26", "27", "28", "2B", "2D", "34", "3B", "3D", "3F", "40", "42", "44",
+        "53", "54", "55", "P0",
+    ];
+    sql_state != "40003" && CLASSES.iter().any(|class| sql_state.starts_with(class))
+}
+
 impl PostgresSession {
     pub async fn connect(address: SocketAddr, login: &SqlLogin) -> io::Result<Self> {
         let stream = TcpStream::connect(address).await?;
@@ -67,10 +82,24 @@ impl PostgresSession {
             Ok(rows) => return Ok(Ok(rows)),
             Err(error) => error,
         };
-        // ERROR rolls the transaction back. After FATAL, PANIC or a broken connection it may have been committed.
-        match error.as_db_error().and_then(|error| error.parsed_severity()) {
-            Some(Severity::Error) => Ok(Err(error_message(&error))),
+        // After FATAL, PANIC or a broken connection, the transaction may have been committed.
+        match error.as_db_error().map(|error| (error.parsed_severity(), error.code().code())) {
+            Some((Some(Severity::Error), sql_state)) if is_rolled_back(sql_state) => Ok(Err(error_message(&error))),
             _ => Err(io::Error::other(error_message(&error))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_errors_from_before_the_commit_are_definite() {
+        for sql_state in ["40001", "40P01", "23505", "25006", "53100", "42P01", "55P03"] {
+            assert!(super::is_rolled_back(sql_state), "{sql_state}");
+        }
+        for sql_state in ["40003", "08007", "08006", "08P01", "57P01", "57P02", "57014", "58030", "XX000", "ZZ999", ""]
+        {
+            assert!(!super::is_rolled_back(sql_state), "{sql_state}");
         }
     }
 }

@@ -6,6 +6,19 @@ use std::io;
 /// The strings and numbers of a Redis reply, with nested arrays flattened and null as `None`, or the text of an error.
 pub type RedisReply = Result<Vec<Option<String>>, String>;
 
+/// Whether an error is one with which Redis refuses a command before running it. A plain `ERR` promises nothing, as
+/// proxies also use it for a timeout or a lost connection.
+pub fn is_refusal(error: &str) -> bool {
+    #[rustfmt::skip]
+    const CODES: &[&str] = &[
+        "ASK", "BUSY", "CLUSTERDOWN", "CROSSSLOT", "DENIED", "LOADING", "MASTERDOWN", "MISCONF", "MOVED", "NOAUTH",
+        "NOPERM", "NOREPLICAS", "OOM", "READONLY", "TRYAGAIN", "WRONGPASS", "WRONGTYPE",
+    ];
+    const MESSAGES: &[&str] = &["ERR unknown command", "ERR max number of clients"];
+    error.split(' ').next().is_some_and(|code| CODES.contains(&code))
+        || MESSAGES.iter().any(|message| error.starts_with(message))
+}
+
 /// Sends one command and reads its reply.
 pub async fn call(stream: &mut BufferedTcpStream, words: &[&str]) -> io::Result<RedisReply> {
     let encoded: String = words.iter().map(|word| format!("${}\r\n{word}\r\n", word.len())).collect();

@@ -69,7 +69,7 @@ pub async fn run<D: WorkloadProtocolDriver>(
     }
     open_loop.flush_records();
     open_loop.record_pace();
-    Ok(())
+    open_loop.generator.driver.conclude(origin).await
 }
 
 impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
@@ -180,7 +180,15 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
         let late = self.late.min(sent);
         // A shared machine stalls now and then, so up to 5% of the operations may be late.
         let kept_up = unsent == 0 && late * 20 <= sent;
-        recorder.record(ServiceEventRecord::WorkloadPace { unsent, kept_up });
+        let (dropped, long_waits) = (self.generator.dropped_from_queue.get(), self.generator.long_waits.get());
+        recorder
+            .record(ServiceEventRecord::WorkloadPace { unsent: unsent + dropped, kept_up: kept_up && dropped == 0 });
+        if dropped > 0 || 2 * long_waits > sent {
+            recorder.note(format!(
+                "The workload's own connections were all busy: {long_waits} of {sent} operations had to wait for one, and \
+                 {dropped} were not sent. Latencies include that wait; raise connections, or lower the rate."
+            ));
+        }
         if !kept_up {
             recorder.note(format!(
                 "The workload could not keep up with its rate: {unsent} operations were not sent, and about {late} of the {sent} \

@@ -14,6 +14,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 /// The longest wait for an answer after its operation has timed out.
 const MAX_LATE_ANSWER_WAIT: Duration = Duration::from_secs(2);
 
+/// A wait for a free connection is counted as long from this length on.
+const LONG_QUEUE_WAIT: Duration = Duration::from_millis(20);
+
 /// An operation that the load generator is about to send.
 pub struct DueOperation {
     /// When the operation is due, in seconds from the start of the measured time.
@@ -122,12 +125,27 @@ pub async fn perform<D: WorkloadProtocolDriver>(
     // The attempt fills these in as it goes, so that they are known even if it times out.
     let node = Cell::new(turn);
     let sent_s = Cell::new(None);
+    let queued_at = Cell::new(None);
+    let has_permit = Cell::new(false);
+    let deadline = Cell::new(due + generator.timeout);
     let mut attempt = pin!(async {
         let routed = generator.driver.route(turn.ok_or_else(|| io::Error::other("every target has left"))?).await?;
         node.set(Some(routed));
-        let waiting = CounterGuard::new(&generator.backlog);
-        let _permit = generator.pools[routed].permits.acquire().await;
-        drop(waiting);
+        let pool = &generator.pools[routed];
+        let _permit = match pool.permits.try_acquire() {
+            Ok(permit) => permit,
+            Err(_) => {
+                let (_waiting, start) = (CounterGuard::new(&generator.backlog), Instant::now());
+                queued_at.set(Some(pool.progress()));
+                let permit = pool.permits.acquire().await.map_err(io::Error::other)?;
+                // The service has not seen the operation yet, so the wait takes nothing from its time to answer.
+                let wait = start.elapsed();
+                deadline.update(|deadline| deadline + wait);
+                generator.long_waits.update(|count| count + u64::from(wait >= LONG_QUEUE_WAIT));
+                permit
+            }
+        };
+        has_permit.set(true);
         let mut connection = generator.take_connection(routed).await?;
         sent_s.set(Some(origin.elapsed().as_secs_f64()));
         let result =
@@ -136,9 +154,24 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         generator.responses.update(|count| count + 1);
         Ok::<_, io::Error>(result)
     });
-    let answer = timeout_at(due + generator.timeout, &mut attempt).await.ok();
+    let answer = loop {
+        let awaited_until = deadline.get();
+        match timeout_at(awaited_until, &mut attempt).await {
+            Err(_) if deadline.get() > awaited_until => {}
+            answer => break answer.ok(),
+        }
+    };
+    if let Some(pool) = node.get().map(|node| &generator.pools[node]) {
+        if has_permit.get() {
+            (if answer.is_some() { &pool.timely_ends } else { &pool.timeouts }).update(|count| count + 1);
+        } else if queued_at.get().is_some_and(|earlier| pool.has_kept_answering(earlier)) {
+            generator.dropped_from_queue.update(|count| count + 1);
+            generator.in_flight.update(|count| count - 1);
+            return;
+        }
+    }
     // After a stall an answer can be seen later than the timeout, and the checker must not take it to be earlier.
-    let latency = if answer.is_some() { due.elapsed() } else { generator.timeout };
+    let latency = if answer.is_some() { due.elapsed() } else { deadline.get() - due };
     if !matches!(&answer, Some(Ok(result)) if result.is_success())
         && let Some(node) = node.get()
     {

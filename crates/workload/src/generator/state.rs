@@ -18,6 +18,29 @@ pub struct WorkloadConnectionPool<C> {
     pub idle: RefCell<Vec<C>>,
     /// One permit for each connection that may be in use at a time.
     pub permits: Semaphore,
+    /// How many operations have had a connection and have ended within their timeout, in whatever way.
+    pub timely_ends: Cell<u64>,
+    /// How many operations have had a connection and have timed out.
+    pub timeouts: Cell<u64>,
+}
+
+/// The counters of a connection pool at the moment when an operation began to wait for one of its connections.
+#[derive(Clone, Copy)]
+pub struct ConnectionPoolProgress {
+    timely_ends: u64,
+    timeouts: u64,
+}
+
+impl<C> WorkloadConnectionPool<C> {
+    pub fn progress(&self) -> ConnectionPoolProgress {
+        ConnectionPoolProgress { timely_ends: self.timely_ends.get(), timeouts: self.timeouts.get() }
+    }
+
+    /// Whether the node has dealt in time with all that it was sent since `earlier`. A queue for the connections is
+    /// then the workload's own doing, and otherwise the node's.
+    pub fn has_kept_answering(&self, earlier: ConnectionPoolProgress) -> bool {
+        self.timely_ends.get() > earlier.timely_ends && self.timeouts.get() == earlier.timeouts
+    }
 }
 
 /// An open-loop load generator: a protocol driver, its connection pools, and counts of the operations under way.
@@ -26,7 +49,7 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub context: WorkloadDriverContext,
     /// The indices of the nodes that receive operations.
     pub targets: Vec<usize>,
-    /// How long an operation may take, counted from when it is due.
+    /// How long an operation may wait for a free connection, and how long it may take without that wait.
     pub timeout: Duration,
     /// A number added to every set member and register key that is sent. External nodes outlive a run, and this keeps
     /// a run's data apart from that of earlier runs.
@@ -37,6 +60,10 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub in_flight: Cell<usize>,
     /// How many operations are waiting for a free connection.
     pub backlog: Cell<u64>,
+    /// How many operations got a connection only after a long wait.
+    pub long_waits: Cell<u64>,
+    /// How many operations were dropped because the connections were all busy with a service that was answering.
+    pub dropped_from_queue: Cell<u64>,
     /// How many operations the service has answered so far.
     pub responses: Cell<u64>,
     /// The finished operations that have not been passed to the recorder yet.
@@ -50,6 +77,8 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             name: keys.address.map_or(host.name.clone(), |address| address.to_string()).into(),
             idle: RefCell::default(),
             permits: Semaphore::new(keys.connections.unwrap_or(D::DEFAULT_CONNECTIONS)),
+            timely_ends: Cell::new(0),
+            timeouts: Cell::new(0),
         };
         let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
         Ok(Self {
@@ -60,6 +89,8 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             pools: layout.hosts.iter().map(new_pool).collect(),
             in_flight: Cell::new(0),
             backlog: Cell::new(0),
+            long_waits: Cell::new(0),
+            dropped_from_queue: Cell::new(0),
             responses: Cell::new(0),
             records: RefCell::default(),
             context,

@@ -74,6 +74,16 @@ struct EtcdDriver {
     has_serializable_reads: bool,
 }
 
+/// Whether etcd gives this error before it proposes a request, or in place of applying it.
+///
+/// A proposal that has timed out, or whose leader has changed, can still be committed. "database space exceeded" is no
+/// refusal either, since etcd applies the write that goes over the quota and then returns that error.
+fn is_refusal(message: &str) -> bool {
+    const REASONS: [&str; 5] =
+        ["too many requests", "request is too large", "permission denied", "user name is empty", "invalid auth token"];
+    message.strip_prefix("etcdserver: ").is_some_and(|reason| REASONS.contains(&reason))
+}
+
 /// Calls a method of etcd's key-value service. The inner error is the message of an error that etcd returned.
 async fn call(stream: &mut BufferedTcpStream, method: &str, arguments: Value) -> io::Result<Result<Value, String>> {
     let request = build_request("POST", "etcd", &format!("/v3/kv/{method}"), &[], Some(&arguments.to_string()));
@@ -137,7 +147,7 @@ impl WorkloadProtocolDriver for EtcdDriver {
             }
         };
         Ok(match call(stream, method, arguments).await? {
-            // A proposal that has timed out, or whose leader has changed, can still be committed.
+            Err(message) if is_refusal(&message) => WorkloadOperationResult::Rejected(message),
             Err(message) => WorkloadOperationResult::Indeterminate(message),
             Ok(reply) if matches!(action, OperationAction::Read { .. }) => {
                 WorkloadOperationResult::from_register(entry_fields(&reply, "value").next().as_deref())

@@ -1,5 +1,7 @@
-//! The `http` workload: each response must have the status and the body that its node gave before any fault.
+//! The `http` workload: each response must have the status, the media type and the body that its node gave before any
+//! fault, apart from the parts of the body that vary by themselves.
 
+use crate::body::{BodyBaseline, BodyCheckConclusion, BodyObservation, FaultTimes, WrongAnswerSeries};
 use crate::clients::http::{ReceivedHttpResponse, build_request, round_trip};
 use crate::clients::stream::BufferedTcpStream;
 use crate::driver::{
@@ -12,7 +14,7 @@ use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use proxy::ProxyProtocol;
 use regex::bytes::Regex;
-use results::service::OperationAction;
+use results::service::{OperationAction, ServiceEventRecord};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::StringList;
@@ -22,9 +24,13 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
+use tokio::time::{Instant, sleep};
 
 /// The wait between two fault-free requests. It is over a second, so that a body with the time of day in it changes.
 const BASELINE_INTERVAL: Duration = Duration::from_millis(1010);
+/// How many more answers are collected from a node whose body varies, and the time after which no more are asked for.
+const LEARNING_ROUNDS: usize = 21;
+const LEARNING_TIME: Duration = Duration::from_secs(2);
 /// How much of a server error's body is quoted when the workload cannot start.
 const MAX_QUOTED_BYTES: usize = 100;
 
@@ -87,11 +93,11 @@ impl WorkloadKindBehavior for HttpWorkload {
 }
 
 /// The response that a node gave for one path before any fault, which later responses must match.
-#[derive(Clone)]
 struct BaselineHttpResponse {
     status: u16,
-    /// The masked body, or `None` if it varied between requests and so is not compared.
-    body: Option<Vec<u8>>,
+    /// The media type, or `None` if it varied between requests.
+    media_type: Option<String>,
+    body: BodyBaseline,
 }
 
 /// Sends the requests of the `http` workload, and compares each response with its baseline.
@@ -100,6 +106,10 @@ struct HttpWorkloadDriver {
     paths: Vec<String>,
     required_status: Option<u16>,
     masks: Vec<Regex>,
+    /// Whether the method is one that HTTP defines as changing nothing.
+    is_method_safe: bool,
+    /// The names and addresses of the hosts, any of which a body may give as the one that served it.
+    node_names: Rc<[String]>,
     /// The encoded requests, indexed by host and then by path.
     requests: Vec<Vec<Vec<u8>>>,
     /// The baselines, indexed by host and then by path. A node that has not joined yet has none.
@@ -121,7 +131,14 @@ impl HttpWorkloadDriver {
             required_status: keys.status,
             masks: keys.mask.iter().map(|mask| Regex::new(mask)).collect::<Result<_, _>>()?,
             requests: (0..host_count).map(requests_for).collect(),
-            baselines: RefCell::new(vec![vec![None; paths.len()]; host_count]),
+            is_method_safe: matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE"),
+            node_names: context
+                .layout
+                .hosts
+                .iter()
+                .flat_map(|host| [host.name.clone(), host.address.to_string()])
+                .collect(),
+            baselines: RefCell::new((0..host_count).map(|_| paths.iter().map(|_| None).collect()).collect()),
             paths,
         })
     }
@@ -160,30 +177,81 @@ impl HttpWorkloadDriver {
         let baselines = self.baselines.borrow();
         let others: Vec<_> = baselines.iter().filter_map(|by_path| by_path[path].as_ref()).collect();
         let first = *others.first()?;
-        if others.len() > 1 && others.iter().all(|other| other.body == first.body) {
-            return Some(first.clone());
+        let others_agree = others.len() > 1 && others.iter().all(|other| first.body.agrees_with(&other.body));
+        (others_agree || first.status == response.status).then(|| BaselineHttpResponse {
+            status: first.status,
+            media_type: first.media_type.clone(),
+            body: first.body.for_new_node((!others_agree).then_some(&response.body)),
+        })
+    }
+
+    /// Requests every path three times, and more often if a body varies. Returns the responses by path.
+    async fn collect_samples(
+        &self,
+        stream: &mut BufferedTcpStream,
+        node: usize,
+    ) -> Result<Vec<Vec<ReceivedHttpResponse>>> {
+        let first_round = self.fetch_all(stream, node).await?;
+        if let Some(ReceivedHttpResponse { status, body, .. }) =
+            first_round.iter().find(|response| response.status >= 500)
+        {
+            bail!("status {status}: {}", body[..body.len().min(MAX_QUOTED_BYTES)].escape_ascii());
         }
-        let body = first.body.is_some().then(|| response.body.clone());
-        (first.status == response.status).then_some(BaselineHttpResponse { status: first.status, body })
+        // Only a body with a digit can hold the time.
+        if first_round.iter().any(|response| response.body.iter().any(u8::is_ascii_digit)) {
+            sleep(BASELINE_INTERVAL).await;
+        }
+        let mut samples: Vec<_> = first_round.into_iter().map(|response| vec![response]).collect();
+        let start = Instant::now();
+        for round in 0..2 + LEARNING_ROUNDS {
+            let is_steady = samples.iter().all(|responses| responses.iter().all(|response| *response == responses[0]));
+            if round >= 2 && (is_steady || start.elapsed() > LEARNING_TIME) {
+                break;
+            }
+            for (responses, response) in samples.iter_mut().zip(self.fetch_all(stream, node).await?) {
+                responses.push(response);
+            }
+        }
+        Ok(samples)
+    }
+
+    fn learn_baseline(&self, path: &str, mut responses: Vec<ReceivedHttpResponse>) -> Result<BaselineHttpResponse> {
+        let (earlier, status) = (responses[1].status, responses[2].status);
+        ensure!(earlier == status && status < 500, "{path} gives status {earlier} and then {status}");
+        ensure!(
+            self.required_status.map_or(status < 400, |required| required == status),
+            FatalWorkloadSetupError(format!("{path} gives status {status}; if that is right, say status = {status}"))
+        );
+        responses.retain(|response| response.status == status);
+        let media_type = &responses[0].media_type;
+        Ok(BaselineHttpResponse {
+            status,
+            media_type: responses.iter().all(|response| response.media_type == *media_type).then(|| media_type.clone()),
+            body: BodyBaseline::learn(
+                responses.into_iter().map(|response| response.body).collect(),
+                self.node_names.clone(),
+            ),
+        })
+    }
+
+    /// Reads when the faults started and ended. `origin` is the start of the measured time.
+    async fn fault_times(&self, origin: Instant) -> Result<FaultTimes> {
+        let sql = "SELECT max(0.0, start_s) AS time_s FROM faults UNION SELECT max(0.0, end_s) FROM faults WHERE end_s NOTNULL";
+        let table = self.context.recorder.query(sql).await?;
+        let seconds = (0..table.rows.len()).filter_map(|row| table.number(row, "time_s"));
+        Ok(FaultTimes(seconds.map(|seconds| origin + Duration::from_secs_f64(seconds)).collect()))
     }
 }
 
-/// Judges a response against the baseline of its node and path.
-fn compare(response: &ReceivedHttpResponse, baseline: Option<&BaselineHttpResponse>) -> WorkloadOperationResult {
-    let Some(baseline) = baseline.filter(|baseline| baseline.status == response.status) else {
-        let detail = format!("status {}", response.status);
-        return if response.status >= 400 {
-            WorkloadOperationResult::Rejected(detail)
-        } else {
-            WorkloadOperationResult::Wrong(detail)
-        };
-    };
-    match &baseline.body {
-        Some(expected) if *expected != response.body => {
-            let offset = expected.iter().zip(&response.body).take_while(|(one, other)| one == other).count();
-            WorkloadOperationResult::Wrong(format!("the body differs at byte {offset}"))
-        }
-        _ => WorkloadOperationResult::Success,
+/// Judges a response that has another status than its baseline. RFC 9110 says of a status from 400 to 499, of 501 and
+/// of 505 that the request was not carried out. After any other error, such as a gateway's timeout, it may have been.
+fn judge_unexpected_status(status: u16, is_method_safe: bool) -> WorkloadOperationResult {
+    let detail = format!("status {status}");
+    match status {
+        ..400 => WorkloadOperationResult::Wrong(detail),
+        400..=499 | 501 | 505 => WorkloadOperationResult::Rejected(detail),
+        _ if is_method_safe => WorkloadOperationResult::Rejected(detail),
+        _ => WorkloadOperationResult::Indeterminate(detail),
     }
 }
 
@@ -198,39 +266,37 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
         stream.is_usable()
     }
 
-    /// Learns the node's baselines from three rounds of requests.
+    /// Learns the node's baselines.
     async fn prepare(&self, stream: &mut BufferedTcpStream, node: usize) -> Result<Option<String>> {
-        let first_round = self.fetch_all(stream, node).await?;
-        if let Some(ReceivedHttpResponse { status, body }) = first_round.iter().find(|response| response.status >= 500)
-        {
-            bail!("status {status}: {}", body[..body.len().min(MAX_QUOTED_BYTES)].escape_ascii());
+        for (index, responses) in self.collect_samples(stream, node).await?.into_iter().enumerate() {
+            self.baselines.borrow_mut()[node][index] = Some(self.learn_baseline(&self.paths[index], responses)?);
         }
-        // Only a body with two digits in a row can hold the time.
-        if first_round.iter().any(|response| response.body.windows(2).any(|pair| pair.iter().all(u8::is_ascii_digit))) {
-            tokio::time::sleep(BASELINE_INTERVAL).await;
-        }
-        let second_round = self.fetch_all(stream, node).await?;
-        let third_round = self.fetch_all(stream, node).await?;
-        let mut note = None;
-        for (index, third) in third_round.into_iter().enumerate() {
-            let (path, second, status) = (&self.paths[index], &second_round[index], third.status);
-            ensure!(second.status == status && status < 500, "{path} gives status {} and then {status}", second.status);
-            ensure!(
-                self.required_status.map_or(status < 400, |required| required == status),
-                FatalWorkloadSetupError(format!(
-                    "{path} gives status {status}; if that is right, say status = {status}"
-                ))
-            );
-            let is_steady = first_round[index] == *second && *second == third;
-            if !is_steady {
-                note = Some(format!(
-                    "The body of {path} differs from one request to the next, so only its status is checked; mask what varies."
-                ));
+        Ok(None)
+    }
+
+    /// Judges the values that changed during the run, and says what was not or could not be checked.
+    async fn conclude(&self, origin: Instant) -> Result<()> {
+        let has_changes =
+            self.baselines.borrow().iter().flatten().flatten().any(|baseline| !baseline.body.histories.is_empty());
+        let faults = if has_changes { self.fault_times(origin).await? } else { FaultTimes(Vec::new()) };
+        let WorkloadDriverContext { recorder, keys, .. } = &self.context;
+        let baselines = self.baselines.borrow();
+        for (index, path) in self.paths.iter().enumerate() {
+            let bodies =
+                baselines.iter().enumerate().filter_map(|(node, by_path)| Some((node, &by_path[index].as_ref()?.body)));
+            let conclusion = BodyCheckConclusion::new(&bodies.collect::<Vec<_>>(), &faults);
+            if let Some(note) = conclusion.note_on_varying_parts(path) {
+                recorder.note(note);
             }
-            self.baselines.borrow_mut()[node][index] =
-                Some(BaselineHttpResponse { status, body: is_steady.then_some(third.body) });
+            if let Some(note) = conclusion.note_on_unchecked_parts(path) {
+                recorder.note_inconclusive(note);
+            }
+            for WrongAnswerSeries { node, requests, detail } in conclusion.wrong_answers {
+                let node = keys.address.is_none().then(|| self.context.node_name(node).into());
+                recorder.record(ServiceEventRecord::AnswersFoundWrong { node, requests, detail });
+            }
         }
-        Ok(note)
+        Ok(())
     }
 
     async fn perform(
@@ -241,6 +307,7 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
     ) -> io::Result<WorkloadOperationResult> {
         let OperationAction::Request(number) = action else { return Err(io::ErrorKind::Unsupported.into()) };
         let path = number as usize % self.paths.len();
+        let sent = Instant::now();
         let response = match self.fetch(stream, node, path).await {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 stream.is_closing = true;
@@ -252,7 +319,22 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
             let baseline = self.baseline_for_new_node(path, &response);
             self.baselines.borrow_mut()[node][path] = baseline;
         }
-        Ok(compare(&response, self.baselines.borrow()[node][path].as_ref()))
+        let mut baselines = self.baselines.borrow_mut();
+        let Some(baseline) = baselines[node][path].as_mut().filter(|baseline| baseline.status == response.status)
+        else {
+            return Ok(judge_unexpected_status(response.status, self.is_method_safe));
+        };
+        if let Some(expected) = baseline.media_type.as_ref().filter(|expected| **expected != response.media_type) {
+            let detail = format!("the media type is {:?} in place of {expected:?}", response.media_type);
+            return Ok(WorkloadOperationResult::Wrong(detail));
+        }
+        let is_before_faults = !self.context.control.may_have_faults();
+        let observation =
+            BodyObservation { body: &response.body, request: number, period: sent..Instant::now(), is_before_faults };
+        Ok(baseline
+            .body
+            .check(&observation)
+            .map_or_else(WorkloadOperationResult::Wrong, |()| WorkloadOperationResult::Success))
     }
 }
 
@@ -260,20 +342,12 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
 mod tests {
     use super::*;
 
-    fn judge(status: u16, body: &str, expected_body: Option<&str>) -> WorkloadOperationResult {
-        let baseline = BaselineHttpResponse { status: 200, body: expected_body.map(Vec::from) };
-        compare(&ReceivedHttpResponse { status, body: body.into() }, Some(&baseline))
-    }
-
     #[test]
-    fn only_the_baselines_status_and_body_are_a_success() {
-        assert_eq!(judge(200, "hello", Some("hello")), WorkloadOperationResult::Success);
-        assert_eq!(judge(200, "anything", None), WorkloadOperationResult::Success);
-        assert_eq!(
-            judge(200, "hel", Some("hello")),
-            WorkloadOperationResult::Wrong("the body differs at byte 3".into())
-        );
-        assert_eq!(judge(204, "hello", Some("hello")), WorkloadOperationResult::Wrong("status 204".into()));
-        assert_eq!(judge(503, "hello", Some("hello")), WorkloadOperationResult::Rejected("status 503".into()));
+    fn a_request_that_changes_data_has_failed_only_if_its_status_says_that_it_was_not_carried_out() {
+        use WorkloadOperationResult::{Indeterminate, Rejected, Wrong};
+        assert_eq!(judge_unexpected_status(204, true), Wrong("status 204".into()));
+        assert_eq!(judge_unexpected_status(504, true), Rejected("status 504".into()));
+        assert_eq!(judge_unexpected_status(504, false), Indeterminate("status 504".into()));
+        assert_eq!(judge_unexpected_status(429, false), Rejected("status 429".into()));
     }
 }

@@ -1,6 +1,6 @@
 //! The `redis` workload: a set or registers, on the given nodes or on the master that the sentinels name.
 
-use crate::clients::resp::call;
+use crate::clients::resp::{call, is_refusal};
 use crate::clients::stream::BufferedTcpStream;
 use crate::driver::{
     WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
@@ -184,7 +184,8 @@ impl WorkloadProtocolDriver for RedisDriver {
             }
         };
         Ok(match reply {
-            Err(message) => WorkloadOperationResult::Rejected(message),
+            Err(message) if is_refusal(&message) => WorkloadOperationResult::Rejected(message),
+            Err(message) => WorkloadOperationResult::Indeterminate(message),
             Ok(items) if matches!(action, OperationAction::Read { .. }) => {
                 WorkloadOperationResult::from_register(items.into_iter().next().flatten().as_deref())
             }
