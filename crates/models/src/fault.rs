@@ -87,6 +87,15 @@ impl PlannedProgramFault {
 }
 
 impl ProgramFaultAction {
+    /// Whether the fault goes on to fail calls that have nothing to do with the first, as a full disk does.
+    pub fn spreads(&self) -> bool {
+        match self {
+            Self::SystemCall(fault) => fault.spreads(),
+            Self::Return(fault) => fault.lasts,
+            _ => false,
+        }
+    }
+
     /// Creates the hook that applies the fault in exact mode. `golden_length` is the golden run's instruction count, at
     /// which an intermittent fault stops recurring.
     pub fn instantiate(&self, spec: &ProgramCampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {

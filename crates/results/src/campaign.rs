@@ -227,12 +227,12 @@ fn insert_injection(
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
             opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
-            site, severity)
+            site, severity, spreads)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?, ?)",
+            ?, ?, ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -277,6 +277,7 @@ fn insert_injection(
         row.level_text,
         row.site,
         row.severity.map(FindingSeverity::name),
+        row.spreads,
     ])?;
     Ok(())
 }

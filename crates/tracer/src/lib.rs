@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod abort_message;
 pub mod backtrace;
 pub mod clock_calls;
 pub mod hook;
@@ -24,6 +25,7 @@ mod termination;
 pub mod timed;
 mod x86_64;
 
+pub use abort_message::read_abort_message;
 pub use os_text::SerializableOsString;
 pub use output_tail::{file_tail, quote_last_lines};
 pub use server_commands::{ServerCommands, ServerStartError, ServerStateOutput};

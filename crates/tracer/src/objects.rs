@@ -35,6 +35,16 @@ impl ElfCache {
         })
     }
 
+    /// Whether a location is in a sanitizer's runtime, whether that is a library or is linked into the program.
+    pub fn is_in_sanitizer(&self, frame: &CodeLocation) -> bool {
+        const LIBRARIES: [&str; 6] = ["libasan.", "libubsan.", "liblsan.", "libtsan.", "libhwasan.", "libclang_rt."];
+        let has_sanitizer_symbol = |elf: Rc<ElfFile>| {
+            elf.symbol_at(frame.address).is_some_and(|symbol| symbol.raw_name.starts_with("_ZN11__sanitizer"))
+        };
+        LIBRARIES.iter().any(|start| frame.file_name().starts_with(start))
+            || (!frame.is_in_runtime() && self.for_location(frame).is_some_and(has_sanitizer_symbol))
+    }
+
     /// Lists the objects whose code is among a process's mappings, each with its relocation offset.
     pub fn all_loaded(&self, mappings: &[MemoryMapping]) -> Vec<(Rc<ElfFile>, u64)> {
         mappings.iter().filter_map(|mapping| self.loaded_at(mapping)).collect()

@@ -35,12 +35,14 @@ pub enum HangReason {
 }
 
 /// The signals for invalid memory accesses that a run's processes have had, whether or not those ended the run.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct MemoryFaultSignals {
     /// The first such signal that the kernel raised in any process, which may have caught it.
     pub raised: Option<i32>,
     /// The first such signal that killed a process other than the main one.
     pub killed_child: Option<i32>,
+    /// The message with which glibc raised the first `SIGABRT`, which may be about a corrupt heap or stack.
+    pub abort_message: Option<Vec<u8>>,
 }
 
 impl MemoryFaultSignals {

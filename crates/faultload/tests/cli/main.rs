@@ -4,6 +4,7 @@
 mod support;
 
 mod bad_input;
+mod baseline;
 mod bit_faults;
 mod call_table;
 mod clock;
@@ -18,6 +19,7 @@ mod judging;
 mod mutation;
 mod oracle;
 mod rates;
+mod recovery;
 mod repeatability;
 mod replay;
 mod reporting;
@@ -26,6 +28,7 @@ mod results_file;
 mod sandbox_fidelity;
 mod secrets;
 mod server;
+mod severity;
 mod targeting;
 mod timed;
 mod without_namespaces;

@@ -161,6 +161,12 @@ impl ProgramSyscallFault {
         Ok(call_override)
     }
 
+    /// Whether the fault is a lasting shortage, which also fails later calls on other files.
+    pub fn spreads(&self) -> bool {
+        let is_shortage = matches!(self.effect, SyscallFaultAction::Fail(errno) if is_resource_exhaustion(errno));
+        is_shortage && self.persistent_paths.is_some()
+    }
+
     /// The bit that the fault flips in a parameter, if that is what it does.
     pub fn flipped_bit(&self) -> Option<u32> {
         if let SyscallFaultAction::Flip(_, bit) = self.effect { Some(bit) } else { None }

@@ -154,8 +154,12 @@ impl SyscallRecorder {
             return Ok(None);
         };
         let with_loader = self.context.spec.calls.loader;
-        if !with_loader && self.image(caller).backtracer.locate(tracee, tracee.registers.rip)?.is_in_loader() {
-            return Ok(None);
+        if !with_loader {
+            // The calls that a sanitizer makes for itself are no more the program's than the loader's are.
+            let location = self.image(caller).backtracer.locate(tracee, tracee.registers.rip)?;
+            if location.is_in_loader() || self.context.objects.is_in_sanitizer(&location) {
+                return Ok(None);
+            }
         }
         let number = signature.equivalent_numbers()[0];
         let request = DecodedSyscall::decode(tracee, signature);

@@ -55,12 +55,14 @@ pub struct HarmlessDifferenceRules<'a> {
     pub roles: &'a ProgramFileRoles,
     pub comparator: &'a OutputComparator,
     pub failed_call: Option<FailedCallTraits<'a>>,
+    /// Whether stdout only tells what the program has done to its data, as the summary of `git commit` does.
+    pub is_stdout_commentary: bool,
 }
 
 impl HarmlessDifferenceRules<'_> {
     /// Whether a run's stdout, which differs from the golden one, has the same data.
     pub fn allow_stdout(&self, actual: &Path) -> Result<bool> {
-        self.allow_content(actual, &self.golden.stdout, true)
+        Ok((self.is_stdout_commentary && self.failed_call.is_some()) || self.allow_content(actual, &self.golden.stdout, true)?)
     }
 
     /// Whether the data is right although the run left `actual` at a path, and the golden run left something else.

@@ -33,6 +33,8 @@ pub struct OutcomeJudge {
     /// The golden results without the files whose bytes do not matter.
     golden_plain_files: ProgramOutputPaths,
     roles: ProgramFileRoles,
+    /// Whether the program is git making a change to a repository, so that its stdout only tells what it has done.
+    is_stdout_commentary: bool,
     modification_spans: FileModificationOrder,
 }
 
@@ -40,7 +42,7 @@ pub struct OutcomeJudge {
 pub struct JudgedGoldenRun<'a> {
     pub termination: ProgramTermination,
     pub files: &'a SandboxedRunFiles,
-    pub memory_faults: MemoryFaultSignals,
+    pub memory_faults: &'a MemoryFaultSignals,
     /// The log of the files that the run used.
     pub journal: &'a GoldenSandboxAccessLog,
 }
@@ -52,7 +54,7 @@ pub struct EndedFaultedRun<'a> {
     pub files: &'a SandboxedRunFiles,
     /// What the run had written before the fault.
     pub at_fault: &'a SandboxedRunFiles,
-    pub memory_faults: MemoryFaultSignals,
+    pub memory_faults: &'a MemoryFaultSignals,
     /// The fault, if it was a call that failed.
     pub failed_call: Option<FailedCallTraits<'a>>,
 }
@@ -124,8 +126,9 @@ impl OutcomeJudge {
         };
         Ok(Self {
             golden_reports: guard_reports::read_mechanisms(&golden.stderr)?,
-            golden_memory_faults: memory_faults,
+            golden_memory_faults: memory_faults.clone(),
             golden_plain_files: outputs.state.without(|path| stores.covers(path) || roles.is_cache(path)),
+            is_stdout_commentary: launcher.program.ends_with("git") && stores.has_changed_repository(),
             golden: outputs,
             golden_termination,
             comparator,
@@ -150,7 +153,7 @@ impl OutcomeJudge {
         failed_call: Option<FailedCallTraits>,
     ) -> Result<ResultDifferences> {
         let (golden, comparator) = (&self.golden.state, &self.comparator);
-        let rules = HarmlessDifferenceRules { golden, roles: &self.roles, comparator, failed_call };
+        let rules = HarmlessDifferenceRules { golden, roles: &self.roles, comparator, failed_call, is_stdout_commentary: self.is_stdout_commentary };
         let mut differences = ResultDifferences::default();
         if let Some(how) = outputs::content_difference(&actual.state.stdout, &golden.stdout, comparator)? {
             differences.add(rules.allow_stdout(&actual.state.stdout)?, format!("stdout {how}"));
@@ -229,7 +232,7 @@ impl OutcomeJudge {
         let mut memory_error = None;
         if failed_call.is_some() {
             let has_gone_wrong = !evidence.claims_success() || !differences.wrong_data.is_empty();
-            memory_error = self.find_memory_error(run, has_gone_wrong)?;
+            memory_error = self.find_memory_error(run, &actual.state, has_gone_wrong)?;
             evidence.has_memory_error = memory_error.is_some() || termination.is_memory_fault();
         }
         let outcome = evidence.outcome();
@@ -298,14 +301,17 @@ impl OutcomeJudge {
 
     /// Looks for a memory error that the run's own ending does not show. A memory fault that the program catches
     /// counts only if the run `has_gone_wrong`, and only if the golden run has none: some runtimes use them on purpose.
-    fn find_memory_error(&self, run: EndedFaultedRun, has_gone_wrong: bool) -> Result<Option<MemoryErrorReport>> {
-        let new_stdout = messages::read_new_lines(&proc_fd_path(&*run.files.stdout), &self.golden.state.stdout)?;
-        let report =
-            MemoryErrorReport::find(&self.new_stderr(run.files)?).or_else(|| MemoryErrorReport::find(&new_stdout));
+    fn find_memory_error(
+        &self,
+        run: EndedFaultedRun,
+        outputs: &ProgramOutputPaths,
+        has_gone_wrong: bool,
+    ) -> Result<Option<MemoryErrorReport>> {
+        let report = self.find_memory_error_report(run, outputs)?;
         if report.is_some() || run.termination.is_memory_fault() {
             return Ok(report);
         }
-        let (actual, golden) = (run.memory_faults, self.golden_memory_faults);
+        let (actual, golden) = (run.memory_faults, &self.golden_memory_faults);
         let cause = match (actual.killed_child, actual.raised) {
             (Some(signal), _) if golden.killed_child.is_none() => format!("{} in a child process", signal_name(signal)),
             (_, Some(signal)) if has_gone_wrong && golden.raised.is_none() => {
@@ -314,6 +320,26 @@ impl OutcomeJudge {
             _ => return Ok(None),
         };
         Ok(Some(MemoryErrorReport { cause, text: run.files.stderr_tail()?.unwrap_or_default() }))
+    }
+
+    /// Looks for a report of a memory error wherever the run's stderr may lead: to stderr itself, to stdout, to a file,
+    /// or nowhere.
+    fn find_memory_error_report(&self, run: EndedFaultedRun, outputs: &ProgramOutputPaths) -> Result<Option<MemoryErrorReport>> {
+        let abort_message = run.memory_faults.abort_message.as_ref();
+        let new_abort_message = abort_message.filter(|_| self.golden_memory_faults.abort_message.is_none());
+        let mut report = MemoryErrorReport::find(&self.new_stderr(run.files)?)
+            .or_else(|| MemoryErrorReport::find(new_abort_message?));
+        let golden = &self.golden.state;
+        let files = outputs.changes.iter().filter_map(|(path, change)| {
+            let usual = golden.final_entry(path, &change.before).content().or(change.before.content());
+            Some((change.after.content()?, usual.unwrap_or(Path::new("/dev/null"))))
+        });
+        for (actual, usual) in [(&*outputs.stdout, &*golden.stdout)].into_iter().chain(files) {
+            if report.is_none() && messages::is_text(actual) {
+                report = MemoryErrorReport::find(&messages::read_new_lines(actual, usual)?);
+            }
+        }
+        Ok(report)
     }
 
     /// Leaves out of a run's results the files whose bytes do not matter.

@@ -97,6 +97,12 @@ pub fn read_new_lines(actual: &Path, golden: &Path) -> Result<Vec<u8>> {
     Ok(new_lines(&actual?, &golden?).join(&b'\n'))
 }
 
+/// Whether a file can be read, and begins as text does.
+pub fn is_text(path: &Path) -> bool {
+    let mut start = [0; 512];
+    File::open(path).and_then(|file| file.read_at(&mut start, 0)).is_ok_and(|length| !start[..length].contains(&0))
+}
+
 fn error_words(text: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     ERROR_WORDS.find_iter(text).map(|word| word.as_bytes().to_ascii_lowercase())
 }

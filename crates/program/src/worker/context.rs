@@ -59,7 +59,7 @@ impl ProgramWorkerContext {
             }
             None => None,
         };
-        let FirstGoldenRun { termination, ref files, memory_faults, ref journal, .. } = *first_run;
+        let FirstGoldenRun { termination, ref files, ref memory_faults, ref journal, .. } = *first_run;
         let golden = JudgedGoldenRun { termination, files, memory_faults, journal };
         let judge = OutcomeJudge::new(&spec.comparison, &launcher, golden, check, golden_timeout)?;
         let models = spec.models.iter().map(|(name, _)| name.build(&model_context)).collect::<Result<_>>()?;
@@ -181,7 +181,9 @@ impl ProgramWorkerContext {
     /// Starts the report of a fault, with the outcome `not_injected`.
     pub fn blank_report(&self, request: &InjectionRequest, label: FaultDescriptionColumns) -> WorkerInjectionResult {
         let (model, _) = self.model_context.spec.models[request.model];
-        WorkerInjectionResult { row: row::new_row(request.id, model, label), ..Default::default() }
+        let mut row = row::new_row(request.id, model, label);
+        row.spreads = request.fault.as_ref().is_some_and(|fault| fault.action.spreads());
+        WorkerInjectionResult { row, ..Default::default() }
     }
 
     /// Fills in the outcome of a run whose fault was injected. `at_fault` holds the files as they were at the
@@ -192,7 +194,7 @@ impl ProgramWorkerContext {
         termination: ProgramTermination,
         files: &SandboxedRunFiles,
         at_fault: &SandboxedRunFiles,
-        memory_faults: MemoryFaultSignals,
+        memory_faults: &MemoryFaultSignals,
     ) -> Result<()> {
         let failed_call = FailedCallTraits::of(&report.row);
         let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };

@@ -262,6 +262,8 @@ pub struct InjectionRecord {
     pub site: Option<String>,
     /// How serious the run is as a finding, or `None` if it is no finding.
     pub severity: Option<FindingSeverity>,
+    /// Whether the fault also failed later calls from other sites, so that the harm may have been done at one of those.
+    pub spreads: bool,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -27,7 +27,7 @@ CREATE TABLE injection (
     register TEXT, bit INTEGER, memory_address TEXT, variable TEXT, opcode TEXT, thread INTEGER,
     signal TEXT, exit_status INTEGER, region TEXT, variable_offset INTEGER, time_s REAL, cause TEXT, denied TEXT,
     level_text TEXT,
-    site TEXT, severity TEXT
+    site TEXT, severity TEXT, spreads INTEGER
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
@@ -66,13 +66,15 @@ fn summary_view() -> String {
     let [names, counts, shares] = [names, counts, shares].map(|columns| columns.join(",\n"));
     let fail_silent = proportion_columns("fail_silent", "", &format!("{INJECTED} - silent - leaked"), INJECTED);
     let (severities, finding_counts) = (findings::SEVERITY_COLUMNS, findings::counts());
+    let unrated = format!("count(id) FILTER (WHERE {})", findings::IS_UNRATED);
     format!(
         "CREATE VIEW summary AS
         SELECT faults, {names}, no_effect, {fail_silent}, instructions, repeatable, {shares}, variant,
             {severities}
         FROM (SELECT variant, instructions, repeatable, count(id) AS faults, {counts},
-                count(id) FILTER (WHERE no_effect) AS no_effect, {finding_counts}
-            FROM campaign LEFT JOIN injection USING (variant) GROUP BY variant);"
+                count(id) FILTER (WHERE no_effect) AS no_effect, {unrated} AS unrated
+            FROM campaign LEFT JOIN injection USING (variant) GROUP BY variant)
+        LEFT JOIN ({finding_counts}) USING (variant);"
     )
 }
 

@@ -10,38 +10,70 @@ const SITE: &str =
     "coalesce(site, call || ' ' || backtrace, model || ' in ' || coalesce(function, object, 'unknown code'))";
 
 /// Whether a row did harm but has no severity, because it is a machine's or was written by an earlier version.
-const IS_UNRATED: &str = "severity ISNULL AND (outcome IN ('silent', 'hang') OR damaged
+pub const IS_UNRATED: &str = "severity ISNULL AND (outcome IN ('silent', 'hang') OR damaged
     OR (model IN ('syscall', 'call') AND signal IN ('SIGSEGV', 'SIGBUS')))";
+
+/// The severity of a row as a number, which is least for the worst.
+const LEVEL: &str = "CASE severity WHEN 'high' THEN 0 WHEN 'medium' THEN 1 WHEN 'low' THEN 2 ELSE 3 END";
 
 /// The columns of `summary` that count findings, computed from [`counts`]. They are NULL if any row is unrated, so that
 /// no condition on them holds.
-pub const SEVERITY_COLUMNS: &str = "iif(unrated, NULL, up_to_high) AS high,
-    iif(unrated, NULL, up_to_medium - up_to_high) AS medium, iif(unrated, NULL, up_to_low - up_to_medium) AS low";
+pub const SEVERITY_COLUMNS: &str = "iif(unrated, NULL, ifnull(high_findings, 0)) AS high,
+    iif(unrated, NULL, ifnull(medium_findings, 0)) AS medium, iif(unrated, NULL, ifnull(low_findings, 0)) AS low";
 
-/// Builds the aggregates over `injection` that count the findings of at least each severity, in the summary's one pass.
-pub fn counts() -> String {
-    let findings = format!("count(DISTINCT {FAILURE} || {SITE})");
+/// Builds the common table `grouped`, which has a row for each finding.
+///
+/// A fault that spreads, such as a disk that stays full, may begin at a site that copes with it and then trip a bug
+/// further on. A row is *established* at its site if a fault that does not spread does as much harm there. Any other
+/// row counts towards an established finding that shows the same harm, and keeps its own site only if there is none.
+///
+/// A finding's example is the first of its most serious rows. A corrupted parameter makes the least telling one.
+fn grouped() -> String {
+    const ID_RANGE: u64 = 1 << 48;
     format!(
-        "{findings} FILTER (WHERE severity = 'high') AS up_to_high,
-        {findings} FILTER (WHERE severity IN ('high', 'medium')) AS up_to_medium,
-        {findings} FILTER (WHERE severity NOTNULL) AS up_to_low,
-        count(id) FILTER (WHERE {IS_UNRATED}) AS unrated"
+        "WITH in_calls AS (
+            SELECT id, variant, model, kind, outcome, cause, ifnull(difference, '') AS harm, {LEVEL} AS level,
+                {FAILURE} AS failure, {SITE} AS site,
+                min(iif(spreads, 4, {LEVEL})) OVER (PARTITION BY variant, {FAILURE}, {SITE}) <= {LEVEL} AS established
+            FROM injection WHERE call NOTNULL AND (severity NOTNULL OR {IS_UNRATED})
+        ), known AS (
+            SELECT DISTINCT variant, failure, site, cause, harm, level FROM in_calls WHERE established
+        ), attributed AS (
+            SELECT id, variant, kind, failure, level,
+                4 * (NOT established) + 2 * (model = 'param') + (outcome != 'silent') AS preference,
+                iif(established, site, ifnull((
+                    SELECT min(known.site) FROM known
+                    WHERE (known.variant, known.failure, known.level) = (own.variant, own.failure, own.level)
+                        AND known.cause IS own.cause AND (known.harm = own.harm OR instr(own.harm, known.harm))
+                ), site)) AS site
+            FROM in_calls AS own
+            UNION ALL
+            SELECT id, variant, kind, {FAILURE}, {LEVEL}, 0, {SITE} FROM injection WHERE call ISNULL AND severity NOTNULL
+        ), grouped AS (
+            SELECT variant AS group_variant, failure, site AS group_site, min(level) AS level, count(*) AS faults,
+                min((8 * level + preference) * {ID_RANGE} + id) % {ID_RANGE} AS example, group_concat(DISTINCT kind) AS kinds
+            FROM attributed GROUP BY variant, failure, site
+        )"
     )
 }
 
-/// Builds the `findings` view. SQLite takes the columns that are not aggregated from the row that `min` selects, which
-/// is the first among the most serious. A corrupted parameter makes the least telling example.
-pub fn view() -> String {
-    const ID_RANGE: u64 = 1 << 48;
-    let rank = "CASE severity WHEN 'high' THEN 0 WHEN 'medium' THEN 4 ELSE 8 END
-        + 2 * (model = 'param') + (outcome != 'silent')";
+/// Builds the query that counts each variant's findings by severity.
+pub fn counts() -> String {
     format!(
-        "CREATE VIEW findings AS
-        SELECT min(({rank}) * {ID_RANGE} + id) % {ID_RANGE} AS id, count(*) AS faults, outcome, damaged, model, call, path,
-            group_concat(DISTINCT kind) AS kinds, function, file, line, backtrace, fault, ending, difference, variant,
-            severity, {FAILURE} AS failure, {SITE} AS site, stderr, cause, object, address
-        FROM injection
-        WHERE severity NOTNULL OR (call NOTNULL AND {IS_UNRATED})
-        GROUP BY variant, {FAILURE}, {SITE};"
+        "{} SELECT group_variant AS variant, sum(level = 0) AS high_findings, sum(level = 1) AS medium_findings,
+            sum(level = 2) AS low_findings
+        FROM grouped GROUP BY group_variant",
+        grouped()
+    )
+}
+
+/// Builds the `findings` view.
+pub fn view() -> String {
+    format!(
+        "CREATE VIEW findings AS {}
+        SELECT id, faults, outcome, damaged, model, call, path, kinds, function, file, line, backtrace, fault, ending,
+            difference, variant, severity, failure, group_site AS site, stderr, cause, object, address
+        FROM grouped JOIN injection ON id = example;",
+        grouped()
     )
 }

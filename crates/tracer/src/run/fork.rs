@@ -134,6 +134,7 @@ impl ExactModeRun {
             access_log: None,
             kernel: self.kernel.clone(),
             effects: Default::default(),
+            memory_faults: self.memory_faults.clone(),
             fault: None,
             sharing: StateSharedWithParent::Everything,
             ..*self

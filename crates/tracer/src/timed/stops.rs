@@ -4,7 +4,9 @@ use super::TimedModeHangLimits;
 use super::server::TimedRunProcessRole;
 use super::state::{TimedModeRun, TimedRunStoppedThread};
 use crate::ServerStartError;
+use crate::abort_message::read_abort_message;
 use crate::hook::InjectionHook;
+use crate::objects::ElfCache;
 use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
 use crate::termination::{HangReason, ProgramTermination};
 use anyhow::Result;
@@ -201,7 +203,11 @@ impl TraceeStopHandler for TimedRunStopHandler<'_> {
                 process.last_signal_code = code;
                 process.last_signal = signal;
                 if process.role == TimedRunProcessRole::Program {
-                    self.run.memory_faults.record_delivery(signal, code);
+                    let is_abort = signal == libc::SIGABRT;
+                    let message = is_abort.then(|| read_abort_message(tracee, &ElfCache::default())).flatten();
+                    let memory_faults = &mut self.run.memory_faults;
+                    memory_faults.record_delivery(signal, code);
+                    memory_faults.abort_message = memory_faults.abort_message.take().or(message);
                 }
             }
             TraceeStop::Paused => return self.on_pause(thread),

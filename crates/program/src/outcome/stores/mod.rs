@@ -186,6 +186,11 @@ impl ContentJudgedStores {
         Ok(assessment)
     }
 
+    /// Whether the golden run changes the content of a git repository.
+    pub fn has_changed_repository(&self) -> bool {
+        self.stores.values().any(|store| matches!(&store.content, GoldenStoreContent::Git { old, new } if old != new))
+    }
+
     /// Whether the golden run changes any store.
     pub fn is_changed_by(&self, golden: &FileChanges) -> bool {
         golden.keys().any(|path| self.covers(path))

@@ -446,7 +446,12 @@ impl ExactModeInjector {
         let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
         let denied = run.kernel.unsupported_feature;
-        let memory_faults = run.memory_faults;
+        let mut memory_faults = run.memory_faults.clone();
+        if let FaultedExecutionEnd::Ended(ProgramTermination::Signal { number: libc::SIGABRT, .. }, _) = result
+            && report.row.call.is_some()
+        {
+            memory_faults.abort_message = tracer::read_abort_message(&run.tracee, &self.context.model_context.objects);
+        }
         drop(run);
         report.row.fault += &effects.description_suffix;
         report.row.route = route;
@@ -456,7 +461,7 @@ impl ExactModeInjector {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
-                self.context.judge(&mut report, termination, &files, at_fault, memory_faults)?;
+                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults)?;
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());

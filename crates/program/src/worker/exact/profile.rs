@@ -52,7 +52,7 @@ pub fn prepare(
                 FirstGoldenRun {
                     termination,
                     files: run.files.clone(),
-                    memory_faults: run.memory_faults,
+                    memory_faults: run.memory_faults.clone(),
                     journal: run.access_log.take().unwrap_or_default(),
                 },
                 (run, time),

@@ -63,7 +63,7 @@ impl InjectionEngine for TimedModeInjector {
             let files = timed_run.files.clone();
             let killed_child = timed_run.first_killed_child.take();
             let length = timed_run.usage.wall_time;
-            let memory_faults = timed_run.memory_faults;
+            let memory_faults = timed_run.memory_faults.clone();
             drop(timed_run);
             let Some((mut report, at_fault)) = injection.injected else {
                 // A run that was abandoned for an earlier injection time is no attempt. One that ended too soon is, and
@@ -80,7 +80,7 @@ impl InjectionEngine for TimedModeInjector {
                     termination,
                     &files,
                     at_fault.as_ref().unwrap_or(&context.judge.golden.files),
-                    memory_faults,
+                    &memory_faults,
                 )?;
             }
             if let Some(killed_child) = killed_child.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {

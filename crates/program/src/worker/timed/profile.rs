@@ -62,7 +62,7 @@ fn run_golden(
         FirstGoldenRun {
             termination,
             files: timed_run.files.clone(),
-            memory_faults: timed_run.memory_faults,
+            memory_faults: timed_run.memory_faults.clone(),
             journal: timed_run.access_log.take().unwrap_or_default(),
         },
         timed_run.usage,
