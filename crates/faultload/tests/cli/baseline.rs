@@ -33,7 +33,10 @@ fn a_known_finding_passes_after_its_code_has_moved_and_a_new_one_fails() {
     assert!(refusal.contains("save_second") && !refusal.contains("save_first"), "{refusal}");
     assert_eq!(verdict(), "failed");
     inject(&env, "--baseline known --update-baseline").assert_success();
-    assert_contains_all(&fs::read_to_string(env.path("known")).unwrap(), &["# ours\r\n", "# best effort\r\n", "save_second"]);
+    assert_contains_all(
+        &fs::read_to_string(env.path("known")).unwrap(),
+        &["# ours\r\n", "# best effort\r\n", "save_second"],
+    );
     inject(&env, "--baseline known").assert_success();
 }
 

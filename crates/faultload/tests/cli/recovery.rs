@@ -29,7 +29,8 @@ fn the_state_must_be_old_or_new_and_new_after_a_claim_of_success() {
 fn a_state_command_that_fails_or_varies_is_refused() {
     let env = env_with_journal();
     for (state, piece) in [("cat absent", "No such file"), ("head -c 9 /dev/urandom", "same output")] {
-        let line = format!("faultload inject {WRITE_FAULTS} --out ../results/r.db --state '{state}' -- sh -c \"{APPEND}\"");
+        let line =
+            format!("faultload inject {WRITE_FAULTS} --out ../results/r.db --state '{state}' -- sh -c \"{APPEND}\"");
         env.assert_rejected(&line, &["--state", piece]);
     }
 }
@@ -57,8 +58,10 @@ fn env_with_repository() -> TestEnvironment {
     env.write("../.gitconfig", "[user]\nname = a\nemail = a@b\n[init]\ndefaultBranch = main\ntemplateDir =\n");
     let commit = |name| format!("echo {name} > {name} && git add {name} && git commit -qm {name}");
     let (first, second) = (commit("a"), commit("b"));
-    env.run(&format!("git init -q repo && cd repo && {first} && git checkout -qb topic/x && {second} && git checkout -q main"))
-        .assert_success();
+    env.run(&format!(
+        "git init -q repo && cd repo && {first} && git checkout -qb topic/x && {second} && git checkout -q main"
+    ))
+    .assert_success();
     env
 }
 
@@ -68,14 +71,15 @@ fn objects_that_are_pruned_because_a_branch_was_not_seen_are_a_high_finding() {
         return;
     }
     let env = env_with_repository();
-    env.run("git init -q --bare bare && git -C repo push -q ../bare main topic/x && find bare -exec touch -d -40days {} +")
-        .assert_success();
-    let options = "--model syscall --calls open --path topic --errors EIO --persistence permanent -n 3";
-    // Whether git itself has this bug depends on its version, so a script prunes in the same careless way.
-    let careless = "ls bare/refs/heads/topic > /dev/null 2>&1 || rm -r bare/objects/$(cut -c-2 repo/.git/refs/heads/topic/x);
-        git -C bare config gc.done true";
-    let campaign = env.inject(&format!("{options} --path 'bare/refs/heads/topic' --in ls -- sh -c '{careless}'"));
-    campaign.assert_implies("path = 'bare/refs/heads/topic'", "severity = 'high' AND difference LIKE 'bare is corrupt%'");
+    env.run(
+        "git init -q --bare bare && git -C repo push -q ../bare main topic/x && find bare -exec touch -d -40days {} +",
+    )
+    .assert_success();
+    let options = "--model syscall --calls open --path bare/refs/heads/topic --errors EIO --persistence permanent";
+    let campaign = env.inject(&format!("{options} -- git -C bare gc"));
+    // A version of git that has mended this stops with an error instead.
+    campaign.assert_some("(severity = 'high' AND difference LIKE 'bare is corrupt%') OR outcome = 'detected'");
+    campaign.assert_all("outcome != 'silent' OR severity = 'high'");
 }
 
 #[test]

@@ -62,7 +62,8 @@ pub struct HarmlessDifferenceRules<'a> {
 impl HarmlessDifferenceRules<'_> {
     /// Whether a run's stdout, which differs from the golden one, has the same data.
     pub fn allow_stdout(&self, actual: &Path) -> Result<bool> {
-        Ok((self.is_stdout_commentary && self.failed_call.is_some()) || self.allow_content(actual, &self.golden.stdout, true)?)
+        Ok((self.is_stdout_commentary && self.failed_call.is_some())
+            || self.allow_content(actual, &self.golden.stdout, true)?)
     }
 
     /// Whether the data is right although the run left `actual` at a path, and the golden run left something else.

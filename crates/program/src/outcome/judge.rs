@@ -153,7 +153,13 @@ impl OutcomeJudge {
         failed_call: Option<FailedCallTraits>,
     ) -> Result<ResultDifferences> {
         let (golden, comparator) = (&self.golden.state, &self.comparator);
-        let rules = HarmlessDifferenceRules { golden, roles: &self.roles, comparator, failed_call, is_stdout_commentary: self.is_stdout_commentary };
+        let rules = HarmlessDifferenceRules {
+            golden,
+            roles: &self.roles,
+            comparator,
+            failed_call,
+            is_stdout_commentary: self.is_stdout_commentary,
+        };
         let mut differences = ResultDifferences::default();
         if let Some(how) = outputs::content_difference(&actual.state.stdout, &golden.stdout, comparator)? {
             differences.add(rules.allow_stdout(&actual.state.stdout)?, format!("stdout {how}"));
@@ -324,7 +330,11 @@ impl OutcomeJudge {
 
     /// Looks for a report of a memory error wherever the run's stderr may lead: to stderr itself, to stdout, to a file,
     /// or nowhere.
-    fn find_memory_error_report(&self, run: EndedFaultedRun, outputs: &ProgramOutputPaths) -> Result<Option<MemoryErrorReport>> {
+    fn find_memory_error_report(
+        &self,
+        run: EndedFaultedRun,
+        outputs: &ProgramOutputPaths,
+    ) -> Result<Option<MemoryErrorReport>> {
         let abort_message = run.memory_faults.abort_message.as_ref();
         let new_abort_message = abort_message.filter(|_| self.golden_memory_faults.abort_message.is_none());
         let mut report = MemoryErrorReport::find(&self.new_stderr(run.files)?)
