@@ -10,8 +10,8 @@ use tracer::SerializableOsString;
 /// The start of the assignment of LeakSanitizer's options, which AddressSanitizer reads after its own.
 const LEAK_OPTIONS: &str = "LSAN_OPTIONS=";
 /// LeakSanitizer stops the program's threads with ptrace, and a thread can have only one tracer. Reports go to stderr,
-/// where the judge looks for them.
-const ADDED_OPTIONS: &str = "detect_leaks=0:log_path=stderr";
+/// where the judge looks for them. Naming the functions in a report would take a faulted run past its budget.
+const ADDED_OPTIONS: &str = "detect_leaks=0:log_path=stderr:symbolize=0";
 
 /// What a campaign's notes say if LeakSanitizer was switched off.
 pub const LEAK_CHECK_NOTE: &str =
