@@ -1,4 +1,4 @@
-//! Consistency checks on recorded histories: linearizability of registers, and lost writes in a set.
+//! Consistency checks on recorded histories: linearizability of registers, and the contents of a set.
 //!
 //! The checks are pure functions of a history and do no I/O. See docs/histories.md for the algorithms.
 
@@ -21,4 +21,4 @@ pub use counterexample::LinearizabilityCounterexample;
 pub use history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
 pub use limits::ExceededCheckerLimit;
 pub use linearizability::{LinearizabilityTimeLimit, MultiRegisterCheckResult, check_registers, find_violation};
-pub use set::{SetInsertOperation, find_lost_writes};
+pub use set::{SetCheckResult, SetInsertOperation, SetInsertOutcome, check_set};

@@ -6,7 +6,8 @@
 //! the kernel removes it however the run ends.
 //!
 //! The modules form layers, each of which uses only earlier ones: `file`; `run`, the state that all tasks share;
-//! `nodes`; `sensors`, `guard` and `wire`; `controller`; `injection`; `control` and `agent`; `runner`; `supervisor`.
+//! `nodes`; `sensors`, `guard` and `wire`; `controller`; `injection`; `control`, `agent` and `workload_phases`;
+//! `runner`; `supervisor`.
 
 #![forbid(unsafe_code)]
 
@@ -27,6 +28,7 @@ mod supervisor;
 mod trigger_placement;
 mod wire;
 mod workload_impact;
+mod workload_phases;
 
 pub use control::ControlApiListener;
 pub use doctor::diagnose;

@@ -11,7 +11,7 @@ use crate::run::{
     ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase, unless_interrupted,
 };
 use crate::wire::RemoteAgentRequest;
-use crate::{guard, sensors, workload_impact};
+use crate::{guard, sensors, workload_impact, workload_phases};
 use anyhow::{Context, Error, Result, anyhow};
 use futures_util::future::try_join_all;
 use linux::netlink::NetlinkSocket;
@@ -29,7 +29,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::{Instant, interval, sleep_until};
-use workload::{WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest};
+use workload::{FinalPhaseRequest, WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -52,7 +52,7 @@ pub enum ServiceRunProgress {
     Starting { ready: usize, nodes: usize },
     /// The measured time is running. `up` nodes are running, and `ok` of all `operations` have succeeded.
     Measuring { elapsed: Duration, duration: Duration, up: usize, operations: u64, ok: u64 },
-    /// The measured time is over, and the final data is being read.
+    /// The measured time is over, and the service is settling or being checked.
     Finishing,
     /// A line about something that has happened, such as a fault.
     Announcement(String),
@@ -294,6 +294,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     start_all_nodes(nodes, pool).await?;
     external::wait_for_managed_nodes(run, nodes).await?;
     external::note_shared_networks(run);
+    workload_phases::run_before_workload(nodes, pool).await?;
     let workload = workload_network.map(|namespace| start_workload(nodes, namespace)).transpose()?;
     let tell_workload = async |command| match &workload {
         Some(workload) => workload.execute(command).await,
@@ -302,6 +303,9 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     tell_workload(WorkloadStepRequest::Prepare).await?;
     nodes.run_before_run_commands().await?;
     tell_agents(|| RemoteAgentRequest::RunBeforeRunCommands).await?;
+    if workload_phases::may_have_initial_data(&run.variant) {
+        tell_workload(WorkloadStepRequest::ReadInitialData).await?;
+    }
     sensors::start(nodes).await?;
     tell_agents(|| RemoteAgentRequest::StartSensors).await?;
 
@@ -327,8 +331,9 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
 
     restart_check::wait_for_restarts(run, nodes).await;
     tell_agents(|| RemoteAgentRequest::Finish).await?;
-    let running = nodes.iter().map(|node| node.current_state().is_running).collect();
-    tell_workload(WorkloadStepRequest::ReadFinalState { running }).await?;
+    let request = FinalPhaseRequest { origin: start, duration, nodes: workload_phases::node_end_states(scheduler).await? };
+    tell_workload(WorkloadStepRequest::RunFinalPhase(request)).await?;
+    workload_phases::run_verify(nodes, pool).await?;
     workload_impact::check(run).await?;
     nodes.record_notes();
     network.note_overflow(&run.recorder);

@@ -7,12 +7,15 @@ use nix::unistd::{self, dup2_stderr, dup2_stdin, dup2_stdout};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::LazyLock;
 
 /// The most bytes that are read of a child's stdout, and of its stderr.
 const MAX_OUTPUT_BYTES: u64 = 4 << 20;
+/// How many bytes of each of those streams count as its end.
+const MAX_TAIL_BYTES: u64 = 2000;
 /// The exit status of a child that failed in faultload's own code. The last line of its stderr is the reason.
 pub const INTERNAL_ERROR_STATUS: i32 = 125;
 /// The stand-in for the exit status of an external node whose manager does not report one.
@@ -48,6 +51,12 @@ impl CapturedOutput {
         [self.stdout.as_fd(), self.stderr.as_fd()]
     }
 
+    /// Returns the end of the child's stdout, followed by the end of its stderr.
+    pub fn into_tails(self) -> Result<String> {
+        let tails = [read_tail(&self.stdout), read_tail(&self.stderr)].into_iter().collect::<io::Result<Vec<_>>>();
+        Ok(tails.context("cannot read its output")?.join("\n").trim().into())
+    }
+
     /// Returns the stdout of a child that succeeded. For one that failed, the error has its status and last line.
     pub fn into_result(self, status: ExitStatus) -> Result<String> {
         let (stdout, stderr) = (read_from_start(&self.stdout)?, read_from_start(&self.stderr)?);
@@ -68,6 +77,13 @@ fn read_from_start(output: &File) -> Result<String> {
         .and_then(|file| file.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes))
         .context("cannot read its output")?;
     Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
+}
+
+fn read_tail(output: &File) -> io::Result<String> {
+    let length = output.metadata()?.len();
+    let mut bytes = vec![0; length.min(MAX_TAIL_BYTES) as usize];
+    output.read_exact_at(&mut bytes, length.saturating_sub(MAX_TAIL_BYTES))?;
+    Ok(String::from_utf8_lossy(&bytes).trim().into())
 }
 
 /// Returns `/dev/null`, which is opened once and kept, because a fault may remove the device.

@@ -5,7 +5,7 @@ use crate::disk::DiskFaultCommand;
 use crate::limits::LimitedResource;
 use crate::protocol::{
     ExternalNodeStart, NodeAgentConfig, NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest,
-    NodeAgentRequestWithId, NodeAgentResponse, NodeResourceUsage,
+    NodeAgentRequestWithId, NodeAgentResponse, NodeResourceUsage, ShellCommandResult,
 };
 use anyhow::{Result, anyhow, bail};
 use ipnet::IpNet;
@@ -142,6 +142,15 @@ impl NodeAgentClient {
     /// Removes a device file from the host or puts it back. Returns the evidence of a removal.
     pub async fn set_device_present(&self, path: String, is_present: bool) -> Result<String> {
         expect_text(self.request(NodeAgentRequest::SetDevice { path, is_present }).await?)
+    }
+
+    /// Runs a shell command on the host, and returns how it ended. Dropping the future kills the command.
+    pub async fn run_check(&self, command: &str) -> Result<ShellCommandResult> {
+        let (job_id, reply) = self.send(NodeAgentRequest::RunCheck(command.into()));
+        let mut job = NodeJobHandle { client: self.clone(), job_id, reply };
+        let response = wait_for_response(&mut job.reply).await?;
+        let NodeAgentResponse::Checked(result) = response else { bail!(UNEXPECTED_RESPONSE) };
+        Ok(result)
     }
 
     /// Starts a job on the host.

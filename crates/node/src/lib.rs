@@ -29,7 +29,7 @@ mod tracing;
 
 pub use account::node_directory;
 pub use attach::ExternalNodesGuard;
-pub use child::describe_status;
+pub use child::{INTERNAL_ERROR_STATUS, describe_status};
 pub use client::{NodeAgentClient, NodeAgentConnection, NodeJobHandle};
 pub use clock::ClockChange;
 pub use file_faults::{FileDamageSpec, FileFaultKind};

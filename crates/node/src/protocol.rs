@@ -65,6 +65,7 @@ pub(crate) enum NodeAgentRequest {
     Disk(DiskFaultCommand),
     SetDevice { path: String, is_present: bool },
     Run(NodeAgentJob),
+    RunCheck(String),
     AttachTracer { job_id: u64 },
     SignalJob { job_id: u64, signal: i32 },
 }
@@ -112,6 +113,15 @@ impl NodeAgentJob {
     }
 }
 
+/// How a shell command ended, whether or not it succeeded.
+#[derive(Serialize, Deserialize)]
+pub struct ShellCommandResult {
+    /// The exit status, as a shell would give it.
+    pub status: i32,
+    /// The end of the command's stdout, followed by the end of its stderr.
+    pub output: String,
+}
+
 /// A node agent's answer to a request that succeeded.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum NodeAgentResponse {
@@ -122,6 +132,7 @@ pub(crate) enum NodeAgentResponse {
         processes: usize,
     },
     Usage(NodeResourceUsage),
+    Checked(ShellCommandResult),
     Attached(ExternalNodeStart),
 }
 

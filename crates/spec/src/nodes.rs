@@ -34,9 +34,17 @@ pub struct NodeGroupConfig {
     /// Commands that are run before a node first starts.
     #[serde(default)]
     pub setup: StringList,
+    /// Commands that run on each node in turn once all are ready, before the workload connects. They can create a schema.
+    #[serde(default)]
+    pub before_workload: StringList,
     /// Commands, such as a backup, that run after the workload has stored its data and before the measured time.
     #[serde(default)]
     pub before_run: StringList,
+    /// Commands that run on each running node at the end of the run. One that fails is a safety violation.
+    #[serde(default)]
+    pub verify: StringList,
+    /// How long each `verify` command may take before the run is inconclusive. The default is 1m.
+    pub verify_timeout: Option<ConfigDuration>,
     /// The groups or nodes that must be ready before this group starts.
     #[serde(default)]
     pub after: StringList,

@@ -77,6 +77,15 @@ impl ExperimentKeyValidator<'_> {
         require(time.is_none_or(|time| time.0 >= MIN_INTERVAL), key, format!("this must be at least {MIN_INTERVAL:?}"))
     }
 
+    /// Checks the keys `verify` and `verify_timeout` of a table. An empty command would be a check that cannot fail.
+    pub fn validate_verify(&self, table: &str, commands: &[String], limit: Option<ConfigDuration>) -> ValidationResult {
+        let has_empty = commands.iter().any(|command| command.trim().is_empty());
+        require(!has_empty, &format!("{table}/verify"), "the command is empty")?;
+        let key = format!("{table}/verify_timeout");
+        require(limit.is_none() || !commands.is_empty(), &key, "verify_timeout needs a verify command in this table")?;
+        self.validate_interval(&key, limit)
+    }
+
     pub fn validate_regex(&self, key: &str, pattern: Option<&String>) -> ValidationResult {
         let Some(Err(error)) = pattern.map(|pattern| Regex::new(pattern)) else { return Ok(()) };
         require(false, key, format!("this is no regular expression: {}", input::regex_error_reason(&error)))

@@ -5,10 +5,15 @@ use serde::{Deserialize, Serialize};
 use spec::values::{ConfigDuration, StringList};
 use spec::{ExperimentKeyValidator, ValidationResult, require};
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 /// The highest rate of a workload, in operations a second.
 pub const MAX_RATE: f64 = 1e7;
 const MAX_CONNECTIONS: usize = 20_000;
+/// The least default of `settle`. Redis Sentinel takes 12 s to demote an old master on an idle machine.
+const MIN_DEFAULT_SETTLE: Duration = Duration::from_secs(30);
+/// The greatest default of `settle`, which is the longest that Linux waits before it sends a TCP segment again.
+const MAX_DEFAULT_SETTLE: Duration = Duration::from_secs(120);
 
 /// The keys of `[workload]` that do not depend on its kind: where the load goes, and how heavy it is.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -27,9 +32,29 @@ pub struct CommonWorkloadKeys {
     pub site: Option<String>,
     /// A floating address in 10.77.0.0/16 to connect to, in place of the targets' own addresses.
     pub address: Option<Ipv4Addr>,
+    /// How long the targets get, once the faults are lifted, to answer, to agree and to hold every acknowledged write.
+    /// The default is the experiment's duration, but from 30s to 2m.
+    pub settle: Option<ConfigDuration>,
+    /// Whether each target must end with all the data. If false, a write may be on any one of them. If true, a write
+    /// that only a dead node may have is lost. By default the targets must agree.
+    pub replicated: Option<bool>,
+    /// Commands that run once on the workload's host before the workload connects, for example to create a schema.
+    #[serde(default)]
+    pub before_workload: StringList,
+    /// Commands that run once on the workload's host at the end of the run. One that fails is a safety violation.
+    #[serde(default)]
+    pub verify: StringList,
+    /// How long each `verify` command may take before the run is inconclusive. The default is 1m.
+    pub verify_timeout: Option<ConfigDuration>,
 }
 
 impl CommonWorkloadKeys {
+    /// How long the service may take to settle after a run of this length. TCP backs off for about as long as an outage
+    /// has lasted, so the default grows with the run.
+    pub(crate) fn settle(&self, duration: Duration) -> Duration {
+        self.settle.map_or(duration.clamp(MIN_DEFAULT_SETTLE, MAX_DEFAULT_SETTLE), |time| time.0)
+    }
+
     pub fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         let layout = validator.layout;
         validator.validate_host_names("workload/target", &self.target, false)?;
@@ -43,6 +68,7 @@ impl CommonWorkloadKeys {
             "workload/rate",
             "the rate is above 0 and at most 10 million a second",
         )?;
+        validator.validate_verify("workload", &self.verify, self.verify_timeout)?;
         require(self.timeout.is_none_or(|time| !time.0.is_zero()), "workload/timeout", "no answer comes in no time")?;
         require(
             self.connections.is_none_or(|count| (1..=MAX_CONNECTIONS).contains(&count)),

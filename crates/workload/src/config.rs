@@ -37,6 +37,11 @@ impl WorkloadConfig {
         self.kind.validate(validator)
     }
 
+    /// The keys that every kind of workload has.
+    pub fn common_keys(&self) -> &CommonWorkloadKeys {
+        &self.common
+    }
+
     /// The names of the nodes or groups that receive the operations.
     pub fn target(&self) -> &[String] {
         &self.common.target

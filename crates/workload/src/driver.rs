@@ -144,10 +144,17 @@ pub trait WorkloadProtocolDriver: 'static {
     type Connection;
     /// The most connections to each node, unless the file sets `connections`.
     const DEFAULT_CONNECTIONS: usize = 512;
-    /// The time limit of each attempt to prepare a node before the run, or to read its data after the run.
+    /// The time limit of each attempt to prepare a node before the run, or to check its invariants after the run.
     const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
     /// Whether nodes that are down get no operations. That suits a peer-to-peer system, whose users are on the nodes.
     const SKIPS_DOWN_NODES: bool = false;
+    /// Whether the data has invariants, which [`violations`](Self::violations) checks.
+    const HAS_INVARIANTS: bool = false;
+
+    /// How many different requests the workload makes in turn. A node must answer each of them at the end of the run.
+    fn distinct_requests(&self) -> u64 {
+        1
+    }
 
     /// How many operations are due at the same moment.
     fn burst_size(&self) -> usize {
@@ -177,9 +184,9 @@ pub trait WorkloadProtocolDriver: 'static {
         bail!("this workload keeps no set")
     }
 
-    /// Lists the invariants of the data, each with the number of rows that break it, or `None` if it has none.
-    async fn violations(&self, _connection: &mut Self::Connection) -> Result<Option<Vec<(String, u64)>>> {
-        Ok(None)
+    /// Lists the invariants of the data, each with the number of rows that break it.
+    async fn violations(&self, _connection: &mut Self::Connection) -> Result<Vec<(String, u64)>> {
+        bail!("this workload's data has no invariants")
     }
 
     /// Prepares one target before the measured time, and may return a note for the results. It is retried until it
@@ -199,7 +206,12 @@ pub trait WorkloadProtocolDriver: 'static {
     /// Tells the driver that an operation on `node` did not succeed.
     fn on_failure(&self, _node: usize) {}
 
-    /// The running targets whose data counts at the end, such as the primary. Fails while they have not settled that.
+    /// Whether the node only tells clients where to go, and so has none of the workload's data.
+    fn is_coordinator(&self, _node: usize) -> bool {
+        false
+    }
+
+    /// The running targets that clients are sent to, such as the primary. Fails while the nodes have not settled that.
     async fn authoritative_nodes(&self, running: &[usize]) -> Result<Vec<usize>> {
         Ok(running.into())
     }

@@ -19,7 +19,8 @@ mod kind;
 mod kinds;
 mod thread;
 
+pub use common_keys::CommonWorkloadKeys;
 pub use config::WorkloadConfig;
 pub use control::{RateFaultAdjustment, WorkloadControl};
-pub use generator::WorkloadStepRequest;
+pub use generator::{FinalPhaseRequest, NodeDownCause, NodeEndState, WorkloadStepRequest};
 pub use thread::{WorkloadHandle, WorkloadStartContext};

@@ -6,7 +6,7 @@ mod outbox;
 
 use crate::file::ExperimentVariant;
 use crate::injection::{ActiveHostFault, FaultScheduler};
-use crate::nodes::{NodeExitBeforeAnyFault, NodeLifecycleState, RunNodeHandles, restart_check};
+use crate::nodes::{HostUserCommands, NodeExitBeforeAnyFault, NodeLifecycleState, RunNodeHandles, restart_check};
 use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::sensors;
 use crate::wire::{
@@ -205,6 +205,12 @@ impl RemoteAgentRunner {
                 let outcome = injector.start_node(host, may_fail).await;
                 self.report_state_again(host);
                 outcome?.into()
+            }
+            RemoteAgentRequest::RunBeforeWorkload(host) => {
+                HostUserCommands::of(&self.run().variant, host).run_before_workload(&self.nodes()[host]).await?.into()
+            }
+            RemoteAgentRequest::RunVerify(host) => {
+                json!(HostUserCommands::of(&self.run().variant, host).run_verify(&self.nodes()[host]).await)
             }
             RemoteAgentRequest::RunBeforeRunCommands => self.nodes().run_before_run_commands().await?.into(),
             RemoteAgentRequest::StartSensors => sensors::start(self.nodes()).await?.into(),

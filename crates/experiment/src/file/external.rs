@@ -9,7 +9,7 @@ use std::path::Path;
 /// The keys that make a group external, by naming what its nodes are.
 const SELECTOR_KEYS: [&str; 4] = ["container", "unit", "pid", "pid_file"];
 /// The keys that every external group may have.
-const COMMON_KEYS: [&str; 4] = ["ready", "before_run", "site", "user"];
+const COMMON_KEYS: [&str; 7] = ["ready", "before_workload", "before_run", "verify", "verify_timeout", "site", "user"];
 
 /// Makes a group of each Compose service, and checks the keys and counts the nodes of every external group.
 pub fn add_external_groups(

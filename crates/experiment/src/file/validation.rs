@@ -189,6 +189,7 @@ fn validate_group(
         require(keys.has_key(&table, "command"), &table, message)?;
         require(!group.command.trim().is_empty(), &path("command"), "the command is empty")?;
     }
+    keys.validate_verify(&table, &group.verify, group.verify_timeout)?;
     keys.validate_host_names(&path("after"), &group.after, false)?;
     require(!waits_for_itself(experiment, layout, name), &path("after"), format!("{name} would wait for itself"))?;
     for awaited in group.after.iter() {

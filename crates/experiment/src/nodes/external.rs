@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 /// The longest that Docker or systemd waits before it starts a failed node again, with some margin.
-const MAX_MANAGER_BACKOFF: Duration = Duration::from_secs(70);
+pub(super) const MAX_MANAGER_BACKOFF: Duration = Duration::from_secs(70);
 /// The longest that the end of a run waits for the agent of an external node to withdraw its routes.
 const MAX_LEAVE_TIME: Duration = Duration::from_secs(10);
 

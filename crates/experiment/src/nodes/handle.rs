@@ -25,6 +25,8 @@ pub struct NodeLifecycleState {
     pub pause_count: u32,
     /// When the node last left the service, in seconds of measured time.
     pub left_at_s: f64,
+    /// When the node last ended, in seconds of measured time.
+    pub ended_at_s: f64,
     /// The status with which the node last ended, as a shell would give it.
     pub exit_status: i32,
     pub was_ended_by_fault: bool,

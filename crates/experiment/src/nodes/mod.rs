@@ -7,6 +7,8 @@ mod readiness;
 pub mod restart_check;
 pub mod samples;
 mod set;
+mod user_commands;
 
 pub use handle::{NodeHandle, NodeLifecycleState};
 pub use set::{NodeExitBeforeAnyFault, RunNodeHandles};
+pub use user_commands::HostUserCommands;

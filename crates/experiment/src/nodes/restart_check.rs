@@ -1,5 +1,6 @@
 //! Checks that nodes which are started again, by a fault or by their restart policy, really come back.
 
+use super::external::MAX_MANAGER_BACKOFF;
 use super::handle::{NodeHandle, NodeLifecycleState};
 use super::readiness::ready_timeout;
 use crate::run::ExperimentRunContext;
@@ -7,7 +8,7 @@ use futures_util::future::join_all;
 use node::describe_status;
 use results::service::{NoteEffect, ServiceEventRecord};
 use std::time::Duration;
-use tokio::time::{sleep_until, timeout_at};
+use tokio::time::{sleep_until, timeout, timeout_at};
 
 /// How long a node without `ready` has to stay up for its start to count as successful.
 const MIN_UPTIME: Duration = Duration::from_secs(1);
@@ -34,6 +35,7 @@ pub(super) fn count_failed_start(
 /// fault has misconfigured it.
 pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle]) {
     let check = async |node: &NodeHandle| {
+        wait_for_pending_restart(run, node).await;
         if let Some(failure) = restart_failure(run, node).await {
             let text = format!("A node could not start again: {}", node.message_with_log(&failure));
             let effect = if node.current_state().may_fail_to_start { NoteEffect::None } else { NoteEffect::Fails };
@@ -41,6 +43,22 @@ pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle])
         }
     };
     join_all(hosts[..run.variant.node_count()].iter().map(&check)).await;
+}
+
+/// Waits until a node of this machine that is down has been started again, if its restart policy or its manager is
+/// about to do that.
+async fn wait_for_pending_restart(run: &ExperimentRunContext, node: &NodeHandle) {
+    let has_final_phase = run.variant.experiment.workload.is_some() || !run.variant.group_of(node.index).verify.is_empty();
+    if !has_final_phase || !run.layout().is_local(node.index) {
+        return;
+    }
+    let generation = node.current_state().generation;
+    let started = node.wait_for_state(|state| {
+        state.is_running || state.generation != generation || !state.will_restart || !state.is_member
+    });
+    let delay = run.variant.group_of(node.index).restart_delay.map_or(Duration::ZERO, |time| time.0);
+    // The final phase reports a node that is still down after this.
+    let _ = timeout(delay + MAX_MANAGER_BACKOFF, started).await;
 }
 
 /// Waits until a node's restart has succeeded or failed, and says how it has failed.

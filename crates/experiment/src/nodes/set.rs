@@ -110,6 +110,7 @@ impl RunNodeHandles {
             is_running: false,
             is_ready: false,
             pause_count: 0,
+            ended_at_s: run.clock.measured_s(),
             exit_status: status,
             was_ended_by_fault,
             termination: None,

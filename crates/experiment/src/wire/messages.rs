@@ -57,6 +57,8 @@ pub enum RemoteAgentRequest {
         host: usize,
         may_fail: bool,
     },
+    /// Runs the `before_workload` commands of this node.
+    RunBeforeWorkload(usize),
     RunBeforeRunCommands,
     StartSensors,
     /// Makes the measured time begin when the agent's uptime has this value.
@@ -74,6 +76,8 @@ pub enum RemoteAgentRequest {
     SetLinkRule(HostFaultFiringId, Option<LinkFaultRule>),
     /// Replies when the agent's own faults are over, and its nodes are back.
     Finish,
+    /// Runs the `verify` commands of this node, and replies with how each has ended.
+    RunVerify(usize),
     /// Sends a page of the samples and logs that were kept on the agent's machine, and replies whether there are more.
     FetchSpooled,
     /// Replies with the frames that the agent's tunnel has sent to each machine.

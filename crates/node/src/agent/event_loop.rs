@@ -10,6 +10,7 @@ use crate::limits::LimitedResource;
 use crate::processes::{self, NodeProcessScope};
 use crate::protocol::{
     NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
+    ShellCommandResult,
 };
 use crate::{data_location, tracing};
 use anyhow::{Context, Result, bail, ensure};
@@ -57,6 +58,8 @@ struct RunningNodeJob {
     subreaper: Option<Pid>,
     /// For a job that fails system calls, the socket on which it is told which processes to trace.
     tracer_socket: Option<UnixStream>,
+    /// Whether the reply is to hold the job's exit status, where a job that fails is otherwise an error.
+    is_check: bool,
 }
 
 /// Which of the agent's inputs can be read without blocking.
@@ -221,11 +224,17 @@ impl<'a> NodeAgent<'a> {
                 let rest = self.log.take_unfinished_line();
                 self.send_log(rest)?;
                 self.send_event(NodeAgentEvent::Exited(shell_status(status)))?;
-            } else if let Some(RunningNodeJob { id, output, subreaper, .. }) = self.jobs.remove(&pid) {
+            } else if let Some(RunningNodeJob { id, output, subreaper, is_check, .. }) = self.jobs.remove(&pid) {
                 if let Some(subreaper) = subreaper {
                     self.adopt_leftover_processes(subreaper)?;
                 }
-                reply(self.channel, id, output.into_result(status).map(NodeAgentResponse::Text))?;
+                let response = if is_check {
+                    let status = shell_status(status);
+                    output.into_tails().map(|output| NodeAgentResponse::Checked(ShellCommandResult { status, output }))
+                } else {
+                    output.into_result(status).map(NodeAgentResponse::Text)
+                };
+                reply(self.channel, id, response)?;
             } else if let Some(disk) = self.disk.as_mut().filter(|disk| disk.server_pid() == pid) {
                 // The node would be blamed for the I/O errors that follow.
                 return Err(disk.server_failure(status));
@@ -300,7 +309,11 @@ impl<'a> NodeAgent<'a> {
                 Usage(processes::usage(self.members.as_ref(), network_owner)?)
             }
             NodeAgentRequest::Run(job) => {
-                self.start_job(id, &job)?;
+                self.start_job(id, &job, false)?;
+                return Ok(None);
+            }
+            NodeAgentRequest::RunCheck(command) => {
+                self.start_job(id, &NodeAgentJob::Shell(command), true)?;
                 return Ok(None);
             }
             NodeAgentRequest::AttachTracer { job_id } => {
@@ -380,7 +393,7 @@ impl<'a> NodeAgent<'a> {
         Ok(evidence)
     }
 
-    fn start_job(&mut self, id: u64, job: &NodeAgentJob) -> Result<()> {
+    fn start_job(&mut self, id: u64, job: &NodeAgentJob, is_check: bool) -> Result<()> {
         let traces_node = matches!(job, NodeAgentJob::FailSyscalls { .. });
         let (tracer_socket, job_socket) = traces_node.then(UnixStream::pair).transpose()?.unzip();
         let agent = Pid::this();
@@ -405,7 +418,7 @@ impl<'a> NodeAgent<'a> {
             external.track_job(job, pid);
         }
         self.command_subreapers.extend(subreaper);
-        self.jobs.insert(pid, RunningNodeJob { id, output, subreaper, tracer_socket });
+        self.jobs.insert(pid, RunningNodeJob { id, output, subreaper, tracer_socket, is_check });
         Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The types of the data that runs store in a results file.
 
 pub mod campaign;
+pub mod final_state;
 pub mod safety;
 pub mod service;

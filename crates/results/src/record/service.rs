@@ -1,5 +1,6 @@
 //! The data that a service experiment records while it runs.
 
+use super::final_state::{FinalStateRecord, VerifyCommandRecord};
 use super::safety::SafetyViolation;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -77,6 +78,19 @@ pub enum OperationAction {
     Read { key: i64, value: Option<i64> },
 }
 
+impl OperationAction {
+    /// The operation's values in the columns `action`, `key` and `value`.
+    pub(crate) fn columns(self) -> (&'static str, Option<i64>, Option<i64>) {
+        match self {
+            Self::Request(number) => ("request", Some(number as i64), None),
+            Self::Custom { name, number, mark } => (name, Some(number as i64), mark),
+            Self::Add(value) => ("add", None, Some(value)),
+            Self::Write { key, value } => ("write", Some(key), Some(value)),
+            Self::Read { key, value } => ("read", Some(key), value),
+        }
+    }
+}
+
 /// The consistency check that is run on a workload's history after the experiment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -100,6 +114,20 @@ pub struct WorkloadOperationRow {
     pub node: Option<Arc<str>>,
     pub outcome: OperationOutcome,
     pub mode: Option<OperationFailureMode>,
+    pub action: OperationAction,
+    /// The error message, or what was wrong with the answer.
+    pub detail: Option<String>,
+}
+
+/// An operation that was sent after the measured time: a row of the `final_operations` view. It is part of the history
+/// that is checked, and of no other measure.
+#[derive(Clone, Debug)]
+pub struct FinalOperationRecord {
+    pub sent_s: f64,
+    /// When the answer came or the wait for it ended.
+    pub ended_s: f64,
+    pub node: String,
+    pub outcome: OperationOutcome,
     pub action: OperationAction,
     /// The error message, or what was wrong with the answer.
     pub detail: Option<String>,
@@ -234,8 +262,11 @@ pub enum ServiceEventRecord {
         unsent: u64,
         kept_up: bool,
     },
-    /// The members that the final read found in the set.
-    FinalSetMembers(Vec<i64>),
+    /// The key and the value of each register that was not empty before the run.
+    InitialRegisters(Vec<(i64, i64)>),
+    FinalOperation(FinalOperationRecord),
+    FinalState(FinalStateRecord),
+    Verification(VerifyCommandRecord),
     /// The name of each invariant of the data, with the number of rows that break it.
     Violations(Vec<(String, u64)>),
     RemoteHost(RemoteHostRecord),

@@ -16,7 +16,8 @@ CREATE TABLE service (
     variant TEXT PRIMARY KEY, name TEXT NOT NULL, seed TEXT NOT NULL, experiment TEXT NOT NULL, vars TEXT NOT NULL,
     duration_s REAL NOT NULL, checks TEXT, tool_version TEXT NOT NULL,
     origin_s REAL, seconds REAL NOT NULL DEFAULT 0, finished INTEGER NOT NULL DEFAULT 0, unsent INTEGER NOT NULL DEFAULT 0,
-    kept_up INTEGER, was_read INTEGER NOT NULL DEFAULT 0,
+    kept_up INTEGER, was_read INTEGER NOT NULL DEFAULT 0, unexpected_values INTEGER, duplicated_values INTEGER,
+    failed_writes_present INTEGER, diverged_replicas INTEGER, unresponsive_nodes INTEGER, verified INTEGER,
     p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER
 );
 CREATE TABLE measure (variant TEXT, name TEXT, value NUMERIC, PRIMARY KEY (variant, name));
@@ -26,7 +27,6 @@ CREATE TABLE operation (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL, start_s REAL NOT NULL, sent_s REAL, latency_ms REAL NOT NULL, node TEXT,
     outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT
 );
-CREATE TABLE survivor (variant TEXT, value INTEGER, PRIMARY KEY (variant, value)) WITHOUT ROWID;
 CREATE TABLE violation (operation INTEGER PRIMARY KEY);
 CREATE TABLE sample (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NULL, sensor TEXT NOT NULL, value NUMERIC);
 CREATE TABLE latest (variant TEXT, node TEXT, sensor TEXT, value NUMERIC, PRIMARY KEY (variant, node, sensor)) WITHOUT ROWID;
@@ -61,9 +61,6 @@ CREATE VIEW safety_violations AS
 SELECT measure, node, count, sample, first_s, last_s, detail, variant FROM safety_violation ORDER BY rowid;
 CREATE VIEW operations AS
 SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
-CREATE VIEW counterexample AS
-SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant
-FROM violation JOIN operation ON id = violation.operation;
 CREATE VIEW samples AS
 SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM sample JOIN service USING (variant);
 CREATE VIEW logs AS
@@ -80,6 +77,37 @@ CREATE VIEW phases AS
 SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operations, 0) AS availability,
     ok / nullif(end_s - start_s, 0) AS throughput, p50_ms, p99_ms, wrong, late, lost, error, no_answer, variant
 FROM phase;
+";
+
+/// The tables and views of the final phase and of the checks. A row of `violation` is the id of an operation, which is
+/// negative for one of the final phase. The `value` of a final read has no type, so that text stays as it was read.
+const FINAL_PHASE_TABLES: &str = "
+CREATE TABLE initial_register (variant TEXT NOT NULL, key INTEGER NOT NULL, value INTEGER NOT NULL);
+CREATE TABLE final_operation (
+    id INTEGER PRIMARY KEY, sent_s REAL NOT NULL, ended_s REAL NOT NULL, node TEXT NOT NULL, outcome TEXT NOT NULL,
+    action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, variant TEXT NOT NULL
+);
+CREATE TABLE final_state (variant TEXT PRIMARY KEY, replicated INTEGER, settle_s REAL NOT NULL, write_error TEXT, role_error TEXT);
+CREATE TABLE final_node (
+    id INTEGER PRIMARY KEY, node TEXT NOT NULL, status TEXT NOT NULL, is_target INTEGER NOT NULL,
+    may_hold_data INTEGER NOT NULL, down_s REAL, read_s REAL, detail TEXT, variant TEXT NOT NULL
+);
+CREATE TABLE final_read (node_id INTEGER NOT NULL, key INTEGER, value);
+CREATE INDEX final_read_by_node ON final_read (node_id);
+CREATE TABLE verification (node TEXT NOT NULL, outcome TEXT NOT NULL, ending TEXT NOT NULL, output TEXT NOT NULL, variant TEXT NOT NULL);
+
+CREATE VIEW final_operations AS SELECT * FROM final_operation ORDER BY id DESC;
+CREATE VIEW final_nodes AS
+SELECT node, status, is_target, iif(read_s NOTNULL, (SELECT count(value) FROM final_read WHERE node_id = id), NULL) AS count,
+    read_s, down_s, detail, variant
+FROM final_node;
+CREATE VIEW final_reads AS SELECT node, key, value, read_s, variant FROM final_node JOIN final_read ON node_id = id;
+CREATE VIEW verifications AS SELECT * FROM verification;
+CREATE VIEW counterexample AS
+SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant
+FROM violation JOIN operation ON id = violation.operation
+UNION ALL SELECT id, sent_s, iif(outcome = 'ok', ended_s, NULL), node, action, key, value, outcome, variant
+FROM violation JOIN final_operation ON id = violation.operation;
 ";
 
 /// Builds the `summary` view, with a column for each of the user's own measures.
@@ -104,7 +132,8 @@ fn summary_view(measures: &[&str]) -> String {
         SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,
             lost_writes, linearizable, violations, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
             (SELECT iif(count(*) = count(recovery_s), max(recovery_s), NULL) {of_faults}) AS recovery_s,
-            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant
+            (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant,
+            unexpected_values, duplicated_values, failed_writes_present, diverged_replicas, unresponsive_nodes, verified
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
             FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
     )
@@ -126,5 +155,5 @@ fn nodes_view(sensors: &[&str]) -> String {
 pub fn create(connection: &Connection, sensors: &[&str], measures: &[&str]) -> Result<()> {
     sqlite::write_header(connection)?;
     let views = summary_view(measures) + &nodes_view(sensors);
-    connection.execute_batch(&[TABLES, &views, provenance::CREATE_IF_MISSING].concat())
+    connection.execute_batch(&[TABLES, FINAL_PHASE_TABLES, &views, provenance::CREATE_IF_MISSING].concat())
 }

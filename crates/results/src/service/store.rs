@@ -1,9 +1,10 @@
 //! Writes the records of a running service experiment to its results file.
 
+use super::final_store::{store_final_operation, store_final_state, store_initial_registers, store_verification};
 use crate::file::ResultsFile;
 use crate::record::safety::SafetyViolation;
 use crate::record::service::{
-    NoteEffect, OperationAction, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
+    NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
     ServiceRunMetadata, WorkloadOperationRow,
 };
 use crate::schema;
@@ -103,12 +104,10 @@ impl VariantResultsWriter<'_> {
                 "UPDATE service SET unsent = ?, kept_up = ? WHERE variant = ?",
                 params![unsent as i64, kept_up, variant],
             ),
-            ServiceEventRecord::FinalSetMembers(members) => {
-                for member in members {
-                    self.execute("REPLACE INTO survivor VALUES (?, ?)", params![variant, member])?;
-                }
-                self.execute("UPDATE service SET was_read = 1 WHERE variant = ?", [variant])
-            }
+            ServiceEventRecord::InitialRegisters(values) => store_initial_registers(self.connection, variant, &values),
+            ServiceEventRecord::FinalOperation(record) => store_final_operation(self.connection, variant, &record),
+            ServiceEventRecord::FinalState(state) => store_final_state(self.connection, variant, &state),
+            ServiceEventRecord::Verification(record) => store_verification(self.connection, variant, &record),
             ServiceEventRecord::Violations(invariants) => self.store_violations(&invariants),
             ServiceEventRecord::RemoteHost(host) => self.store_host(&host),
             ServiceEventRecord::Finished => {
@@ -123,13 +122,7 @@ impl VariantResultsWriter<'_> {
     }
 
     fn store_operation(&self, operation: &WorkloadOperationRow) -> rusqlite::Result<()> {
-        let (action, key, value) = match operation.action {
-            OperationAction::Request(number) => ("request", Some(number as i64), None),
-            OperationAction::Custom { name, number, mark } => (name, Some(number as i64), mark),
-            OperationAction::Add(value) => ("add", None, Some(value)),
-            OperationAction::Write { key, value } => ("write", Some(key), Some(value)),
-            OperationAction::Read { key, value } => ("read", Some(key), value),
-        };
+        let (action, key, value) = operation.action.columns();
         self.execute(
             "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![

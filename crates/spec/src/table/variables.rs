@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 /// The keys that are left as they are, because a shell expands their variables with the user's own quoting.
-const SHELL_COMMAND_KEYS: [&str; 5] = ["command", "setup", "before_run", "undo", "vars"];
+const SHELL_COMMAND_KEYS: [&str; 7] = ["command", "setup", "before_workload", "before_run", "verify", "undo", "vars"];
 
 /// The most bytes that variables may add. A small file could otherwise name a long variable very many times.
 const MAX_EXPANDED_BYTES: usize = 16 << 20;

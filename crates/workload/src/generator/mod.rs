@@ -1,11 +1,15 @@
 //! The load generator. It sends each operation when it is due, through a driver, and records what became of it.
 
+mod final_phase;
 mod open_loop;
 mod operation;
 mod overload;
 mod pacer;
 mod setup;
+mod single_call;
 mod state;
+
+pub use final_phase::{FinalPhaseRequest, NodeDownCause, NodeEndState};
 
 use crate::driver::{WorkloadDriverContext, WorkloadProtocolDriver};
 use anyhow::Result;
@@ -19,10 +23,12 @@ use tokio::time::Instant;
 pub enum WorkloadStepRequest {
     /// Prepares every target before the measured time, for example by creating tables.
     Prepare,
+    /// Notes the data that the service has before the measured time, which the checks then leave out.
+    ReadInitialData,
     /// Sends operations from `origin` for `duration`. It is done when the last operation has ended.
     Run { origin: Instant, duration: Duration },
-    /// Reads the data that the consistency check needs after the run. `running` says which hosts are up.
-    ReadFinalState { running: Vec<bool> },
+    /// Waits for the service to settle after the faults, and records what each node holds.
+    RunFinalPhase(FinalPhaseRequest),
 }
 
 /// A load generator whose driver's type is hidden, so that one thread can run any kind of workload.
@@ -45,10 +51,8 @@ impl<D: WorkloadProtocolDriver> DynLoadGenerator for LoadGenerator<D> {
             match command {
                 WorkloadStepRequest::Prepare => setup::prepare_targets(&self).await,
                 WorkloadStepRequest::Run { origin, duration } => open_loop::run(self, *origin, *duration).await,
-                WorkloadStepRequest::ReadFinalState { running } => {
-                    setup::read_final_state(&self, running).await;
-                    Ok(())
-                }
+                WorkloadStepRequest::ReadInitialData => setup::read_initial_data(&self).await,
+                WorkloadStepRequest::RunFinalPhase(request) => final_phase::run(&self, request).await,
             }
         })
     }

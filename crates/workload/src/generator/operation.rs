@@ -27,7 +27,7 @@ pub struct DueOperation {
 }
 
 /// How the attempt to perform one operation ended, as the client saw it.
-enum OperationAttemptEnd {
+pub enum OperationAttemptEnd {
     Answered(WorkloadOperationResult),
     /// The connection could not be made, or it broke.
     Broken {
@@ -44,14 +44,14 @@ enum OperationAttemptEnd {
 
 /// Why an operation did not succeed, in the terms of the `operations` view.
 #[derive(Debug, PartialEq)]
-struct OperationFailure {
-    outcome: OperationOutcome,
+pub struct OperationFailure {
+    pub outcome: OperationOutcome,
     mode: OperationFailureMode,
-    detail: String,
+    pub detail: String,
 }
 
 /// Classifies the end of an attempt. Returns `None` for a success.
-fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<OperationFailure> {
+pub fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<OperationFailure> {
     use OperationOutcome::{Failed, Unknown, Wrong};
     // An operation that only reads has changed nothing, whatever its error.
     let is_read_only = matches!(action, OperationAction::Read { .. } | OperationAction::Custom { mark: None, .. });
@@ -103,7 +103,7 @@ impl Drop for CounterGuard<'_> {
 }
 
 /// The operation as it is sent to the service, with `offset` added to its set member, register key or commit mark.
-fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction {
+pub fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction {
     if let OperationAction::Add(number)
     | OperationAction::Write { key: number, .. }
     | OperationAction::Read { key: number, .. }
@@ -149,7 +149,7 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         let mut connection = generator.take_connection(routed).await?;
         sent_s.set(Some(origin.elapsed().as_secs_f64()));
         let result =
-            generator.driver.perform(&mut connection, routed, with_key_offset(action, generator.key_offset)).await?;
+            generator.driver.perform(&mut connection, routed, with_key_offset(action, generator.key_offset.get())).await?;
         generator.return_connection(routed, connection);
         generator.responses.update(|count| count + 1);
         Ok::<_, io::Error>(result)

@@ -1,140 +1,132 @@
-//! The workload's steps outside the measured time: preparing the targets before it, and reading their data after it.
+//! The workload's steps before the measured time: preparing the targets, and noting the data that they already have.
 
+use super::operation::OperationAttemptEnd;
+use super::single_call::{perform_once, with_connection};
 use super::state::LoadGenerator;
-use crate::driver::{FatalWorkloadSetupError, WorkloadOperationFamily, WorkloadProtocolDriver};
-use anyhow::{Context, Result, anyhow, ensure};
+use crate::driver::{
+    FatalWorkloadSetupError, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
+};
+use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
-use results::service::ServiceEventRecord;
-use std::collections::BTreeSet;
+use results::service::{OperationAction, ServiceEventRecord};
+use std::collections::HashSet;
 use std::time::Duration;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 /// How long a service whose nodes are ready may take to give its first good answers.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long a service may take, once the faults are lifted, before its data can be read.
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// How many registers must be found empty before the rest are taken to be empty too.
+const SAMPLED_REGISTERS: i64 = 64;
+/// No run adds more members to its set than this, so a larger number in the set is never in its way.
+const MAX_MEMBERS: i64 = 1_000_000_000;
 
-/// Repeats `attempt` until it succeeds. Returns its last error once `limit` has passed, or at once if that is
-/// permanent.
-async fn retry_until_timeout<T>(limit: Duration, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+/// Repeats `attempt` until it succeeds. Returns its last error once the service has had its time to start, or at once
+/// if that error is permanent.
+async fn retry_during_startup<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt().await {
-            Err(error) if start.elapsed() < limit && !error.is::<FatalWorkloadSetupError>() => {
+            Err(error) if start.elapsed() < STARTUP_TIMEOUT && !error.is::<FatalWorkloadSetupError>() => {
                 sleep(RETRY_INTERVAL).await
             }
-            result => return result,
+            result => return result.context("the workload gets no good answer even without a fault"),
         }
     }
 }
 
-/// Makes one attempt at `work` on a connection to the node, within the driver's time limit. An error names the node.
-async fn with_connection<D: WorkloadProtocolDriver, T>(
+/// The targets that run from the start.
+fn initial_targets<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>) -> Vec<usize> {
+    generator.targets.iter().copied().filter(|&node| generator.context.control.is_member(node)).collect()
+}
+
+/// Makes one attempt at `work` on every target that runs from the start. An error names its node.
+async fn on_each_target<D: WorkloadProtocolDriver, T>(
     generator: &LoadGenerator<D>,
-    node: usize,
-    work: impl AsyncFnOnce(&mut D::Connection) -> Result<T>,
-) -> Result<T> {
-    let attempt = async {
-        let connection = generator.take_connection(node).await;
-        let mut connection =
-            connection.with_context(|| format!("cannot connect to {}", generator.context.address(node)))?;
-        let result = work(&mut connection).await?;
-        generator.return_connection(node, connection);
-        Ok(result)
+    work: impl AsyncFn(&mut D::Connection, usize) -> Result<T>,
+) -> Result<Vec<T>> {
+    let attempt = async |node| {
+        let result = with_connection(generator, node, D::SETUP_TIMEOUT, async |connection| work(connection, node).await);
+        result.await.with_context(|| generator.context.node_name(node).to_owned())
     };
-    let result = timeout(D::SETUP_TIMEOUT, attempt).await;
-    let result = result.unwrap_or_else(|_| Err(anyhow!("no answer within {:?}", D::SETUP_TIMEOUT)));
-    result.with_context(|| generator.context.node_name(node).to_owned())
+    join_all(initial_targets(generator).into_iter().map(&attempt)).await.into_iter().collect()
 }
 
 /// Has the driver prepare every target that runs from the start, and retries until all of them succeed.
 pub async fn prepare_targets<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>) -> Result<()> {
-    let LoadGenerator { driver, context, key_offset, .. } = generator;
-    let members: Vec<_> = generator.targets.iter().copied().filter(|&node| context.control.is_member(node)).collect();
-    let prepare =
-        async |node| with_connection(generator, node, async |connection| driver.prepare(connection, node).await).await;
+    let LoadGenerator { driver, context, .. } = generator;
     let prepare_all = async || {
-        driver.route(members[0]).await?;
-        join_all(members.iter().copied().map(&prepare)).await.into_iter().collect::<Result<Vec<_>>>()
+        driver.route(initial_targets(generator)[0]).await?;
+        on_each_target(generator, async |connection, node| driver.prepare(connection, node).await).await
     };
-    let notes = retry_until_timeout(STARTUP_TIMEOUT, prepare_all).await;
-    let notes = notes.context("the workload gets no good answer even without a fault")?;
     // The targets run the same service, so their notes are alike.
-    if let Some(note) = notes.into_iter().flatten().next() {
+    if let Some(note) = retry_during_startup(prepare_all).await?.into_iter().flatten().next() {
         context.recorder.note(note);
-    }
-    if *key_offset != 0 && context.mix != WorkloadOperationFamily::Requests {
-        context.recorder.note(format!("In the service, {key_offset} is added to the workload's members and keys."));
     }
     Ok(())
 }
 
-/// Reads the union of the sets on the authoritative nodes, so a write has survived if any of those nodes has it.
-async fn read_final_set<D: WorkloadProtocolDriver>(
-    generator: &LoadGenerator<D>,
-    running: &[usize],
-) -> Result<Vec<String>> {
-    ensure!(!running.is_empty(), "no target is running");
-    let driver = &generator.driver;
-    let read =
-        async |node| with_connection(generator, node, async |connection| driver.read_set(connection).await).await;
-    let read_all = async || {
-        let sets = join_all(driver.authoritative_nodes(running).await?.into_iter().map(&read)).await;
-        Ok(sets.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
-    };
-    retry_until_timeout(SETTLE_TIMEOUT, read_all).await
-}
-
-/// The members of the workload's set as they were read back after the run.
-#[derive(Debug, Default, PartialEq)]
-struct FinalSetContents {
-    /// The numbers from this run, without the key offset.
-    members: Vec<i64>,
-    /// The members that are not numbers, which the workload cannot have written.
-    malformed: BTreeSet<String>,
-}
-
-impl FinalSetContents {
-    fn parse(members: Vec<String>, key_offset: i64) -> Self {
-        let mut set = Self::default();
-        for text in members {
-            match text.parse::<i64>() {
-                Ok(member) if member >= key_offset => set.members.push(member - key_offset),
-                // An earlier run on the same external node added it.
-                Ok(_) => {}
-                Err(_) => drop(set.malformed.insert(text)),
+/// Notes the data that the service has before the workload begins, so that it can neither raise an alarm nor hide one.
+pub async fn read_initial_data<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>) -> Result<()> {
+    let LoadGenerator { driver, context, key_offset, .. } = generator;
+    match context.mix {
+        WorkloadOperationFamily::Requests => return Ok(()),
+        WorkloadOperationFamily::SetAdditions => {
+            let read = async || on_each_target(generator, async |connection, _| driver.read_set(connection).await).await;
+            let members: HashSet<_> = retry_during_startup(read).await?.into_iter().flatten().collect();
+            if !members.is_empty() {
+                let count = members.len();
+                context.recorder.note(format!("Members that the set had before the run, which are not checked: {count}."));
             }
+            key_offset.update(|offset| offset_past(&members, offset));
+            generator.initial_members.replace(members);
         }
-        set
+        // With an offset, the keys are new.
+        WorkloadOperationFamily::Registers { .. } if key_offset.get() != 0 => {}
+        WorkloadOperationFamily::Registers { count } => {
+            let values = retry_during_startup(async || read_initial_registers(generator, count.into()).await).await?;
+            context.recorder.record(ServiceEventRecord::InitialRegisters(values));
+        }
     }
+    if key_offset.get() != 0 {
+        let offset = key_offset.get();
+        context.recorder.note(format!("In the service, {offset} is added to the workload's members and keys."));
+    }
+    Ok(())
 }
 
-/// Records the final members of the set, and the violations of the data's invariants. What cannot be read gets a note.
-pub async fn read_final_state<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, running: &[bool]) {
-    let recorder = &generator.context.recorder;
-    if generator.context.mix != WorkloadOperationFamily::SetAdditions {
-        return;
+/// The least offset, from `offset` up, with which the workload adds none of these members again.
+fn offset_past(members: &HashSet<String>, mut offset: i64) -> i64 {
+    let mut numbers: Vec<i64> = members.iter().filter_map(|member| member.parse().ok()).collect();
+    numbers.sort_unstable();
+    for number in numbers {
+        if (offset..offset + MAX_MEMBERS).contains(&number) {
+            offset = number + 1;
+        }
     }
-    let targets: Vec<_> = generator.targets.iter().copied().filter(|&node| running[node]).collect();
-    let FinalSetContents { members, malformed } = match read_final_set(generator, &targets).await {
-        Ok(members) => FinalSetContents::parse(members, generator.key_offset),
-        Err(error) => return recorder.note(format!("Lost writes could not be counted: {error:#}.")),
-    };
-    match with_connection(generator, targets[0], async |connection| generator.driver.violations(connection).await).await
-    {
-        Ok(Some(violations)) => recorder.record(ServiceEventRecord::Violations(violations)),
-        Ok(None) => {}
-        Err(error) => recorder.note(format!("The data could not be checked: {error:#}.")),
+    offset
+}
+
+/// Reads the key and the value of each register that holds a number.
+async fn read_initial_registers<D: WorkloadProtocolDriver>(
+    generator: &LoadGenerator<D>,
+    count: i64,
+) -> Result<Vec<(i64, i64)>> {
+    let node = generator.driver.route(initial_targets(generator)[0]).await?;
+    let mut values = Vec::new();
+    for key in 0..count {
+        if key == SAMPLED_REGISTERS && values.is_empty() {
+            break;
+        }
+        match perform_once(generator, node, D::SETUP_TIMEOUT, OperationAction::Read { key, value: None }).await {
+            OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value)) => {
+                values.extend(value.map(|value| (key, value)))
+            }
+            OperationAttemptEnd::Answered(WorkloadOperationResult::Wrong(_)) => {}
+            _ => bail!("{}: register {key} cannot be read", generator.context.node_name(node)),
+        }
     }
-    if let Some(example) = malformed.first() {
-        let example: String = example.chars().take(100).collect();
-        recorder.note(format!(
-            "The set has members that are not numbers, and that the workload never wrote: {} in all, such as {example:?}.",
-            malformed.len()
-        ));
-    }
-    recorder.record(ServiceEventRecord::FinalSetMembers(members));
+    Ok(values)
 }
 
 #[cfg(test)]
@@ -142,8 +134,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_final_set_keeps_malformed_members_and_leaves_out_those_of_earlier_runs() {
-        let set = FinalSetContents::parse(["1005", "7", "10\u{1}5", ""].map(String::from).into(), 1000);
-        assert_eq!(set, FinalSetContents { members: vec![5], malformed: ["".into(), "10\u{1}5".into()].into() });
+    fn the_offset_moves_past_the_members_that_are_in_the_way() {
+        let offset = |members: &[&str], from| offset_past(&members.iter().map(|&member| member.into()).collect(), from);
+        assert_eq!(offset(&["-5", "x", "2147483647"], 0), 0);
+        assert_eq!(offset(&["7", "0", "300"], 0), 301);
+        assert_eq!(offset(&["7", "300"], 1000), 1000);
+        assert_eq!(offset(&["900000000", "1500000000", "9223372036854775807"], 0), 1_500_000_001);
     }
 }

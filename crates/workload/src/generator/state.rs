@@ -6,6 +6,7 @@ use results::service::ServiceEventRecord;
 use spec::layout::ExperimentHost;
 use spec::values::duration_or_millis;
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -53,7 +54,9 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub timeout: Duration,
     /// A number added to every set member and register key that is sent. External nodes outlive a run, and this keeps
     /// a run's data apart from that of earlier runs.
-    pub key_offset: i64,
+    pub key_offset: Cell<i64>,
+    /// The members that the set had before the run, as the service gave them.
+    pub initial_members: RefCell<HashSet<String>>,
     /// The connection pool of each host, by the host's index.
     pub pools: Vec<WorkloadConnectionPool<D::Connection>>,
     /// How many operations have been started and have not ended.
@@ -85,7 +88,8 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             driver,
             targets: layout.resolve(&keys.target),
             timeout: duration_or_millis(keys.timeout, 1000),
-            key_offset: if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 },
+            key_offset: Cell::new(if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 }),
+            initial_members: RefCell::default(),
             pools: layout.hosts.iter().map(new_pool).collect(),
             in_flight: Cell::new(0),
             backlog: Cell::new(0),

@@ -184,8 +184,12 @@ impl WorkloadProtocolDriver for CommandWorkloadDriver {
         if !matches!(reply.r#type, CommandClientReplyType::Ok) {
             bail!(reply.error.unwrap_or("the client could not read the members".into()));
         }
-        let as_text = |member| Some(parse_number(member)?.to_string());
-        let members = reply.value.as_array().and_then(|members| members.iter().map(as_text).collect());
-        members.context("the client's value for members is not a list of numbers")
+        let as_text = |member: &Value| match (parse_number(member), member) {
+            (Some(number), _) => number.to_string(),
+            (None, Value::String(text)) => text.clone(),
+            (None, other) => other.to_string(),
+        };
+        let members = reply.value.as_array().context("the client's value for members is not a list")?;
+        Ok(members.iter().map(as_text).collect())
     }
 }

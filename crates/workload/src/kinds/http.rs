@@ -258,6 +258,10 @@ fn judge_unexpected_status(status: u16, is_method_safe: bool) -> WorkloadOperati
 impl WorkloadProtocolDriver for HttpWorkloadDriver {
     type Connection = BufferedTcpStream;
 
+    fn distinct_requests(&self) -> u64 {
+        self.paths.len() as u64
+    }
+
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
         BufferedTcpStream::connect(self.context.address(node)).await
     }

@@ -24,8 +24,8 @@ use tokio::time::timeout;
 
 const SET_KEY: &str = "faultload:set";
 const DEFAULT_SENTINEL_PORT: u16 = 26379;
-/// How long a sentinel gets to name the master, and how long a node gets to report its role after the run.
-const ROLE_QUERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a sentinel gets to name the master.
+const SENTINEL_QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A workload that keeps a set or registers in Redis.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -114,8 +114,7 @@ impl RedisDriver {
     }
 
     async fn is_master(&self, node: usize) -> Result<bool> {
-        let ask_role = async { call(&mut self.connect(node).await?, &["ROLE"]).await };
-        let reply = timeout(ROLE_QUERY_TIMEOUT, ask_role).await??.map_err(Error::msg)?;
+        let reply = call(&mut self.connect(node).await?, &["ROLE"]).await?.map_err(Error::msg)?;
         Ok(reply.first().is_some_and(|role| role.as_deref() == Some("master")))
     }
 }
@@ -150,7 +149,7 @@ impl WorkloadProtocolDriver for RedisDriver {
         let mut last_error = io::Error::other("no sentinel answers");
         for _ in 0..self.sentinels.len() {
             let turn = self.sentinel_queries.replace(self.sentinel_queries.get() + 1);
-            match timeout(ROLE_QUERY_TIMEOUT, self.query_sentinel(self.sentinels[turn % self.sentinels.len()])).await {
+            match timeout(SENTINEL_QUERY_TIMEOUT, self.query_sentinel(self.sentinels[turn % self.sentinels.len()])).await {
                 Ok(Ok(master)) => {
                     self.master.set(Some(master));
                     return Ok(master);
@@ -193,14 +192,21 @@ impl WorkloadProtocolDriver for RedisDriver {
         })
     }
 
-    /// Returns the masters, and fails while sentinels leave more than one. A master that was cut off keeps its role
+    fn is_coordinator(&self, node: usize) -> bool {
+        self.sentinels.contains(&node)
+    }
+
+    /// With sentinels, returns the master, and fails unless there is just one. A master that was cut off keeps its role
     /// for a while after the partition heals, and holds writes that it is about to drop.
     async fn authoritative_nodes(&self, running: &[usize]) -> Result<Vec<usize>> {
+        if self.sentinels.is_empty() {
+            return Ok(running.into());
+        }
         let roles = try_join_all(running.iter().map(|&node| self.is_master(node))).await?;
         let masters: Vec<_> =
             running.iter().zip(roles).filter_map(|(&node, is_master)| is_master.then_some(node)).collect();
-        ensure!(self.sentinels.is_empty() || masters.len() == 1, "{} nodes claim to be the master", masters.len());
-        Ok(if masters.is_empty() { running.into() } else { masters })
+        ensure!(masters.len() == 1, "{} nodes claim to be the master", masters.len());
+        Ok(masters)
     }
 
     async fn read_set(&self, stream: &mut BufferedTcpStream) -> Result<Vec<String>> {

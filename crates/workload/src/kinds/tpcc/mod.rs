@@ -119,6 +119,7 @@ impl WorkloadProtocolDriver for TpccDriver {
     /// TPC-C gives each warehouse ten terminals.
     const DEFAULT_CONNECTIONS: usize = 10;
     const SETUP_TIMEOUT: Duration = Duration::from_secs(3600);
+    const HAS_INVARIANTS: bool = true;
 
     async fn connect(&self, node: usize) -> io::Result<SqlConnection> {
         let address = self.context.address(node);
@@ -182,12 +183,12 @@ impl WorkloadProtocolDriver for TpccDriver {
         Ok(sql.query_column("SELECT number FROM acknowledged").await?)
     }
 
-    async fn violations(&self, sql: &mut SqlConnection) -> Result<Option<Vec<(String, u64)>>> {
+    async fn violations(&self, sql: &mut SqlConnection) -> Result<Vec<(String, u64)>> {
         let mut violations = Vec::new();
         for (rule, query) in consistency::conditions(self.size) {
             let count = sql.query_number(&query).await.map_err(anyhow::Error::from).with_context(|| rule.clone())?;
             violations.push((rule, count as u64));
         }
-        Ok(Some(violations))
+        Ok(violations)
     }
 }
