@@ -331,7 +331,8 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
 
     restart_check::wait_for_restarts(run, nodes).await;
     tell_agents(|| RemoteAgentRequest::Finish).await?;
-    let request = FinalPhaseRequest { origin: start, duration, nodes: workload_phases::node_end_states(scheduler).await? };
+    let request =
+        FinalPhaseRequest { origin: start, duration, nodes: workload_phases::node_end_states(scheduler).await? };
     tell_workload(WorkloadStepRequest::RunFinalPhase(request)).await?;
     workload_phases::run_verify(nodes, pool).await?;
     workload_impact::check(run).await?;

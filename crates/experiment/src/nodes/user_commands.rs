@@ -40,7 +40,8 @@ impl<'a> HostUserCommands<'a> {
     pub async fn run_before_workload(&self, host: &NodeHandle) -> Result<()> {
         for command in self.before_workload {
             let outcome = host.agent.spawn_job(NodeAgentJob::LoggedShell(command.clone())).wait().await;
-            outcome.map_err(|error| anyhow!(host.message_with_log(&format!("failed in before_workload with {error}"))))?;
+            outcome
+                .map_err(|error| anyhow!(host.message_with_log(&format!("failed in before_workload with {error}"))))?;
         }
         Ok(())
     }

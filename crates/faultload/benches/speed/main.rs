@@ -1,5 +1,6 @@
 //! The speed benchmarks, which measure faultload against comparable tools in the same run. See docs/speed.md.
 
+mod correct_services;
 mod guard;
 mod history;
 mod hosts;
@@ -36,9 +37,12 @@ struct BenchmarkOptions {
     /// Measure only these programs
     #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
     only: Vec<String>,
-    /// Run only the jobs of `scale` whose names contain this
+    /// Run only the jobs of `scale`, or the services of `verdicts`, whose names contain this
     #[arg(long)]
     job: Option<String>,
+    /// How many runs `verdicts` makes of each service
+    #[arg(long, default_value_t = 50)]
+    seeds: usize,
     #[arg(long, default_value_t = 1000)]
     faults: u32,
     #[arg(long, default_value_t = 300)]
@@ -78,6 +82,7 @@ enum BenchmarkPart {
     Overlay,
     Guard,
     Hosts,
+    Verdicts,
 }
 
 fn main() -> Result<()> {
@@ -105,6 +110,9 @@ fn main() -> Result<()> {
             BenchmarkPart::Memory => bench.own_memory()?,
             BenchmarkPart::Guard => guard::run(bench.directory)?,
             BenchmarkPart::Hosts => hosts::run(bench.directory)?,
+            BenchmarkPart::Verdicts => {
+                correct_services::run(bench.options.seeds, bench.options.job.as_deref(), bench.directory)?
+            }
             BenchmarkPart::History => history::run(bench.directory)?,
             BenchmarkPart::Report => report::run(bench.directory)?,
             BenchmarkPart::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,

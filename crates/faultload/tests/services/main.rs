@@ -5,6 +5,7 @@
 mod support;
 
 mod experiments;
+mod planted_store;
 
 mod answers;
 mod benchmarks;
@@ -14,6 +15,7 @@ mod collisions;
 mod control;
 mod disks;
 mod files;
+mod final_phase;
 mod guest;
 mod isolation;
 mod limits;
@@ -27,4 +29,5 @@ mod operators;
 mod restarts;
 mod sensors;
 mod triggers;
+mod verdict_matrix;
 mod workloads;

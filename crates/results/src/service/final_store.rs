@@ -39,8 +39,7 @@ pub(super) fn store_final_operation(
 ) -> Result<()> {
     let FinalOperationRecord { sent_s, ended_s, node, outcome, action, detail } = operation;
     let (action, key, value) = action.columns();
-    let sql =
-        "INSERT INTO final_operation VALUES ((SELECT ifnull(min(id), 0) - 1 FROM final_operation), ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    let sql = "INSERT INTO final_operation VALUES ((SELECT ifnull(min(id), 0) - 1 FROM final_operation), ?, ?, ?, ?, ?, ?, ?, ?, ?)";
     let row = params![sent_s, ended_s, node, outcome.name(), action, key, value, detail, variant];
     connection.prepare_cached(sql)?.execute(row).map(drop)
 }

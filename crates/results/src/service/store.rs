@@ -4,8 +4,8 @@ use super::final_store::{store_final_operation, store_final_state, store_initial
 use crate::file::ResultsFile;
 use crate::record::safety::SafetyViolation;
 use crate::record::service::{
-    NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
-    ServiceRunMetadata, WorkloadOperationRow,
+    NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata,
+    WorkloadOperationRow,
 };
 use crate::schema;
 use anyhow::{Context, Result};

@@ -98,7 +98,10 @@ fn each_anomaly_of_a_set_has_its_column_its_values_and_its_time() {
     let test = run(ConsistencyCheckKind::Set, &ADDS, ending(None, [holding("a", NodeWorkloadData::Set(members))]));
     let sql = "SELECT lost_writes, unexpected_values, duplicated_values, failed_writes_present FROM summary";
     assert_eq!(test.file.row::<(u32, u32, u32, u32)>(sql).unwrap(), (1, 2, 1, 1));
-    assert_eq!(findings(&test), r"lost_writes[1] unexpected_values[9,\x\] duplicated_values[2] failed_writes_present[5]");
+    assert_eq!(
+        findings(&test),
+        r"lost_writes[1] unexpected_values[9,\x\] duplicated_values[2] failed_writes_present[5]"
+    );
     assert_eq!(test.file.rows::<f64>("SELECT first_s FROM safety_violations").unwrap(), [0.0, 11.0, 1.0, 4.0]);
     assert_eq!(test.file.row::<String>("SELECT group_concat(value) FROM final_reads").unwrap(), "2,2,3,5,9,x");
 }
@@ -218,7 +221,10 @@ fn linearizable_is_null_without_a_read_or_for_a_run_that_was_cut_short() {
 #[test]
 fn a_check_without_an_acknowledged_write_is_inconclusive() {
     let registers = [write(0, 1, Failed), read(0, None)];
-    assert_eq!(findings(&run(ConsistencyCheckKind::Register, &registers, [ServiceEventRecord::Finished])), "inconclusive");
+    assert_eq!(
+        findings(&run(ConsistencyCheckKind::Register, &registers, [ServiceEventRecord::Finished])),
+        "inconclusive"
+    );
     assert_eq!(findings(&run(ConsistencyCheckKind::Set, &ADDS[3..], ending(None, [set("a", &[])]))), "inconclusive");
 }
 

@@ -148,8 +148,10 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         has_permit.set(true);
         let mut connection = generator.take_connection(routed).await?;
         sent_s.set(Some(origin.elapsed().as_secs_f64()));
-        let result =
-            generator.driver.perform(&mut connection, routed, with_key_offset(action, generator.key_offset.get())).await?;
+        let result = generator
+            .driver
+            .perform(&mut connection, routed, with_key_offset(action, generator.key_offset.get()))
+            .await?;
         generator.return_connection(routed, connection);
         generator.responses.update(|count| count + 1);
         Ok::<_, io::Error>(result)

@@ -46,7 +46,8 @@ async fn on_each_target<D: WorkloadProtocolDriver, T>(
     work: impl AsyncFn(&mut D::Connection, usize) -> Result<T>,
 ) -> Result<Vec<T>> {
     let attempt = async |node| {
-        let result = with_connection(generator, node, D::SETUP_TIMEOUT, async |connection| work(connection, node).await);
+        let result =
+            with_connection(generator, node, D::SETUP_TIMEOUT, async |connection| work(connection, node).await);
         result.await.with_context(|| generator.context.node_name(node).to_owned())
     };
     join_all(initial_targets(generator).into_iter().map(&attempt)).await.into_iter().collect()
@@ -72,11 +73,14 @@ pub async fn read_initial_data<D: WorkloadProtocolDriver>(generator: &LoadGenera
     match context.mix {
         WorkloadOperationFamily::Requests => return Ok(()),
         WorkloadOperationFamily::SetAdditions => {
-            let read = async || on_each_target(generator, async |connection, _| driver.read_set(connection).await).await;
+            let read =
+                async || on_each_target(generator, async |connection, _| driver.read_set(connection).await).await;
             let members: HashSet<_> = retry_during_startup(read).await?.into_iter().flatten().collect();
             if !members.is_empty() {
                 let count = members.len();
-                context.recorder.note(format!("Members that the set had before the run, which are not checked: {count}."));
+                context
+                    .recorder
+                    .note(format!("Members that the set had before the run, which are not checked: {count}."));
             }
             key_offset.update(|offset| offset_past(&members, offset));
             generator.initial_members.replace(members);

@@ -149,7 +149,9 @@ impl WorkloadProtocolDriver for RedisDriver {
         let mut last_error = io::Error::other("no sentinel answers");
         for _ in 0..self.sentinels.len() {
             let turn = self.sentinel_queries.replace(self.sentinel_queries.get() + 1);
-            match timeout(SENTINEL_QUERY_TIMEOUT, self.query_sentinel(self.sentinels[turn % self.sentinels.len()])).await {
+            match timeout(SENTINEL_QUERY_TIMEOUT, self.query_sentinel(self.sentinels[turn % self.sentinels.len()]))
+                .await
+            {
                 Ok(Ok(master)) => {
                     self.master.set(Some(master));
                     return Ok(master);

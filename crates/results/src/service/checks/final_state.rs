@@ -28,7 +28,8 @@ impl StoredFinalNode {
 
     /// Loads the key and the content of each register that was read from the node.
     pub fn registers(&self, connection: &Connection) -> Result<Vec<(i64, Option<StoredWorkloadValue>)>> {
-        let keys: Vec<i64> = connection.rows("SELECT key FROM final_read WHERE node_id = ? ORDER BY rowid", [self.id])?;
+        let keys: Vec<i64> =
+            connection.rows("SELECT key FROM final_read WHERE node_id = ? ORDER BY rowid", [self.id])?;
         Ok(keys.into_iter().zip(self.values(connection)?).collect())
     }
 

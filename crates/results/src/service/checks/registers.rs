@@ -59,7 +59,9 @@ impl RecordedRegisterHistory {
     /// the time of its first read.
     fn reads_of_writes(&self, outcome: Option<OperationOutcome>) -> impl Iterator<Item = (i64, Option<f64>)> {
         let reads = self.first_reads_s.iter().map(|(&value, &time_s)| (value, Some(time_s)));
-        reads.filter(move |&(value, _)| Some(value) != self.initial && self.write_outcomes.get(&value) == outcome.as_ref())
+        reads.filter(move |&(value, _)| {
+            Some(value) != self.initial && self.write_outcomes.get(&value) == outcome.as_ref()
+        })
     }
 
     fn has_read(&self) -> bool {
@@ -84,8 +86,9 @@ pub fn check(findings: &CheckFindingsWriter, final_state: Option<&StoredFinalSta
         return findings.add_inconclusive("No read succeeded, so the register check tested nothing.");
     }
     if !has_measured_write {
-        findings
-            .add_inconclusive("No write was acknowledged in the measured time, so the register check tested nothing.")?;
+        findings.add_inconclusive(
+            "No write was acknowledged in the measured time, so the register check tested nothing.",
+        )?;
     }
     for (measure, write_outcome) in
         [(SafetyMeasure::UnexpectedValues, None), (SafetyMeasure::FailedWritesPresent, Some(OperationOutcome::Failed))]
@@ -114,7 +117,8 @@ fn check_linearizability(
                 return findings.set_measure(SafetyMeasure::Linearizable, false);
             }
             Err(_) => {
-                findings.add_inconclusive(&format!("The checker reached no verdict on key {key} within its budget."))?;
+                findings
+                    .add_inconclusive(&format!("The checker reached no verdict on key {key} within its budget."))?;
                 is_linearizable = None;
             }
         }

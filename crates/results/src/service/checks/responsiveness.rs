@@ -21,7 +21,8 @@ pub fn check(findings: &CheckFindingsWriter, state: &StoredFinalState) -> Result
     let answering: Vec<_> = state.nodes.iter().filter(|node| matches!(node.status, Answered | Unreadable)).collect();
     // A fault may make a target crash. That counts against the service only if no other target answers.
     let is_crashed_target = |node: &StoredFinalNode| node.status == Crashed && node.is_target;
-    let is_silent = |node: &&StoredFinalNode| node.status == Unresponsive || is_crashed_target(node) && answering.is_empty();
+    let is_silent =
+        |node: &&StoredFinalNode| node.status == Unresponsive || is_crashed_target(node) && answering.is_empty();
     let is_absent = |node: &&StoredFinalNode| matches!(node.status, Killed | Left) || is_crashed_target(node);
     let (mut failing, others): (Vec<_>, Vec<_>) = state.nodes.iter().partition(is_silent);
     let absent: Vec<_> = others.into_iter().filter(is_absent).collect();

@@ -144,7 +144,8 @@ fn store_lost_writes(
     };
     let (undecided, lost): (Vec<_>, Vec<_>) = missing.iter().copied().partition(may_be_held);
     if !history.has_measured_write {
-        findings.add_inconclusive("No write was acknowledged in the measured time, so the set check tested nothing.")?;
+        findings
+            .add_inconclusive("No write was acknowledged in the measured time, so the set check tested nothing.")?;
     }
     if !undecided.is_empty() {
         let has_dead_holder = holders.iter().any(|node| node.down_s.is_some());

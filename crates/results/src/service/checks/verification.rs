@@ -25,6 +25,7 @@ pub fn check(findings: &CheckFindingsWriter) -> Result<()> {
         }
     }
     let has = |outcome| records.iter().any(|record| record.outcome == outcome);
-    let is_decided = has(VerifyCommandOutcome::Failed) || !(records.is_empty() || has(VerifyCommandOutcome::Unfinished));
+    let is_decided =
+        has(VerifyCommandOutcome::Failed) || !(records.is_empty() || has(VerifyCommandOutcome::Unfinished));
     findings.set_measure(SafetyMeasure::Verified, is_decided.then(|| !has(VerifyCommandOutcome::Failed)))
 }

@@ -98,7 +98,8 @@ fn down_record<D: WorkloadProtocolDriver>(
         NodeDownCause::Exited { status: 0, .. } if !is_target => return None,
         NodeDownCause::Exited { status, is_excused } => {
             let detail = format!("it ended by itself with {}, and nothing restarts it", describe_status(status));
-            let status = if is_target && !is_excused { FinalNodeStatus::Unresponsive } else { FinalNodeStatus::Crashed };
+            let status =
+                if is_target && !is_excused { FinalNodeStatus::Unresponsive } else { FinalNodeStatus::Crashed };
             (status, Some(detail))
         }
     };

@@ -69,9 +69,10 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
         let sent_s = self.now_s();
         let end = perform_once(self.generator, node, self.call_limit(), action).await;
         let action = match (action, &end) {
-            (OperationAction::Read { key, .. }, &OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value))) => {
-                OperationAction::Read { key, value }
-            }
+            (
+                OperationAction::Read { key, .. },
+                &OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value)),
+            ) => OperationAction::Read { key, value },
             _ => action,
         };
         let (outcome, detail) = classify(end, action).map(|failure| (failure.outcome, failure.detail)).unzip();
@@ -90,7 +91,8 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
     pub async fn request(&self, node: usize, index: u64) -> Result<()> {
         let driver = &self.generator.driver;
         let number = self.take_number() * driver.distinct_requests() + index;
-        let operation = self.perform(node, driver.custom_action(number).unwrap_or(OperationAction::Request(number))).await;
+        let operation =
+            self.perform(node, driver.custom_action(number).unwrap_or(OperationAction::Request(number))).await;
         self.record(&operation);
         require_answer(&operation)
     }
