@@ -4,9 +4,19 @@ use crate::PAGE_SIZE;
 use crate::elf::ElfFile;
 use crate::tracee::Tracee;
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::{Module, Unwinder as _};
+use framehop::{FrameAddress, Module, Unwinder as _};
 use std::ops::Range;
 use std::rc::Rc;
+
+/// The registers of one frame of a stack, as they are when the frame's callee returns.
+#[derive(Clone, Copy)]
+pub struct FrameRegisters {
+    /// The instruction pointer in the innermost frame. In the others, the last byte of the call instruction.
+    pub address: u64,
+    pub stack_pointer: u64,
+    /// The value of `rbp`, which is a frame pointer only in code that keeps one.
+    pub frame_pointer: u64,
+}
 
 /// Takes backtraces of a stopped tracee, using the unwind tables of the code that it has been told about.
 #[derive(Default)]
@@ -21,8 +31,8 @@ impl StackUnwinder {
         self.unwinder.add_module(Module::new(String::new(), range, shift, elf.unwind_tables()));
     }
 
-    /// Returns the tracee's instruction pointer, followed by an address inside each call that led there.
-    pub fn backtrace(&mut self, tracee: &Tracee, max_frames: usize) -> Vec<u64> {
+    /// Returns the frames of the tracee's stack, from the innermost outwards.
+    pub fn backtrace(&mut self, tracee: &Tracee, max_frames: usize) -> Vec<FrameRegisters> {
         let (mut page, mut bytes) = (None, [0; PAGE_SIZE as usize]);
         let mut read_word = |address: u64| {
             let start = address / PAGE_SIZE * PAGE_SIZE;
@@ -32,8 +42,15 @@ impl StackUnwinder {
             bytes[(address - start) as usize..].first_chunk().map(|&word| u64::from_ne_bytes(word)).ok_or(())
         };
         let at = tracee.registers;
-        let registers = UnwindRegsX86_64::new(at.rip, at.rsp, at.rbp);
-        let mut frames = self.unwinder.iter_frames(at.rip, registers, &mut self.cache, &mut read_word);
-        std::iter::from_fn(|| frames.next().ok()?).map(|frame| frame.address_for_lookup()).take(max_frames).collect()
+        let mut registers = UnwindRegsX86_64::new(at.rip, at.rsp, at.rbp);
+        let mut next = Some(FrameAddress::from_instruction_pointer(at.rip));
+        let mut frames = Vec::new();
+        while let Some(frame) = next.filter(|_| frames.len() < max_frames) {
+            let address = frame.address_for_lookup();
+            frames.push(FrameRegisters { address, stack_pointer: registers.sp(), frame_pointer: registers.bp() });
+            let caller = self.unwinder.unwind_frame(frame, &mut registers, &mut self.cache, &mut read_word);
+            next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
+        }
+        frames
     }
 }

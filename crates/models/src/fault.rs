@@ -5,6 +5,7 @@ use crate::actions::flip::BitFlipHook;
 use crate::actions::function_fault::FunctionReturnFault;
 use crate::actions::mutant::CodeMutant;
 use crate::actions::repetition::with_persistence;
+use crate::sweep::SweepPosition;
 use crate::{
     FaultHitLocation, FaultModelName, ProgramCampaignSpec, ProgramResourceLimitFault, ProgramSyscallFault,
     ResourceLimitKind, WordBitFlip,
@@ -12,6 +13,7 @@ use crate::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
+use stacks::CallSiteName;
 use tracer::hook::InjectionHook;
 
 /// The faults that a model has enumerated from a golden run.
@@ -20,8 +22,6 @@ pub struct EnumeratedModelFaults {
     pub faults: Vec<EnumeratedProgramFault>,
     /// The number of calls in the golden run at which a permanent fault may have to stop the program.
     pub calls: u64,
-    /// A caveat for the user, such as that only a sample of the calls is faulted.
-    pub note: Option<String>,
 }
 
 /// An enumerated fault, with the point of the run at which it is injected.
@@ -58,6 +58,12 @@ pub struct FaultDescriptionColumns {
     pub path: Option<String>,
     /// The value of a resource limit, in bytes, descriptors or cores.
     pub level: Option<f64>,
+    /// The place in the program that is responsible for the faulted call.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub site: Option<CallSiteName>,
+    /// The fault's place in its model's sweep of calls. It is needed only until the campaign has been planned.
+    #[serde(skip)]
+    pub sweep: Option<SweepPosition>,
     /// The typed facts about the fault. Plans do not store them: they are worked out when the fault is injected.
     #[serde(skip)]
     pub details: FaultHitLocation,

@@ -25,6 +25,7 @@ mod options;
 mod resource;
 mod scope;
 mod spec;
+mod sweep;
 mod system_calls;
 mod validation;
 
@@ -50,6 +51,7 @@ pub use scope::{scope_ranges, validate_scope};
 pub use spec::{
     BitFaultOptions, CallFaultOptions, FaultPersistence, MAX_FAULTS, OutputComparisonOptions, ProgramCampaignSpec,
 };
+pub use sweep::{describe_sample, draw_listed_faults};
 
 use anyhow::Result;
 use std::rc::Rc;

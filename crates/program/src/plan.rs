@@ -125,14 +125,22 @@ impl CampaignPlan {
                     plan.drawn.push(SampledFaultModel { index, weight: weight.into(), sites });
                 }
                 FaultPopulation::List(list) => {
-                    let mut chosen = SeededRng::for_location(spec.seed, 0)
-                        .sample(list.into_iter().enumerate().collect(), counts[index] as usize);
-                    chosen.sort_by_key(|(position, _)| *position);
-                    plan.listed.extend(chosen.into_iter().map(|(_, fault)| (index, fault)));
+                    let (count, mut rng) = (counts[index] as usize, SeededRng::for_location(spec.seed, 0));
+                    let chosen = models::draw_listed_faults(list, count, spec.faults.is_some(), &mut rng);
+                    plan.listed.extend(chosen.into_iter().map(|fault| (index, fault)));
                 }
             }
         }
         plan
+    }
+
+    /// Says for each model that sweeps calls what share of them the plan covers, unless it covers all.
+    pub fn sampling_notes(&self, spec: &ProgramCampaignSpec) -> Vec<String> {
+        let note = |(index, &(model, _))| {
+            let faults = self.listed.iter().filter(|(listed_by, _)| *listed_by == index);
+            models::describe_sample(model, &faults.map(|(_, fault)| fault).collect::<Vec<_>>())
+        };
+        spec.models.iter().enumerate().filter_map(note).collect()
     }
 
     /// Returns the request for fault `id`, which must be between 1 and [`total`](Self::total).

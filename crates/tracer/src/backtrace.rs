@@ -4,12 +4,30 @@ pub use crate::objects::CodeLocation;
 
 use crate::objects::ElfCache;
 use anyhow::Result;
+use linux::elf::ElfFile;
 use linux::maps::{self, MemoryMapping};
 use linux::tracee::Tracee;
-use linux::unwind::StackUnwinder;
+use linux::unwind::{FrameRegisters, StackUnwinder};
 use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
 
-const MAX_FRAMES: usize = 48;
+const MAX_FRAMES: usize = 96;
+
+/// An ELF file whose code a process has loaded.
+#[derive(Clone)]
+pub struct LoadedElfObject {
+    pub path: Arc<str>,
+    pub elf: Rc<ElfFile>,
+    /// The run-time address of anything in the file, minus its address in the file.
+    pub shift: u64,
+}
+
+/// A frame of machine code on a thread's stack.
+pub struct UnwoundFrame {
+    pub location: CodeLocation,
+    pub registers: FrameRegisters,
+}
 
 /// An executable mapping of the process.
 struct CodeMapping {
@@ -23,27 +41,29 @@ struct CodeMapping {
 pub struct Backtracer {
     objects: ElfCache,
     code_mappings: Vec<CodeMapping>,
+    loaded: Rc<[LoadedElfObject]>,
     unwinder: StackUnwinder,
 }
 
 impl Backtracer {
     pub fn new(objects: &ElfCache) -> Self {
-        Self { objects: objects.clone(), code_mappings: Vec::new(), unwinder: StackUnwinder::default() }
+        Self { objects: objects.clone(), code_mappings: Vec::new(), loaded: Rc::new([]), unwinder: StackUnwinder::default() }
     }
 
     fn refresh(&mut self, tracee: &Tracee) -> Result<()> {
         let mappings = maps::read(tracee.pid())?;
         self.unwinder = StackUnwinder::default();
+        let mut loaded = Vec::new();
         let describe = |mapping: &MemoryMapping| {
-            if let Some((elf, shift)) = self.objects.loaded_at(mapping) {
+            let start = CodeLocation::resolve(mapping.range.start, &mappings, &self.objects);
+            if let Some(((elf, shift), path)) = self.objects.loaded_at(mapping).zip(start.object.clone()) {
                 self.unwinder.add(mapping.range.clone(), shift, &elf);
+                loaded.push(LoadedElfObject { path, elf, shift });
             }
-            CodeMapping {
-                range: mapping.range.clone(),
-                start: CodeLocation::resolve(mapping.range.start, &mappings, &self.objects),
-            }
+            CodeMapping { range: mapping.range.clone(), start }
         };
         self.code_mappings = mappings.iter().filter(|mapping| mapping.executable).map(describe).collect();
+        self.loaded = loaded.into();
         Ok(())
     }
 
@@ -60,13 +80,19 @@ impl Backtracer {
         Ok(self.lookup(address).unwrap_or(CodeLocation { object: None, address }))
     }
 
+    /// The objects that the process had loaded when its mappings were last read. Each reading makes a new list.
+    pub fn loaded_objects(&self) -> &Rc<[LoadedElfObject]> {
+        &self.loaded
+    }
+
     /// Returns the tracee's call stack, innermost frame first, as far as it can be unwound.
-    pub fn backtrace(&mut self, tracee: &Tracee) -> Result<Vec<CodeLocation>> {
-        let mut addresses = self.unwinder.backtrace(tracee, MAX_FRAMES);
-        if addresses.iter().any(|&address| self.lookup(address).is_none()) {
+    pub fn unwind(&mut self, tracee: &Tracee) -> Result<Vec<UnwoundFrame>> {
+        let mut frames = self.unwinder.backtrace(tracee, MAX_FRAMES);
+        if frames.iter().any(|frame| self.lookup(frame.address).is_none()) {
             self.refresh(tracee)?;
-            addresses = self.unwinder.backtrace(tracee, MAX_FRAMES);
+            frames = self.unwinder.backtrace(tracee, MAX_FRAMES);
         }
-        Ok(addresses.into_iter().map_while(|address| self.lookup(address)).collect())
+        let locate = |registers: FrameRegisters| Some(UnwoundFrame { location: self.lookup(registers.address)?, registers });
+        Ok(frames.into_iter().map_while(locate).collect())
     }
 }

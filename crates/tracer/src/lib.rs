@@ -21,6 +21,7 @@ mod output_tail;
 pub mod run;
 mod server_commands;
 pub mod stop_loop;
+mod symbol_names;
 mod termination;
 pub mod timed;
 mod x86_64;

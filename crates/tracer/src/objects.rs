@@ -1,7 +1,9 @@
 //! The ELF files of a program and its libraries, locations in their code, and lookup of symbols by the names that users
 //! give.
 
-use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind, SourceLine};
+pub use crate::symbol_names::{is_entry_point_named, is_name_for, matches_name, plain_function_name, short_name};
+
+use linux::elf::{ElfFile, ElfSymbol, ElfSymbolKind};
 use linux::maps::MemoryMapping;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -71,52 +73,9 @@ pub fn mapped_file(mapping: &MemoryMapping) -> Option<PathBuf> {
     mapping.is_file().then(|| sandbox::inner_path(&mapping.name))
 }
 
-/// A symbol's name without parameters, and without a suffix such as `.cold` that the compiler gave to a part or a copy
-/// of it.
-pub fn short_name(symbol: &ElfSymbol) -> String {
-    shorten(&symbol.name()).to_owned()
-}
-
-fn shorten(name: &str) -> &str {
-    let start = name.rfind("(anonymous namespace)").map_or(0, |start| start + 1);
-    name[start..].find(['(', '.']).filter(|&end| end > 0).map_or(name, |end| &name[..start + end])
-}
-
-/// Whether a symbol has the name that a user gave. The name may leave out leading namespaces, and one that ends in
-/// `::*` matches everything in a namespace.
-pub fn matches_name(symbol: &ElfSymbol, wanted: &str) -> bool {
-    let name = symbol.name();
-    if let Some(namespace) = wanted.strip_suffix('*').filter(|start| start.ends_with("::")) {
-        return is_in_namespace(&name, namespace);
-    }
-    let ends_so = |name: &str| name.strip_suffix(wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with("::"));
-    symbol.raw_name == wanted || ends_so(&name) || ends_so(shorten(&name))
-}
-
-/// Whether a demangled name is in a namespace. A Rust method has its type and its trait in angle brackets, and belongs
-/// to the namespaces of both.
-fn is_in_namespace(name: &str, namespace: &str) -> bool {
-    let name = name.split('(').next().unwrap_or(name);
-    name.match_indices(namespace)
-        .any(|(start, _)| !name[..start].ends_with(|last: char| last.is_alphanumeric() || last == '_'))
-}
-
-/// Whether a symbol is the entry point of the named function. Unlike [`matches_name`], it rejects the parts that a
-/// compiler has split off the function.
-pub fn is_entry_point_named(symbol: &ElfSymbol, wanted: &str) -> bool {
-    matches_name(symbol, wanted)
-        && (symbol.raw_name == wanted || !symbol.raw_name.contains(".cold") && !symbol.raw_name.contains(".part"))
-}
-
 /// Lists the function symbols of an ELF file that match a name that a user gave.
 pub fn functions_named<'a>(elf: &'a ElfFile, name: &'a str) -> impl Iterator<Item = &'a ElfSymbol> {
     elf.symbols.iter().filter(move |symbol| symbol.kind == ElfSymbolKind::Function && matches_name(symbol, name))
-}
-
-/// Whether a source line belongs to the user's program, and not to a system header or a language's standard library.
-pub fn is_user_code(line: &SourceLine) -> bool {
-    let system = ["/usr/include/", "/usr/lib/", "/usr/share/go", "/usr/local/go/", "/rustc/", "/rust/deps/"];
-    !system.iter().any(|start| line.file.starts_with(start)) && !line.file.contains("/rustlib/")
 }
 
 /// The location of an instruction, as an object file and an address in it. It is the same wherever the object is
@@ -152,33 +111,5 @@ impl CodeLocation {
     pub fn is_in_runtime(&self) -> bool {
         let libraries = ["libc.so", "libc-2.", "libpthread", "libstdc++", "libc++", "ld-"];
         libraries.iter().any(|start| self.file_name().starts_with(start))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn parameters_and_clone_suffixes_are_left_out() {
-        for (name, short) in [
-            ("deflate.constprop.0", "deflate"),
-            ("shapes::area(int, int) [clone .cold]", "shapes::area"),
-            ("(anonymous namespace)::step(long)", "(anonymous namespace)::step"),
-            ("main", "main"),
-        ] {
-            assert_eq!(shorten(name), short);
-        }
-    }
-
-    #[test]
-    fn a_namespace_has_its_functions_and_methods_and_not_those_of_a_longer_name() {
-        let inside = |name| is_in_namespace(name, "shapes::");
-        assert!(
-            ["shapes::area(int)", "app::shapes::a::b", "<shapes::Disc as core::ops::Drop>::drop"]
-                .into_iter()
-                .all(inside)
-        );
-        assert!(!["my_shapes::area", "shapes", "draw(shapes::Disc)"].into_iter().any(inside));
     }
 }

@@ -28,13 +28,18 @@ pub enum StreamLocation {
 }
 
 impl StreamLocation {
-    /// Sets the stream's error indicator. An invalid pointer, such as the null one of `fflush(NULL)`, has none to set.
-    fn set_error_indicator(self, tracee: &mut Tracee) -> Result<()> {
+    /// Returns the stream's address, in a tracee that is at the function's first instruction.
+    pub(crate) fn address(self, tracee: &Tracee) -> Result<u64> {
         let registers = tracee.registers;
-        let stream = match self {
+        Ok(match self {
             Self::Argument(index) => [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8][index],
             Self::Variable(address) => tracee.read_words::<1>(address)?[0],
-        };
+        })
+    }
+
+    /// Sets the stream's error indicator. An invalid pointer, such as the null one of `fflush(NULL)`, has none to set.
+    fn set_error_indicator(self, tracee: &mut Tracee) -> Result<()> {
+        let stream = self.address(tracee)?;
         let Ok([flags]) = tracee.read_words(stream) else { return Ok(()) };
         Ok(tracee.poke(stream, &(flags | STREAM_ERROR_FLAG).to_ne_bytes())?)
     }

@@ -2,9 +2,10 @@
 //! functions that allocate memory.
 
 use super::libc_failures::{ALLOCATORS, LibcFailure, StreamParameter};
-use super::sampling::PerSiteCallSampler;
+use super::sampling::{CallSampleKey, PerSiteCallSampler};
 use crate::actions::function_fault::{FunctionReturnFault, InjectedReturnValue, StreamLocation};
 use crate::call_options::{path_globs, persistence_modes};
+use crate::sweep::SweepPriority;
 use crate::system_calls::failures::SyscallFailureKind;
 use crate::system_calls::signatures::families_named;
 use crate::{
@@ -15,10 +16,10 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use libc::AT_FDCWD;
 use linux::tracee::Tracee;
+use stacks::{CallFileOrigin, RecordedCall, StackFrame, StackReader};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use tracer::backtrace::Backtracer;
 use tracer::kernel::fd_path;
 use tracer::objects;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
@@ -74,6 +75,16 @@ struct FunctionErrorState {
     /// The address of `__errno_location`, if the program has that function.
     errno_function: Option<u64>,
     stream: Option<StreamLocation>,
+}
+
+impl FunctionErrorState {
+    /// Returns the file of the stream that the function is given, in a tracee that is about to enter it.
+    fn stream_file(self, tracee: &Tracee) -> Option<PathBuf> {
+        /// The offset of the descriptor in glibc's `FILE`.
+        const STREAM_DESCRIPTOR: u64 = 112;
+        let [descriptor] = tracee.read_words(self.stream?.address(tracee).ok()?.wrapping_add(STREAM_DESCRIPTOR)).ok()?;
+        fd_path(tracee.pid(), i32::try_from(descriptor as u32).ok()?).ok()
+    }
 }
 
 impl FunctionFaultModel {
@@ -145,6 +156,28 @@ impl FunctionFaultModel {
         faults
     }
 
+    /// Describes a call of the function with this index in `names` to the sampler. `stream` is the file of the stream
+    /// that it is given. Returns `None` if `--in` excludes the call.
+    fn sample_key(
+        &self,
+        sampler: &mut PerSiteCallSampler<ObservedFunctionCall>,
+        frames: &[StackFrame],
+        function: usize,
+        stream: Option<PathBuf>,
+    ) -> Option<CallSampleKey> {
+        let mut stack = Some(sampler.stack(frames)).filter(|stack| stack.is_in_scope)?;
+        // If the function that fails is the program's own, it is its caller that has to cope.
+        if stack.symbolized.starts_in_own_code() {
+            stack = sampler.stack(&frames[1..]);
+        }
+        let directory = self.context.spec.directory.path();
+        let file = stream.as_deref().map(|path| path.strip_prefix(directory).unwrap_or(path).to_string_lossy().into());
+        let origin = if file.is_some() { CallFileOrigin::Inherited } else { CallFileOrigin::Unopened };
+        let call = RecordedCall { stack: stack.symbolized.id, name: self.names[function].as_str().into(), file, origin };
+        let priority = SweepPriority::of_call(&stack.symbolized, stream.as_deref(), false, directory);
+        Some(CallSampleKey::new(&stack, call, priority, ()))
+    }
+
     /// Looks up where the function with this index in `names` reports its failures.
     fn find_error_state(&self, tracee: &Tracee, function: Option<usize>) -> Result<FunctionErrorState> {
         let loaded = self.context.objects.all_loaded(&linux::maps::read(tracee.pid())?);
@@ -198,7 +231,7 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             scope::validate_function(name, files, objects, false).context("--calls")?;
         }
         let mut sampler = PerSiteCallSampler::new(&self.context);
-        let mut backtracer = Backtracer::new(objects);
+        let mut stack_reader = StackReader::new(objects);
         let paths = path_globs(spec)?;
         // A function keeps its address while its library is loaded, so what is found out about it is cached.
         let mut functions_by_address = rustc_hash::FxHashMap::default();
@@ -215,12 +248,12 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             if exec_count != run.exec_count {
                 exec_count = run.exec_count;
                 functions_by_address.clear();
-                backtracer = Backtracer::new(objects);
+                stack_reader = StackReader::new(objects);
             }
             let address = run.tracee.registers.rip;
-            let frames = backtracer.backtrace(&run.tracee)?;
+            let frames = stack_reader.read(&run.tracee)?;
             if !functions_by_address.contains_key(&address)
-                && let Some(frame) = frames.first()
+                && let Some(frame) = frames.first().and_then(StackFrame::native)
             {
                 let function = self.names.iter().position(|name| objects.is_function_entry(frame, name));
                 let error_state = self.find_error_state(&run.tracee, function)?;
@@ -232,14 +265,14 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 );
                 functions_by_address.insert(address, function.map(|function| (function, error_state)));
             }
-            let is_loader_call = !spec.calls.loader && frames.iter().take(2).any(|frame| frame.is_in_loader());
+            let is_loader_call = !spec.calls.loader && frames.iter().take(2).filter_map(StackFrame::native).any(|frame| frame.is_in_loader());
             let file =
                 if paths.is_empty() { None } else { file_argument(&run.tracee).filter(|file| paths.matches(file)) };
             let matches_paths = paths.is_empty() || file.is_some();
             if !is_loader_call
                 && matches_paths
                 && let Some(&Some((function, error_state))) = functions_by_address.get(&address)
-                && let Some(site) = sampler.site_key(&frames, function)
+                && let Some(site) = self.sample_key(&mut sampler, &frames, function, error_state.stream_file(&run.tracee))
             {
                 let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(

@@ -1,5 +1,6 @@
 //! Models of faults in calls: system calls that fail or get bad parameters, and functions that return an error.
 
+mod file_origins;
 mod functions;
 mod libc_failures;
 mod live_failures;

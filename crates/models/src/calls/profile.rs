@@ -1,9 +1,11 @@
 //! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
-use super::sampling::PerSiteCallSampler;
+use super::file_origins::{OpenFileOrigins, PendingOpen, is_open_for_writing};
+use super::sampling::{CallSampleKey, PerSiteCallSampler, SampledStack};
 use super::unsynced_writes::{UnsyncedDataChange, UnsyncedWrite, UnsyncedWriteTracker};
 use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
+use crate::sweep::SweepPriority;
 use crate::system_calls::failures::TraceeSignalHandlerFlags;
 use crate::system_calls::request::{DecodedSyscall, ERROR_RESULTS};
 use crate::system_calls::signatures;
@@ -15,10 +17,10 @@ use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::Tracee;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use stacks::{RecordedCall, StackReader};
 use std::hash::BuildHasher;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use tracer::backtrace::Backtracer;
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
@@ -58,14 +60,15 @@ struct HandledSignals {
 
 /// The state that the profile keeps for one process between two calls of `execve`.
 struct SyscallRecorderProcessState {
-    backtracer: Backtracer,
+    stack_reader: StackReader,
     signals: HandledSignals,
 }
 
 /// A system call in progress, with the updates to make to the profile if it succeeds.
 struct PendingSyscallProfileUpdate {
     /// The key of the call site and the call itself, if the options select the call for faults.
-    candidate: Option<(u64, ObservedSyscall)>,
+    candidate: Option<(CallSampleKey, ObservedSyscall)>,
+    open: Option<PendingOpen>,
     change: Option<UnsyncedDataChange>,
 }
 
@@ -76,6 +79,7 @@ pub struct SyscallRecorder {
     paths: PathGlobs,
     images: FxHashMap<u64, SyscallRecorderProcessState>,
     unsynced: UnsyncedWriteTracker,
+    origins: OpenFileOrigins,
     pending: FxHashMap<Pid, PendingSyscallProfileUpdate>,
     /// The number of calls so far with each match key.
     counts: FxHashMap<u64, u64>,
@@ -96,6 +100,7 @@ impl SyscallRecorder {
             paths: path_globs(&context.spec)?,
             images: FxHashMap::default(),
             unsynced: UnsyncedWriteTracker::default(),
+            origins: OpenFileOrigins::default(),
             pending: FxHashMap::default(),
             counts: FxHashMap::default(),
             sampler: PerSiteCallSampler::new(context),
@@ -108,7 +113,9 @@ impl SyscallRecorder {
     }
 
     fn traces(&self, call: &SyscallSignature) -> bool {
+        // The call that opened a file gives the later calls on it their site.
         self.families.contains(&call.family)
+            || call.family == SyscallFamily::Open
             || (self.tracks_writes() && UnsyncedWriteTracker::follows(call.family, call.number))
     }
 
@@ -122,7 +129,7 @@ impl SyscallRecorder {
         let signals =
             self.images.get(&caller.parent_image).map_or_else(HandledSignals::default, |parent| parent.signals);
         self.images.entry(caller.image).or_insert_with(|| SyscallRecorderProcessState {
-            backtracer: Backtracer::new(&self.context.objects),
+            stack_reader: StackReader::new(&self.context.objects),
             signals,
         })
     }
@@ -156,7 +163,7 @@ impl SyscallRecorder {
         let with_loader = self.context.spec.calls.loader;
         if !with_loader {
             // The calls that a sanitizer makes for itself are no more the program's than the loader's are.
-            let location = self.image(caller).backtracer.locate(tracee, tracee.registers.rip)?;
+            let location = self.image(caller).stack_reader.locate(tracee, tracee.registers.rip)?;
             if location.is_in_loader() || self.context.objects.is_in_sanitizer(&location) {
                 return Ok(None);
             }
@@ -194,27 +201,59 @@ impl SyscallRecorder {
             unflushed = self.unsynced.reportable_write(&request, tracee, &self.context);
             change = UnsyncedWriteTracker::change_by(&request, tracee, &self.context);
         }
-        let mut candidate = None;
-        if self.families.contains(&family) && request.matches_paths(&self.paths) {
+        let (mut candidate, mut open) = (None, None);
+        let is_selected = self.families.contains(&family) && request.matches_paths(&self.paths);
+        if is_selected || family == SyscallFamily::Open {
             let image = self.image(caller);
-            let frames = image.backtracer.backtrace(tracee)?;
+            let frames = image.stack_reader.read(tracee)?;
             let handlers = image.signals.able_to_interrupt(&request, tracee)?;
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
             let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
-            if let Some(site) = self.sampler.site_key(&frames, (number, request.medium, unflushed.is_some())) {
+            let stack = self.sampler.stack(&frames);
+            open = PendingOpen::of(&request, caller.program, stack.symbolized.id);
+            if is_selected && stack.is_in_scope {
+                let site = self.sample_key(&request, tracee, caller, &stack, unflushed.is_some());
                 let moment = instructions.unwrap_or(earlier_matches);
                 let observed =
                     ObservedSyscall { request, result: 0, handlers, unflushed, display_paths, moment, match_key };
                 candidate = Some((site, observed));
             }
         }
-        self.pending.insert(tracee.pid(), PendingSyscallProfileUpdate { candidate, change });
+        self.pending.insert(tracee.pid(), PendingSyscallProfileUpdate { candidate, open, change });
         Ok(true)
+    }
+
+    /// Describes a call to the sampler. `can_lose_write` says whether the call could report an earlier write's failure.
+    fn sample_key(
+        &self,
+        request: &DecodedSyscall,
+        tracee: &Tracee,
+        caller: CallingThread,
+        stack: &SampledStack,
+        can_lose_write: bool,
+    ) -> CallSampleKey {
+        let (path, id) = (request.paths.last().map(PathBuf::as_path), stack.symbolized.id);
+        let call = RecordedCall {
+            stack: id,
+            name: request.signature.name().into(),
+            file: path.map(|path| self.paths.relative(&self.normalize_path(path)).to_string_lossy().into()),
+            origin: self.origins.origin_of(request, tracee, caller.program, id),
+        };
+        let changes_file = {
+            use SyscallFamily::{Link, Make, Remove, Rename};
+            is_open_for_writing(request) || matches!(request.family(), Link | Make | Remove | Rename)
+        };
+        let directory = self.context.spec.directory.path();
+        let priority = SweepPriority::of_call(&stack.symbolized, path, changes_file, directory);
+        CallSampleKey::new(stack, call, priority, (request.medium, can_lose_write))
     }
 
     /// Records the result of a thread's call. A call that failed by itself is not faulted.
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
-        let Some(PendingSyscallProfileUpdate { candidate, change }) = self.pending.remove(&thread) else { return };
+        let Some(PendingSyscallProfileUpdate { candidate, open, change }) = self.pending.remove(&thread) else { return };
+        if let Some(open) = open {
+            self.origins.record(open, thread, result);
+        }
         if let Some(change) = change.filter(|_| !ERROR_RESULTS.contains(&result)) {
             self.unsynced.apply(change, result);
         }

@@ -9,8 +9,8 @@ use crate::worker::protocol::{GoldenProfile, WorkerInjectionResult, WorkerReques
 use anyhow::{Context, Result};
 use campaign::{CampaignFaultInjector, CampaignWorkerPool};
 use results::InjectionRecord;
+use stacks::Symbolizer;
 use std::iter;
-use tracer::objects::ElfCache;
 
 /// Faults go out in passes of this many for each worker, and each pass is sorted by injection point. A worker then
 /// goes through the golden run only once a pass, and every finished pass is a sample of the whole run.
@@ -88,8 +88,8 @@ impl CampaignFaultInjector for ProgramCampaignInjector {
     }
 
     fn row_builder(&self) -> impl FnMut(Box<WorkerInjectionResult>) -> InjectionRecord {
-        let objects = ElfCache::default();
-        move |report| locations::row_with_location(&report, &objects)
+        let mut symbolizer = Symbolizer::default();
+        move |report| locations::row_with_location(&report, &mut symbolizer)
     }
 
     fn relative_cost(&self, id: u64) -> f64 {

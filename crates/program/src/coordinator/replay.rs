@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use campaign::CampaignManifest;
 use linux::memory::ReadOnlyFileMmap;
 use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
+use stacks::Symbolizer;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -16,7 +17,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use tracer::SerializableOsString;
-use tracer::objects::ElfCache;
 
 /// Has one worker make the stored campaign's golden run again, and fails if it comes out differently.
 fn repeat_golden_run(
@@ -46,12 +46,12 @@ pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
     let mut golden_run = repeat_golden_run(file, &manifest, None)?;
     let request = WorkerRequest::Replay(manifest.plan.request_for(id));
     let report = *golden_run.profiled.worker.connection.request_report(&request)?;
-    let objects = ElfCache::default();
-    let row = locations::row_with_location(&report, &objects);
+    let mut symbolizer = Symbolizer::default();
+    let row = locations::row_with_location(&report, &mut symbolizer);
     let divergences = report.divergences.into_iter().map(|divergence| GoldenRunDivergence {
         kind: divergence.kind,
         instructions_after: divergence.instructions_after,
-        place: locations::describe_frame(&divergence.frame, &objects),
+        place: symbolizer.instruction(&divergence.frame).to_string(),
         what: divergence.description,
     });
     Ok(ReplayResult {

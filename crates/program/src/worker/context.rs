@@ -29,13 +29,12 @@ pub struct ProgramWorkerContext {
 }
 
 impl GoldenProfile {
-    /// Adds a listing's call count and note to the profile, and returns its faults as a population to plan from.
+    /// Adds a listing's call count to the profile, and returns its faults as a population to plan from.
     pub fn add_listing(
         &mut self,
-        EnumeratedModelFaults { faults, calls, note }: EnumeratedModelFaults,
+        EnumeratedModelFaults { faults, calls }: EnumeratedModelFaults,
     ) -> FaultPopulation {
         self.calls = self.calls.max(calls);
-        self.notes.extend(note.filter(|note| !self.notes.contains(note)));
         FaultPopulation::List(faults)
     }
 }

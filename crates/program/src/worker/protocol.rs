@@ -5,6 +5,7 @@ use crate::plan::{CampaignPlan, InjectionRequest};
 use models::ProgramCampaignSpec;
 use results::{GoldenRunCost, InjectionRecord};
 use serde::{Deserialize, Serialize};
+use stacks::StackFrame;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::backtrace::CodeLocation;
@@ -128,7 +129,7 @@ pub struct WorkerInjectionResult {
     /// The results row without its code location, which the coordinator looks up with one cache for all workers.
     pub row: InjectionRecord,
     /// The code location of the fault. For a faulted call, its callers follow, from the innermost outwards.
-    pub frames: Vec<CodeLocation>,
+    pub frames: Vec<StackFrame>,
     /// The number of instructions from the fault to the end of the run, if all of them were counted.
     pub instructions: Option<u64>,
     /// A sentence for each way in which the run's outputs differ from the golden run's.

@@ -7,7 +7,8 @@ use tracer::run::ProgramTermination;
 
 /// Starts the row of a fault, with the outcome `not_injected`. `campaign_model` is the model that planned the fault.
 pub fn new_row(id: u64, campaign_model: FaultModelName, label: FaultDescriptionColumns) -> InjectionRecord {
-    let FaultDescriptionColumns { fault, model, kind, odc, call, path, level, details } = label;
+    let FaultDescriptionColumns { fault, model, kind, odc, call, path, level, site, sweep: _, details } = label;
+    let fallback = site.as_ref().and_then(|site| site.fallback.clone());
     let FaultHitLocation { register, bit, memory_address, area, variable, opcode } = details;
     InjectionRecord {
         id,
@@ -18,6 +19,10 @@ pub fn new_row(id: u64, campaign_model: FaultModelName, label: FaultDescriptionC
         call,
         path,
         level,
+        site: site.map(|site| site.name),
+        function: fallback.as_ref().and_then(|position| position.function.as_deref()).map(String::from),
+        file: fallback.as_ref().map(|position| position.file.to_string()),
+        line: fallback.and_then(|position| position.line),
         register,
         bit,
         memory_address,

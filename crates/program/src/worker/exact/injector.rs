@@ -31,7 +31,8 @@ use models::{
     ProgramFaultModel, SeededRng,
 };
 use results::{FaultedRunStrategy, InjectionOutcome};
-use tracer::backtrace::{Backtracer, CodeLocation};
+use stacks::{StackFrame, StackReader};
+use tracer::backtrace::CodeLocation;
 use tracer::run::{
     ExactModeRun, ExactRunStopReason, HangReason, ProgramTermination, SandboxedRunFiles, UnforkableError,
 };
@@ -244,8 +245,8 @@ impl ExactModeInjector {
         report.row.instruction = Some(run.instructions());
         report.row.thread = Some(run.calling_thread().number);
         report.frames = match report.row.call {
-            Some(_) => Backtracer::new(&context.model_context.objects).backtrace(&run.tracee)?,
-            None => vec![CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects)],
+            Some(_) => StackReader::new(&context.model_context.objects).read(&run.tracee)?,
+            None => vec![StackFrame::Native(CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects))],
         };
         let Some(action) = action else {
             self.template = Some(ForkTemplateRun { run, model: request.model, moment: request.moment });

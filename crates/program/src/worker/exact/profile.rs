@@ -159,6 +159,7 @@ fn profile_golden_run(
         populations.push(population);
     }
     let plan = context.build_plan(populations)?;
+    golden.notes.extend(plan.sampling_notes(&context.model_context.spec));
     let mut run = start(&mut translators[0])?;
     let step = golden.instructions.unwrap_or(0) / TIME_SAMPLES;
     let mut stops = (1..TIME_SAMPLES).map(|index| TranslatorStopCondition::instructions(step * index));

@@ -12,8 +12,8 @@ use models::{
     FaultDescriptionColumns, PersistentSyscallFault, ProgramFaultAction, ProgramFaultModel, ProgramSyscallFault,
     SeededRng, SyscallRecorder,
 };
+use stacks::{StackFrame, StackReader};
 use std::time::Duration;
-use tracer::backtrace::{Backtracer, CodeLocation};
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::SyscallOverride;
 use tracer::run::SandboxedRunFiles;
@@ -75,7 +75,7 @@ impl<'a> TimedModeInjectionHook<'a> {
     fn record_injection(
         &mut self,
         mut label: FaultDescriptionColumns,
-        frames: Vec<CodeLocation>,
+        frames: Vec<StackFrame>,
         thread: CallingThread,
     ) -> &mut WorkerInjectionResult {
         label.fault += &format!(", in {}", thread.program.file_name().unwrap_or_default().display());
@@ -112,7 +112,7 @@ impl InjectionHook for TimedModeInjectionHook<'_> {
         }
         call.faulted_thread = Some(tracee.pid());
         let (fault, label) = (call.fault, call.label.clone());
-        self.record_injection(label, Backtracer::new(&self.context.model_context.objects).backtrace(tracee)?, thread);
+        self.record_injection(label, StackReader::new(&self.context.model_context.objects).read(tracee)?, thread);
         fault.apply(tracee).map(Some)
     }
 
@@ -166,7 +166,7 @@ impl InjectionHook for TimedModeInjectionHook<'_> {
         let mut rng = SeededRng::for_location(model_context.spec.seed, self.request.id);
         match flip_stopped_thread(model_context, &**model, tracee, Some(thread.stack_base), &mut rng)? {
             BitFlipAttemptOutcome::Applied(flip) => {
-                let row = &mut self.record_injection(flip.label, vec![flip.location], thread).row;
+                let row = &mut self.record_injection(flip.label, vec![StackFrame::Native(flip.location)], thread).row;
                 row.fault += &format!(" at {elapsed:.1?}");
                 row.time_s = Some(elapsed.as_secs_f64());
                 row.no_effect = !flip.has_effect;

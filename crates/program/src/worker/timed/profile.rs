@@ -149,6 +149,7 @@ impl TimedModeInjector {
             });
         }
         let plan = context.build_plan(populations)?;
+        golden.notes.extend(plan.sampling_notes(&context.model_context.spec));
         let mut times = (0..GOLDEN_REPEATS).map(|_| repeat(&mut golden, &mut ())).collect::<Result<Vec<_>>>()?;
         times.sort();
         let median = times[GOLDEN_REPEATS / 2];

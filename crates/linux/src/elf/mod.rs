@@ -1,9 +1,17 @@
 //! Reads the symbols, source lines and segments of an ELF file. All addresses are those in the file, before relocation.
 
+mod dwarf;
+mod go;
+
+pub use dwarf::{InlinedFunction, SourceLine, TailCall};
+
 use crate::memory::ReadOnlyFileMmap;
 use anyhow::{Context, Result};
-use gimli::{EndianRcSlice, LittleEndian};
+use dwarf::DwarfInfo;
+use gimli::{LittleEndian, UnwindSection};
+use go::GoLineTable;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolFlags, SymbolKind};
+use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
 use std::fs::File;
 use std::ops::Range;
@@ -44,13 +52,6 @@ pub struct ElfSegment {
     pub executable: bool,
 }
 
-/// A line of source code, according to DWARF debugging information.
-pub struct SourceLine {
-    pub function: Option<String>,
-    pub file: String,
-    pub number: u32,
-}
-
 pub(crate) type UnwindTables = framehop::ExplicitModuleSectionInfo<Rc<[u8]>>;
 
 /// An ELF executable or library, whose line and unwind tables are parsed when they are first needed.
@@ -62,7 +63,12 @@ pub struct ElfFile {
     /// The separate file with the debugging information, if a distribution's debug package has one.
     debug_file: Option<ReadOnlyFileMmap>,
     unwind_tables: OnceCell<UnwindTables>,
-    lines: OnceCell<Option<addr2line::Context<EndianRcSlice<LittleEndian>>>>,
+    dwarf: OnceCell<Option<DwarfInfo>>,
+    go_table: Option<GoLineTable>,
+    inlined_functions: OnceCell<Vec<InlinedFunction>>,
+    variable_addresses: OnceCell<FxHashMap<String, u64>>,
+    /// The addresses of the section `.text`, which has the functions but not the stubs that lead to other objects.
+    text: Range<u64>,
 }
 
 impl ElfFile {
@@ -81,11 +87,28 @@ impl ElfFile {
         if let Some(debug) = debug_file.as_ref().and_then(|content| object::File::parse(&**content).ok()) {
             symbols.extend(read_symbols(&debug));
         }
+        let go_table = GoLineTable::find(&file, &content);
+        if let Some(table) = go_table.as_ref().filter(|_| file.symbol_table().is_none()) {
+            let symbol = |(raw_name, range)| ElfSymbol { kind: ElfSymbolKind::Function, raw_name, range };
+            symbols.extend(table.functions(&content).into_iter().map(symbol));
+        }
+        let text = file.section_by_name(".text").map_or(0..0, |text| text.address()..text.address() + text.size());
         // Of several names for one address the last is shown, which is the one with the fewest leading underscores.
         let underscores = |symbol: &ElfSymbol| symbol.raw_name.bytes().take_while(|&byte| byte == b'_').count();
         symbols.sort_by_cached_key(|symbol| (symbol.range.start, !underscores(symbol), symbol.raw_name.clone()));
         symbols.dedup_by(|a, b| a.range == b.range && a.raw_name == b.raw_name);
-        Ok(Self { segments, symbols, content, debug_file, unwind_tables: OnceCell::new(), lines: OnceCell::new() })
+        Ok(Self {
+            segments,
+            symbols,
+            content,
+            debug_file,
+            unwind_tables: OnceCell::new(),
+            dwarf: OnceCell::new(),
+            go_table,
+            inlined_functions: OnceCell::new(),
+            variable_addresses: OnceCell::new(),
+            text,
+        })
     }
 
     pub(crate) fn unwind_tables(&self) -> UnwindTables {
@@ -102,34 +125,82 @@ impl ElfFile {
         self.unwind_tables.get_or_init(load).clone()
     }
 
+    /// Returns the address of the variable that has exactly this mangled name.
+    pub fn variable_address(&self, raw_name: &str) -> Option<u64> {
+        let index = || {
+            let variables = self.symbols.iter().filter(|symbol| symbol.kind == ElfSymbolKind::Data);
+            variables.map(|symbol| (symbol.raw_name.clone(), symbol.range.start)).collect()
+        };
+        self.variable_addresses.get_or_init(index).get(raw_name).copied()
+    }
+
+    /// Returns the symbol that covers an address. Of several, it is the one that a programmer is likeliest to know.
     pub fn symbol_at(&self, address: u64) -> Option<&ElfSymbol> {
+        self.symbols_at(address).next()
+    }
+
+    /// Lists the symbols that cover an address, starting with that of [`symbol_at`](Self::symbol_at).
+    pub fn symbols_at(&self, address: u64) -> impl Iterator<Item = &ElfSymbol> {
         let after = self.symbols.partition_point(|symbol| symbol.range.start <= address);
-        self.symbols[..after].iter().rev().take(8).find(|symbol| symbol.range.contains(&address))
+        self.symbols[..after].iter().rev().take(8).filter(move |symbol| symbol.range.contains(&address))
     }
 
     /// Returns the source line of an instruction, followed by those of the calls through which it was inlined.
     pub fn source_lines(&self, address: u64) -> Vec<SourceLine> {
-        let lines = self.lines.get_or_init(|| self.load_lines()).as_ref();
-        let Some(Ok(mut frames)) = lines.map(|lines| lines.find_frames(address).skip_all_loads()) else {
-            return Vec::new();
-        };
-        let line = |frame: addr2line::Frame<_>| {
-            let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
-            let location = frame.location?;
-            Some(SourceLine { function, file: location.file?.to_owned(), number: location.line? })
-        };
-        std::iter::from_fn(|| frames.next().ok()?).filter_map(line).collect()
+        let from_go_table = self.go_table.as_ref().and_then(|table| table.source_lines(&self.content, address));
+        from_go_table.or_else(|| Some(self.dwarf()?.source_lines(address))).unwrap_or_default()
     }
 
-    fn load_lines(&self) -> Option<addr2line::Context<EndianRcSlice<LittleEndian>>> {
-        use gimli::SectionId::{DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro};
-        let file = object::File::parse(&**self.debug_file.as_ref().unwrap_or(&self.content)).ok()?;
-        let dwarf = gimli::Dwarf::load(|id| {
-            let needed = !matches!(id, DebugLoc | DebugLocLists | DebugMacinfo | DebugMacro);
-            let data = file.section_by_name(id.name()).filter(|_| needed).map(|section| section.uncompressed_data());
-            data.transpose().map(|data| EndianRcSlice::new(Rc::from(&*data.unwrap_or_default()), LittleEndian))
-        });
-        addr2line::Context::from_dwarf(dwarf.ok()?).ok()
+    /// Lists the functions that the compiler has inlined, if the file has debugging information.
+    pub fn inlined_functions(&self) -> &[InlinedFunction] {
+        self.inlined_functions.get_or_init(|| self.dwarf().map(DwarfInfo::inlined_functions).unwrap_or_default())
+    }
+
+    /// Lists the tail calls in a function's code, if the file has debugging information.
+    pub fn tail_calls(&self, function: &Range<u64>) -> Vec<TailCall> {
+        self.dwarf().map(|dwarf| dwarf.tail_calls(function)).unwrap_or_default()
+    }
+
+    /// Whether the file is a Go program.
+    pub fn is_go(&self) -> bool {
+        self.go_table.is_some()
+    }
+
+    /// Returns the code of the function that contains an address. In a stripped file the unwind tables still show it.
+    pub fn function_range(&self, address: u64) -> Option<Range<u64>> {
+        if let Some(symbol) = self.symbol_at(address) {
+            return Some(symbol.range.clone());
+        }
+        let tables = self.unwind_tables();
+        let bases = gimli::BaseAddresses::default()
+            .set_eh_frame(tables.eh_frame_svma?.start)
+            .set_eh_frame_hdr(tables.eh_frame_hdr_svma?.start);
+        let (header, entries) = (tables.eh_frame_hdr?, tables.eh_frame?);
+        let header = gimli::EhFrameHdr::new(&header, LittleEndian).parse(&bases, 8).ok()?;
+        let entries = gimli::EhFrame::new(&entries, LittleEndian);
+        let entry = header.table()?.fde_for_address(&entries, &bases, address, gimli::EhFrame::cie_from_offset).ok()?;
+        Some(entry.initial_address()..entry.end_address())
+    }
+
+    /// Returns the code of the function that the instruction before `return_address` calls, if that is a direct call
+    /// of a function in this file.
+    pub fn directly_called_function(&self, return_address: u64) -> Option<Range<u64>> {
+        const CALL_REL32: u8 = 0xe8;
+        let [CALL_REL32, distance @ ..] = self.read::<5>(return_address.checked_sub(5)?)? else { return None };
+        let target = return_address.wrapping_add_signed(i32::from_le_bytes(distance).into());
+        self.function_range(target).filter(|function| function.start == target && self.text.contains(&target))
+    }
+
+    /// Reads the bytes that the file has for an address.
+    fn read<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
+        let segment = self.segments.iter().find(|segment| segment.range.contains(&address))?;
+        let in_file = self.content.get(segment.file_range.start as usize..segment.file_range.end as usize)?;
+        in_file.get((address - segment.range.start) as usize..)?.first_chunk().copied()
+    }
+
+    fn dwarf(&self) -> Option<&DwarfInfo> {
+        let load = || DwarfInfo::load(&object::File::parse(&**self.debug_file.as_ref().unwrap_or(&self.content)).ok()?);
+        self.dwarf.get_or_init(load).as_ref()
     }
 }
 
