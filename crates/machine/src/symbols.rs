@@ -140,7 +140,7 @@ impl MachineSymbolTable {
     pub fn source_line_lookup(&self) -> impl Fn(u64) -> Option<(String, u32)> + use<> {
         let files: Vec<_> = self.elf_files.iter().flat_map(|path| ElfFile::open(path)).collect();
         move |address| {
-            files.iter().flat_map(|elf| elf.source_lines(address)).map(|line| (line.file, line.number)).next()
+            files.iter().flat_map(|elf| elf.source_lines(address)).find_map(|line| Some((line.file, line.number?)))
         }
     }
 }

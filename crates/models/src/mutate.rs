@@ -32,8 +32,9 @@ impl MutationFaultModel {
             return visits;
         }
         let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
-        let has_user_source_line =
-            |address: u64| elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(|line| !stacks::is_runtime_source(line));
+        let has_user_source_line = |address: u64| {
+            elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(|line| !stacks::is_runtime_source(line))
+        };
         let has_function = |name| objects::functions_named(&elf, name).next().is_some();
         if visits.iter().any(|(address, _)| has_user_source_line(**address)) {
             visits.retain(|(address, _)| has_user_source_line(**address));

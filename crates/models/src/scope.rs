@@ -134,7 +134,9 @@ pub fn validate_function(
         .map(objects::short_name)
         .chain(inlined.map(|function| objects::plain_function_name(&function.name)).filter(|_| accepts_object))
         .chain(file_names.clone().into_iter().filter(|_| accepts_object));
-    let fallback_advice = || format!("it may be stripped, or inlined in a build without -g, and the objects are {}", file_names.join(", "));
+    let fallback_advice = || {
+        format!("it may be stripped, or inlined in a build without -g, and the objects are {}", file_names.join(", "))
+    };
     let what = if accepts_object { "function or object" } else { "function" };
     bail!("the program has no {what} {name}; {}", input::did_you_mean(name, known).unwrap_or_else(fallback_advice))
 }

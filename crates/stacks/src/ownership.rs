@@ -21,8 +21,10 @@ pub enum CodeOwner {
 }
 
 /// The starts of the paths at which compilers and their standard libraries are installed.
-const TOOLCHAIN_PREFIXES: &[&str] = &["/usr/lib/", "/usr/share/go-", "/usr/local/go/", "/rustc/", "/rust/deps/", "library/"];
-const TOOLCHAIN_PARTS: &[&str] = &["/rustlib/", "/include/c++/", "/sysroot/usr/include/", "/libsanitizer/", "/sysdeps/"];
+const TOOLCHAIN_PREFIXES: &[&str] =
+    &["/usr/lib/", "/usr/share/go-", "/usr/local/go/", "/rustc/", "/rust/deps/", "library/"];
+const TOOLCHAIN_PARTS: &[&str] =
+    &["/rustlib/", "/include/c++/", "/sysroot/usr/include/", "/libsanitizer/", "/sysdeps/"];
 const SYSTEM_HEADER_PREFIXES: &[&str] = &["/usr/include/", "/usr/local/include/"];
 /// The directories into which package managers and build tools put other people's code.
 #[rustfmt::skip]
@@ -81,7 +83,8 @@ pub fn is_runtime_source(line: &SourceLine) -> bool {
 
 /// Whether an ELF file is an interpreter, or a library of a language's runtime.
 pub fn is_runtime_object(path: &Path) -> bool {
-    CodeOwner::of_object(&CodeLocation { object: Some(path.to_string_lossy().into()), address: 0 }) == CodeOwner::Runtime
+    CodeOwner::of_object(&CodeLocation { object: Some(path.to_string_lossy().into()), address: 0 })
+        == CodeOwner::Runtime
 }
 
 impl CodeOwner {
@@ -134,7 +137,8 @@ impl CodeOwner {
 
     /// Judges code that has no source line by the names of its function, of which there may be several or none.
     pub fn of_function_names(names: &[String]) -> Self {
-        let is_runtime = |name: &String| starts_with_any(name, RUNTIME_FUNCTION_PREFIXES) || name.contains(" as std::io::");
+        let is_runtime =
+            |name: &String| starts_with_any(name, RUNTIME_FUNCTION_PREFIXES) || name.contains(" as std::io::");
         if names.iter().any(is_runtime) { Self::Runtime } else { Self::Program }
     }
 
@@ -145,7 +149,9 @@ impl CodeOwner {
             ScriptLanguage::Python | ScriptLanguage::JavaScript => contains_any(file, DEPENDENCY_DIRECTORIES),
         };
         let is_runtime = match frame.language {
-            ScriptLanguage::Python => file.starts_with("<frozen ") || contains_any(file, &["/lib/python3.", "/lib64/python3."]),
+            ScriptLanguage::Python => {
+                file.starts_with("<frozen ") || contains_any(file, &["/lib/python3.", "/lib64/python3."])
+            }
             ScriptLanguage::Java => starts_with_any(file, JAVA_STANDARD_PACKAGES),
             ScriptLanguage::JavaScript => file.starts_with("node:"),
         };
@@ -176,7 +182,7 @@ mod tests {
             ("internal/poll.(*FD).Write", "/opt/go/src/internal/poll/fd_unix.go", Runtime),
             ("go.uber.org/zap.New", "go.uber.org/zap@v1.27.0/logger.go", Dependency),
         ] {
-            let line = SourceLine { function: Some(function.into()), file: file.into(), number: 1 };
+            let line = SourceLine { function: Some(function.into()), file: file.into(), number: None };
             assert_eq!(CodeOwner::of_source_line(&line), owner, "{file}");
         }
     }
@@ -208,7 +214,8 @@ mod tests {
             (JavaScript, "node:fs", Runtime),
             (JavaScript, "/srv/app/node_modules/fs-extra/index.js", Dependency),
         ] {
-            let frame = ScriptFrame { language, function: "f".into(), file: file.into(), line: None, bytecode_offset: None };
+            let frame =
+                ScriptFrame { language, function: "f".into(), file: file.into(), line: None, bytecode_offset: None };
             assert_eq!(CodeOwner::of_script(&frame), owner, "{file}");
         }
     }

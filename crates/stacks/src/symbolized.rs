@@ -57,7 +57,11 @@ pub(crate) struct FunctionIdentity {
 impl SymbolizedFrame {
     pub(crate) fn function_identity(&self) -> FunctionIdentity {
         let container = self.file.clone().or_else(|| self.code.as_ref()?.object.clone()).unwrap_or_default();
-        FunctionIdentity { container, name: self.function.as_deref().map(enclosing_function), start: self.function_start }
+        FunctionIdentity {
+            container,
+            name: self.function.as_deref().map(enclosing_function),
+            start: self.function_start,
+        }
     }
 
     pub(crate) fn source_position(&self) -> Option<SourcePosition> {
@@ -91,7 +95,9 @@ impl fmt::Display for SymbolizedFrame {
         let place = match (&self.file, self.line, &self.code) {
             (Some(file), Some(line), _) => format!("{file}:{line}"),
             (Some(file), None, _) => file.to_string(),
-            (None, _, Some(CodeLocation { object: Some(path), address })) => format!("{}+{address:#x}", base_name(path)),
+            (None, _, Some(CodeLocation { object: Some(path), address })) => {
+                format!("{}+{address:#x}", base_name(path))
+            }
             (None, ..) => "generated code".into(),
         };
         match &self.function {
@@ -170,7 +176,8 @@ impl SymbolizedStack {
             _ if self.own.is_empty() => !frame.is_in_c_library(),
             _ => frame.owner != CodeOwner::Runtime,
         };
-        let mut lines: Vec<_> = self.frames.iter().enumerate().filter(is_shown).map(|(_, frame)| frame.to_string()).collect();
+        let mut lines: Vec<_> =
+            self.frames.iter().enumerate().filter(is_shown).map(|(_, frame)| frame.to_string()).collect();
         lines.dedup();
         lines.truncate(MAX_BACKTRACE_LINES);
         lines.join("\n")

@@ -40,6 +40,7 @@ impl Symbolizer {
         if frames.iter().any(|frame| frame.native().is_none()) {
             adjust_script_owners(&mut symbolized, frames);
         }
+        adjust_rust_entry_owner(&mut symbolized);
         let stack = Rc::new(SymbolizedStack::new(self.stacks.len(), symbolized));
         self.stacks.insert(frames.to_vec(), stack.clone());
         stack
@@ -54,7 +55,8 @@ impl Symbolizer {
         if is_inlined && frame.owner == CodeOwner::User {
             return frame;
         }
-        let symbol = self.objects.for_location(location).and_then(|elf| elf.symbol_at(location.address).map(ElfSymbol::name));
+        let symbol =
+            self.objects.for_location(location).and_then(|elf| elf.symbol_at(location.address).map(ElfSymbol::name));
         SymbolizedFrame { function: symbol.map(Into::into), ..frame }
     }
 
@@ -98,7 +100,8 @@ impl Symbolizer {
             function_start: None,
             call_offset: None,
         };
-        let lines = elf.as_ref().filter(|_| with_lines).map(|elf| elf.source_lines(location.address)).unwrap_or_default();
+        let lines =
+            elf.as_ref().filter(|_| with_lines).map(|elf| elf.source_lines(location.address)).unwrap_or_default();
         if lines.is_empty() {
             let function = elf.filter(|_| names.is_empty()).and_then(|elf| elf.function_range(location.address));
             // Generated code has another address in every run.
@@ -109,8 +112,7 @@ impl Symbolizer {
             owner: object_owner.max(CodeOwner::of_source_line(&line)),
             function: line.function.map(Into::into).or(plain.function.clone()),
             file: Some(line.file.into()),
-            // Line 0 marks code that the compiler has merged from several lines.
-            line: Some(line.number).filter(|&number| number != 0),
+            line: line.number,
             ..plain.clone()
         };
         lines.into_iter().map(with_line).collect()
@@ -129,13 +131,25 @@ fn script_frame(script: &ScriptFrame) -> SymbolizedFrame {
     }
 }
 
+/// Gives the runtime the `main` that the Rust compiler generates, which starts the runtime and not the user's `main`.
+fn adjust_rust_entry_owner(symbolized: &mut [SymbolizedFrame]) {
+    let starts_runtime =
+        |frame: &SymbolizedFrame| frame.function.as_deref().is_some_and(|name| name.starts_with("std::rt::"));
+    if let Some(entry) = symbolized.iter().rposition(starts_runtime).and_then(|index| symbolized.get_mut(index + 1))
+        && entry.function.as_deref() == Some("main")
+    {
+        entry.owner = CodeOwner::Runtime;
+    }
+}
+
 /// Corrects the owners of frames that only look like the program's own, in a stack that has frames of a script.
 fn adjust_script_owners(symbolized: &mut [SymbolizedFrame], frames: &[StackFrame]) {
     for frame in symbolized.iter_mut().filter(|frame| frame.owner == CodeOwner::Program) {
         frame.owner = CodeOwner::Runtime;
     }
     // An installer writes a script such as `bin/pytest`, which only calls into the package that it starts.
-    let is_python = |frame: &StackFrame| matches!(frame, StackFrame::Script(script) if script.language == ScriptLanguage::Python);
+    let is_python =
+        |frame: &StackFrame| matches!(frame, StackFrame::Script(script) if script.language == ScriptLanguage::Python);
     let Some(outermost) = symbolized.iter().rposition(|frame| frame.code.is_none()) else { return };
     if let [.., callee, script] = &mut symbolized[..=outermost]
         && frames.iter().any(is_python)

@@ -39,6 +39,7 @@ pub fn between(caller: &CodeLocation, callee: &CodeLocation, objects: &ElfCache)
 }
 
 fn function_named(elf: &ElfFile, raw_name: &str) -> Option<Range<u64>> {
-    let symbol = elf.symbols.iter().find(|symbol| symbol.kind == ElfSymbolKind::Function && symbol.raw_name == raw_name)?;
+    let symbol =
+        elf.symbols.iter().find(|symbol| symbol.kind == ElfSymbolKind::Function && symbol.raw_name == raw_name)?;
     Some(symbol.range.clone())
 }

@@ -47,7 +47,12 @@ pub struct Backtracer {
 
 impl Backtracer {
     pub fn new(objects: &ElfCache) -> Self {
-        Self { objects: objects.clone(), code_mappings: Vec::new(), loaded: Rc::new([]), unwinder: StackUnwinder::default() }
+        Self {
+            objects: objects.clone(),
+            code_mappings: Vec::new(),
+            loaded: Rc::new([]),
+            unwinder: StackUnwinder::default(),
+        }
     }
 
     fn refresh(&mut self, tracee: &Tracee) -> Result<()> {
@@ -92,7 +97,8 @@ impl Backtracer {
             self.refresh(tracee)?;
             frames = self.unwinder.backtrace(tracee, MAX_FRAMES);
         }
-        let locate = |registers: FrameRegisters| Some(UnwoundFrame { location: self.lookup(registers.address)?, registers });
+        let locate =
+            |registers: FrameRegisters| Some(UnwoundFrame { location: self.lookup(registers.address)?, registers });
         Ok(frames.into_iter().map_while(locate).collect())
     }
 }

@@ -4,7 +4,8 @@ use linux::elf::ElfSymbol;
 
 const ANONYMOUS_NAMESPACE: &str = "(anonymous namespace)";
 /// The words that compilers append, after a dot, to the name of a part or a copy of a function.
-const COPY_SUFFIXES: &[&str] = &["cold", "part", "isra", "constprop", "lto_priv", "llvm", "localalias", "_omp_fn", "abi0"];
+const COPY_SUFFIXES: &[&str] =
+    &["cold", "part", "isra", "constprop", "lto_priv", "llvm", "localalias", "_omp_fn", "abi0"];
 
 /// A demangled name without its return type, its parameters and any suffix such as `.cold`.
 #[derive(Default)]

@@ -19,7 +19,8 @@ const MAX_NAME_REFERENCES: usize = 8;
 pub struct SourceLine {
     pub function: Option<String>,
     pub file: String,
-    pub number: u32,
+    /// The line, unless the compiler has merged the code of several.
+    pub number: Option<u32>,
 }
 
 /// A function that the compiler has copied into its callers.
@@ -70,7 +71,7 @@ impl DwarfInfo {
         let line = |frame: addr2line::Frame<_>| {
             let function = frame.function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
             let location = frame.location?;
-            Some(SourceLine { function, file: location.file?.to_owned(), number: location.line? })
+            Some(SourceLine { function, file: location.file?.to_owned(), number: location.line })
         };
         std::iter::from_fn(|| frames.next().ok()?).filter_map(line).collect()
     }

@@ -178,7 +178,7 @@ impl GoLineTable {
             lines.push(SourceLine {
                 function: self.name_at(content, call.unwrap_or(record + 4)),
                 file: string_at(content, self.file_names + file)?,
-                number: value(line_table, offset)?,
+                number: value(line_table, offset),
             });
             let Some(call) = call else { break };
             offset = u32_at(content, call + 4)?.into();

@@ -82,7 +82,8 @@ impl FunctionErrorState {
     fn stream_file(self, tracee: &Tracee) -> Option<PathBuf> {
         /// The offset of the descriptor in glibc's `FILE`.
         const STREAM_DESCRIPTOR: u64 = 112;
-        let [descriptor] = tracee.read_words(self.stream?.address(tracee).ok()?.wrapping_add(STREAM_DESCRIPTOR)).ok()?;
+        let [descriptor] =
+            tracee.read_words(self.stream?.address(tracee).ok()?.wrapping_add(STREAM_DESCRIPTOR)).ok()?;
         fd_path(tracee.pid(), i32::try_from(descriptor as u32).ok()?).ok()
     }
 }
@@ -173,7 +174,8 @@ impl FunctionFaultModel {
         let directory = self.context.spec.directory.path();
         let file = stream.as_deref().map(|path| path.strip_prefix(directory).unwrap_or(path).to_string_lossy().into());
         let origin = if file.is_some() { CallFileOrigin::Inherited } else { CallFileOrigin::Unopened };
-        let call = RecordedCall { stack: stack.symbolized.id, name: self.names[function].as_str().into(), file, origin };
+        let call =
+            RecordedCall { stack: stack.symbolized.id, name: self.names[function].as_str().into(), file, origin };
         let priority = SweepPriority::of_call(&stack.symbolized, stream.as_deref(), false, directory);
         Some(CallSampleKey::new(&stack, call, priority, ()))
     }
@@ -265,14 +267,16 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 );
                 functions_by_address.insert(address, function.map(|function| (function, error_state)));
             }
-            let is_loader_call = !spec.calls.loader && frames.iter().take(2).filter_map(StackFrame::native).any(|frame| frame.is_in_loader());
+            let is_loader_call = !spec.calls.loader
+                && frames.iter().take(2).filter_map(StackFrame::native).any(|frame| frame.is_in_loader());
             let file =
                 if paths.is_empty() { None } else { file_argument(&run.tracee).filter(|file| paths.matches(file)) };
             let matches_paths = paths.is_empty() || file.is_some();
             if !is_loader_call
                 && matches_paths
                 && let Some(&Some((function, error_state))) = functions_by_address.get(&address)
-                && let Some(site) = self.sample_key(&mut sampler, &frames, function, error_state.stream_file(&run.tracee))
+                && let Some(site) =
+                    self.sample_key(&mut sampler, &frames, function, error_state.stream_file(&run.tracee))
             {
                 let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(

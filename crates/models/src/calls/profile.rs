@@ -250,7 +250,9 @@ impl SyscallRecorder {
 
     /// Records the result of a thread's call. A call that failed by itself is not faulted.
     pub fn on_syscall_exit(&mut self, thread: Pid, result: i64) {
-        let Some(PendingSyscallProfileUpdate { candidate, open, change }) = self.pending.remove(&thread) else { return };
+        let Some(PendingSyscallProfileUpdate { candidate, open, change }) = self.pending.remove(&thread) else {
+            return;
+        };
         if let Some(open) = open {
             self.origins.record(open, thread, result);
         }

@@ -86,7 +86,8 @@ impl<T> CallSiteSampleCandidates<T> {
     /// The sample of about `size` calls. The candidates must be sorted.
     fn sample(&self, size: usize) -> &[SampleCandidate<T>] {
         let for_files = self.kept.partition_point(|candidate| candidate.reason != SampleReason::Random);
-        let for_files = if self.priority == SweepPriority::Runtime { 0 } else { for_files.min(size * FILES_PER_SAMPLE) };
+        let for_files =
+            if self.priority == SweepPriority::Runtime { 0 } else { for_files.min(size * FILES_PER_SAMPLE) };
         &self.kept[..size.max(for_files).min(self.kept.len())]
     }
 }

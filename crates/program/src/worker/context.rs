@@ -30,10 +30,7 @@ pub struct ProgramWorkerContext {
 
 impl GoldenProfile {
     /// Adds a listing's call count to the profile, and returns its faults as a population to plan from.
-    pub fn add_listing(
-        &mut self,
-        EnumeratedModelFaults { faults, calls }: EnumeratedModelFaults,
-    ) -> FaultPopulation {
+    pub fn add_listing(&mut self, EnumeratedModelFaults { faults, calls }: EnumeratedModelFaults) -> FaultPopulation {
         self.calls = self.calls.max(calls);
         FaultPopulation::List(faults)
     }

@@ -121,8 +121,12 @@ impl CPythonLayout {
     fn with_debug_offsets(self, memory: ProcessMemory, runtime: u64) -> Option<Self> {
         let field = |index: i64| memory.word(runtime, 8 * index).map(|offset| offset as i64);
         let is_free_threaded = field(2)? != 0;
-        let layout =
-            Self { runtime_interpreters: field(5)?, interpreter_next: field(8)?, interpreter_threads: field(9)?, ..self };
+        let layout = Self {
+            runtime_interpreters: field(5)?,
+            interpreter_next: field(8)?,
+            interpreter_threads: field(9)?,
+            ..self
+        };
         (!is_free_threaded).then_some(layout)
     }
 }
@@ -185,7 +189,8 @@ impl CPythonFrames {
         let state = memory.u8(string, STRING_STATE)?;
         let (width, is_ascii) = (usize::from((state >> 2) & 7), state & 0x40 != 0);
         let header = if is_ascii { self.layout.string_headers.0 } else { self.layout.string_headers.1 };
-        let size = memory.word(string, OBJECT_LENGTH)?.checked_mul(width as u64).filter(|_| matches!(width, 1 | 2 | 4))?;
+        let size =
+            memory.word(string, OBJECT_LENGTH)?.checked_mul(width as u64).filter(|_| matches!(width, 1 | 2 | 4))?;
         let letter = |unit: &[u8]| {
             let number = unit.iter().rev().fold(0, |number, &byte| (number << 8) | u32::from(byte));
             char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)

@@ -50,7 +50,12 @@ impl HotSpotFrames {
 }
 
 impl FrameSource for HotSpotFrames {
-    fn read_frames(&mut self, memory: ProcessMemory, native: &[UnwoundFrame], frames: &mut Vec<ScriptFrame>) -> Option<()> {
+    fn read_frames(
+        &mut self,
+        memory: ProcessMemory,
+        native: &[UnwoundFrame],
+        frames: &mut Vec<ScriptFrame>,
+    ) -> Option<()> {
         let first = native.iter().find(|frame| frame.location.object.is_none())?.registers;
         let java_version = memory.i32(self.tables.address("Abstract_VM_Version::_vm_major_version")?, 0)?;
         let machine = VirtualMachine { memory, tables: &self.tables, java_version };
@@ -97,8 +102,10 @@ impl VirtualMachine<'_> {
         if name == "Interpreter" {
             let slot = |offset| memory.word(frame.frame_pointer, offset);
             let method = slot(METHOD)?;
-            let bytecode = self.pointer(method, "Method::_constMethod")?.wrapping_add_signed(self.tables.size("ConstMethod")?);
-            let position = MethodPosition { method, bytecode_index: slot(BYTECODE_POINTER)?.wrapping_sub(bytecode) as i64 };
+            let bytecode =
+                self.pointer(method, "Method::_constMethod")?.wrapping_add_signed(self.tables.size("ConstMethod")?);
+            let position =
+                MethodPosition { method, bytecode_index: slot(BYTECODE_POINTER)?.wrapping_sub(bytecode) as i64 };
             let caller = JavaFrameRegisters {
                 return_address: slot(RETURN_ADDRESS)?,
                 stack_pointer: slot(SENDER_STACK_POINTER)?,
@@ -117,7 +124,8 @@ impl VirtualMachine<'_> {
             return Some((Vec::new(), caller));
         }
         let whole_method = || {
-            let method = self.pointer(blob, "CompiledMethod::_method").or_else(|| self.pointer(blob, "nmethod::_method"))?;
+            let method =
+                self.pointer(blob, "CompiledMethod::_method").or_else(|| self.pointer(blob, "nmethod::_method"))?;
             Some(vec![MethodPosition { method, bytecode_index: 0 }])
         };
         Some((self.compiled_positions(blob, frame.return_address).or_else(whole_method)?, caller))
@@ -126,7 +134,8 @@ impl VirtualMachine<'_> {
     /// Finds the block of generated code that contains an address.
     fn code_blob(&self, address: u64) -> Option<u64> {
         let heaps = self.memory.pointer(self.tables.address("CodeCache::_heaps")?, 0)?;
-        let count = self.int(heaps, "GrowableArrayBase::_len").or_else(|| self.int(heaps, "GenericGrowableArray::_len"))?;
+        let count =
+            self.int(heaps, "GrowableArrayBase::_len").or_else(|| self.int(heaps, "GenericGrowableArray::_len"))?;
         let list = self.pointer(heaps, "GrowableArray<int>::_data")?;
         let mut heaps = (0..count).map_while(|index| self.memory.pointer(list, 8 * index));
         heaps.find_map(|heap| self.blob_in_heap(heap, address))
@@ -189,7 +198,8 @@ impl VirtualMachine<'_> {
         let method = self.pointer(position.method, "Method::_constMethod")?;
         let pool = self.pointer(method, "ConstMethod::_constants")?;
         let class = self.pointer(pool, "ConstantPool::_pool_holder")?;
-        let constant = |index: i64| self.symbol(self.memory.pointer(pool, self.tables.size("ConstantPool")? + 8 * index)?);
+        let constant =
+            |index: i64| self.symbol(self.memory.pointer(pool, self.tables.size("ConstantPool")? + 8 * index)?);
         let class_name = self.symbol(self.pointer(class, "Klass::_name")?).filter(|name| !name.contains("$$Lambda"))?;
         let method_name = constant(self.short(method, "ConstMethod::_name_index")?)?;
         let source_index = self
@@ -211,7 +221,8 @@ impl VirtualMachine<'_> {
 
     /// Looks up a bytecode's line in the table that follows the bytecode of a `ConstMethod`.
     fn line(&self, method: u64, bytecode_index: i64) -> Option<u32> {
-        let flags = self.tables.offset("ConstMethod::_flags").or_else(|| self.tables.offset("ConstMethod::_flags._flags"))?;
+        let flags =
+            self.tables.offset("ConstMethod::_flags").or_else(|| self.tables.offset("ConstMethod::_flags._flags"))?;
         self.memory.u8(method, flags).filter(|flags| flags & HAS_LINE_TABLE != 0)?;
         let start = self.tables.size("ConstMethod")? + self.short(method, "ConstMethod::_code_size")?;
         let end = 8 * self.int(method, "ConstMethod::_constMethod_size")?;

@@ -63,7 +63,9 @@ mod tests {
     #[test]
     fn a_line_table_has_short_and_long_pairs_in_both_encodings() {
         // Line 100 from bytecode 0, line 102 from bytecode 5, and line 101 from bytecode 9.
-        for (version, table) in [(17, [0xff, 0, 200, 0, 0x2a, 0xff, 8, 1, 0]), (21, [0xff, 1, 201, 1, 0x2a, 0xff, 9, 2, 0])] {
+        for (version, table) in
+            [(17, [0xff, 0, 200, 0, 0x2a, 0xff, 8, 1, 0]), (21, [0xff, 1, 201, 1, 0x2a, 0xff, 9, 2, 0])]
+        {
             let lines = [0, 4, 5, 8, 9].map(|index| CompressedStream::new(&table, version).line_at(index).unwrap());
             assert_eq!(lines, [100, 100, 102, 102, 101]);
         }

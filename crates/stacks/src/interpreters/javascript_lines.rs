@@ -12,7 +12,8 @@ pub fn line_of_call(function: &str, callee: &str, first_argument: Option<&str>) 
     for (start, _) in function.match_indices(callee).filter(|_| !callee.is_empty()) {
         let (before, after) = (&function[..start], &function[start + callee.len()..]);
         let line_start = before.rsplit('\n').next().unwrap_or_default().trim();
-        let is_call = !before.ends_with(is_in_name) && !line_start.ends_with("function") && !line_start.starts_with("//");
+        let is_call =
+            !before.ends_with(is_in_name) && !line_start.ends_with("function") && !line_start.starts_with("//");
         if let Some(arguments) = after.strip_prefix('(').filter(|_| is_call) {
             calls.push((before.matches('\n').count(), arguments.trim_start()));
         }
@@ -24,7 +25,8 @@ pub fn line_of_call(function: &str, callee: &str, first_argument: Option<&str>) 
     only_line(&calls).or_else(|| {
         let wanted = first_argument?;
         let quotes = ['"', '\'', '`'];
-        let is_wanted = |arguments: &str| Some(arguments.strip_prefix(quotes)?.strip_prefix(wanted)?.starts_with(quotes));
+        let is_wanted =
+            |arguments: &str| Some(arguments.strip_prefix(quotes)?.strip_prefix(wanted)?.starts_with(quotes));
         calls.retain(|(_, arguments)| is_wanted(arguments) == Some(true));
         only_line(&calls)
     })

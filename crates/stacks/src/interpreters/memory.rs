@@ -12,8 +12,12 @@ const MAX_READ_BYTES: u64 = 32 << 20;
 /// A reader of one interpreter's frames.
 pub trait FrameSource {
     /// Appends the thread's interpreted frames to `frames`, innermost first. Returns `None` if it had to stop early.
-    fn read_frames(&mut self, memory: ProcessMemory, native: &[UnwoundFrame], frames: &mut Vec<ScriptFrame>)
-    -> Option<()>;
+    fn read_frames(
+        &mut self,
+        memory: ProcessMemory,
+        native: &[UnwoundFrame],
+        frames: &mut Vec<ScriptFrame>,
+    ) -> Option<()>;
 }
 
 /// The memory of a stopped thread's process. A read is given as a base address and an offset, and returns `None` if

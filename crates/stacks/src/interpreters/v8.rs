@@ -64,7 +64,12 @@ impl FunctionSource {
 }
 
 impl FrameSource for V8Frames {
-    fn read_frames(&mut self, memory: ProcessMemory, native: &[UnwoundFrame], frames: &mut Vec<ScriptFrame>) -> Option<()> {
+    fn read_frames(
+        &mut self,
+        memory: ProcessMemory,
+        native: &[UnwoundFrame],
+        frames: &mut Vec<ScriptFrame>,
+    ) -> Option<()> {
         let heap = V8Heap { memory, layout: &self.layout };
         let mut callee: Option<CalledFunction> = None;
         let generated: Vec<_> = native.iter().filter(|frame| self.is_generated(frame)).collect();

@@ -149,21 +149,22 @@ impl V8Heap<'_> {
     /// Reads a value as a function. Returns `None` for another value, and for a function that is built into V8.
     pub fn function(self, value: u64) -> Option<V8Function> {
         let layout = self.layout;
-        let typed_field = |value, offset, kind| {
-            self.field(value, offset).filter(|&field| self.instance_type(field) == Some(kind))
-        };
+        let typed_field =
+            |value, offset, kind| self.field(value, offset).filter(|&field| self.instance_type(field) == Some(kind));
         let shared = typed_field(value, layout.function_shared, layout.shared_type)?;
         let scope = typed_field(shared, layout.shared_scope, layout.scope_type)?;
         let script = self.field(shared, layout.shared_script)?;
         // The variables have a word each for their names and their properties. The function's name follows them.
         let count = i64::from(small_integer(self.field(scope, layout.scope_variable_count)?)?);
         let variable_words = count + if count < MAX_LISTED_VARIABLES { count } else { 1 };
-        let words_from = |start: i64| (0..OPTIONAL_SCOPE_WORDS).map_while(move |index| self.field(scope, start + 8 * index));
+        let words_from =
+            |start: i64| (0..OPTIONAL_SCOPE_WORDS).map_while(move |index| self.field(scope, start + 8 * index));
         let optional: Vec<_> = words_from(layout.scope_variables + 8 * variable_words).collect();
         let name = optional.iter().take(2).find_map(|&word| self.string(word)).unwrap_or_default();
         // The source range is before the variables from V8 12 on, and before that the last two integers after them.
         let range_start = layout.scope_variable_count + 8;
-        let around_range = if range_start < layout.scope_variables { words_from(range_start).take(2).collect() } else { optional };
+        let around_range =
+            if range_start < layout.scope_variables { words_from(range_start).take(2).collect() } else { optional };
         let range_of = |pair: &[u64]| Some(small_integer(pair[0])? as usize..small_integer(pair[1])? as usize);
         Some(V8Function {
             name,

@@ -30,7 +30,8 @@ impl ErrorEnd {
         let mut is_exception = false;
         let mut callee = None;
         for (frame, own) in stack.own_frames().enumerate() {
-            let source = sources.open(own.file.as_deref()?).filter(|source| source.language != SourceLanguage::Other)?;
+            let source =
+                sources.open(own.file.as_deref()?).filter(|source| source.language != SourceLanguage::Other)?;
             let index = source.index_of(own.line?)?;
             is_exception |= match source.language {
                 SourceLanguage::Python | SourceLanguage::Java | SourceLanguage::JavaScript => true,

@@ -54,12 +54,16 @@ impl SourceText {
             return false;
         }
         let is_explicit = match self.language {
-            SourceLanguage::Go => ["_ = ", "_, _ = ", "defer ", "go "].iter().any(|start| code.starts_with(start))
-                || code.contains(", _ := ")
-                || code.contains(", _ = "),
-            SourceLanguage::Rust => ["let _ = ", "_ = "].iter().any(|start| code.starts_with(start))
-                || code.ends_with(".ok();")
-                || code.contains(".unwrap_or"),
+            SourceLanguage::Go => {
+                ["_ = ", "_, _ = ", "defer ", "go "].iter().any(|start| code.starts_with(start))
+                    || code.contains(", _ := ")
+                    || code.contains(", _ = ")
+            }
+            SourceLanguage::Rust => {
+                ["let _ = ", "_ = "].iter().any(|start| code.starts_with(start))
+                    || code.ends_with(".ok();")
+                    || code.contains(".unwrap_or")
+            }
             _ => code.starts_with("(void)"),
         };
         let Some((called, _)) = code.split_once('(') else { return is_explicit };
@@ -132,7 +136,9 @@ impl SourceText {
         }
         let belongs = |line: &&CodeLine| {
             let goes_on = TRY_CONTINUATIONS.iter().any(|start| line.code.starts_with(start));
-            line.code.is_empty() || line.indentation > first.indentation || (line.indentation == first.indentation && goes_on)
+            line.code.is_empty()
+                || line.indentation > first.indentation
+                || (line.indentation == first.indentation && goes_on)
         };
         let statement = std::iter::once(first).chain(self.lines[start + 1..].iter().take_while(belongs));
         let keyword = if self.language == SourceLanguage::Python { "except" } else { "catch" };
@@ -152,7 +158,9 @@ impl SourceText {
     fn catches_io(&self, handler: &str) -> bool {
         let end = if self.language == SourceLanguage::Python { ':' } else { '{' };
         let clause = handler.split(end).next().unwrap_or(handler);
-        self.language == SourceLanguage::JavaScript || words(clause).next().is_none() || has_any_word(clause, IO_EXCEPTIONS)
+        self.language == SourceLanguage::JavaScript
+            || words(clause).next().is_none()
+            || has_any_word(clause, IO_EXCEPTIONS)
     }
 }
 
@@ -218,7 +226,11 @@ mod tests {
             (Python, "try:\n    call()\nexcept Exception:\n    return 1", None),
             (Python, "try:\n    a()\nexcept OSError:\n    call()", None),
             (Python, "try:\n    def f():\n        call()\nexcept OSError:\n    pass", None),
-            (Java, "try (var out = open()) {\n    call();\n} catch (IOException e) {\n    log(e);\n}\nthrow x;", Some(0)),
+            (
+                Java,
+                "try (var out = open()) {\n    call();\n} catch (IOException e) {\n    log(e);\n}\nthrow x;",
+                Some(0),
+            ),
             (Java, "try {\n    call();\n} catch (IOException e) {\n    throw e;\n}", None),
             (JavaScript, "try { call(); } catch {}", Some(0)),
             (C, "try\n{\n    call();\n}\ncatch (...)\n{\n}", Some(2)),

@@ -53,7 +53,9 @@ impl CallSiteIdentity {
                 let quoted = |place: &CodePlace| Some(format!("{}: {}", place.function_label(), place.quote(sources)?));
                 match places.iter().map(quoted).collect::<Option<Vec<_>>>() {
                     Some(quoted) => quoted.join(" > "),
-                    None => format!("{}: {first_call}", places.first().map(CodePlace::function_label).unwrap_or_default()),
+                    None => {
+                        format!("{}: {first_call}", places.first().map(CodePlace::function_label).unwrap_or_default())
+                    }
                 }
             }
         };

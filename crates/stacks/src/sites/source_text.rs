@@ -61,7 +61,8 @@ impl SourceText {
             let marks = comment_marks.iter().flat_map(|mark| line.match_indices(mark)).map(|(start, _)| start);
             let start = marks.filter(is_outside_string).min().unwrap_or(line.len());
             let after_comment = line[start..].strip_prefix("/*").and_then(|comment| comment.split_once("*/"));
-            let words = line[..start].split_whitespace().chain(after_comment.map_or("", |(_, rest)| rest).split_whitespace());
+            let words =
+                line[..start].split_whitespace().chain(after_comment.map_or("", |(_, rest)| rest).split_whitespace());
             CodeLine { indentation: line.len() - line.trim_start().len(), code: words.collect::<Vec<_>>().join(" ") }
         };
         Self { language, lines: text.lines().map(read_line).collect() }
@@ -88,7 +89,8 @@ impl SourceFiles {
     /// Returns the code of the file that a frame names, unless that file is not on this machine.
     pub fn open(&mut self, name: &str) -> Option<Rc<SourceText>> {
         let read = || {
-            let is_source = |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES);
+            let is_source =
+                |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES);
             let path = SOURCE_ROOTS.iter().map(|root| self.directory.join(root).join(name)).find(is_source)?;
             let text = fs::read(&path).ok()?;
             Some(Rc::new(SourceText::new(SourceLanguage::of_file(&path), &String::from_utf8_lossy(&text))))

@@ -186,7 +186,8 @@ impl<'a> CallSiteRules<'a> {
         use ErrorEnd::*;
         let (stack, places) = (&self.stacks[call.stack], &self.places[call.stack]);
         let at = |place: &CodePlace| CallSiteIdentity::Code(vec![place.clone()]);
-        let first_use_in = |frame: usize| at(&self.first_uses[&(OpenFileKey::of(call), places[frame].function.clone())]);
+        let first_use_in =
+            |frame: usize| at(&self.first_uses[&(OpenFileKey::of(call), places[frame].function.clone())]);
         let end = self.error_ends[call.stack];
         if let Swallowed { frame, line } = end {
             let mut place = places[frame].clone();
@@ -201,7 +202,9 @@ impl<'a> CallSiteRules<'a> {
             let is_owner = |frame: usize| places[frame].function == opening[0].function;
             return match end {
                 Ignored { frame } if owner.is_some_and(|owner| frame > owner) => at(&places[frame]),
-                Ignored { frame } | Contained { frame } if is_in_helper(frame) && !is_owner(frame) => first_use_in(frame),
+                Ignored { frame } | Contained { frame } if is_in_helper(frame) && !is_owner(frame) => {
+                    first_use_in(frame)
+                }
                 _ => CallSiteIdentity::Code(opening),
             };
         }

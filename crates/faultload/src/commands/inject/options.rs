@@ -39,7 +39,7 @@ pub struct ProgramCampaignArgs {
     /// The random seed; the same seed gives the same faults
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// Inject only in this function, namespace (as NAME::*) or shared object; repeatable
+    /// Inject only in this function (even if inlined), namespace (as NAME::*), program or library; repeatable
     #[arg(long = "in", value_name = "FUNCTION|OBJECT")]
     scope: Vec<String>,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]

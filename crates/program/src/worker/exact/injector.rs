@@ -246,7 +246,11 @@ impl ExactModeInjector {
         report.row.thread = Some(run.calling_thread().number);
         report.frames = match report.row.call {
             Some(_) => StackReader::new(&context.model_context.objects).read(&run.tracee)?,
-            None => vec![StackFrame::Native(CodeLocation::resolve(run.tracee.registers.rip, &mappings, &context.model_context.objects))],
+            None => vec![StackFrame::Native(CodeLocation::resolve(
+                run.tracee.registers.rip,
+                &mappings,
+                &context.model_context.objects,
+            ))],
         };
         let Some(action) = action else {
             self.template = Some(ForkTemplateRun { run, model: request.model, moment: request.moment });

@@ -1,0 +1,125 @@
+//! Which faults are one finding, the line with which a finding leads, and the calls that a sweep samples.
+
+use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
+use std::fs;
+
+const SWEEP: &str = "--model syscall --errors ENOSPC --persistence transient";
+
+/// Builds `unchecked_saves.c` in the working directory, after some more lines at its top.
+fn build_saves(env: &TestEnvironment, first_lines: &str, flags: &str) {
+    let source = fs::read_to_string(TestEnvironment::program_source("unchecked_saves.c")).unwrap();
+    env.write("saves.c", first_lines.to_owned() + &source);
+    env.run(&format!("cc {flags} saves.c -o saves")).assert_success();
+}
+
+fn sites(campaign: &TestResultsFile) -> Vec<String> {
+    let findings = campaign.query("SELECT site FROM findings ORDER BY site");
+    findings.iter().map(|finding| finding["site"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn each_unchecked_place_is_one_finding_whose_site_survives_moves_rebuilds_and_modes() {
+    let env = TestEnvironment::new();
+    let opened_by_helper = |line| format!("saves.c: {line} > saves.c: create: FILE *out = fopen(path, \"w\");");
+    let expected = [
+        "saves.c: main: FILE *summary = fopen(\"summary\", \"w\");".into(),
+        "saves.c: main: make_link(\"current\");".into(),
+        "saves.c: main: make_link(\"previous\");".into(),
+        opened_by_helper("save_index_and_log: FILE *index = create(\"index\");"),
+        opened_by_helper("save_index_and_log: FILE *log = create(\"log\");"),
+        opened_by_helper("save_table: FILE *table = create(path);"),
+    ];
+    build_saves(&env, "", "-g");
+    let campaign = env.inject(&format!("{SWEEP} -- ./saves"));
+    assert_eq!(sites(&campaign), expected);
+    campaign.assert_implies("path = 'summary'", "function = 'main' AND file LIKE '%/saves.c' AND line = 48");
+    campaign.assert_some("function = 'write_rows' AND backtrace LIKE '%write_rows (%save_table (%main (%'");
+
+    build_saves(&env, "int unrelated(int number) {\n    return number + 1;\n}\n", "-g -O2");
+    assert_eq!(sites(&env.inject(&format!("{SWEEP} -- sh -c './saves && true'"))), expected);
+}
+
+#[test]
+fn a_stripped_program_leads_with_its_own_frame_and_keeps_its_bugs_apart() {
+    let env = TestEnvironment::new();
+    build_saves(&env, "", "-s");
+    let campaign = env.inject(&format!("{SWEEP} --calls write,close -- ./saves"));
+    campaign.assert_implies("path != 'summary'", "object LIKE '%/saves' AND file ISNULL");
+    let before = sites(&campaign);
+    assert_eq!(before, ["saves: write(a)", "saves: write(index)", "saves: write(log)", "saves: write(summary)"]);
+    build_saves(&env, "int unrelated(int number) {\n    return number + 1;\n}\n", "-s");
+    assert_eq!(sites(&env.inject(&format!("{SWEEP} --calls write,close -- ./saves"))), before);
+}
+
+#[test]
+fn a_sampled_sweep_reaches_every_file_of_a_call_site_and_says_what_it_left_out() {
+    let env = TestEnvironment::new();
+    env.write(
+        "many.c",
+        r#"#include <fcntl.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        int main(void) {
+            for (int file = 0; file < 40; file++) {
+                char name[16];
+                sprintf(name, "o%d", file);
+                int fd = creat(name, 0644);
+                for (int byte = 0; byte < 30; byte++)
+                    if (write(fd, "x", 1) != 1 && file != 20) return 1;
+            }
+        }"#,
+    );
+    env.run("cc -g many.c -o many").assert_success();
+    let summary = env.run(&format!("faultload inject --out ../results/r.db {SWEEP} --calls write -- ./many"));
+    assert_contains_all(&summary.assert_success().stdout, &["sampled 45 of 1200 calls (3.7%)", "40 of 40 call sites"]);
+    let campaign = env.results("../results/r.db");
+    assert_eq!(campaign.query_number("SELECT count(DISTINCT path) FROM injections"), 40.0);
+    campaign.assert_each("findings", "path = 'o20' AND line = 10");
+}
+
+#[test]
+fn python_functions_are_told_apart_and_their_files_come_before_the_interpreters_start_up() {
+    if skip_without("/usr/bin/python3") {
+        return;
+    }
+    let env = TestEnvironment::new();
+    let saver = |name| {
+        format!("def save_{name}():\n  try:\n    with open('{name}', 'w') as f: f.write('x')\n  except OSError: pass\n")
+    };
+    env.write("two.py", format!("import json\n{}{}save_a()\nsave_b()\n", saver("a"), saver("b")));
+    let options = "--model syscall --calls open,write --errors EIO --persistence transient";
+    let campaign = env.inject(&format!("{options} -n 4 -- /usr/bin/python3 two.py"));
+    campaign.assert_all("path IN ('a', 'b')");
+    assert_eq!(
+        campaign.query_column("SELECT function || ':' || line FROM findings ORDER BY line"),
+        "save_a:4 save_b:8"
+    );
+    campaign.assert_each("about", "notes LIKE '%sweep sampled 4 of % calls%'");
+    env.inject(&format!("{options} --in save_b -- /usr/bin/python3 two.py")).assert_all("path = 'b'");
+}
+
+#[test]
+fn the_in_option_takes_inlined_functions_templates_and_the_typed_name_of_a_program() {
+    let env = TestEnvironment::new();
+    env.write(
+        "p.cc",
+        r#"#include <cstdio>
+        namespace ns {
+        template <class T> [[gnu::noinline]] T twice(T x) { return x + x; }
+        static long mix(long x) {
+            for (int round = 0; round < 100; round++) x = x * 31 + (x >> 7);
+            return x;
+        }
+        }
+        int main(int count, char **) { std::printf("%ld\n", ns::mix(ns::twice(count))); }"#,
+    );
+    env.run("c++ -g -O3 -fwrapv p.cc -o p-1.0 && ln -s p-1.0 typed && ! nm p-1.0 | grep mix").assert_success();
+    for name in ["mix", "ns::mix"] {
+        env.inject(&format!("-n 10 --in {name} -- ./typed")).assert_all("function = 'mix' AND line BETWEEN 4 AND 7");
+    }
+    for name in ["ns::twice", "'ns::twice<int>'"] {
+        env.inject(&format!("-n 3 --in {name} -- ./typed")).assert_all("function LIKE '%twice<int>%'");
+    }
+    env.inject("-n 10 --in typed -- ./typed").assert_all("object LIKE '%/p-1.0'");
+    env.assert_rejected("faultload inject --model call --calls mix -- ./typed", &["mix has been inlined"]);
+}
