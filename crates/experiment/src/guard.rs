@@ -31,6 +31,7 @@ pub fn record_requested_faults(nodes: &RunNodeHandles) {
                     end_s: Some(run.clock.measured_s()),
                     applied: true,
                     corrective: false,
+                    required: true,
                     evidence: Some(location.into()),
                     undo: None,
                 }));

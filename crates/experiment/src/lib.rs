@@ -35,4 +35,4 @@ pub use doctor::diagnose;
 pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, fault_kind_names, schema};
 pub use requirements::check_host_requirements;
 pub use runner::{ServiceRunConfig, ServiceRunProgress};
-pub use supervisor::{create_results, run};
+pub use supervisor::{create_results, register_run, run};

@@ -175,7 +175,7 @@ async fn until_failure(
 }
 
 /// Opens the results file, and adds the description of this run to it.
-fn open_results(
+pub fn open_results(
     ServiceRunConfig { file, variant, name, seed, results_path, .. }: ServiceRunConfig,
 ) -> Result<ResultsFile> {
     let mut results = ResultsFile::open(results_path)?;

@@ -12,6 +12,7 @@ use anyhow::{Result, bail, ensure};
 use linux::process::{self, Pid};
 use network::EthernetFrameTunnel;
 use node::{CgroupAndFuseHandles, ExternalNodesGuard, HostSpawnOptions, SpawnedNodeAgent};
+use results::service::ServiceVerdictRules;
 use results::{NumberedResultsFiles, ResultsDestination, ResultsFile};
 use spec::layout::CONTROLLER;
 use std::collections::BTreeMap;
@@ -77,11 +78,20 @@ pub fn run(
     measured.map(|()| is_complete)
 }
 
+/// Adds a run to the results file unless it is there, so that one which failed before its first record is counted.
+pub fn register_run(config: ServiceRunConfig) -> Result<()> {
+    let is_known = ResultsFile::open(config.results_path)?.variants()?.iter().any(|name| name == config.name);
+    if is_known { Ok(()) } else { runner::open_results(config).map(drop) }
+}
+
 /// Computes the measures of a run as far as it has come, if it has begun at all.
 fn compute_measures(results_path: &Path, run_name: &str, variant: &ExperimentVariant) -> Result<()> {
     let mut results = ResultsFile::open(results_path)?;
     if results.variants()?.iter().any(|name| name == run_name) {
         results.select_variant(run_name)?;
+        let mut faults = variant.experiment.faults.iter();
+        let requires_faults = faults.any(|fault| !fault.common.optional && !fault.common.corrective);
+        results.record_verdict_rules(&ServiceVerdictRules { allowed: &variant.allow, requires_faults })?;
         results.compute_measures()?;
         for (name, sql) in &variant.experiment.measures {
             results.add_measure(name, sql)?;

@@ -1,11 +1,13 @@
 //! The headline of a report, which gives its main finding in one sentence.
 
 use crate::digest::run::{CampaignOrServiceDigest, CampaignRunReport, RunReport, ServiceRunResults};
-use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
 use crate::report_tables::campaign::describe_severities;
 use crate::report_tables::service::format_targets;
 use crate::results_report::ResultsReport;
+use crate::verdict_text::{tally_variants, violation_clauses};
+use results::VerdictStatus;
+use results::service::RecoveryStatus;
 
 fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     let summary = &campaign.summary;
@@ -44,24 +46,6 @@ fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     sentence
 }
 
-/// Describes each safety guarantee that a service broke, as a clause without a subject.
-fn violated_guarantees(summary: &ServiceRunSummary) -> Vec<String> {
-    let mut clauses = Vec::new();
-    if summary.linearizable == Some(false) {
-        clauses.push("was not linearizable".into());
-    }
-    for (count, verb, noun) in [
-        (summary.lost_writes, "lost", "acknowledged write"),
-        (summary.violations, "broke its data's rules in", "row"),
-        (Some(summary.wrong), "gave", "wrong answer"),
-    ] {
-        if let Some(count) = count.filter(|&count| count > 0.0) {
-            clauses.push(format!("{verb} {}", pluralize(count, noun)));
-        }
-    }
-    clauses
-}
-
 fn service_headline(run: &RunReport, service: &ServiceRunResults, name: &str) -> String {
     let summary = &service.summary;
     if !run.verdict.is_finished() && run.common.seconds == 0.0 {
@@ -73,21 +57,24 @@ fn service_headline(run: &RunReport, service: &ServiceRunResults, name: &str) ->
         [only] => format!("With one {} fault on {}", only.kind, sanitize_line(&format_targets(only), 60)),
         _ => format!("With {}", pluralize(faults.len() as f64, "fault")),
     };
+    let mut clauses = violation_clauses(run);
     let Some(availability) = summary.availability() else {
-        return format!("{cause}, {name} ran for {} and got no operations", format_seconds(run.common.seconds));
+        clauses.extend([format!("ran for {}", format_seconds(run.common.seconds)), "got no operations".into()]);
+        return format!("{cause}, {name} {}", join_with_and(&clauses));
     };
-    let mut clauses = violated_guarantees(summary);
     let operations = pluralize(summary.operations, "operation");
     clauses.push(format!("served {} of {operations}", format_percent(availability.value)));
+    let mut ending = "";
     match (summary.downtime_s, summary.recovery_s) {
-        (Some(_), None) => clauses.push("never recovered".into()),
+        _ if summary.recovery_status == Some(RecoveryStatus::Never) => clauses.push("never recovered".into()),
+        (Some(_), None) => ending = "; its recovery was not observed before the run ended",
         (_, Some(recovery_s)) if recovery_s > 0.0 => {
             let preposition = if faults.len() > 1 { "within" } else { "after" };
             clauses.push(format!("recovered {preposition} {}", format_seconds(recovery_s)));
         }
         _ => {}
     }
-    format!("{cause}, {name} {}", join_with_and(&clauses))
+    format!("{cause}, {name} {}{ending}", join_with_and(&clauses))
 }
 
 impl RunReport {
@@ -124,11 +111,20 @@ impl ResultsReport {
                 variant => only.headline_for(&format!("{} ({})", only.target_name(), sanitize_line(variant, 60))),
             };
         }
+        if self.is_service()
+            && self.runs.iter().all(|run| run.path == self.runs[0].path)
+            && let [repeats] = &tally_variants(&self.runs)[..]
+        {
+            return format!("{}: {}.", self.title(), repeats.text);
+        }
         let mut clauses = Vec::from_iter(self.violation_clause());
         clauses.extend(self.range_clause());
         let unfinished = self.runs.iter().filter(|run| !run.verdict.is_finished()).count();
         if unfinished > 0 {
             clauses.push(format!("{unfinished} did not finish"));
+        }
+        if let count @ 1.. = self.runs.iter().filter(|run| run.verdict.status == VerdictStatus::Inconclusive).count() {
+            clauses.push(format!("{count} inconclusive"));
         }
         let clauses = if clauses.is_empty() { "none has a share to compare".into() } else { clauses.join("; ") };
         format!("In {} runs of {}, {clauses}.", self.runs.len(), self.title())
@@ -137,7 +133,7 @@ impl ResultsReport {
     /// Names the first run that broke a safety guarantee, and counts the others that did.
     fn violation_clause(&self) -> Option<String> {
         let mut violators = self.runs.iter().filter_map(|run| {
-            let violations = violated_guarantees(&run.service()?.summary);
+            let violations = violation_clauses(run);
             (!violations.is_empty()).then_some((run, violations))
         });
         let (run, violations) = violators.next()?;

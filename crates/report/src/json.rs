@@ -14,12 +14,14 @@ use crate::digest::statistics::OutcomeGroupingColumn;
 use crate::digest::summary::SUMMARY_SQL;
 use crate::digest::timeline::{OperationFailureKind, TimelineBucket};
 use crate::results_report::ResultsReport;
+use crate::verdict_text::{VerdictReason, verdict_reasons};
 use anyhow::Result;
+use results::service::SafetyViolation;
 use results::{ResultsFile, to_json};
 use serde_json::{Value as Json, json};
 
 /// Returns what `--json` prints at the end of a run: every column of the selected variant's summary, the path of the
-/// results file, and a campaign's borderlines or a service's notes.
+/// results file, and a campaign's borderlines or a service's notes and the reasons for its verdict.
 pub fn summary_json(file: &ResultsFile) -> Result<Json> {
     let mut summary = Json::from(to_json(&file.query(SUMMARY_SQL)?).pop().unwrap_or_default());
     if !file.is_service() {
@@ -31,10 +33,32 @@ pub fn summary_json(file: &ResultsFile) -> Result<Json> {
     summary["file"] = file.path().to_string_lossy().into();
     if file.is_service() {
         // This copies the `notes` view, in which `fails` is 0 or 1.
-        let row = |RunNote { note, fails }| json!({"note": note, "fails": u8::from(fails)});
+        let row = |RunNote { note, fails, effect }| json!({"note": note, "fails": u8::from(fails), "effect": effect});
         summary["notes"] = RunNote::read_all(file)?.into_iter().map(row).collect();
+        if summary.get("variant").is_some() {
+            add_service_verdict(&mut summary, &RunReport::read_selected(file)?);
+        }
     }
     Ok(summary)
+}
+
+/// Adds the reasons for the verdict on a service experiment, and its safety violations, to a JSON object.
+fn add_service_verdict(object: &mut Json, run: &RunReport) {
+    let reason_json = |reason: VerdictReason| json!({"kind": <&str>::from(reason.kind), "text": reason.text});
+    let violation_json = |violation: &SafetyViolation| {
+        json!({
+            "measure": violation.measure,
+            "node": violation.node,
+            "count": violation.count,
+            "sample": violation.sample,
+            "first_s": violation.window.map(|window| window.first_s),
+            "last_s": violation.window.map(|window| window.last_s),
+            "detail": violation.detail,
+            "allowed_by": run.verdict.service.allowances.get(&violation.measure),
+        })
+    };
+    object["verdict_reasons"] = verdict_reasons(run).into_iter().map(reason_json).collect();
+    object["safety_violations"] = run.verdict.service.violations.iter().map(violation_json).collect();
 }
 
 fn all_columns<'a, T: 'a>(rows: impl IntoIterator<Item = &'a TypedRowWithJson<T>>) -> Json {
@@ -141,6 +165,9 @@ fn run_json(run: &RunReport) -> Json {
         "hosts": all_columns(run.service().into_iter().flat_map(|service| &service.hosts)),
         "facts": Json::from_iter(run.facts.iter().cloned()),
     });
+    if run.service().is_some() {
+        add_service_verdict(&mut object, run);
+    }
     if let Some((_, detail)) = run.campaign_with_detail() {
         add_campaign_detail(&mut object, run, detail);
     } else if let Some((_, detail)) = run.service_with_detail() {

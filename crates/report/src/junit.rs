@@ -5,8 +5,10 @@ use crate::humanize::{sanitize_line, sanitize_text};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::reproduction_info;
 use crate::results_report::ResultsReport;
+use crate::verdict_text::{VerdictReason, VerdictReasonKind, verdict_reasons};
 use maud::{Markup, PreEscaped, html};
-use results::CheckedExpectation;
+use results::service::SafetyMeasure;
+use results::{CheckedExpectation, InconclusiveReason, ServiceVerdict};
 
 const MAX_FINDINGS: usize = 20;
 
@@ -50,12 +52,33 @@ impl JunitTotals {
     }
 }
 
-/// Lists the value of each column of the summary that the user's SQL condition names, as in `; silent is 3`.
-fn referenced_values(run: &RunReport, condition: &str) -> String {
-    let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let values =
-        words.filter_map(|word| Some(format!("; {word} is {}", run.summary_columns.get(&word.to_lowercase())?)));
-    values.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+/// Makes the case for the verdict on a service experiment, and one for each safety measure that it checked.
+fn service_verdict_cases(run: &RunReport) -> Vec<JunitCase> {
+    let reasons = verdict_reasons(run);
+    let verdict = run.verdict.service_verdict();
+    let lines = reasons.iter().map(|reason| format!("{}: {}", reason.kind.label(), reason.text));
+    let explanation = lines.collect::<Vec<_>>().join("\n");
+    let result = match verdict {
+        ServiceVerdict::Pass => JunitCaseResult::Passed,
+        ServiceVerdict::Fail => JunitCaseResult::Failed(explanation),
+        ServiceVerdict::Inconclusive => JunitCaseResult::Error(explanation),
+    };
+    let mut cases = vec![JunitCase { name: "its verdict is pass".into(), result }];
+    for measure in SafetyMeasure::ALL {
+        let is_about = |reason: &&VerdictReason| reason.violation.as_ref().is_some_and(|it| it.measure == measure);
+        let violations: Vec<_> = reasons.iter().filter(is_about).collect();
+        let text = violations.iter().map(|reason| &*reason.text).collect::<Vec<_>>().join("\n");
+        let result = match violations.first().map(|reason| reason.kind) {
+            Some(VerdictReasonKind::Allowed) => JunitCaseResult::Skipped(format!("Allowed: {text}")),
+            Some(_) => JunitCaseResult::Failed(text),
+            None if run.has_checked(measure) && !run.has_violated(measure) && run.verdict.is_finished() => {
+                JunitCaseResult::Passed
+            }
+            None => continue,
+        };
+        cases.push(JunitCase { name: format!("safety: {}", measure.name()), result });
+    }
+    cases
 }
 
 fn cases(run: &RunReport) -> Vec<JunitCase> {
@@ -65,14 +88,20 @@ fn cases(run: &RunReport) -> Vec<JunitCase> {
     let (finishes, applies_faults) = if !run.verdict.is_finished() {
         let reason = sanitize_line(format!("The run is unfinished. {failures}").trim_end(), 2000);
         (Error(reason), Skipped("An unfinished run is not judged.".into()))
+    } else if run.verdict.service.inconclusive_reasons.contains(&InconclusiveReason::NoFaultApplied) {
+        (Passed, Error("None of the required faults was applied.".into()))
     } else if failures.is_empty() {
         (Passed, Passed)
     } else {
         (Passed, Failed(failures))
     };
-    let mut cases = vec![case("it runs to its end", finishes), case("its faults are applied", applies_faults)];
+    let mut cases = if run.service().is_some() { service_verdict_cases(run) } else { Vec::new() };
+    cases.extend([case("it runs to its end", finishes), case("its faults are applied", applies_faults)]);
     for CheckedExpectation { condition, held } in &run.verdict.expectations {
-        let failure = || Failed(format!("{condition} does not hold{}", referenced_values(run, condition)));
+        let failure = || match run.referenced_values(condition) {
+            values if run.verdict.is_undecided(condition) => Error(format!("{condition} could not be checked{values}")),
+            values => Failed(format!("{condition} does not hold{values}")),
+        };
         cases.push(case(condition, if *held { Passed } else { failure() }));
     }
     // A file without provenance comes from a version that did not record expectations either.
@@ -85,6 +114,9 @@ fn cases(run: &RunReport) -> Vec<JunitCase> {
 /// Returns the run's headline, followed by its worst findings and the commands that replay them.
 fn evidence(run: &RunReport) -> String {
     let mut text = run.headline() + "\n";
+    if run.service().is_some() {
+        text.insert_str(0, &format!("Verdict: {}\n", run.verdict.service_verdict().name()));
+    }
     if let Some((_, detail)) = run.campaign_with_detail() {
         for finding in detail.findings.shown.iter().take(MAX_FINDINGS) {
             let CampaignFindingDescription { title, outcome, ending, stderr, .. } = describe_finding(finding);
@@ -117,8 +149,8 @@ fn suite(run: &RunReport, cases: &[JunitCase]) -> Markup {
                         JunitCaseResult::Failed(reason) => failure message=(sanitize_line(reason, 500)) {
                             (sanitize_text(reason, 10_000)) "\n\n" (evidence)
                         },
-                        JunitCaseResult::Error(reason) => error message=(reason) {},
-                        JunitCaseResult::Skipped(reason) => skipped message=(reason) {},
+                        JunitCaseResult::Error(reason) => error message=(sanitize_line(reason, 2000)) {},
+                        JunitCaseResult::Skipped(reason) => skipped message=(sanitize_line(reason, 2000)) {},
                     }
                 } "\n"
             }

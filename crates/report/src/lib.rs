@@ -21,8 +21,9 @@ mod results_report;
 mod save;
 mod terminal;
 mod text_table;
+mod verdict_text;
 
-pub use compare::RunComparison;
+pub use compare::{ComparisonGateFindings, RunComparison};
 pub use export::{QueryOutputBuilder, to_text};
 pub use format::ReportFormat;
 pub use humanize::{escape_control, pluralize};
@@ -30,5 +31,5 @@ pub use json::summary_json;
 pub use results::to_json;
 pub use results_report::{ReportOptions, ResultsReport};
 pub use save::{write_atomically, write_to_stdout};
-pub use terminal::{describe_injection, summary_text};
+pub use terminal::{ServiceVerdictText, describe_injection, joint_verdict_text, service_verdict_text, summary_text};
 pub use text_table::{to_cell, to_csv};

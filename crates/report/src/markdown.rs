@@ -6,9 +6,10 @@ use crate::digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
 use crate::digest::service_rows::ServiceReportTables;
 use crate::humanize::{format_count, sanitize_line, sanitize_text};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
-use crate::report_tables::run::{experiment_text, failure_label, key_figures, reproduction_info};
+use crate::report_tables::run::{experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info};
 use crate::report_tables::{self, ReportTable};
 use crate::results_report::ResultsReport;
+use crate::verdict_text::{VerdictReasonKind, verdict_reasons};
 use results::CheckedExpectation;
 
 /// The length limit of the report, which leaves some room below the 65,536 characters of a GitHub comment.
@@ -66,16 +67,33 @@ fn collapsible(title: &str, is_open: bool, body: &str) -> String {
     format!("<details{}>{title}\n\n{body}</details>\n\n", if is_open { " open" } else { "" })
 }
 
+/// Gives the verdict on a run of a service experiment with its reasons. GitHub shows a `CAUTION` alert in red.
+fn service_verdict(run: &RunReport) -> String {
+    let mut alerts = String::new();
+    let mut list = String::new();
+    for reason in verdict_reasons(run) {
+        let mut lines: Vec<_> = reason.text.lines().map(escaped).collect();
+        if reason.kind == VerdictReasonKind::Violation {
+            lines[0] = format!("**Safety violation: {}**", lines[0]);
+            alerts += &format!("> [!CAUTION]\n> {}\n\n", lines.join("<br>"));
+        } else {
+            list += &format!("- **{}**: {}\n", reason.kind.label(), lines.join("<br>"));
+        }
+    }
+    let gap = if list.is_empty() { "" } else { "\n" };
+    format!("Verdict: **{}**\n\n{alerts}{list}{gap}", run.verdict.service_verdict().name())
+}
+
 /// Lists the run's expectations, the other reasons for its verdict, and its notes.
 fn checks(run: &RunReport) -> String {
     let mut list = String::new();
-    for CheckedExpectation { condition, held } in &run.verdict.expectations {
+    for CheckedExpectation { condition, held } in listed_expectations(run) {
         list += &format!("- {}: {}\n", if *held { "Held" } else { "**Did not hold**" }, escaped(condition));
     }
-    for message in run.verdict.failure_messages().iter().take(MAX_NOTES) {
+    for message in listed_failures(run).iter().take(MAX_NOTES) {
         list += &format!("- **{}**: {}\n", failure_label(run), escaped(message));
     }
-    for note in run.merged_notes().iter().filter(|note| !note.fails).take(MAX_NOTES) {
+    for note in run.merged_notes().iter().filter(|note| note.is_caveat()).take(MAX_NOTES) {
         list += &format!("- Note: {}\n", escaped(&note.note));
     }
     if list.is_empty() { list } else { list + "\n" }
@@ -180,6 +198,7 @@ impl ResultsReport {
             parts.extend(comparison.notes.iter().map(|note| format!("Note: {}\n\n", escaped(note))));
         }
         if let [only] = &self.runs[..] {
+            parts.extend(only.service().map(|_| service_verdict(only)));
             parts.push(run_body(only));
             return parts;
         }
@@ -187,7 +206,8 @@ impl ResultsReport {
         failures_first.sort_by_key(|run| !run.has_failed());
         for run in failures_first {
             let title = format!("{} ({}): {}", run.label, run.verdict.status.name(), run.headline());
-            parts.push(collapsible(&title, run.has_failed(), &run_body(run)));
+            let verdict = run.service().map(|_| service_verdict(run)).unwrap_or_default();
+            parts.push(collapsible(&title, run.has_failed(), &(verdict + &run_body(run))));
         }
         parts
     }

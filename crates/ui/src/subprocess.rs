@@ -36,6 +36,7 @@ pub struct StartRunRequest {
 pub enum RunProcessExit {
     Finished,
     Failed,
+    Inconclusive,
     CouldNotRun,
     /// The user stopped the run from the page.
     Stopped,
@@ -101,6 +102,7 @@ impl WebLaunchedRun {
             Some(0) => RunProcessExit::Finished,
             Some(1) => RunProcessExit::Failed,
             Some(2) => RunProcessExit::CouldNotRun,
+            Some(3) => RunProcessExit::Inconclusive,
             _ if self.is_stopping.get() => RunProcessExit::Stopped,
             _ => RunProcessExit::CutShort,
         })

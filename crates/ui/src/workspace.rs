@@ -47,6 +47,7 @@ pub struct ReportPreview {
     pub title: String,
     pub headline: String,
     pub verdict: VerdictStatus,
+    pub is_service: bool,
 }
 
 /// A results file that was found in the served directory.
@@ -165,6 +166,6 @@ impl WebUiWorkspace {
 
     fn read_preview(&self, name: &str) -> Result<ReportPreview> {
         let report = ResultsReport::summaries_only(&mut [self.open(name)?])?;
-        Ok(ReportPreview { title: report.title(), headline: report.headline(), verdict: report.verdict() })
+        Ok(ReportPreview { title: report.title(), headline: report.headline(), verdict: report.verdict(), is_service: report.is_service() })
     }
 }

@@ -25,6 +25,9 @@ pub struct ExperimentConfig {
     /// SQL conditions on the `summary` view that must hold for the run to pass.
     #[serde(default)]
     pub expect: StringList,
+    /// Safety measures, such as "lost_writes", whose violation is reported and does not fail the run.
+    #[serde(default)]
+    pub allow: StringList,
     /// Variables that every command gets in its environment. Other values can use them too, as in "$RATE".
     #[serde(default)]
     #[expect(dead_code, reason = "they are read before the rest, in which they are then expanded")]
@@ -84,6 +87,8 @@ pub struct VariantConfig {
     pub vars: IndexMap<String, ScalarValue>,
     /// SQL conditions that replace the file's `expect`.
     pub expect: Option<StringList>,
+    /// Safety measures that replace the file's `allow`.
+    pub allow: Option<StringList>,
 }
 
 /// Declares the experiment a dependability benchmark of some of its nodes.

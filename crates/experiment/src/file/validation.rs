@@ -4,7 +4,7 @@ use super::config::{ExperimentConfig, SensorConfig};
 use super::hosts::{self, RemoteHostsConfig};
 use faults::{FaultValidationContext, ServiceFaultValidator};
 use results::SqlValidator;
-use results::service::BUILT_IN_SENSORS;
+use results::service::{BUILT_IN_SENSORS, SafetyMeasure};
 use spec::layout::{ExperimentHostList, WORKLOAD};
 use spec::{
     ConfigKeyValidationError, ExperimentKeyValidator, ExperimentSource, NodeGroupConfig, ValidationResult, require,
@@ -111,6 +111,27 @@ pub(super) fn validate_expectations(
         keys.explain_sql_error(&format!("{key}/{index}"), keys.sql_validator.validate_expectation(condition))?;
     }
     Ok(())
+}
+
+/// Checks the `allow` lists of the file and of the variant, and returns the measures in the one that applies.
+pub(super) fn read_allowed_measures(
+    experiment: &ExperimentConfig,
+    keys: &ExperimentKeyValidator,
+) -> Result<Vec<SafetyMeasure>, ConfigKeyValidationError> {
+    let read = |key: &str, names: &[String]| {
+        let known = SafetyMeasure::ALL.into_iter().map(SafetyMeasure::name);
+        for (index, name) in names.iter().enumerate() {
+            let key = format!("{key}/{index}");
+            require(experiment.campaign_table().is_none(), &key, "allow is for a service, and this file has a campaign")?;
+            keys.require_one_of(&key, "safety measure", name, known.clone())?;
+        }
+        Ok(SafetyMeasure::ALL.into_iter().filter(|measure| names.iter().any(|name| name == measure.name())).collect())
+    };
+    let of_file = read("allow", &experiment.allow)?;
+    match experiment.variants.get(keys.variant).and_then(|variant| variant.allow.as_ref()) {
+        Some(names) => read(&format!("variants/{}/allow", keys.variant), names),
+        None => Ok(of_file),
+    }
 }
 
 /// Checks the tables of an experiment against each other, its hosts and its SQL views.

@@ -6,6 +6,7 @@ use super::{external, validation};
 use anyhow::Result;
 use faults::ServiceFaultSpec;
 use results::SqlValidator;
+use results::service::SafetyMeasure;
 use spec::layout::ExperimentHostList;
 use spec::values::duration_or_millis;
 use spec::{ExperimentKeyValidator, ExperimentSource, NodeGroupConfig, ValidationResult, require};
@@ -21,6 +22,8 @@ pub struct ExperimentVariant {
     pub vars: BTreeMap<String, String>,
     /// The SQL conditions that must hold for a run to pass.
     pub expect: Vec<String>,
+    /// The safety measures whose violation does not fail a run.
+    pub(crate) allow: Vec<SafetyMeasure>,
     pub(crate) experiment: ExperimentConfig,
     pub(crate) layout: ExperimentHostList,
 }
@@ -51,10 +54,11 @@ impl ExperimentVariant {
         let layout = experiment.layout();
         let keys = ExperimentKeyValidator { source, layout: &layout, variant: name, sql_validator };
         validation::validate_expectations(&keys, &expect_key, &expect).map_err(locate)?;
+        let allow = validation::read_allowed_measures(&experiment, &keys).map_err(locate)?;
         validation::validate_tables(&experiment, &keys).map_err(locate)?;
         experiment.faults.retain(|fault| fault.is_in_variant(name));
         require_awaited_faults(&experiment.faults, name).map_err(locate)?;
-        Ok(Self { name: name.into(), vars, expect, experiment, layout })
+        Ok(Self { name: name.into(), vars, expect, allow, experiment, layout })
     }
 
     /// The keys of `[program]`, if the file holds a campaign on a program.

@@ -97,6 +97,7 @@ impl<'a> ActiveHostFaultWithRecord<'a> {
             name: fault.common.name.clone(),
             kind: fault.kind.name().into(),
             corrective: fault.common.corrective,
+            required: !fault.common.optional,
             node,
             start_s: run.clock.measured_s(),
             end_s: None,

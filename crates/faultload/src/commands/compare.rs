@@ -19,7 +19,7 @@ pub struct CompareArgs {
     /// Compare only these runs or variants, in this order
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     only: Vec<String>,
-    /// Exit with status 1 if any run or variant is worse than the baseline
+    /// Exit with status 1 if any run or variant is worse than the baseline, or else with 3 if any is inconclusive
     #[arg(long)]
     gate: bool,
     /// Print the comparison as JSON
@@ -32,10 +32,16 @@ impl CompareArgs {
         let mut files = self.files.iter().map(|path| ResultsFile::open(path)).collect::<Result<Vec<_>>>()?;
         let comparison = RunComparison::from_files(&mut files, &self.only, self.baseline.as_deref())?;
         if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }?;
-        let regressions = if self.gate { comparison.regressions() } else { Vec::new() };
-        for regression in &regressions {
-            print_error(regression);
+        let findings = comparison.gate_findings();
+        let mut status = CliExitStatus::Success;
+        for (reasons, status_of_each) in
+            [(&findings.regressions, CliExitStatus::ExpectationFailed), (&findings.inconclusive, CliExitStatus::NoVerdict)]
+        {
+            for reason in reasons.iter().filter(|_| self.gate) {
+                print_error(reason);
+                status = status.worst(status_of_each);
+            }
         }
-        Ok(if regressions.is_empty() { CliExitStatus::Success } else { CliExitStatus::ExpectationFailed })
+        Ok(status)
     }
 }

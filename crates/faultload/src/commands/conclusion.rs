@@ -3,22 +3,22 @@
 //! Nothing here decides whether a run passed. That is [`ResultsFile::verdict`], which the reports and the web page use
 //! too.
 
-use super::output::{print, print_error};
+use super::output::{print, print_error, stderr_is_stdout};
 use anyhow::Result;
-use results::{CheckedExpectation, DEFAULT_VARIANT, ResultsFile, Verdict, VerdictStatus};
+use results::{CheckedExpectation, DEFAULT_VARIANT, ResultsFile, ServiceVerdict, Verdict, VerdictStatus};
 use serde_json::{Value as Json, json};
 
 const MAX_PRINTED_NOTES: usize = 20;
 
-/// The exit status of a `faultload` command. Of several runs' statuses, the command exits with the greatest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The exit status of a `faultload` command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CliExitStatus {
     Success = 0,
-    /// The run finished and failed: an expectation does not hold, or a fault was not applied.
+    /// The run finished and failed: it violated safety, an expectation does not hold, or a fault was not applied.
     ExpectationFailed = 1,
     /// The command could not do its work, or a campaign injected no fault.
     CouldNotRun = 2,
-    /// The checker of `faultload judge` reached no verdict on a history.
+    /// A service experiment is inconclusive, or the checker of `faultload judge` reached no verdict on a history.
     NoVerdict = 3,
     /// The user interrupted the run. This is the status that a shell gives a command that Ctrl-C ended.
     Interrupted = 130,
@@ -29,6 +29,22 @@ impl CliExitStatus {
     pub fn has_all_results(self) -> bool {
         matches!(self, Self::Success | Self::ExpectationFailed)
     }
+
+    /// The status of a command that had both results. A failure outweighs an inconclusive run.
+    pub fn worst(self, other: Self) -> Self {
+        let by_gravity = [Self::Interrupted, Self::CouldNotRun, Self::ExpectationFailed, Self::NoVerdict];
+        by_gravity.into_iter().find(|status| [self, other].contains(status)).unwrap_or(Self::Success)
+    }
+}
+
+impl From<ServiceVerdict> for CliExitStatus {
+    fn from(verdict: ServiceVerdict) -> Self {
+        match verdict {
+            ServiceVerdict::Pass => Self::Success,
+            ServiceVerdict::Fail => Self::ExpectationFailed,
+            ServiceVerdict::Inconclusive => Self::NoVerdict,
+        }
+    }
 }
 
 impl From<&Verdict> for CliExitStatus {
@@ -37,6 +53,7 @@ impl From<&Verdict> for CliExitStatus {
             VerdictStatus::Unfinished => Self::Interrupted,
             VerdictStatus::Failed if verdict.nothing_injected() => Self::CouldNotRun,
             VerdictStatus::Failed => Self::ExpectationFailed,
+            VerdictStatus::Inconclusive => Self::NoVerdict,
             VerdictStatus::Passed | VerdictStatus::Measured => Self::Success,
         }
     }
@@ -90,20 +107,26 @@ pub fn conclude_campaign(
     Ok((announce_verdict(file, &verdict), summary))
 }
 
-/// Judges the file's selected run of a service experiment against the user's `conditions`, and returns the exit status
-/// and the summary as JSON. With `should_print` it first prints the summary for a person.
-pub fn conclude_service_run(
-    file: &ResultsFile,
-    conditions: &[String],
-    should_print: bool,
-) -> Result<(CliExitStatus, Json)> {
-    let mut summary = report::summary_json(file)?;
-    if should_print {
-        print(report::summary_text(file)? + "\n")?;
+/// Prints the summary of the file's selected run of a service experiment, and then `footer` and the verdict.
+pub fn print_service_run(file: &ResultsFile, verdict: &Verdict, footer: &str) -> Result<()> {
+    print(report::summary_text(file)? + "\n")?;
+    // The reasons go to stderr too, unless they would then stand twice in one place.
+    if !stderr_is_stdout() || !verdict.is_finished() {
+        announce_service_verdict(file, verdict)?;
     }
-    let verdict = file.judge(conditions)?;
-    summary["expectations"] = json!(verdict.expectations);
-    Ok((announce_verdict(file, &verdict), summary))
+    print(format!("{footer}{}", report::service_verdict_text(file)?.block))
+}
+
+/// Prints every reason against the file's selected run of a service experiment to stderr. An error with which the run
+/// stopped is left to the caller.
+pub fn announce_service_verdict(file: &ResultsFile, verdict: &Verdict) -> Result<()> {
+    if verdict.error().is_none() {
+        for complaint in report::service_verdict_text(file)?.complaints {
+            print_error(&complaint);
+        }
+        announce_verdict(file, verdict);
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -119,10 +142,11 @@ mod tests {
             (VerdictStatus::Failed, vec![ExpectationFailed("silent = 0".into())], 1),
             (VerdictStatus::Failed, vec![FailingNote("The fault never fired.".into())], 1),
             (VerdictStatus::Failed, vec![NothingInjected], 2),
+            (VerdictStatus::Inconclusive, vec![], 3),
             (VerdictStatus::Unfinished, vec![], 130),
             (VerdictStatus::Unfinished, vec![FailingNote("The fault never fired.".into())], 130),
         ] {
-            let verdict = Verdict { status, reasons, expectations: Vec::new() };
+            let verdict = Verdict { status, reasons, expectations: Vec::new(), service: Default::default() };
             assert_eq!(CliExitStatus::from(&verdict) as u8, expected, "{verdict:?}");
         }
     }

@@ -1,7 +1,9 @@
 //! Writes the commands' output to stdout and their errors to stderr.
 
 use anyhow::{Context, Result};
+use std::fs;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 
 /// Puts clap's message about a mistake in the arguments on one line, without its `error:` prefix and its usage text.
 pub fn clap_error_summary(error: &clap::Error) -> String {
@@ -15,6 +17,12 @@ pub fn clap_error_summary(error: &clap::Error) -> String {
 /// as a quote from a node's log, stays a line of its own.
 pub fn print_error(text: &str) {
     eprintln!("faultload: {}", text.split("\n    ").map(report::escape_control).collect::<Vec<_>>().join("\n    "));
+}
+
+/// Whether stdout and stderr lead to the same terminal, pipe or file.
+pub fn stderr_is_stdout() -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    identity("/proc/self/fd/1").is_some_and(|stdout| identity("/proc/self/fd/2") == Some(stdout))
 }
 
 /// Writes text to stdout. It is no error if the reader, such as `head`, has closed the pipe.

@@ -1,9 +1,10 @@
 //! Groups runs into the variants to compare, and tests their differences.
 
-use super::figures::{ComparedVariant, ComparisonColumn, ComparisonTable, ComparisonTablesAndNotes};
+use super::figures::{ComparedVariant, ComparisonColumn, ComparisonGateFindings, ComparisonTable, ComparisonTablesAndNotes};
 use super::services::ComparedServiceRunFigures;
-use super::{campaigns, services};
+use super::{campaign_gate, campaigns, service_gate, services};
 use crate::digest::run::RunReport;
+use crate::verdict_text::{VariantTally, strip_repeat_suffix, tally_runs};
 use anyhow::{Context, Result, ensure};
 use results::{DEFAULT_VARIANT, ResultsFile, significance};
 
@@ -11,15 +12,11 @@ use results::{DEFAULT_VARIANT, ResultsFile, significance};
 pub struct RunComparison {
     /// The names of the compared variants, starting with the baseline.
     pub(super) names: Vec<String>,
-    /// The names of the variants that have an unfinished run.
-    pub(super) unfinished: Vec<String>,
+    /// The joint verdict on each variant of a service experiment. It is empty for campaigns.
+    pub(crate) tallies: Vec<VariantTally>,
+    gate_findings: ComparisonGateFindings,
     pub(super) sections: Vec<ComparisonTable>,
     pub(crate) notes: Vec<String>,
-}
-
-/// Removes the suffix, such as `#2`, that `--repeat` adds to the name of a variant.
-fn strip_repeat_suffix(variant: &str) -> &str {
-    variant.rsplit_once('#').filter(|(_, round)| round.parse::<u32>().is_ok()).map_or(variant, |(stem, _)| stem)
 }
 
 /// Groups each file's runs by variant, so that repeats share a row. `observe` gives the figures of one run. With
@@ -109,30 +106,39 @@ impl RunComparison {
         if is_service {
             let variants = group_variants(files, runs_by_file, |file, run| {
                 file.select_variant(&run.common.variant)?;
-                ComparedServiceRunFigures::read(file, &run.service().context(MIXED_KINDS)?.summary)
+                ComparedServiceRunFigures::read(file, run, &run.service().context(MIXED_KINDS)?.summary)
             })?;
             let variants = choose_variants(variants, only, baseline)?;
-            Ok(Self::new(&variants, services::compare(&variants)))
+            let tallies = variants.iter().map(|variant| {
+                tally_runs(&variant.name, &Vec::from_iter(variant.runs.iter().map(|run| run.report)))
+            });
+            Ok(Self { tallies: tallies.collect(), ..Self::new(&variants, services::compare(&variants), service_gate::gate) })
         } else {
             let variants =
                 group_variants(files, runs_by_file, |_, run| Ok(&run.campaign().context(MIXED_KINDS)?.summary))?;
             let variants = choose_variants(variants, only, baseline)?;
-            Ok(Self::new(&variants, campaigns::compare(&variants)))
+            Ok(Self::new(&variants, campaigns::compare(&variants), campaign_gate::gate))
         }
     }
 
     fn new<Run>(
         variants: &[ComparedVariant<Run>],
         ComparisonTablesAndNotes { mut sections, notes }: ComparisonTablesAndNotes,
+        gate: fn(&[ComparedVariant<Run>], &[ComparisonTable]) -> ComparisonGateFindings,
     ) -> Self {
         apply_holm_correction(&mut sections);
-        let unfinished = variants.iter().filter(|variant| variant.has_unfinished_run);
         Self {
             names: variants.iter().map(|variant| variant.name.clone()).collect(),
-            unfinished: unfinished.map(|variant| variant.name.clone()).collect(),
+            tallies: Vec::new(),
+            gate_findings: gate(variants, &sections),
             sections,
             notes,
         }
+    }
+
+    /// Returns what keeps the comparison from passing the regression gate.
+    pub fn gate_findings(&self) -> &ComparisonGateFindings {
+        &self.gate_findings
     }
 
     pub(super) fn columns(&self) -> impl Iterator<Item = &ComparisonColumn> {
@@ -155,15 +161,5 @@ fn apply_holm_correction(sections: &mut [ComparisonTable]) {
     let uncorrected: Vec<f64> = p_values.iter().map(|p_value| **p_value).collect();
     for (p_value, corrected) in p_values.into_iter().zip(significance::holm_correction(&uncorrected)) {
         *p_value = corrected;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_number_after_the_sign_is_a_repeat() {
-        assert_eq!(["a#2", "c#", "a#b"].map(strip_repeat_suffix), ["a", "c#", "a#b"]);
     }
 }

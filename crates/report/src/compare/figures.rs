@@ -25,8 +25,7 @@ impl<Run> ComparedVariant<Run> {
         self.runs.iter().map(count).sum()
     }
 
-    /// Returns the mean of a figure over the runs, or `None` if any run lacks the figure. Leaving such a run out would
-    /// hide, for example, a recovery that never came.
+    /// Returns the mean of a figure over the runs, or `None` if any run lacks the figure.
     pub fn mean(&self, figure: impl Fn(&Run) -> Option<f64>) -> Option<f64> {
         let values = self.values(figure);
         significance::mean(&values).filter(|_| values.len() == self.runs.len())
@@ -126,6 +125,15 @@ impl ComparisonTableCaption {
 pub struct ComparisonTable {
     pub caption: ComparisonTableCaption,
     pub columns: Vec<ComparisonColumn>,
+}
+
+/// What keeps a comparison from passing `faultload compare --gate`, as sentences for the user.
+#[derive(Default)]
+pub struct ComparisonGateFindings {
+    /// The ways in which a run is worse than the baseline.
+    pub regressions: Vec<String>,
+    /// The reasons why a regression could have gone unseen.
+    pub inconclusive: Vec<String>,
 }
 
 /// The tables of a comparison, and the notes on how to read them.

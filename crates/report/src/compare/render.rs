@@ -5,7 +5,10 @@ use super::figures::{ComparisonColumn, ComparisonTable, ComparisonTableCaption};
 use crate::humanize::escape_control;
 use crate::report_tables::{ReportTable, TableCell};
 use crate::text_table::titled_table;
+use crate::verdict_text::VariantTally;
 use serde_json::{Map, Value as Json, json};
+
+const SAFETY_TITLE: &str = "Safety";
 
 impl RunComparison {
     fn sections_with_figures(&self) -> impl Iterator<Item = &ComparisonTable> {
@@ -52,6 +55,12 @@ impl RunComparison {
         (self.names.len() > 1).then(|| (title, (1..self.names.len()).map(row).collect()))
     }
 
+    /// Makes a row for each variant of a service experiment, with its verdict and its safety violations.
+    fn safety_rows(&self) -> Vec<Vec<String>> {
+        let row = |tally: &VariantTally| vec![escape_control(&tally.name), tally.verdict.name().into(), tally.text.clone()];
+        self.tallies.iter().map(row).collect()
+    }
+
     /// Returns the comparison's tables, with an arrow on each figure that is significantly above or below the
     /// baseline's.
     pub(crate) fn report_tables(&self) -> Vec<(ComparisonTableCaption, ReportTable)> {
@@ -61,6 +70,10 @@ impl RunComparison {
             TableCell { mark: cell.is_significant().then_some(arrow), ..cell.shown.clone() }
         };
         let mut tables = Vec::new();
+        if !self.tallies.is_empty() {
+            let table = ReportTable::new(&["run", "verdict", "safety"], self.safety_rows());
+            tables.push((ComparisonTableCaption::Heading(SAFETY_TITLE.into()), table));
+        }
         for section in self.sections_with_figures() {
             let table = ReportTable { header: header("run", section), rows: self.rows(section, marked_cell) };
             tables.push((section.caption.clone(), table));
@@ -76,7 +89,10 @@ impl RunComparison {
 
     /// Renders the comparison for a terminal.
     pub fn text(&self) -> String {
-        let mut text = String::new();
+        let mut text = titled_table(SAFETY_TITLE, self.safety_rows(), |_| false);
+        if !text.is_empty() {
+            text += "\n";
+        }
         for section in self.sections_with_figures() {
             let mut rows = vec![header("", section)];
             rows.extend(self.rows(section, |column, variant| column.cells[variant].shown.to_string()));
@@ -97,6 +113,9 @@ impl RunComparison {
         let mut significant = Vec::new();
         for (variant, name) in self.names.iter().enumerate() {
             let mut figures = Map::from_iter([("name".into(), json!(name))]);
+            if let Some(tally) = self.tallies.get(variant) {
+                figures.extend([("verdict".into(), json!(tally.verdict.name())), ("safety".into(), json!(tally.text))]);
+            }
             for ComparisonColumn { key, cells } in self.columns() {
                 figures.insert(key.clone(), json!(cells[variant].value));
                 if let Some([low, high]) = cells[variant].interval {

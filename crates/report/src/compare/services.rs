@@ -5,23 +5,27 @@ use super::figures::{
     ComparisonTablesAndNotes,
 };
 use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::service_rows::{SensorSummary, UserMeasureRow};
+use crate::digest::run::RunReport;
+use crate::digest::service_rows::{FaultFiringSummary, SensorSummary, UserMeasureRow};
 use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_number, format_percent};
 use anyhow::Result;
-use results::ResultsFile;
-use results::service::BUILT_IN_SENSORS;
+use results::service::{BUILT_IN_SENSORS, RecoveryStatus, SafetyMeasure};
+use results::{ResultsFile, ServiceVerdict};
 use results::significance::{self, Proportion};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Figures by the names of their columns in the comparison.
 type NamedFigures = BTreeMap<String, f64>;
 /// A variant of a service experiment, with an observation for each of its repeats.
-type ServiceVariant<'a> = ComparedVariant<ComparedServiceRunFigures<'a>>;
+pub type ServiceVariant<'a> = ComparedVariant<ComparedServiceRunFigures<'a>>;
 
 /// The figures of one run of a service experiment that a comparison uses.
 pub struct ComparedServiceRunFigures<'a> {
-    summary: &'a ServiceRunSummary,
+    pub report: &'a RunReport,
+    pub summary: &'a ServiceRunSummary,
+    /// The faults that were applied, without repairs, in order of their start.
+    pub faults: Vec<FaultFiringSummary>,
     /// The mean processor use of all nodes together.
     cpu_cores: Option<f64>,
     /// The mean memory use of all nodes together.
@@ -33,11 +37,14 @@ pub struct ComparedServiceRunFigures<'a> {
 }
 
 impl<'a> ComparedServiceRunFigures<'a> {
-    /// Adds the measures and sensors of the file's selected variant to that variant's summary.
-    pub fn read(file: &ResultsFile, summary: &'a ServiceRunSummary) -> Result<Self> {
+    /// Adds the faults, measures and sensors of the file's selected variant to that variant's summary.
+    pub fn read(file: &ResultsFile, report: &'a RunReport, summary: &'a ServiceRunSummary) -> Result<Self> {
         let finite = |value: Option<f64>| value.filter(|value| value.is_finite());
+        let mut faults = FaultFiringSummary::read_all(file)?;
+        faults.retain(|firing| firing.applied && !firing.corrective);
+        faults.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
         let mut observation =
-            Self { summary, cpu_cores: None, memory_bytes: None, measures: BTreeMap::new(), sensors: BTreeMap::new() };
+            Self { report, summary, faults, cpu_cores: None, memory_bytes: None, measures: BTreeMap::new(), sensors: BTreeMap::new() };
         for UserMeasureRow { name, number, .. } in UserMeasureRow::read_all(file)? {
             observation.measures.extend(finite(number).map(|number| (name, number)));
         }
@@ -54,6 +61,10 @@ impl<'a> ComparedServiceRunFigures<'a> {
         }
         Ok(observation)
     }
+
+    pub fn verdict(&self) -> ServiceVerdict {
+        self.report.verdict.service_verdict()
+    }
 }
 
 /// Whether a figure is a share from 0 to 1 or any other number, which decides its format and bounds its interval.
@@ -63,7 +74,8 @@ enum ComparedValueKind {
     Number,
 }
 
-/// Makes the column for the mean of a figure over each variant's runs, tested with Welch's t-test.
+/// Makes the column for the mean of a figure over those of each variant's runs that have it, tested with Welch's
+/// t-test. A cell says so if that is not all of them.
 fn mean_column(
     key: &str,
     variants: &[ServiceVariant],
@@ -74,11 +86,10 @@ fn mean_column(
     let format = if kind == ComparedValueKind::Share { format_percent } else { format_number };
     ComparisonColumn::new(key, variants, |variant| {
         let values = variant.values(&figure);
-        let mean = variant.mean(&figure);
-        let can_test = mean.is_some() && baseline.mean(&figure).is_some();
-        let p_value = significance::welch_t_test(&values, &baseline.values(&figure)).filter(|_| can_test);
+        let mean = significance::mean(&values);
+        let p_value = significance::welch_t_test(&values, &baseline.values(&figure));
         let estimate = significance::estimate_mean(&values).map(EstimateWithInterval::from);
-        match estimate.filter(|estimate| mean.is_some() && estimate.low < estimate.high) {
+        let mut cell = match estimate.filter(|estimate| estimate.low < estimate.high) {
             Some(mut estimate) => {
                 if kind == ComparedValueKind::Share {
                     estimate.high = estimate.high.min(1.0);
@@ -89,7 +100,13 @@ fn mean_column(
                 ComparisonCell::with_interval(Some(estimate), format, p_value)
             }
             None => ComparisonCell { p_value, ..ComparisonCell::plain(mean, format) },
+        };
+        if (1..variant.runs.len()).contains(&values.len()) {
+            let coverage = format!("{} of {} runs", values.len(), variant.runs.len());
+            let parts = Vec::from_iter(cell.shown.annotation.take().into_iter().chain([coverage]));
+            cell.shown.annotation = Some(parts.join("; "));
         }
+        cell
     })
 }
 
@@ -136,20 +153,27 @@ pub fn compare(variants: &[ServiceVariant]) -> ComparisonTablesAndNotes {
         ComparisonColumn::new("operations", variants, operation_count),
         share_column("availability", variants, |summary| summary.ok),
         share_column("wrong", variants, |summary| summary.wrong),
-        number("throughput", |run| run.summary.throughput),
+        number("throughput", |run| run.summary.throughput.filter(|_| run.summary.operations > 0.0)),
         number("p50_ms", |run| run.summary.p50_ms),
         number("p99_ms", |run| run.summary.p99_ms),
     ];
-    let faults_and_cost = vec![
-        number("faults", |run| Some(run.summary.faults)),
+    let mut faults_and_cost = vec![
+        number("faults", |run| (!run.report.could_not_start()).then_some(run.summary.faults)),
         number("downtime_s", |run| run.summary.downtime_s),
         number("recovery_s", |run| run.summary.recovery_s),
         number("lost_writes", |run| run.summary.lost_writes),
         number("violations", |run| run.summary.violations),
         number("linearizable", |run| run.summary.linearizable.map(f64::from)),
-        number("cpu_cores", |run| run.cpu_cores),
-        number("memory_bytes", |run| run.memory_bytes),
     ];
+    // The other safety measures are nearly always zero, and get a column only when they are not.
+    for measure in SafetyMeasure::ALL {
+        let has_column = operations.iter().chain(&faults_and_cost).any(|column| column.key == measure.name());
+        if !has_column && variants.iter().flat_map(|variant| &variant.runs).any(|run| run.report.has_violated(measure)) {
+            let figure = |run: &ComparedServiceRunFigures| run.report.summary_columns.get(measure.name())?.as_f64();
+            faults_and_cost.push(mean_column(measure.name(), variants, ComparedValueKind::Number, figure));
+        }
+    }
+    faults_and_cost.extend([number("cpu_cores", |run| run.cpu_cores), number("memory_bytes", |run| run.memory_bytes)]);
     let of_runs = if has_repeats(variants) { ", as means of the runs with their 95% intervals" } else { "" };
     let section = |title: &str, mut columns: Vec<ComparisonColumn>| {
         columns.retain(|column| column.cells.iter().any(|cell| cell.value.is_some()));
@@ -173,8 +197,20 @@ fn notes(variants: &[ServiceVariant]) -> Vec<String> {
                 .into(),
         );
     }
-    for variant in variants.iter().filter(|variant| variant.has_unfinished_run) {
-        notes.push(format!("{} has a run that is unfinished.", variant.name));
+    for variant in variants {
+        if variant.runs.iter().any(|run| !run.report.verdict.is_finished() && !run.report.could_not_start()) {
+            notes.push(format!("{} has a run that is unfinished.", variant.name));
+        }
+        for (status, words) in
+            [(RecoveryStatus::Never, "it never recovered"), (RecoveryStatus::NotObserved, "the recovery was not observed")]
+        {
+            let count = variant.runs.iter().filter(|run| run.summary.recovery_status == Some(status)).count();
+            match (count, variant.runs.len()) {
+                (0, _) => {}
+                (_, 1) => notes.push(format!("In {}, {words}.", variant.name)),
+                (_, all) => notes.push(format!("In {count} of the {all} runs of {}, {words}.", variant.name)),
+            }
+        }
     }
     notes
 }

@@ -12,6 +12,7 @@ use super::summary::{
 use crate::humanize::{file_name, sanitize_line};
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
+use results::service::{NoteEffect, SafetyMeasure};
 use results::{DEFAULT_VARIANT, ResultsFile, SqlRowReader, Verdict, VerdictStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
@@ -69,12 +70,20 @@ pub struct RunNote {
     pub note: String,
     /// Whether the note fails the run.
     pub fails: bool,
+    /// What the note does to the verdict on a service. It is `None` for a campaign, and in a file of format 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub effect: Option<NoteEffect>,
 }
 
 impl RunNote {
     /// Reads the notes of a service experiment.
     pub fn read_all(file: &ResultsFile) -> Result<Vec<Self>> {
-        file.rows("SELECT note, fails FROM notes")
+        file.rows("SELECT note, fails, effect FROM notes")
+    }
+
+    /// Whether the note has no bearing on the verdict. The others are shown among the verdict's reasons.
+    pub fn is_caveat(&self) -> bool {
+        !self.fails && self.effect != Some(NoteEffect::Inconclusive)
     }
 }
 
@@ -172,7 +181,7 @@ impl RunReport {
             }
             CampaignOrServiceDigest::Campaign(campaign) => {
                 let notes = campaign.summary.notes.lines();
-                self.notes = notes.map(|note| RunNote { note: note.into(), fails: false }).collect();
+                self.notes = notes.map(|note| RunNote { note: note.into(), fails: false, effect: None }).collect();
                 if campaign.summary.faults <= borderlines::MAX_RUNS {
                     campaign.borderlines = ResourceLimitRun::read_all(file)?;
                 }
@@ -200,6 +209,33 @@ impl RunReport {
     /// Returns whether the run finished and its verdict is a failure.
     pub fn has_failed(&self) -> bool {
         self.verdict.status == VerdictStatus::Failed
+    }
+
+    /// Returns whether a service experiment stopped with an error before its measured time began.
+    pub fn could_not_start(&self) -> bool {
+        self.verdict.error().is_some() && self.common.seconds == 0.0
+    }
+
+    /// Returns whether a service violated a safety measure, even if that was allowed.
+    pub fn has_violated(&self, measure: SafetyMeasure) -> bool {
+        self.verdict.service.violations.iter().any(|violation| violation.measure == measure)
+    }
+
+    /// Returns whether a service experiment has a result for a safety measure.
+    pub fn has_checked(&self, measure: SafetyMeasure) -> bool {
+        let has_answers = self.service().is_some_and(|service| service.summary.ok + service.summary.wrong > 0.0);
+        match measure {
+            SafetyMeasure::Wrong => has_answers,
+            _ => self.summary_columns.get(measure.name()).is_some_and(|value| !value.is_null()),
+        }
+    }
+
+    /// Lists the value of each column of the summary that the user's SQL condition names, as in `; silent is 3`.
+    pub fn referenced_values(&self, condition: &str) -> String {
+        let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        let values =
+            words.filter_map(|word| Some(format!("; {word} is {}", self.summary_columns.get(&word.to_lowercase())?)));
+        values.collect::<indexmap::IndexSet<_>>().into_iter().collect()
     }
 
     pub fn campaign(&self) -> Option<&CampaignRunReport> {
@@ -260,14 +296,14 @@ impl RunReport {
         if self.campaign().is_some() {
             return self.notes.clone();
         }
-        let mut counts = IndexMap::<(&str, bool), usize>::new();
-        for RunNote { note, fails } in &self.notes {
-            *counts.entry((note, *fails)).or_default() += 1;
+        let mut counts = IndexMap::<&str, (&RunNote, usize)>::new();
+        for note in &self.notes {
+            counts.entry(&note.note).or_insert((note, 0)).1 += 1;
         }
-        counts.sort_by_cached_key(|&(_, fails), _| !fails);
-        let merged = |((note, fails), count): ((&str, bool), usize)| RunNote {
-            note: if count > 1 { format!("{note} ({count} times)") } else { note.into() },
-            fails,
+        counts.sort_by_cached_key(|_, (note, _)| !note.fails);
+        let merged = |(text, (note, count)): (&str, (&RunNote, usize))| RunNote {
+            note: if count > 1 { format!("{text} ({count} times)") } else { text.into() },
+            ..*note
         };
         counts.into_iter().take(MAX_MERGED_NOTES).map(merged).collect()
     }

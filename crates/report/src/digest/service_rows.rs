@@ -4,7 +4,7 @@ use super::mechanisms::MAX_MECHANISMS;
 use super::rows::{TypedRowWithJson, null_as_default};
 use anyhow::Result;
 use results::ResultsFile;
-use results::service::OperationFailureMode;
+use results::service::{OperationFailureMode, RecoveryStatus};
 use serde::{Deserialize, Serialize};
 
 /// What one firing of a fault did to one node: a row of the `faults` view.
@@ -38,8 +38,11 @@ pub struct FaultFiringSummary {
     pub end_s: Option<f64>,
     /// The service's downtime after the fault, or `None` if it was not measured.
     pub downtime_s: Option<f64>,
-    /// The time that the service took to recover, or `None` if it never did or that was not measured.
+    /// The time that the service took to recover, or `None` if the run did not see it do so.
     pub recovery_s: Option<f64>,
+    pub recovery_status: Option<RecoveryStatus>,
+    /// How many lost writes are attributed to the firing, or `None` if that was not checked.
+    pub lost_writes: Option<f64>,
     /// Whether the fault was applied on every one of its nodes.
     pub applied: bool,
     /// Whether this is a repair, such as a restart, and not a fault.
@@ -53,6 +56,7 @@ impl FaultFiringSummary {
         file.rows(
             "SELECT id, kind, count(*) AS node_count, group_concat(node, ', ') AS nodes, min(start_s) AS start_s,
                 max(end_s) AS end_s, max(downtime_s) AS downtime_s, max(recovery_s) AS recovery_s,
+                max(recovery_status) AS recovery_status, max(lost_writes) AS lost_writes,
                 min(applied) AS applied, min(evidence) AS evidence, ifnull(corrective, 0) AS corrective
             FROM faults GROUP BY id ORDER BY id",
         )

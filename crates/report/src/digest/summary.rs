@@ -4,6 +4,7 @@ use super::estimate::EstimateWithInterval;
 use super::outcome_counts::{OutcomeCounts, OutcomeOrMark};
 use super::rows::null_as_default;
 use anyhow::Result;
+use results::service::RecoveryStatus;
 use results::significance::Proportion;
 use results::{FindingSeverity, ResultsFile};
 use serde::Deserialize;
@@ -144,8 +145,12 @@ pub struct ServiceRunSummary {
     pub faults: f64,
     /// The longest downtime after any fault.
     pub downtime_s: Option<f64>,
-    /// The slowest recovery from any fault. It is also `None` if the service never recovered from one of them.
+    /// The slowest recovery from any fault. It is also `None` if that one was not observed or never came.
     pub recovery_s: Option<f64>,
+    /// Whether the service recovered. It is also `None` in a file of format 1.
+    pub recovery_status: Option<RecoveryStatus>,
+    /// The time that the slowest recovery is known to have reached.
+    pub recovery_min_s: Option<f64>,
 }
 
 impl ServiceRunSummary {

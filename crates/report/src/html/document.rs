@@ -1,7 +1,7 @@
 //! Puts the HTML report together from its headline, its comparison and its runs.
 
 use super::page::{HtmlPageLayout, badge};
-use super::{overview, run};
+use super::{overview, run, verdict};
 use crate::digest::run::RunReport;
 use crate::humanize::sanitize_line;
 use crate::results_report::ResultsReport;
@@ -24,7 +24,7 @@ fn run_sections(runs: &[RunReport]) -> Markup {
     html! {
         @for (index, (run, body)) in runs.iter().zip(bodies).enumerate() {
             details.run id={"run-" (index + 1)} open[runs.len() == 2 || first_failed == Some(index)] {
-                summary { h2 { (sanitize_line(&run.label, 200)) } (badge(run.verdict.status)) span { (run.headline()) } }
+                summary { h2 { (sanitize_line(&run.label, 200)) } (badge(run.verdict.status, run.service().is_some())) span { (run.headline()) } }
                 (body)
             }
         }
@@ -37,10 +37,11 @@ impl ResultsReport {
         let kind = if self.is_service() { "Service experiment" } else { "Fault campaign" };
         html! {
             header.finding {
-                p { (badge(self.verdict())) span { (kind) " · " b { (self.title()) } } }
+                p { (badge(self.verdict(), self.is_service())) span { (kind) " · " b { (self.title()) } } }
                 h1 { (self.headline()) }
             }
             @if let Some(comparison) = &self.comparison {
+                (verdict::violations_of_runs(&self.runs))
                 (overview::sections(&self.runs, comparison))
                 (run_sections(&self.runs))
             } @else {

@@ -1,7 +1,7 @@
 //! The charts of a run that is still going on, for the web page.
 
 use super::run::key_figure_tiles;
-use super::{campaign, timeline};
+use super::{campaign, timeline, verdict};
 use crate::digest::run::RunReport;
 use crate::digest::timeline::ExperimentTimeline;
 use anyhow::Result;
@@ -23,6 +23,14 @@ pub struct LiveRunHtmlView {
 }
 
 impl LiveRunHtmlView {
+    /// Renders the reasons for the verdict on a service experiment that has ended, or the first violations of several.
+    pub fn verdict(mut file: ResultsFile) -> Result<Markup> {
+        Ok(match &RunReport::read_all(&mut file, true)?[..] {
+            [only] => verdict::reasons(only),
+            runs => verdict::violations_of_runs(runs),
+        })
+    }
+
     /// Redraws the view from the file's current content. The view starts afresh when a new variant has begun.
     pub fn update(&mut self, mut file: ResultsFile) -> Result<()> {
         let Some(latest) = file.variants()?.pop() else { return Ok(()) };

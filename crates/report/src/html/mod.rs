@@ -12,6 +12,7 @@ mod sensors;
 mod service;
 mod timeline;
 mod timeline_layout;
+mod verdict;
 
 pub use live_view::LiveRunHtmlView;
 pub use page::{GENERATOR_META_TAG, HtmlPageLayout, badge, scrollable};

@@ -66,9 +66,9 @@ impl HtmlPageLayout<'_> {
 }
 
 /// Renders a verdict as a coloured badge. A word and a sign carry the meaning too, so it does not depend on colour.
-pub fn badge(verdict: VerdictStatus) -> Markup {
-    // A run may well be expected to show harm, beside which "passed" would read oddly.
-    let word = if verdict == VerdictStatus::Passed { "as expected" } else { verdict.name() };
+pub fn badge(verdict: VerdictStatus, is_service: bool) -> Markup {
+    // A campaign may well be expected to show harm, beside which "passed" would read oddly.
+    let word = if verdict == VerdictStatus::Passed && !is_service { "as expected" } else { verdict.name() };
     html! { span class={"badge is-" (verdict.name())} { (word) } }
 }
 

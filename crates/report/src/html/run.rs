@@ -1,10 +1,10 @@
 //! The HTML for one run: its key figures, its checks, its details, and how to repeat it.
 
 use super::page::{copyable, section, table};
-use super::{campaign, service};
+use super::{campaign, service, verdict};
 use crate::digest::run::RunReport;
 use crate::humanize::{sanitize_line, sanitize_text};
-use crate::report_tables::run::{experiment_text, failure_label, key_figures, reproduction_info};
+use crate::report_tables::run::{experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info};
 use crate::report_tables::service::hosts;
 use maud::{Markup, html};
 use results::CheckedExpectation;
@@ -22,15 +22,15 @@ pub fn key_figure_tiles(run: &RunReport) -> Markup {
 /// Lists the run's expectations, the other reasons for its verdict, and its notes.
 fn checks(run: &RunReport) -> Markup {
     let items = html! {
-        @for CheckedExpectation { condition, held } in &run.verdict.expectations {
+        @for CheckedExpectation { condition, held } in listed_expectations(run) {
             li class=(if *held { "is-passed" } else { "is-failed" }) {
                 b { (if *held { "Held" } else { "Did not hold" }) } code { (sanitize_line(condition, 1000)) }
             }
         }
-        @for message in run.verdict.failure_messages().iter().take(MAX_NOTES) {
+        @for message in listed_failures(run).iter().take(MAX_NOTES) {
             li.is-failed { b { (failure_label(run)) } span { (sanitize_text(message, 2000)) } }
         }
-        @for note in run.merged_notes().iter().filter(|note| !note.fails).take(MAX_NOTES) {
+        @for note in run.merged_notes().iter().filter(|note| note.is_caveat()).take(MAX_NOTES) {
             li.is-measured { b { "Note" } span { (sanitize_text(&note.note, 2000)) } }
         }
     };
@@ -60,6 +60,7 @@ fn detail_sections(run: &RunReport) -> Option<Markup> {
 pub fn body(run: &RunReport, has_room: bool) -> Markup {
     let detail = if has_room { detail_sections(run) } else { None };
     html! {
+        @if run.service().is_some() { (verdict::reasons(run)) }
         (key_figure_tiles(run))
         (checks(run))
         @match detail {

@@ -1,5 +1,6 @@
 //! What reports show of any run: its key figures, and what it takes to repeat it.
 
+use super::service::format_recovery;
 use super::table::format_interval;
 use crate::digest::estimate::EstimateWithInterval;
 use crate::digest::run::{CampaignOrServiceDigest, RunReport, ServiceRunResults};
@@ -8,6 +9,8 @@ use crate::digest::summary::CampaignSummary;
 use crate::humanize::{
     format_count, format_milliseconds, format_number, format_percent, format_seconds, sanitize_line,
 };
+use results::CheckedExpectation;
+use results::service::RecoveryStatus;
 
 /// One of the few figures at the top of a run's report.
 pub struct ReportKeyFigure {
@@ -74,9 +77,10 @@ fn service_key_figures(service: &ServiceRunResults) -> Vec<ReportKeyFigure> {
     }
     if let Some(downtime_s) = summary.downtime_s {
         figures.push(ReportKeyFigure::new("downtime", format_seconds(downtime_s), "the longest"));
-        let recovery =
-            ReportKeyFigure::new("recovery", summary.recovery_s.map_or("never".into(), format_seconds), "the slowest");
-        figures.push(ReportKeyFigure { shows_harm: summary.recovery_s.is_none(), ..recovery });
+        let recovery = format_recovery(summary.recovery_s, summary.recovery_status);
+        let shows_harm = summary.recovery_status == Some(RecoveryStatus::Never);
+        let remark = if summary.recovery_s.is_some() || shows_harm { "the slowest" } else { "the run ended first" };
+        figures.push(ReportKeyFigure { shows_harm, ..ReportKeyFigure::new("recovery", recovery, remark) });
     }
     if let Some(lost_writes) = summary.lost_writes {
         figures.push(ReportKeyFigure::harm_count("lost writes", lost_writes, "were acknowledged"));
@@ -104,6 +108,17 @@ pub fn key_figures(run: &RunReport) -> Vec<ReportKeyFigure> {
         }
         CampaignOrServiceDigest::Campaign(_) => Vec::new(),
     }
+}
+
+/// Returns the expectations for a report's list of checks. Those that a service did not meet are among the reasons
+/// for its verdict instead.
+pub fn listed_expectations(run: &RunReport) -> impl Iterator<Item = &CheckedExpectation> {
+    run.verdict.expectations.iter().filter(|expectation| expectation.held || run.service().is_none())
+}
+
+/// Returns the failures for a report's list of checks. A service's are among the reasons for its verdict instead.
+pub fn listed_failures(run: &RunReport) -> Vec<String> {
+    if run.service().is_some() { Vec::new() } else { run.verdict.failure_messages() }
 }
 
 /// Returns the label that goes before each of the failure messages of the run's verdict.

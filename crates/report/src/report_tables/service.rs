@@ -8,7 +8,7 @@ use crate::digest::service_rows::{
 use crate::humanize::{
     escape_control, format_count, format_milliseconds, format_number, format_percent, format_seconds, space_commas,
 };
-use results::service::OperationFailureMode;
+use results::service::{OperationFailureMode, RecoveryStatus};
 
 const MAX_FIRINGS: usize = 50;
 const MAX_COUNTEREXAMPLE_ROWS: usize = 100;
@@ -37,26 +37,38 @@ pub fn format_period(firing: &FaultFiringSummary) -> String {
     }
 }
 
+/// Gives a recovery time, or says why there is none.
+pub fn format_recovery(recovery_s: Option<f64>, status: Option<RecoveryStatus>) -> String {
+    let missing = if status == Some(RecoveryStatus::Never) { "never" } else { "not observed" };
+    recovery_s.map_or(missing.into(), format_seconds)
+}
+
 fn firing_label(firing: &FaultFiringSummary) -> String {
     format!("{}: {}{}", firing.id, firing.kind, if firing.corrective { " (repair)" } else { "" })
 }
 
 /// Tabulates the firings of faults, with the downtime and recovery time after each.
 pub fn faults(service: &ServiceRunResults) -> ReportTable {
+    let has_losses = service.firings.iter().any(|firing| firing.lost_writes > Some(0.0));
     let row = |firing: &FaultFiringSummary| {
-        let recovery = firing.downtime_s.map(|_| firing.recovery_s.map_or("- never".into(), format_seconds));
+        let recovery = firing.downtime_s.map(|_| format_recovery(firing.recovery_s, firing.recovery_status));
         let warning = if firing.applied { "" } else { "NOT APPLIED: " };
-        vec![
+        let mut cells = vec![
             firing_label(firing),
             format_targets(firing),
             format_period(firing),
             firing.downtime_s.map(format_seconds).unwrap_or_default(),
             recovery.unwrap_or_default(),
-            format!("{warning}{}", firing.evidence),
-        ]
+        ];
+        cells.extend(has_losses.then(|| firing.lost_writes.map(format_count).unwrap_or_default()));
+        cells.push(format!("{warning}{}", firing.evidence));
+        cells
     };
     let rows = service.firings.iter().take(MAX_FIRINGS).map(row);
-    ReportTable::new(&["fault", "nodes", "when", "downtime", "recovery", "evidence"], rows)
+    let mut header = vec!["fault", "nodes", "when", "downtime", "recovery"];
+    header.extend(has_losses.then_some("lost writes"));
+    header.push("evidence");
+    ReportTable::new(&header, rows)
 }
 
 /// Says how many firings the tables [`faults`] and [`phases`] leave out, if they leave out any.

@@ -4,6 +4,11 @@ use crate::digest::estimate::EstimateWithInterval;
 use crate::humanize::{format_percent, sanitize_line};
 use std::fmt;
 
+/// The length of the longest word that a figure may have in it.
+const MAX_UNIT_BYTES: usize = 5;
+/// What a column of figures may have in the place of one.
+const WORDS_FOR_NO_FIGURE: [&str; 3] = ["", "never", "not observed"];
+
 /// A table of a report, in a form that can be rendered as HTML or as Markdown.
 pub struct ReportTable {
     pub header: Vec<String>,
@@ -70,9 +75,9 @@ impl ReportTable {
     /// the rows, and never counts as figures.
     pub fn is_numeric(&self, column: usize) -> bool {
         let is_figure = |TableCell { text, .. }: &TableCell| {
-            // A long word, as in "1 process killed", shows prose. The longest word in any figure is "never".
-            let is_prose = text.split(|letter: char| !letter.is_alphabetic()).any(|word| word.len() > "never".len());
-            text.is_empty() || !is_prose && text.starts_with(|first: char| first.is_ascii_digit() || first == '-')
+            // A long word, as in "1 process killed", shows prose. Figures have only short ones, such as units.
+            let is_prose = text.split(|letter: char| !letter.is_alphabetic()).any(|word| word.len() > MAX_UNIT_BYTES);
+            WORDS_FOR_NO_FIGURE.contains(&text.as_str()) || !is_prose && text.starts_with(|first: char| first.is_ascii_digit() || first == '-')
         };
         column > 0 && self.rows.iter().filter_map(|row| row.get(column)).all(is_figure)
     }

@@ -4,8 +4,10 @@ mod campaign;
 mod coverage;
 mod injection;
 mod service;
+mod verdict;
 
 pub use injection::describe_injection;
+pub use verdict::{ServiceVerdictText, joint_verdict_text, service_verdict_text};
 
 use crate::digest::run::{CampaignOrServiceDigest, RunReport};
 use anyhow::Result;

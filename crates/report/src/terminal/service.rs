@@ -3,13 +3,14 @@
 use crate::digest::run::{RunReport, ServiceRunResults};
 use crate::digest::service_rows::{FaultFiringSummary, ServiceReportTables};
 use crate::digest::summary::{ServiceAboutRow, ServiceRunSummary};
-use crate::humanize::{escape_control, format_count, format_milliseconds, format_number, format_percent, space_commas};
+use crate::humanize::{escape_control, format_count, format_milliseconds, format_number, format_percent, pluralize, space_commas};
 use crate::report_tables::service::{
     CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
 };
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
 use results::ResultsFile;
+use results::service::RecoveryStatus;
 
 /// The most firings of faults that the summary describes. The user can query for the others.
 const MAX_FIRINGS: usize = 12;
@@ -100,7 +101,14 @@ fn faults(firings: &[FaultFiringSummary], tables: &ServiceReportTables) -> Strin
             escape_control(&firing.evidence)
         );
         if let Some(downtime_s) = firing.downtime_s {
-            let recovery = firing.recovery_s.map_or("no recovery".into(), |time| format!("recovery {time:.2} s"));
+            let mut recovery = match (firing.recovery_s, firing.recovery_status) {
+                (Some(time), _) => format!("recovery {time:.2} s"),
+                (None, Some(RecoveryStatus::Never)) => "no recovery".into(),
+                (None, _) => "recovery not observed before the run ended".into(),
+            };
+            if let Some(lost_writes) = firing.lost_writes.filter(|&count| count > 0.0) {
+                recovery += &format!(", {}", pluralize(lost_writes, "lost write"));
+            }
             text += &format!("  downtime {downtime_s:.2} s, {recovery}{}\n", spread_clause(firing, tables));
             text += &phases(firing, tables);
         }
@@ -147,9 +155,9 @@ fn counterexample(tables: &ServiceReportTables) -> String {
     titled_table(&title, rows.collect(), |column| column < 3)
 }
 
-/// Lists the notes that do not fail the run. The command prints those that do as errors.
+/// Lists the notes that have no bearing on the verdict. The others are among its reasons.
 fn notes(run: &RunReport) -> String {
-    let notes = run.notes.iter().filter(|note| !note.fails).take(MAX_NOTES);
+    let notes = run.notes.iter().filter(|note| note.is_caveat()).take(MAX_NOTES);
     let escaped = |text: &str| text.lines().map(escape_control).collect::<Vec<_>>().join("\n");
     notes.map(|note| format!("Note: {}\n", escaped(&note.note))).collect()
 }

@@ -145,6 +145,8 @@ pub struct ServiceFaultRecord {
     pub kind: String,
     /// Whether this is a repair action, for which no downtime or recovery time is measured.
     pub corrective: bool,
+    /// Whether the fault is not optional, so that the run cannot pass without it.
+    pub required: bool,
     pub node: String,
     pub start_s: f64,
     /// When the fault was lifted; `None` while it lasts.

@@ -18,6 +18,8 @@ CREATE TABLE service (
     origin_s REAL, seconds REAL NOT NULL DEFAULT 0, finished INTEGER NOT NULL DEFAULT 0, unsent INTEGER NOT NULL DEFAULT 0,
     kept_up INTEGER, was_read INTEGER NOT NULL DEFAULT 0, unexpected_values INTEGER, duplicated_values INTEGER,
     failed_writes_present INTEGER, diverged_replicas INTEGER, unresponsive_nodes INTEGER, verified INTEGER,
+    verdict TEXT NOT NULL DEFAULT 'inconclusive', requires_faults INTEGER NOT NULL DEFAULT 0,
+    recovery_s REAL, recovery_status TEXT, recovery_min_s REAL,
     p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER
 );
 CREATE TABLE measure (variant TEXT, name TEXT, value NUMERIC, PRIMARY KEY (variant, name));
@@ -34,7 +36,8 @@ CREATE TABLE log (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NUL
 CREATE TABLE fault (
     variant TEXT NOT NULL, id INTEGER NOT NULL, hit INTEGER NOT NULL, name TEXT, kind TEXT NOT NULL, node TEXT NOT NULL,
     start_s REAL NOT NULL, end_s REAL, applied INTEGER NOT NULL, evidence TEXT, undo TEXT, downtime_s REAL, recovery_s REAL,
-    corrective INTEGER NOT NULL, PRIMARY KEY (variant, id, hit)
+    corrective INTEGER NOT NULL, required INTEGER NOT NULL, recovery_status TEXT, lost_writes INTEGER,
+    PRIMARY KEY (variant, id, hit)
 );
 CREATE TABLE phase (
     variant TEXT NOT NULL, fault INTEGER NOT NULL, phase TEXT NOT NULL, start_s REAL NOT NULL, end_s REAL NOT NULL,
@@ -47,6 +50,8 @@ CREATE TABLE machine (
     control_messages INTEGER, control_bytes INTEGER, total_bytes INTEGER, lost_s REAL, variant TEXT NOT NULL
 );
 CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL, effect TEXT);
+CREATE TABLE allowance (variant TEXT, measure TEXT, source TEXT NOT NULL, PRIMARY KEY (variant, measure));
+CREATE TABLE undecided_expectation (variant TEXT NOT NULL, condition TEXT NOT NULL, null_columns TEXT NOT NULL);
 CREATE TABLE safety_violation (
     measure TEXT NOT NULL, node TEXT, count INTEGER NOT NULL, sample TEXT NOT NULL, first_s REAL, last_s REAL, detail TEXT,
     variant TEXT NOT NULL
@@ -58,7 +63,8 @@ CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW hosts AS SELECT * FROM machine;
 CREATE VIEW notes AS SELECT note, fails, variant, effect FROM note;
 CREATE VIEW safety_violations AS
-SELECT measure, node, count, sample, first_s, last_s, detail, variant FROM safety_violation ORDER BY rowid;
+SELECT measure, node, count, sample, first_s, last_s, detail, source AS allowed_by, variant
+FROM safety_violation LEFT JOIN allowance USING (variant, measure) ORDER BY safety_violation.rowid;
 CREATE VIEW operations AS
 SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
 CREATE VIEW samples AS
@@ -72,7 +78,9 @@ FROM (SELECT *, instr(text, ' ') AS gap, instr(text, ':') AS colon
     FROM (SELECT *, substr(line, instr(line, 'faultload-guard: ') + 17) AS text FROM logs WHERE instr(line, 'faultload-guard: ')))
 WHERE gap BETWEEN 1 AND colon;
 CREATE VIEW faults AS
-SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, corrective, variant FROM fault;
+SELECT id, kind, node, start_s, end_s, applied, evidence, downtime_s, recovery_s, name, corrective, variant,
+    recovery_status, lost_writes
+FROM fault;
 CREATE VIEW phases AS
 SELECT fault, phase, start_s, end_s, operations, ok, 1.0 * ok / nullif(operations, 0) AS availability,
     ok / nullif(end_s - start_s, 0) AS throughput, p50_ms, p99_ms, wrong, late, lost, error, no_answer, variant
@@ -131,9 +139,10 @@ fn summary_view(measures: &[&str]) -> String {
         "CREATE VIEW summary AS
         SELECT operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput, p50_ms, p90_ms, p99_ms, max_ms,
             lost_writes, linearizable, violations, (SELECT max(downtime_s) {of_faults}) AS downtime_s,
-            (SELECT iif(count(*) = count(recovery_s), max(recovery_s), NULL) {of_faults}) AS recovery_s,
+            recovery_s,
             (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant,
-            unexpected_values, duplicated_values, failed_writes_present, diverged_replicas, unresponsive_nodes, verified
+            unexpected_values, duplicated_values, failed_writes_present, diverged_replicas, unresponsive_nodes, verified,
+            verdict, recovery_status, recovery_min_s
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
             FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
     )

@@ -3,7 +3,8 @@
 //! A fault is held responsible for the time from its start until another fault begins after its end and the service
 //! has recovered.
 
-use super::checks;
+use super::recovery::{self, FiringRecovery};
+use super::{answers, checks, lost_write_causes};
 use super::timeline::{OperationSample, OperationSampleSlice};
 use crate::file::ResultsFile;
 use crate::record::service::OperationFailureMode;
@@ -23,7 +24,7 @@ WITH change AS (
 ), sign AS (
     SELECT node, iif(sensor = 'up', 'down', 'errors') AS sign, time_s FROM change WHERE iif(sensor = 'up', step < 0, step > 0)
     UNION ALL SELECT 'workload', min(mode), min(start_s + latency_ms / 1000) FROM operation
-    WHERE variant = ?1 AND mode NOTNULL GROUP BY CAST(20 * (start_s + latency_ms / 1000) AS INT)
+    WHERE variant = ?1 AND mode != 'lost' GROUP BY CAST(20 * (start_s + latency_ms / 1000) AS INT)
 ), hit AS MATERIALIZED (SELECT * FROM fault WHERE variant = ?1 AND applied AND NOT corrective), blamed AS (
     SELECT *, (SELECT id FROM hit WHERE start_s <= time_s ORDER BY start_s DESC) AS cause FROM sign
 )
@@ -32,11 +33,17 @@ INSERT INTO contagion SELECT ?1, cause, node, sign, min(time_s) FROM blamed WHER
     AND (id = cause OR time_s BETWEEN start_s AND ifnull(end_s, time_s) + 0.1)
 ) GROUP BY cause, node";
 
+/// Records lost writes as a sign of trouble, for a firing whose clients saw no other.
+const INSERT_LOSS_SPREAD_SQL: &str = "
+INSERT INTO contagion SELECT ?1, ?2, 'workload', 'lost', ?3
+WHERE NOT EXISTS (SELECT 1 FROM contagion WHERE variant = ?1 AND fault = ?2 AND node = 'workload')";
+
 /// Cuts a run short at `?2`, the time at which a remote host was lost. What was seen later says nothing of the service.
-const HOST_LOSS_CLEANUP_SQL: [&str; 3] = [
+const HOST_LOSS_CLEANUP_SQL: [&str; 4] = [
     "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
     "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
     "UPDATE note SET fails = 0, effect = 'none' WHERE variant = ?1 AND ?2 NOTNULL",
+    "DELETE FROM safety_violation WHERE variant = ?1 AND ?2 NOTNULL",
 ];
 
 /// The period during which one firing of a fault was active on any of the nodes that it hit.
@@ -61,6 +68,7 @@ impl ResultsFile {
         }
         let host_lost_s = host_lost_s.unwrap_or(f64::MAX);
         checks::check_history(&transaction, &variant)?;
+        answers::check_answers(&transaction, &variant)?;
 
         let samples = load_operations(&transaction, &variant)?;
         let operations = OperationSampleSlice(&samples);
@@ -71,10 +79,14 @@ impl ResultsFile {
         let end_s: f64 = transaction.row("SELECT seconds FROM service WHERE variant = ?", [&variant])?;
         let sql = "SELECT id, min(start_s) AS start_s, min(?2, max(ifnull(end_s, ?2))) AS end_s FROM fault
             WHERE variant = ?1 AND applied AND NOT corrective AND fault.start_s < ?3 GROUP BY id ORDER BY 2";
-        let firings = transaction.rows(sql, params![variant, end_s, host_lost_s])?;
-        OperationAndFaultTimeline { operations, firings, end_s }.store_measures(&transaction, &variant)?;
+        let firings: Vec<FaultFiringPeriod> = transaction.rows(sql, params![variant, end_s, host_lost_s])?;
+        let periods: Vec<_> = firings.iter().map(|firing| firing.start_s..firing.end_s).collect();
+        let loss_times = lost_write_causes::loss_times_by_firing(&transaction, &variant, &periods)?;
         transaction.execute(INSERT_SPREAD_SQL, params![variant, host_lost_s])?;
-        Ok(transaction.commit()?)
+        OperationAndFaultTimeline { operations, firings, loss_times, end_s }.store_measures(&transaction, &variant)?;
+        transaction.commit()?;
+        // The user's measures and expectations may read the verdict that the run has without them.
+        self.store_service_verdict().map(drop)
     }
 
     /// Stores one of the user's own measures for the selected variant. Its value is the first cell of the query.
@@ -98,31 +110,42 @@ struct OperationAndFaultTimeline<'a> {
     operations: OperationSampleSlice<'a>,
     /// The applied faults, without repair actions, in order of their start.
     firings: Vec<FaultFiringPeriod>,
+    /// For each firing, the times at which the writes that are attributed to it were lost.
+    loss_times: Vec<Vec<f64>>,
     /// The end of the measured time.
     end_s: f64,
 }
 
 impl OperationAndFaultTimeline<'_> {
-    /// Stores the downtime, the recovery time and the three phases of each firing.
+    /// Stores the downtime, the recovery, the lost writes and the three phases of each firing.
     fn store_measures(&self, connection: &Connection, variant: &str) -> Result<()> {
+        let mut recoveries = Vec::new();
         for (index, firing) in self.firings.iter().enumerate() {
             let Range { start: from_s, end: until_s } = self.gap_around(index);
             let over_s = self.end_of_responsibility(index, until_s);
             let downtime_s = self.operations_under(firing, over_s).downtime(over_s);
+            let losses = &self.loss_times[index];
             connection.execute(
-                "UPDATE fault SET downtime_s = ?, recovery_s = ? WHERE variant = ? AND id = ? AND applied",
-                params![downtime_s, self.recovery_time(firing, over_s), variant, firing.id],
+                "UPDATE fault SET downtime_s = ?1, lost_writes = (SELECT ?2 FROM service WHERE variant = ?3 AND lost_writes NOTNULL)
+                WHERE variant = ?3 AND id = ?4 AND applied",
+                params![downtime_s, losses.len() as i64, variant, firing.id],
             )?;
+            if let Some(first_loss_s) = losses.iter().copied().reduce(f64::min) {
+                connection.execute(INSERT_LOSS_SPREAD_SQL, params![variant, firing.id, first_loss_s])?;
+            }
+            if !self.operations.0.is_empty() {
+                recoveries.push((firing.id, self.recovery(firing, over_s)));
+            }
             let phases = [
                 ("before", from_s..firing.start_s),
                 ("during", firing.start_s..firing.end_s),
                 ("after", firing.end_s..until_s),
             ];
             for (name, period) in phases.into_iter().filter(|(_, period)| !period.is_empty()) {
-                self.store_phase(connection, variant, firing.id, name, period)?;
+                self.store_phase(connection, variant, index, name, period)?;
             }
         }
-        Ok(())
+        recovery::store_recoveries(connection, variant, &recoveries)
     }
 
     /// The period from the last end of a fault before this firing to the first start of a fault after it.
@@ -157,23 +180,37 @@ impl OperationAndFaultTimeline<'_> {
         self.operations_under(firing, until_s).recovery_time(firing.start_s, before_any_fault)
     }
 
+    fn recovery(&self, firing: &FaultFiringPeriod, until_s: f64) -> FiringRecovery {
+        let last_failure = || self.operations_under(firing, until_s).0.iter().rfind(|sample| !sample.is_ok).copied();
+        match self.recovery_time(firing, until_s) {
+            Some(seconds) => FiringRecovery::After(seconds),
+            None => match last_failure() {
+                Some(failure) => FiringRecovery::StillFailingAfter(failure.start_s - firing.start_s),
+                None => FiringRecovery::NoOperations,
+            },
+        }
+    }
+
+    /// Stores one phase of the firing with this index.
     fn store_phase(
         &self,
         connection: &Connection,
         variant: &str,
-        fault: i64,
+        index: usize,
         name: &str,
         period: Range<f64>,
     ) -> Result<()> {
         let operations = self.operations.within(&period);
         let [p50, p99] = operations.percentiles([0.5, 0.99]);
-        let [wrong, late, lost, error, no_answer] =
-            OperationFailureMode::ALL.map(|mode| operations.failure_count(mode) as i64);
+        let [wrong, late, lost, error, no_answer] = OperationFailureMode::ALL.map(|mode| match mode {
+            OperationFailureMode::Lost => self.loss_times[index].iter().filter(|time_s| period.contains(time_s)).count(),
+            _ => operations.failure_count(mode),
+        } as i64);
         connection.execute(
             "INSERT INTO phase VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 variant,
-                fault,
+                self.firings[index].id,
                 name,
                 period.start,
                 period.end,

@@ -1,10 +1,16 @@
 //! The results of a service experiment: what is recorded while it runs, and the measures computed afterwards.
 
+mod allowances;
+mod answers;
 mod checks;
+mod expectations;
 mod final_store;
+mod findings;
 mod history;
+mod lost_write_causes;
 mod measures;
 mod recorder;
+mod recovery;
 mod store;
 mod timeline;
 
@@ -18,4 +24,7 @@ pub use crate::record::service::{
     RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata, WorkloadOperationRow,
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;
+pub use allowances::{SafetyAllowanceSource, SafetyAllowances, ServiceVerdictRules};
+pub(crate) use findings::ServiceRunFindings;
 pub use recorder::ExperimentRecorderHandle;
+pub use recovery::RecoveryStatus;

@@ -2,7 +2,7 @@
 
 use super::final_store::{store_final_operation, store_final_state, store_initial_registers, store_verification};
 use crate::file::ResultsFile;
-use crate::record::safety::SafetyViolation;
+use crate::record::safety::{SafetyMeasure, SafetyViolation};
 use crate::record::service::{
     NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata,
     WorkloadOperationRow,
@@ -143,8 +143,9 @@ impl VariantResultsWriter<'_> {
 
     fn store_fault(&self, fault: &ServiceFaultRecord) -> rusqlite::Result<()> {
         self.execute(
-            "REPLACE INTO fault (variant, id, hit, name, kind, node, start_s, end_s, applied, evidence, undo, corrective)
-            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO fault (variant, id, hit, name, kind, node, start_s, end_s, applied, evidence, undo, corrective,
+                required)
+            VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 self.variant,
                 fault.id as i64,
@@ -158,20 +159,19 @@ impl VariantResultsWriter<'_> {
                 fault.evidence,
                 fault.undo,
                 fault.corrective,
+                fault.required,
             ],
         )
     }
 
     fn store_violations(&self, invariants: &[(String, u64)]) -> rusqlite::Result<()> {
-        for (invariant, rows) in invariants.iter().filter(|(_, rows)| *rows > 0) {
-            store_note(
-                self.connection,
-                self.variant,
-                &format!("Rows that break {invariant}: {rows}."),
-                NoteEffect::None,
-            )?;
-        }
         let total: u64 = invariants.iter().map(|(_, rows)| rows).sum();
+        if total > 0 {
+            let broken = invariants.iter().filter(|(_, rows)| *rows > 0);
+            let sample = broken.map(|(invariant, rows)| format!("{invariant} ({rows})")).collect();
+            let violation = SafetyViolation { sample, ..SafetyViolation::new(SafetyMeasure::Violations, total) };
+            store_safety_violation(self.connection, self.variant, &violation)?;
+        }
         self.execute("UPDATE service SET violations = ? WHERE variant = ?", params![total as i64, self.variant])
     }
 

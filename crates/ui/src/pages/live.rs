@@ -8,7 +8,7 @@ use crate::state::WebAppState;
 use crate::subprocess::{RunProcessExit, StartRunRequest, WebLaunchedRun};
 use anyhow::{Context, Result, bail, ensure};
 use maud::{Markup, html};
-use report::html::scrollable;
+use report::html::{LiveRunHtmlView, scrollable};
 use serde_json::{Value, json};
 use std::path::Path;
 use std::rc::Rc;
@@ -38,6 +38,7 @@ pub fn page(app: &WebAppState) -> HttpResponse {
             header.heading { div { h1 { (run.name) } p #state {} } #actions .actions {} }
             progress #progress max="1" value="0" aria-label="Progress" {}
             p #trouble .message.is-failed role="alert" {}
+            #verdict {}
             @if run.accepts_manual_faults { section #by-hand { h2 { "Faults" } (manual_faults::form()) #faults {} } }
             section { #picture {} #logs {} }
             #output {}
@@ -53,6 +54,8 @@ fn status_line(
     status: Option<&ExperimentProgress>,
 ) -> Markup {
     let (class, word) = match ending {
+        Some(RunProcessExit::Finished) if run.is_service => ("is-passed", "finished, and passed"),
+        Some(RunProcessExit::Inconclusive) => ("is-inconclusive", "inconclusive"),
         Some(RunProcessExit::Finished) => ("is-passed", "finished"),
         Some(RunProcessExit::Failed) => ("is-failed", "failed"),
         Some(RunProcessExit::CouldNotRun) => ("is-failed", "could not run"),
@@ -133,6 +136,11 @@ pub async fn page_updates(app: &WebAppState) -> Result<Value> {
         "logs": snapshot.logs_html,
         "output": output.0,
     });
+    if ending.is_some() && run.is_service && !snapshot.variant.is_empty() {
+        let (workspace, results_name) = (app.workspace.clone(), run.results_name.clone());
+        let verdict = run_blocking(move || LiveRunHtmlView::verdict(workspace.open(&results_name)?)).await?;
+        parts["verdict"] = verdict.0.into();
+    }
     if let (Some(status), Some(faults)) = (&status, &faults) {
         parts["targets"] = manual_faults::target_options(status).0.into();
         parts["faults"] = manual_faults::table(faults).0.into();

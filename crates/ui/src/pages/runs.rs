@@ -34,7 +34,7 @@ fn entry(app: &WebAppState, file: &ListedResultsFile, preview: Option<&Result<Re
                     a.title href=(link(app, if is_running { "/live" } else { "/report" }, &[("file", name)])) {
                         (readable.map_or(name, |preview| &preview.title))
                     }
-                    @if is_running { span.badge.is-unfinished { "running" } } @else if let Some(preview) = readable { (badge(preview.verdict)) }
+                    @if is_running { span.badge.is-unfinished { "running" } } @else if let Some(preview) = readable { (badge(preview.verdict, preview.is_service)) }
                     small { (name) " · " (format_age(file.stamp.modified)) }
                 }
                 @match preview {

@@ -35,9 +35,9 @@ pub struct RunArgs {
     /// The random seed; the same seed gives the same faults [default: the file's, or 1]
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<u64>,
-    /// Run each variant N times, with the seed one higher each time
+    /// Run each variant N times, with the seed one higher each time; a run that cannot start is counted, and the rest go on
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=10_000))]
-    repeat: u64,
+    pub(super) repeat: u64,
     /// Inject only shard I of N of a campaign's faults, in one variant; `merge` joins the shards
     #[arg(long, value_name = "I/N")]
     pub(super) shard: Option<CampaignShard>,

@@ -64,7 +64,7 @@ pub fn run<Backend: ExperimentFileCampaignBackend>(
         out.get_or_insert_with(|| results.path().into());
         let checked = baselines.check(&baseline_args.get(run.variant_index).cloned().unwrap_or_default(), &results)?;
         let (status, summary) = conclude_campaign(&results, &run.variant.expect, &checked, !command.json)?;
-        worst_status = worst_status.max(status);
+        worst_status = worst_status.worst(status);
         summaries.push(summary);
         if status == CliExitStatus::Interrupted {
             break;

@@ -1,10 +1,10 @@
 //! Runs the variants of a service experiment one after another, and shows their progress.
 
 use super::args::{DEFAULT_SEED, RunArgs, VariantRun};
-use crate::commands::conclusion::{CliExitStatus, conclude_service_run, print_interruption};
-use crate::commands::output::{print, shell_path};
+use crate::commands::conclusion::{CliExitStatus, announce_service_verdict, print_interruption, print_service_run};
+use crate::commands::output::{print, print_error, shell_path};
 use crate::commands::provenance;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use experiment::{ControlApiListener, ExperimentFile, ServiceRunConfig, ServiceRunProgress};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
@@ -27,13 +27,14 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
     let shown_path = shell_path(&path)?;
     let variant_runs = command.variant_runs(file);
     let has_several_runs = variant_runs.len() > 1;
+    let results_line = format!("Results  {shown_path}\n\n");
     let mut status = CliExitStatus::Success;
     let mut summaries = Vec::new();
+    let mut stopped_runs_by_variant = vec![0; file.variants.len()];
     for variant_run in &variant_runs {
-        let VariantRun { variant, name, seed_offset, .. } = variant_run;
+        let VariantRun { variant, variant_index, name, seed_offset } = variant_run;
         let seed = command.seed.or(variant.seed()).unwrap_or(DEFAULT_SEED).wrapping_add(*seed_offset);
         ResultsFile::open(&path)?.record_facts(name, &provenance::collect_facts(Some(file)))?;
-        let (_deployment, agents) = agents::deploy(variant, seed)?.unzip();
         let config = ServiceRunConfig {
             file,
             variant,
@@ -42,46 +43,104 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
             results_path: &path,
             control_listener: control_listener.as_ref(),
         };
-        let ran_to_end = experiment::run(config, agents, &mut progress_display(has_several_runs.then_some(name)))
-            .inspect_err(|error| provenance::record_error(&path, name, error))
-            .with_context(|| {
-                format!("{} stopped (its logs are in {shown_path})", if has_several_runs { name } else { &file.name })
-            })?;
-        let (run_status, summary) = conclude(&path, variant_run, ran_to_end, !command.json)?;
+        let ending = match deploy_and_run(config, has_several_runs.then_some(name)) {
+            Ok(true) => ServiceRunEnding::Complete,
+            Ok(false) => ServiceRunEnding::Interrupted,
+            Err(error) => {
+                provenance::record_error(&path, name, &error);
+                let label = if has_several_runs { name } else { &file.name };
+                let error = error.context(format!("{label} stopped (its logs are in {shown_path})"));
+                // Without a record of the run there is nothing to go on with, and its own error says the most.
+                if judge_stopped_run(config).is_err() || command.repeat == 1 {
+                    return Err(error);
+                }
+                print_error(&format!("{error:#}"));
+                stopped_runs_by_variant[*variant_index] += 1;
+                ServiceRunEnding::Stopped
+            }
+        };
+        let footer = if has_several_runs { "" } else { &results_line };
+        let (run_status, summary) = conclude(&path, variant_run, ending, (!command.json).then_some(footer))?;
         summaries.push(summary);
-        status = status.max(run_status);
+        status = status.worst(run_status);
+        if has_several_runs && !command.json {
+            print("\n")?;
+        }
         if status == CliExitStatus::Interrupted {
             break;
         }
     }
-    if has_several_runs && status != CliExitStatus::Interrupted && !command.json {
-        command.print_comparison(&path)?;
-        print("\n")?;
-    }
     command.print_json(summaries, variant_runs.len())?;
-    if !command.json {
-        print(format!("Results  {shown_path}\n"))?;
+    if has_several_runs && !command.json {
+        if status != CliExitStatus::Interrupted {
+            command.print_comparison(&path)?;
+            print("\n")?;
+        }
+        print(results_line + &report::joint_verdict_text(&mut ResultsFile::open(&path)?)?)?;
+    }
+    // A variant that stops every time has a mistake in it, and is not merely flaky.
+    if status == CliExitStatus::NoVerdict && stopped_runs_by_variant.contains(&command.repeat) {
+        return Ok(CliExitStatus::CouldNotRun);
     }
     Ok(status)
 }
 
-/// Returns the exit status and the JSON summary of one run. An interrupt counts even if the results file does not
-/// show it, which happens when it came before the run's first record or after its last.
-fn conclude(path: &Path, run: &VariantRun, ran_to_end: bool, should_print: bool) -> Result<(CliExitStatus, Json)> {
+/// How one run of a service experiment ended.
+#[derive(Clone, Copy, PartialEq)]
+enum ServiceRunEnding {
+    Complete,
+    Interrupted,
+    /// An error stopped the run, such as a node that could not start.
+    Stopped,
+}
+
+/// Carries out one run, on other machines if the file has any. Returns false if the user interrupted it.
+fn deploy_and_run(config: ServiceRunConfig, shown_name: Option<&String>) -> Result<bool> {
+    let (_deployment, agents) = agents::deploy(config.variant, config.seed)?.unzip();
+    experiment::run(config, agents, &mut progress_display(shown_name))
+}
+
+/// Gives a run that an error stopped its row and its verdict in the results file.
+fn judge_stopped_run(config: ServiceRunConfig) -> Result<()> {
+    experiment::register_run(config)?;
+    let mut results = ResultsFile::open(config.results_path)?;
+    results.select_variant(config.name)?;
+    results.judge(&config.variant.expect).map(drop)
+}
+
+/// Judges one run, and returns its exit status and its summary as JSON. With a `footer`, it prints the summary for a
+/// person, the footer and the verdict. An interrupt counts even if the results file does not show it, which happens
+/// when it came before the run's first record or after its last.
+fn conclude(
+    path: &Path,
+    run: &VariantRun,
+    ending: ServiceRunEnding,
+    footer: Option<&str>,
+) -> Result<(CliExitStatus, Json)> {
     let mut results = ResultsFile::open(path)?;
     results.select_variant(&run.name)?;
-    if !ran_to_end && !results.variants()?.contains(&run.name) {
+    if ending == ServiceRunEnding::Interrupted && !results.variants()?.contains(&run.name) {
         let mut summary = report::summary_json(&results)?;
         summary["expectations"] = json!([]);
         print_interruption(&results);
+        print(footer.unwrap_or_default())?;
         return Ok((CliExitStatus::Interrupted, summary));
     }
-    let conditions = if ran_to_end { &run.variant.expect[..] } else { &[] };
-    let (status, summary) = conclude_service_run(&results, conditions, should_print)?;
-    if !ran_to_end && status != CliExitStatus::Interrupted {
+    let verdict = results.judge(&run.variant.expect)?;
+    let mut summary = report::summary_json(&results)?;
+    summary["expectations"] = json!(verdict.expectations);
+    if ending == ServiceRunEnding::Interrupted && verdict.is_finished() {
         print_interruption(&results);
-        return Ok((CliExitStatus::Interrupted, summary));
     }
+    match footer {
+        Some(footer) => print_service_run(&results, &verdict, footer)?,
+        None => announce_service_verdict(&results, &verdict)?,
+    }
+    let status = match ending {
+        ServiceRunEnding::Complete => CliExitStatus::from(&verdict),
+        ServiceRunEnding::Interrupted => CliExitStatus::Interrupted,
+        ServiceRunEnding::Stopped => verdict.service_verdict().into(),
+    };
     Ok((status, summary))
 }
 
