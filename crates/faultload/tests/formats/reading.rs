@@ -61,7 +61,7 @@ fn report_gives_each_file_its_verdict_and_finding_in_every_format() {
         ("shard-1.db", "measured", "2 of 6 faults (33.3%) made tally give wrong results"),
         ("machine.db", "measured", "7 of 12 faults (58.3%) made machine give wrong results"),
         ("service-variants.db", "failed", "lost 7 acknowledged writes"),
-        ("service-register.db", "measured", "was not linearizable"),
+        ("service-register.db", "failed", "was not linearizable"),
     ] {
         let report = |format| env.run(&format!("faultload report {file} --format {format}")).assert_success();
         assert_eq!(report("json").json()["verdict"], verdict, "{file}");

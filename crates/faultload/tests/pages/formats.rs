@@ -29,18 +29,19 @@ fn junit_fails_just_where_the_run_did() {
     env.write("idle.toml", format!("{head}\n[nodes.idle]\ncommand = 'exec sleep 99'\n{never}"));
     env.run("faultload run idle.toml --out idle.db").assert_exit_code(1);
     let found = cases(&env, "idle.db");
-    assert_eq!([&found[0], &found[2]], [&json!(["it runs to its end"]), &json!(["faults < 5"])]);
-    assert_contains_all(&found[1].to_string(), &["failure: ", "never fired"]);
-    assert_eq!(found[3], json!(["operations > 0", "failure: operations > 0 does not hold; operations is 0"]));
-    assert_eq!(found[4], json!(["4", "2", "0"]));
+    assert_contains_all(&found[0].to_string(), &["its verdict is pass", "failure: ", "does not hold", "never fired"]);
+    assert_eq!([&found[1], &found[3]], [&json!(["it runs to its end"]), &json!(["faults < 5"])]);
+    assert_eq!(found[2], json!(["its faults are applied", "error: None of the required faults was applied."]));
+    assert_eq!(found[4], json!(["operations > 0", "failure: operations > 0 does not hold; operations is 0"]));
+    assert_eq!(found[5], json!(["5", "2", "1"]));
     let report = env.run("faultload report idle.db --json").assert_success().json();
     assert_eq!([&report["verdict"], &report["runs"][0]["expectations"][0]["held"]], [&json!("failed"), &json!(true)]);
 
     // This file has no provenance and no expectations, like those of early versions.
     write_service_results(&env, "old.db", &[(MARKUP, false)]);
-    assert_eq!(cases(&env, "old.db")[2][1], "skipped: This file does not record them.");
+    assert_eq!(cases(&env, "old.db")[5][1], "skipped: This file does not record them.");
     env.run(r#"/usr/bin/python3 -c "import sqlite3; sqlite3.connect('old.db').executescript('UPDATE service SET finished = 0')""#).assert_success();
-    assert_eq!(cases(&env, "old.db")[0][1], "error: The run is unfinished.");
+    assert_eq!(cases(&env, "old.db")[1][1], "error: The run is unfinished.");
 }
 
 #[test]

@@ -11,4 +11,5 @@ mod formats;
 mod origins;
 mod services;
 mod ui;
+mod verdicts;
 mod writing;

@@ -74,7 +74,7 @@ fn an_interrupted_run_is_measured_as_far_as_it_got_and_does_not_pass() {
     assert!(ended.status != Some(0) && count_run_processes(&env) == 0);
     assert_contains_all(&ended.stdout, &["unfinished", "p99"]);
     assert_contains_all(
-        &env.run("cp run.db same.db; faultload compare run.db same.db --gate").assert_exit_code(1).stderr,
+        &env.run("cp run.db same.db; faultload compare run.db same.db --gate").assert_exit_code(3).stderr,
         &["unfinished"],
     );
 }

@@ -131,7 +131,7 @@ fn the_api_refuses_bad_tokens_web_pages_and_faults_that_could_not_work() {
 }
 
 #[test]
-fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_nothing() {
+fn a_fault_from_outside_is_taken_back_at_the_end_and_the_run_is_inconclusive_if_it_hit_nothing() {
     if skip_without(NGINX) || skip_without("curl") {
         return;
     }
@@ -142,7 +142,7 @@ fn a_fault_from_outside_is_taken_back_at_the_end_and_fails_the_run_if_it_hit_not
     let (status, answer) = api.send("POST /faults", &[&api.authorization], nowhere);
     assert!(status == 422 && answer.contains("matched no node"), "{answer}");
     assert_contains_all(
-        &api.run.wait().assert_exit_code(1).stderr,
+        &api.run.wait().assert_exit_code(3).stderr,
         &["Fault 1 from outside (message) showed no evidence"],
     );
 }

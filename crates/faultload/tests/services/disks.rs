@@ -14,7 +14,7 @@ fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
         return;
     }
     let env = TestEnvironment::new();
-    let variants = "[variants]
+    let variants = "allow = 'lost_writes'\n[variants]
         kill-no.vars = { KIND = 'kill', SYNC = 'no' }\nkill-always.vars = { KIND = 'kill', SYNC = 'always' }
         power-no.vars = { KIND = 'power-loss', SYNC = 'no' }\npower-always.vars = { KIND = 'power-loss', SYNC = 'always' }";
     let (server, workload) =
@@ -27,7 +27,7 @@ fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
 fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
     let Some(server) = postgres("-c synchronous_commit=$SYNC").filter(|_| !skip_without_root()) else { return };
     let env = TestEnvironment::new();
-    let variants = "vars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
+    let variants = "allow = 'lost_writes'\nvars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
     let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nrate = 400";
     let faults =
         crash("db", 250) + "\nname = 'first'" + &crash("db", 100) + "\nafter = 'first'\ntear = true\nentries = true";
@@ -157,26 +157,26 @@ fn a_file_that_stays_open_is_affected_by_a_fault_and_keeps_its_modification_time
 }
 
 #[test]
-fn an_error_that_no_access_meets_fails_the_run() {
+fn an_error_that_no_access_meets_makes_the_run_inconclusive() {
     if skip_without_root() {
         return;
     }
     let text = "[nodes.a]\ncommand = 'sleep 99'\n[[faults]]\nkind = 'disk-error'\ntarget = 'a'";
     assert_contains_all(
-        &TestEnvironment::new().attempt(0.2, text).0.assert_exit_code(1).stderr,
+        &TestEnvironment::new().attempt(0.2, text).0.assert_exit_code(3).stderr,
         &["no evidence", "no such access"],
     );
 }
 
 #[test]
-fn a_disk_fault_that_would_miss_the_data_fails_the_run() {
+fn a_disk_fault_that_would_miss_the_data_makes_the_run_inconclusive() {
     if skip_without_root() || skip_without("redis-server") {
         return;
     }
     let (env, server) = (TestEnvironment::new(), redis("--appendonly yes --dir /tmp"));
     for kind in ["'power-loss'", "'io'\nlimit = '1MB/s'"] {
         let run = env.attempt(0.3, &format!("{server}[[faults]]\ntarget = 'redis'\nkind = {kind}")).0;
-        assert_contains_all(&run.assert_exit_code(1).stderr, &["it writes to /tmp/", "keep its data there"]);
+        assert_contains_all(&run.assert_exit_code(3).stderr, &["it writes to /tmp/", "keep its data there"]);
     }
 }
 

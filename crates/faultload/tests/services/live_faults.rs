@@ -55,6 +55,6 @@ fn calls_fail_in_a_running_server_and_work_again_afterwards() {
     results.assert_each("operations WHERE outcome != 'ok'", "detail = 'status 500'");
 
     let (run, results) = env.attempt(2.0, &format!("{}{HTTP}{fault}\npath = '*.png'", web(1)));
-    assert_contains_all(&run.assert_exit_code(1).stderr, &["showed no evidence"]);
+    assert_contains_all(&run.assert_exit_code(3).stderr, &["showed no evidence"]);
     results.assert_each("faults", "NOT applied");
 }

@@ -30,4 +30,5 @@ mod restarts;
 mod sensors;
 mod triggers;
 mod verdict_matrix;
+mod verdicts;
 mod workloads;

@@ -99,7 +99,7 @@ fn a_fault_that_hits_no_message_fails_the_run_and_says_why() {
     ] {
         let fault = format!("[[faults]]\nkind = 'message'\ntarget = 'web'\naction = 'drop'\n{keys}");
         let (run, results) = env.attempt(0.5, &format!("{}{HTTP}timeout = '10s'\n{fault}", web(1)));
-        assert_contains_all(&run.assert_exit_code(1).stderr, &["showed no evidence on web-1", reason]);
+        assert_contains_all(&run.assert_exit_code(3).stderr, &["showed no evidence on web-1", reason]);
         results.assert_each("faults", "NOT applied");
         results.assert_each("summary", "availability = 1");
     }

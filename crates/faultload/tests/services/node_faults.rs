@@ -88,7 +88,7 @@ fn a_fault_on_a_site_hits_all_its_nodes_in_one_firing() {
 }
 
 #[test]
-fn a_command_is_undone_and_one_that_fails_fails_the_run() {
+fn a_command_is_undone_and_one_that_fails_makes_the_run_inconclusive() {
     let env = TestEnvironment::new();
     let node = idle("a", 1)
         + "[sensors.files]\nevery = '50ms'\ncommand = 'ls | wc -l'\n[[faults]]\nkind = 'command'\ntarget = 'a'\n";
@@ -96,7 +96,7 @@ fn a_command_is_undone_and_one_that_fails_fails_the_run() {
     let results = env.experiment_until(0.0, &text, &["faults, nodes WHERE end_s NOTNULL AND files = 0"]);
     assert_eq!(results.query_column("SELECT max(value) || files FROM samples, nodes WHERE sensor = 'files'"), "10");
     let (run, results) = env.attempt(2.0, &format!("{node}command = 'rm absent'"));
-    assert_contains_all(&run.assert_exit_code(1).stderr, &["could not be applied on a-1", "cannot remove 'absent'"]);
+    assert_contains_all(&run.assert_exit_code(3).stderr, &["could not be applied on a-1", "cannot remove 'absent'"]);
     results.assert_each("faults", "NOT applied");
 }
 

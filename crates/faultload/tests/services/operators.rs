@@ -35,7 +35,7 @@ fn operator_faults_on_files_reach_the_clients_and_are_undone() {
         results.assert_each(&format!("operations WHERE start_s > {restored_s}"), "outcome = 'ok'");
     }
     let run = env.attempt(0.2, &(idle("a", 1) + "[[faults]]\ntarget = 'a'\nkind = 'delete'\npath = 'absent'")).0;
-    assert_contains_all(&run.assert_exit_code(1).stderr, &["could not be applied", "absent"]);
+    assert_contains_all(&run.assert_exit_code(3).stderr, &["could not be applied", "absent"]);
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_command_that_fails_halfway_is_undone_and_does_not_count() {
     let env = TestEnvironment::new();
     let fault = "[[faults]]\ntarget = 'a'\nkind = 'command'\ncommand = 'touch half; false'\nundo = 'rm -v half'";
     let (run, results) = env.attempt(2.0, &(idle("a", 1) + fault));
-    run.assert_exit_code(1);
+    run.assert_exit_code(3);
     results.assert_each("faults", "NOT applied AND evidence LIKE 'could not be applied%removed _half_'");
 }
 

@@ -67,16 +67,17 @@ fn a_log_line_fires_a_fault_on_the_node_that_wrote_it() {
 }
 
 #[test]
-fn a_fault_that_never_takes_effect_fails_the_run_unless_it_is_optional() {
+fn a_fault_that_never_takes_effect_keeps_the_run_from_passing_unless_it_is_optional() {
     let env = TestEnvironment::new();
-    for (keys, piece) in [
-        ("target = 'n'\nwhen = 'SELECT max(cpu) > 99 FROM nodes'", "its when was never true"),
-        ("on_log = 'absent'", "no log line matched"),
-        ("target = { where = 'memory < 0' }", "matched no node"),
-        ("target = 'n'\nevery = '100ms'\nuntil = 'SELECT 0'", "never met its until"),
+    // Only the last fault is ever applied, so the other runs have tested nothing.
+    for (keys, piece, status) in [
+        ("target = 'n'\nwhen = 'SELECT max(cpu) > 99 FROM nodes'", "its when was never true", 3),
+        ("on_log = 'absent'", "no log line matched", 3),
+        ("target = { where = 'memory < 0' }", "matched no node", 3),
+        ("target = 'n'\nevery = '100ms'\nuntil = 'SELECT 0'", "never met its until", 1),
     ] {
         let text = format!("{}{NO_OP_FAULT}{keys}", idle("n", 1));
-        assert_contains_all(&env.attempt(0.3, &text).0.assert_exit_code(1).stderr, &[piece]);
+        assert_contains_all(&env.attempt(0.3, &text).0.assert_exit_code(status).stderr, &[piece]);
         assert_contains_all(&env.experiment(0.3, &format!("{text}\noptional = true")).notes(), &[piece]);
     }
 }

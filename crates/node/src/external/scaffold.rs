@@ -79,7 +79,7 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
     if entry.is_some() {
         writeln!(
             text,
-            "expect = [\"(SELECT count(*) FROM faults WHERE recovery_s ISNULL) = 0\"]   # it recovers from each fault"
+            "expect = [\"recovery_status != 'never'\"]   # it recovers from each fault"
         )?;
     }
     // Killing the entrance affects the workload in any case, and shows nothing about the services behind it.

@@ -4,7 +4,7 @@
 use super::*;
 use std::ops::Range;
 
-fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> ServiceFaultRecord {
+pub fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> ServiceFaultRecord {
     ServiceFaultRecord {
         id,
         hit: 0,
@@ -22,7 +22,7 @@ required: true,
 }
 
 /// Makes the records of a run in which the operations that are due during an outage fail.
-fn records(outages: &[(f64, f64)], faults: &[ServiceFaultRecord]) -> Vec<ServiceEventRecord> {
+pub fn records(outages: &[(f64, f64)], faults: &[ServiceFaultRecord]) -> Vec<ServiceEventRecord> {
     let record = |number: u32| {
         let (start_s, action) = (f64::from(number) / 16.0, OperationAction::Request(number.into()));
         if outages.iter().any(|&(start, end)| Range { start, end }.contains(&start_s)) {
@@ -81,7 +81,7 @@ fn an_outage_that_runs_into_the_next_fault_counts_against_both() {
 }
 
 #[test]
-fn one_fault_without_recovery_makes_the_recovery_time_null() {
+fn the_longest_outage_without_a_recovery_makes_the_recovery_time_null() {
     let test = run(&[(2.0, 3.0), (6.0, 10.0)], &[fault(1, 2.0, Some(3.0)), fault(2, 6.0, None)]);
     assert_eq!(downtime_and_recovery(&test, "faults"), [[Some(1.0), Some(1.0)], [Some(4.0), None]]);
     assert_eq!(downtime_and_recovery(&test, "summary"), [[Some(4.0), None]]);

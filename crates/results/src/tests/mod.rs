@@ -3,6 +3,7 @@
 mod measures;
 mod migration;
 mod service_checks;
+mod service_verdict;
 mod typed_rows;
 mod verdict;
 

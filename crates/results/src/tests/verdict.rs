@@ -31,7 +31,7 @@ fn a_finished_campaign_is_judged_by_its_expectations() {
 fn an_unfinished_campaign_is_not_judged() {
     for outcomes in [&[][..], &[NotInjected], &[Correct, Correct]] {
         let verdict = judge(&TempResultsFile::campaign(3, outcomes), &["silent = 0"]);
-        assert_eq!(verdict, Verdict { status: Unfinished, reasons: Vec::new(), expectations: Vec::new() });
+        assert_eq!(verdict, Verdict { status: Unfinished, reasons: Vec::new(), expectations: Vec::new(), service: Default::default() });
     }
 }
 
@@ -88,7 +88,7 @@ fn a_shard_is_finished_although_its_ids_exceed_its_plan() {
 #[test]
 fn only_a_failing_note_fails_a_service() {
     let test = TempResultsFile::service(None, [note("a caveat", false), ServiceEventRecord::Finished]);
-    assert_eq!(judge(&test, &[]).status, Measured);
+    assert_eq!(judge(&test, &[]).status, Passed);
     assert_eq!(judge(&test, &["operations = 0"]).status, Passed);
 
     let notes = [note("b missed", true), note("a missed", true), note("b missed", true), ServiceEventRecord::Finished];
@@ -96,12 +96,6 @@ fn only_a_failing_note_fails_a_service() {
     assert_eq!(verdict.status, Failed);
     assert_eq!(Vec::from_iter(verdict.failing_notes()), ["b missed", "a missed", "b missed"]);
     assert_eq!(verdict.failure_messages(), ["b missed (2 times)", "a missed"]);
-}
-
-#[test]
-fn an_expectation_on_a_measure_that_was_not_checked_does_not_hold() {
-    let verdict = judge(&TempResultsFile::service(None, [ServiceEventRecord::Finished]), &["lost_writes = 0"]);
-    assert_eq!((verdict.status, Vec::from_iter(verdict.failed_expectations())), (Failed, vec!["lost_writes = 0"]));
 }
 
 #[test]
@@ -118,5 +112,5 @@ fn a_service_that_was_cut_short_or_had_an_error_is_unfinished() {
 
 #[test]
 fn the_worst_status_sorts_first() {
-    assert!([Failed, Unfinished, Passed, Measured].is_sorted());
+    assert!([Failed, Unfinished, VerdictStatus::Inconclusive, Passed, Measured].is_sorted());
 }
