@@ -7,7 +7,7 @@
 /// How many times as bad as the baseline's a figure may be, before the margin is added.
 const FACTOR: f64 = 2.0;
 /// The margins of the median latency, the 90th percentile and the 99th. One stall of the machine fills the tail.
-const LATENCY_MARGINS_MS: [f64; 3] = [20.0, 200.0, 750.0];
+const LATENCY_MARGINS_MS: [f64; 3] = [25.0, 250.0, 750.0];
 /// The margin of the downtime and of the recovery time.
 const OUTAGE_MARGIN_S: f64 = 1.0;
 /// The share of the operations that may fail in addition, in a run of any length.

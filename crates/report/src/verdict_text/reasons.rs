@@ -76,7 +76,10 @@ pub fn verdict_reasons(run: &RunReport) -> Vec<VerdictReason> {
     }
     let unmet = |condition| format!("{condition} does not hold{}.", run.referenced_values(condition));
     add(Failure, verdict.failed_expectations().map(unmet).collect());
-    add(Inconclusive, verdict.service.inconclusive_reasons.iter().map(describe_inconclusive).collect());
+    // That a run which never began had nothing to check goes without saying.
+    if !run.could_not_start() {
+        add(Inconclusive, verdict.service.inconclusive_reasons.iter().map(describe_inconclusive).collect());
+    }
     add(Allowed, Vec::from_iter(unused_allowances(run)));
     if verdict.service_verdict() == ServiceVerdict::Pass {
         add(Checked, vec![describe_checks(run)]);
@@ -138,14 +141,14 @@ fn describe_checks(run: &RunReport) -> String {
     let is_kept = |measure: &SafetyMeasure| {
         run.has_checked(*measure) && run.verdict.service.violations.iter().all(|found| found.measure != *measure)
     };
-    let kept: Vec<_> = SafetyMeasure::ALL.into_iter().filter(is_kept).map(|measure| measure.name().into()).collect();
+    let kept: Vec<_> = SafetyMeasure::ALL.into_iter().filter(is_kept).map(SafetyMeasure::name).collect();
     if !kept.is_empty() {
-        clauses.push(format!("no violation of {}", join_with_and(&kept)));
+        clauses.push(format!("safety holds for {}", kept.join(", ")));
     } else if run.verdict.service.violations.is_empty() {
         clauses.push("the file asks for no safety check".into());
     }
     clauses.push(match run.service().map_or(0.0, |service| service.summary.faults) {
-        0.0 => "no fault".into(),
+        0.0 => "no fault applied".into(),
         1.0 => "1 fault applied".into(),
         faults => format!("{faults} faults applied"),
     });
