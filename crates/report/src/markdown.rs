@@ -6,7 +6,9 @@ use crate::digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
 use crate::digest::service_rows::ServiceReportTables;
 use crate::humanize::{format_count, sanitize_line, sanitize_text};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
-use crate::report_tables::run::{experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info};
+use crate::report_tables::run::{
+    experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info,
+};
 use crate::report_tables::{self, ReportTable};
 use crate::results_report::ResultsReport;
 use crate::verdict_text::{VerdictReasonKind, verdict_reasons};

@@ -36,4 +36,7 @@ pub use record::campaign::{
 pub use rows::{HexAddress, SqlRowReader};
 pub use series::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 pub use statistics::faults_for_margin;
-pub use verdict::{CheckedExpectation, InconclusiveReason, RunFailureReason, ServiceVerdict, ServiceVerdictDetails, Verdict, VerdictStatus};
+pub use verdict::{
+    CheckedExpectation, InconclusiveReason, RunFailureReason, ServiceVerdict, ServiceVerdictDetails, Verdict,
+    VerdictStatus,
+};

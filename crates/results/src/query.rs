@@ -182,9 +182,14 @@ impl SqlValidator {
     }
 }
 
-/// Builds the query that evaluates an expectation. Its line break ends any `--` comment in the condition.
+/// Wraps a user's condition for use in a larger expression. The line break ends any `--` comment in it.
+pub(crate) fn parenthesized(condition: &str) -> String {
+    format!("({}\n)", condition.trim_end_matches([';', ' ']))
+}
+
+/// Builds the query that evaluates an expectation.
 fn expectation_sql(condition: &str) -> String {
-    format!("SELECT ({}\n) IS TRUE FROM summary", condition.trim_end_matches([';', ' ']))
+    format!("SELECT {} IS TRUE FROM summary", parenthesized(condition))
 }
 
 fn to_user_error(error: Error) -> anyhow::Error {

@@ -166,6 +166,11 @@ impl WebUiWorkspace {
 
     fn read_preview(&self, name: &str) -> Result<ReportPreview> {
         let report = ResultsReport::summaries_only(&mut [self.open(name)?])?;
-        Ok(ReportPreview { title: report.title(), headline: report.headline(), verdict: report.verdict(), is_service: report.is_service() })
+        Ok(ReportPreview {
+            title: report.title(),
+            headline: report.headline(),
+            verdict: report.verdict(),
+            is_service: report.is_service(),
+        })
     }
 }

@@ -122,7 +122,11 @@ pub(super) fn read_allowed_measures(
         let known = SafetyMeasure::ALL.into_iter().map(SafetyMeasure::name);
         for (index, name) in names.iter().enumerate() {
             let key = format!("{key}/{index}");
-            require(experiment.campaign_table().is_none(), &key, "allow is for a service, and this file has a campaign")?;
+            require(
+                experiment.campaign_table().is_none(),
+                &key,
+                "allow is for a service, and this file has a campaign",
+            )?;
             keys.require_one_of(&key, "safety measure", name, known.clone())?;
         }
         Ok(SafetyMeasure::ALL.into_iter().filter(|measure| names.iter().any(|name| name == measure.name())).collect())

@@ -172,7 +172,7 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
             name: Default::default(),
             kind: "kill".into(),
             corrective: false,
-required: true,
+            required: true,
             node: victim(start_s).unwrap_or_default().into(),
             start_s,
             end_s: Some(start_s + 5.0),

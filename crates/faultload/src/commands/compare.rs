@@ -34,9 +34,10 @@ impl CompareArgs {
         if self.json { print_json(&comparison.json()) } else { print(comparison.text()) }?;
         let findings = comparison.gate_findings();
         let mut status = CliExitStatus::Success;
-        for (reasons, status_of_each) in
-            [(&findings.regressions, CliExitStatus::ExpectationFailed), (&findings.inconclusive, CliExitStatus::NoVerdict)]
-        {
+        for (reasons, status_of_each) in [
+            (&findings.regressions, CliExitStatus::ExpectationFailed),
+            (&findings.inconclusive, CliExitStatus::NoVerdict),
+        ] {
             for reason in reasons.iter().filter(|_| self.gate) {
                 print_error(reason);
                 status = status.worst(status_of_each);

@@ -100,7 +100,7 @@ fn record(file: &mut ResultsFile, variant: &str, has_stale_read: bool) {
         name: None,
         kind: "kill".into(),
         corrective: false,
-required: true,
+        required: true,
         node: MARKUP.into(),
         start_s: OUTAGE_S.start,
         end_s: Some(OUTAGE_S.end),

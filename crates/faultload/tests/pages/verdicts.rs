@@ -115,10 +115,14 @@ fn write_runs(env: &TestEnvironment, name: &str, runs: &[MadeUpRun]) {
 fn every_format_leads_with_the_verdict_and_gives_the_values_and_the_window_of_a_violation() {
     let env = TestEnvironment::new();
     write_runs(&env, "lossy.db", &[LOSSY]);
-    let report = |file: &str, format: &str| env.run(&format!("faultload report {file} --format {format}")).assert_success();
+    let report =
+        |file: &str, format: &str| env.run(&format!("faultload report {file} --format {format}")).assert_success();
     let violation = ["db-1 lost 17 acknowledged writes", "from 1.25 s to 1.75 s", "731"];
     let markdown = report("lossy.db", "md").stdout;
-    assert_contains_all(markdown.split("\n|").next().unwrap(), &[&violation[..], &["Verdict: **fail**", "[!CAUTION]"]].concat());
+    assert_contains_all(
+        markdown.split("\n|").next().unwrap(),
+        &[&violation[..], &["Verdict: **fail**", "[!CAUTION]"]].concat(),
+    );
     assert!(!markdown.contains(MARKUP));
     let junit = report("lossy.db", "junit").stdout;
     assert_contains_all(junit.split("<testcase").nth(1).unwrap(), &[&violation[..], &["verdict", "<failure"]].concat());
@@ -126,9 +130,15 @@ fn every_format_leads_with_the_verdict_and_gives_the_values_and_the_window_of_a_
     assert_eq!([&json["summary"]["verdict"], &json["safety_violations"][0]["sample"][0]], ["fail", "731"]);
 
     write_runs(&env, "unsure.db", &[INCONCLUSIVE]);
-    assert_contains_all(report("unsure.db", "junit").stdout.split("<testcase").nth(1).unwrap(), &["<error", "It timed out."]);
+    assert_contains_all(
+        report("unsure.db", "junit").stdout.split("<testcase").nth(1).unwrap(),
+        &["<error", "It timed out."],
+    );
     write_runs(&env, "allowed.db", &[MadeUpRun { allowed: &[SafetyMeasure::LostWrites], ..LOSSY }]);
-    assert_contains_all(&report("allowed.db", "junit").stdout, &[r#"failures="0" errors="0""#, "Allowed: db-1 lost 17"]);
+    assert_contains_all(
+        &report("allowed.db", "junit").stdout,
+        &[r#"failures="0" errors="0""#, "Allowed: db-1 lost 17"],
+    );
     assert_contains_all(&report("allowed.db", "md").stdout, &["Verdict: **pass**", "**Allowed**: db-1 lost 17"]);
 
     let Some(browser) = browser() else { return };
@@ -147,7 +157,10 @@ fn the_summary_of_repeats_leads_with_safety_and_a_null_hides_nothing() {
     let text = env.run("faultload compare a.db").assert_success().stdout;
     let tally = "4 of 8 runs lost writes (seeds 1, 3, 4, 8); 1 inconclusive";
     assert_contains_all(text.split("\n\n").next().unwrap(), &["Safety", tally]);
-    assert_contains_all(&text, &["0.500 (7 of 8 runs)", "In 1 of the 8 runs of default, the recovery was not observed."]);
+    assert_contains_all(
+        &text,
+        &["0.500 (7 of 8 runs)", "In 1 of the 8 runs of default, the recovery was not observed."],
+    );
     assert_contains_all(&env.run("faultload report a.db --format md").assert_success().stdout[..200], &[tally]);
 }
 
@@ -170,10 +183,14 @@ fn the_gate_fails_on_safety_and_on_large_regressions_and_passes_noise() {
     ] {
         write_runs(&env, "old.db", &[old]);
         write_runs(&env, "new.db", &[new]);
-        assert_contains_all(&env.run("faultload compare old.db new.db --gate").assert_exit_code(status).stderr, &[reason]);
+        assert_contains_all(
+            &env.run("faultload compare old.db new.db --gate").assert_exit_code(status).stderr,
+            &[reason],
+        );
     }
     // Between repeats, a significant difference is a regression only if it is large enough to matter.
-    let repeats = |latency_ms: f64| [0.0, 0.01, 0.02].map(|noise| MadeUpRun { latency_ms: latency_ms + noise, ..SOUND });
+    let repeats =
+        |latency_ms: f64| [0.0, 0.01, 0.02].map(|noise| MadeUpRun { latency_ms: latency_ms + noise, ..SOUND });
     write_runs(&env, "old.db", &repeats(2.0));
     for (latency_ms, status) in [(2.5, 0), (8.0, 1)] {
         write_runs(&env, "new.db", &repeats(latency_ms));

@@ -27,7 +27,8 @@ fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
 fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
     let Some(server) = postgres("-c synchronous_commit=$SYNC").filter(|_| !skip_without_root()) else { return };
     let env = TestEnvironment::new();
-    let variants = "allow = 'lost_writes'\nvars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
+    let variants =
+        "allow = 'lost_writes'\nvars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
     let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nrate = 400";
     let faults =
         crash("db", 250) + "\nname = 'first'" + &crash("db", 100) + "\nafter = 'first'\ntear = true\nentries = true";

@@ -77,10 +77,7 @@ fn render_experiment(files: Value, all: &[ComposeService]) -> Result<String, std
         FAULT_INTERVAL_SECONDS * faults.len() + FAULT_INTERVAL_SECONDS / 2
     )?;
     if entry.is_some() {
-        writeln!(
-            text,
-            "expect = [\"recovery_status != 'never'\"]   # it recovers from each fault"
-        )?;
+        writeln!(text, "expect = [\"recovery_status != 'never'\"]   # it recovers from each fault")?;
     }
     // Killing the entrance affects the workload in any case, and shows nothing about the services behind it.
     let tested = if behind_entry.is_empty() { &lasting } else { &behind_entry };

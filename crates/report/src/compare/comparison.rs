@@ -1,6 +1,8 @@
 //! Groups runs into the variants to compare, and tests their differences.
 
-use super::figures::{ComparedVariant, ComparisonColumn, ComparisonGateFindings, ComparisonTable, ComparisonTablesAndNotes};
+use super::figures::{
+    ComparedVariant, ComparisonColumn, ComparisonGateFindings, ComparisonTable, ComparisonTablesAndNotes,
+};
 use super::services::ComparedServiceRunFigures;
 use super::{campaign_gate, campaigns, service_gate, services};
 use crate::digest::run::RunReport;
@@ -109,10 +111,13 @@ impl RunComparison {
                 ComparedServiceRunFigures::read(file, run, &run.service().context(MIXED_KINDS)?.summary)
             })?;
             let variants = choose_variants(variants, only, baseline)?;
-            let tallies = variants.iter().map(|variant| {
-                tally_runs(&variant.name, &Vec::from_iter(variant.runs.iter().map(|run| run.report)))
-            });
-            Ok(Self { tallies: tallies.collect(), ..Self::new(&variants, services::compare(&variants), service_gate::gate) })
+            let tallies = variants
+                .iter()
+                .map(|variant| tally_runs(&variant.name, &Vec::from_iter(variant.runs.iter().map(|run| run.report))));
+            Ok(Self {
+                tallies: tallies.collect(),
+                ..Self::new(&variants, services::compare(&variants), service_gate::gate)
+            })
         } else {
             let variants =
                 group_variants(files, runs_by_file, |_, run| Ok(&run.campaign().context(MIXED_KINDS)?.summary))?;

@@ -120,7 +120,10 @@ mod tests {
         assert_eq!(regressions(run(0.6, [40.0, 41.0, 45.0]), true), ["p50_ms"]);
         assert_eq!(regressions(run(0.6, [1.0, 400.0, 900.0]), true), ["p90_ms", "p99_ms"]);
         assert_eq!(regressions(run(3.0, [1.0, 2.0, 5.0]), true), ["availability", "downtime_s", "recovery_s"]);
-        assert_eq!(regressions(TypicalRunFigures { throughput: Some(20.0), ..run(0.6, [1.0; 3]) }, true), ["throughput"]);
+        assert_eq!(
+            regressions(TypicalRunFigures { throughput: Some(20.0), ..run(0.6, [1.0; 3]) }, true),
+            ["throughput"]
+        );
     }
 
     #[test]

@@ -57,7 +57,8 @@ impl RunComparison {
 
     /// Makes a row for each variant of a service experiment, with its verdict and its safety violations.
     fn safety_rows(&self) -> Vec<Vec<String>> {
-        let row = |tally: &VariantTally| vec![escape_control(&tally.name), tally.verdict.name().into(), tally.text.clone()];
+        let row =
+            |tally: &VariantTally| vec![escape_control(&tally.name), tally.verdict.name().into(), tally.text.clone()];
         self.tallies.iter().map(row).collect()
     }
 

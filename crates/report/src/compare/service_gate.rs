@@ -61,7 +61,9 @@ pub fn gate(variants: &[ServiceVariant], tables: &[ComparisonTable]) -> Comparis
                 worse.push((measure, text));
             }
         }
-        findings.regressions.extend(worse.iter().map(|(measure, text)| format!("{name} is worse in {measure}: {text}")));
+        findings
+            .regressions
+            .extend(worse.iter().map(|(measure, text)| format!("{name} is worse in {measure}: {text}")));
         for measure in REQUIRED_CHECKS {
             let checks = |variant| count_runs(variant, |run| run.report.has_checked(measure)) > 0;
             if checks(baseline) && !checks(variant) {
@@ -93,7 +95,8 @@ fn safety_regressions(variant: &ServiceVariant, baseline: &ServiceVariant) -> Ve
     if found.is_empty() && fails(variant) && !fails(baseline) {
         found.push(("its verdict", tally()));
     }
-    let stays_down = |variant| count_runs(variant, |run| run.summary.recovery_status == Some(RecoveryStatus::Never)) > 0;
+    let stays_down =
+        |variant| count_runs(variant, |run| run.summary.recovery_status == Some(RecoveryStatus::Never)) > 0;
     if stays_down(variant) && !stays_down(baseline) && !baseline.values(|run| run.summary.recovery_s).is_empty() {
         found.push(("recovery_s", "it never recovered, and the baseline did".into()));
     }
@@ -153,7 +156,11 @@ fn typical_figures(variant: &ServiceVariant) -> TypicalRunFigures {
         faulty_s: median(|run| Some(seconds_under_faults(run))).unwrap_or(0.0),
         availability: median(|run| Some(run.summary.availability()?.value)),
         throughput: median(|run| run.summary.throughput.filter(|_| run.summary.operations > 0.0)),
-        latencies_ms: [median(|run| run.summary.p50_ms), median(|run| run.summary.p90_ms), median(|run| run.summary.p99_ms)],
+        latencies_ms: [
+            median(|run| run.summary.p50_ms),
+            median(|run| run.summary.p90_ms),
+            median(|run| run.summary.p99_ms),
+        ],
         downtime_s: median(|run| run.summary.downtime_s),
         recovery_s: median(|run| run.summary.recovery_s.or(run.summary.recovery_min_s)),
     }

@@ -11,8 +11,8 @@ use crate::digest::summary::ServiceRunSummary;
 use crate::humanize::{format_count, format_number, format_percent};
 use anyhow::Result;
 use results::service::{BUILT_IN_SENSORS, RecoveryStatus, SafetyMeasure};
-use results::{ResultsFile, ServiceVerdict};
 use results::significance::{self, Proportion};
+use results::{ResultsFile, ServiceVerdict};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Figures by the names of their columns in the comparison.
@@ -43,8 +43,15 @@ impl<'a> ComparedServiceRunFigures<'a> {
         let mut faults = FaultFiringSummary::read_all(file)?;
         faults.retain(|firing| firing.applied && !firing.corrective);
         faults.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
-        let mut observation =
-            Self { report, summary, faults, cpu_cores: None, memory_bytes: None, measures: BTreeMap::new(), sensors: BTreeMap::new() };
+        let mut observation = Self {
+            report,
+            summary,
+            faults,
+            cpu_cores: None,
+            memory_bytes: None,
+            measures: BTreeMap::new(),
+            sensors: BTreeMap::new(),
+        };
         for UserMeasureRow { name, number, .. } in UserMeasureRow::read_all(file)? {
             observation.measures.extend(finite(number).map(|number| (name, number)));
         }
@@ -168,7 +175,8 @@ pub fn compare(variants: &[ServiceVariant]) -> ComparisonTablesAndNotes {
     // The other safety measures are nearly always zero, and get a column only when they are not.
     for measure in SafetyMeasure::ALL {
         let has_column = operations.iter().chain(&faults_and_cost).any(|column| column.key == measure.name());
-        if !has_column && variants.iter().flat_map(|variant| &variant.runs).any(|run| run.report.has_violated(measure)) {
+        if !has_column && variants.iter().flat_map(|variant| &variant.runs).any(|run| run.report.has_violated(measure))
+        {
             let figure = |run: &ComparedServiceRunFigures| run.report.summary_columns.get(measure.name())?.as_f64();
             faults_and_cost.push(mean_column(measure.name(), variants, ComparedValueKind::Number, figure));
         }
@@ -201,9 +209,10 @@ fn notes(variants: &[ServiceVariant]) -> Vec<String> {
         if variant.runs.iter().any(|run| !run.report.verdict.is_finished() && !run.report.could_not_start()) {
             notes.push(format!("{} has a run that is unfinished.", variant.name));
         }
-        for (status, words) in
-            [(RecoveryStatus::Never, "it never recovered"), (RecoveryStatus::NotObserved, "the recovery was not observed")]
-        {
+        for (status, words) in [
+            (RecoveryStatus::Never, "it never recovered"),
+            (RecoveryStatus::NotObserved, "the recovery was not observed"),
+        ] {
             let count = variant.runs.iter().filter(|run| run.summary.recovery_status == Some(status)).count();
             match (count, variant.runs.len()) {
                 (0, _) => {}

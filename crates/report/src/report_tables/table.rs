@@ -77,7 +77,8 @@ impl ReportTable {
         let is_figure = |TableCell { text, .. }: &TableCell| {
             // A long word, as in "1 process killed", shows prose. Figures have only short ones, such as units.
             let is_prose = text.split(|letter: char| !letter.is_alphabetic()).any(|word| word.len() > MAX_UNIT_BYTES);
-            WORDS_FOR_NO_FIGURE.contains(&text.as_str()) || !is_prose && text.starts_with(|first: char| first.is_ascii_digit() || first == '-')
+            WORDS_FOR_NO_FIGURE.contains(&text.as_str())
+                || !is_prose && text.starts_with(|first: char| first.is_ascii_digit() || first == '-')
         };
         column > 0 && self.rows.iter().filter_map(|row| row.get(column)).all(is_figure)
     }

@@ -3,7 +3,9 @@
 use crate::digest::run::{RunReport, ServiceRunResults};
 use crate::digest::service_rows::{FaultFiringSummary, ServiceReportTables};
 use crate::digest::summary::{ServiceAboutRow, ServiceRunSummary};
-use crate::humanize::{escape_control, format_count, format_milliseconds, format_number, format_percent, pluralize, space_commas};
+use crate::humanize::{
+    escape_control, format_count, format_milliseconds, format_number, format_percent, pluralize, space_commas,
+};
 use crate::report_tables::service::{
     CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
 };

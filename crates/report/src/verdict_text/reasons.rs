@@ -66,7 +66,11 @@ pub fn verdict_reasons(run: &RunReport) -> Vec<VerdictReason> {
     }
     let mut add = |kind, texts: Vec<String>| {
         let texts = texts.iter().map(|text| sanitize_text(text.trim_end(), MAX_REASON_CHARS));
-        reasons.extend(IndexSet::<String>::from_iter(texts).into_iter().map(|text| VerdictReason { kind, text, violation: None }));
+        reasons.extend(IndexSet::<String>::from_iter(texts).into_iter().map(|text| VerdictReason {
+            kind,
+            text,
+            violation: None,
+        }));
     };
     if verdict.is_finished() {
         add(Failure, verdict.failure_messages());

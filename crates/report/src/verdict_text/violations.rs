@@ -70,7 +70,9 @@ impl ViolationText {
         let SafetyViolation { measure, node, count, sample, window, detail } = violation;
         let clause = counted_clause(*measure, *count as f64);
         let claim = match node.as_ref().map(|node| sanitize_line(node, 60)) {
-            Some(node) if *measure == SafetyMeasure::DivergedReplicas => format!("{node} diverged from the other replicas"),
+            Some(node) if *measure == SafetyMeasure::DivergedReplicas => {
+                format!("{node} diverged from the other replicas")
+            }
             Some(node) => format!("{node} {clause}"),
             None => format!("The service {clause}"),
         };

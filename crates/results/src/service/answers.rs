@@ -36,7 +36,8 @@ pub fn find_wrong_answers(connection: &Connection, variant: &str) -> Result<Opti
     if count == 0 {
         return Ok(None);
     }
-    let sql = format!("SELECT detail {wrong} AND detail NOTNULL GROUP BY 1 ORDER BY min(id) LIMIT {MAX_QUOTED_ANSWERS}");
+    let sql =
+        format!("SELECT detail {wrong} AND detail NOTNULL GROUP BY 1 ORDER BY min(id) LIMIT {MAX_QUOTED_ANSWERS}");
     Ok(Some(SafetyViolation {
         node,
         sample: connection.rows(&sql, [variant])?,

@@ -3,7 +3,7 @@
 
 use super::recovery::RecoveryStatus;
 use crate::file::ResultsFile;
-use crate::query::Value;
+use crate::query::{Value, parenthesized};
 use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
@@ -22,11 +22,6 @@ enum ExpectationOutcome {
     Failed,
     /// The condition is NULL; holds the columns of `summary` that it reads and that are NULL.
     Undecided(Vec<String>),
-}
-
-/// Wraps a condition for use in a larger expression. The line break ends any `--` comment in it.
-fn parenthesized(condition: &str) -> String {
-    format!("({}\n)", condition.trim_end_matches([';', ' ']))
 }
 
 impl ResultsFile {

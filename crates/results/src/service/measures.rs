@@ -4,8 +4,8 @@
 //! has recovered.
 
 use super::recovery::{self, FiringRecovery};
-use super::{answers, checks, lost_write_causes};
 use super::timeline::{OperationSample, OperationSampleSlice};
+use super::{answers, checks, lost_write_causes};
 use crate::file::ResultsFile;
 use crate::record::service::OperationFailureMode;
 use crate::rows::SqliteTypedQueryExt;
@@ -203,7 +203,9 @@ impl OperationAndFaultTimeline<'_> {
         let operations = self.operations.within(&period);
         let [p50, p99] = operations.percentiles([0.5, 0.99]);
         let [wrong, late, lost, error, no_answer] = OperationFailureMode::ALL.map(|mode| match mode {
-            OperationFailureMode::Lost => self.loss_times[index].iter().filter(|time_s| period.contains(time_s)).count(),
+            OperationFailureMode::Lost => {
+                self.loss_times[index].iter().filter(|time_s| period.contains(time_s)).count()
+            }
             _ => operations.failure_count(mode),
         } as i64);
         connection.execute(

@@ -11,7 +11,7 @@ pub fn fault(id: u64, start_s: f64, end_s: Option<f64>) -> ServiceFaultRecord {
         name: None,
         kind: "kill".into(),
         corrective: false,
-required: true,
+        required: true,
         node: "db".into(),
         start_s,
         end_s,

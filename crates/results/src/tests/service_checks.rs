@@ -233,7 +233,11 @@ fn violations_add_up_over_the_invariants() {
     let violations = |rows: [u64; 2]| {
         let invariants = vec![("balance".into(), rows[0]), ("stock".into(), rows[1])];
         let test = TempResultsFile::service(None, [ServiceEventRecord::Violations(invariants)]);
-        test.file.row::<(u32, u32)>("SELECT violations, (SELECT count(*) FROM safety_violations, json_each(sample)) FROM summary").unwrap()
+        test.file
+            .row::<(u32, u32)>(
+                "SELECT violations, (SELECT count(*) FROM safety_violations, json_each(sample)) FROM summary",
+            )
+            .unwrap()
     };
     assert_eq!([[0, 0], [0, 3], [2, 3]].map(violations), [(0, 0), (3, 1), (5, 2)]);
 }

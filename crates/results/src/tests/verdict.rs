@@ -31,7 +31,10 @@ fn a_finished_campaign_is_judged_by_its_expectations() {
 fn an_unfinished_campaign_is_not_judged() {
     for outcomes in [&[][..], &[NotInjected], &[Correct, Correct]] {
         let verdict = judge(&TempResultsFile::campaign(3, outcomes), &["silent = 0"]);
-        assert_eq!(verdict, Verdict { status: Unfinished, reasons: Vec::new(), expectations: Vec::new(), service: Default::default() });
+        assert_eq!(
+            verdict,
+            Verdict { status: Unfinished, reasons: Vec::new(), expectations: Vec::new(), service: Default::default() }
+        );
     }
 }
 
