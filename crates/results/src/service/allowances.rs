@@ -52,7 +52,12 @@ impl ResultsFile {
     /// Hands each safety measure that one of the conditions reads over to those conditions.
     pub(crate) fn record_expected_measures(&self, conditions: &[String]) -> Result<()> {
         self.connection.execute("DELETE FROM allowance WHERE variant = ? AND source = 'expect'", [self.variant()])?;
-        self.record_allowances(&self.measures_read_by(conditions)?, SafetyAllowanceSource::Expect)
+        let mut measures = self.measures_read_by(conditions)?;
+        // The column `wrong` leaves out the final phase. A condition that sees 0 there has not accepted its answers.
+        if measures.contains(&SafetyMeasure::Wrong) && self.row::<u64>("SELECT wrong FROM summary")? == 0 {
+            measures.retain(|measure| *measure != SafetyMeasure::Wrong);
+        }
+        self.record_allowances(&measures, SafetyAllowanceSource::Expect)
     }
 
     fn record_allowances(&self, measures: &[SafetyMeasure], source: SafetyAllowanceSource) -> Result<()> {
