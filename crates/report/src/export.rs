@@ -1,8 +1,8 @@
 //! Formats the result of `faultload query` batch by batch, in little more memory than the output itself takes.
 
-use crate::humanize::escape_control;
 use crate::text_table::{csv_lines, pad_row, to_cell};
 use anyhow::Result;
+use humanize::escape_control;
 use results::{QueryResult, Value};
 use std::io::{self, Write};
 

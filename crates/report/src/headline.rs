@@ -1,11 +1,11 @@
 //! The headline of a report, which gives its main finding in one sentence.
 
-use crate::digest::run::{CampaignOrServiceDigest, CampaignRunReport, RunReport, ServiceRunResults};
-use crate::humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
 use crate::report_tables::campaign::describe_severities;
 use crate::report_tables::service::format_targets;
 use crate::results_report::ResultsReport;
 use crate::verdict_text::{tally_variants, violation_clauses};
+use digest::run::{CampaignOrServiceDigest, CampaignRunReport, RunReport, ServiceRunResults};
+use humanize::{format_count, format_percent, format_seconds, join_with_and, pluralize, sanitize_line};
 use results::VerdictStatus;
 use results::service::RecoveryStatus;
 
@@ -77,28 +77,26 @@ fn service_headline(run: &RunReport, service: &ServiceRunResults, name: &str) ->
     format!("{cause}, {name} {}{ending}", join_with_and(&clauses))
 }
 
-impl RunReport {
-    /// Sums up the run in one sentence.
-    pub fn headline(&self) -> String {
-        self.headline_for(&self.target_name())
-    }
+/// Sums up a run in one sentence.
+pub fn run_headline(run: &RunReport) -> String {
+    headline_for(run, &run.target_name())
+}
 
-    fn headline_for(&self, name: &str) -> String {
-        let sentence = match &self.kind {
-            CampaignOrServiceDigest::Campaign(campaign) => campaign_headline(campaign, name),
-            CampaignOrServiceDigest::Service(service) => service_headline(self, service, name),
-        };
-        sentence + if self.verdict.is_finished() { "." } else { "; the run is unfinished." }
-    }
+fn headline_for(run: &RunReport, name: &str) -> String {
+    let sentence = match &run.kind {
+        CampaignOrServiceDigest::Campaign(campaign) => campaign_headline(campaign, name),
+        CampaignOrServiceDigest::Service(service) => service_headline(run, service, name),
+    };
+    sentence + if run.verdict.is_finished() { "." } else { "; the run is unfinished." }
+}
 
-    /// Returns the share by which a headline compares runs: silent faults for a campaign, availability for a service.
-    fn main_share(&self) -> Option<f64> {
-        let estimate = match &self.kind {
-            CampaignOrServiceDigest::Campaign(campaign) => campaign.summary.share(campaign.summary.silent),
-            CampaignOrServiceDigest::Service(service) => service.summary.availability(),
-        };
-        Some(estimate?.value)
-    }
+/// Returns the share by which a headline compares runs: silent faults for a campaign, availability for a service.
+fn main_share(run: &RunReport) -> Option<f64> {
+    let estimate = match &run.kind {
+        CampaignOrServiceDigest::Campaign(campaign) => campaign.summary.share(campaign.summary.silent),
+        CampaignOrServiceDigest::Service(service) => service.summary.availability(),
+    };
+    Some(estimate?.value)
 }
 
 impl ResultsReport {
@@ -107,8 +105,8 @@ impl ResultsReport {
         if let [only] = &self.runs[..] {
             // Nothing else in the report names the variant, and the finding may hold for that variant alone.
             return match &*only.common.variant {
-                results::DEFAULT_VARIANT => only.headline(),
-                variant => only.headline_for(&format!("{} ({})", only.target_name(), sanitize_line(variant, 60))),
+                results::DEFAULT_VARIANT => run_headline(only),
+                variant => headline_for(only, &format!("{} ({})", only.target_name(), sanitize_line(variant, 60))),
             };
         }
         if self.is_service()
@@ -151,7 +149,7 @@ impl ResultsReport {
         } else {
             "the share of faults that give wrong results with no sign of trouble"
         };
-        let mut shares: Vec<_> = self.runs.iter().filter_map(|run| Some((run.main_share()?, &run.label))).collect();
+        let mut shares: Vec<_> = self.runs.iter().filter_map(|run| Some((main_share(run)?, &run.label))).collect();
         shares.sort_by(|(one, _), (other, _)| one.total_cmp(other));
         let shown = |&(share, label): &(f64, &String)| (format_percent(share), sanitize_line(label, 80));
         let (least, lowest) = shown(shares.first()?);

@@ -1,21 +1,22 @@
 //! The JSON report and the JSON summary, which give programs the figures behind each table and chart.
 
 use crate::compare::RunComparison;
-use crate::digest::campaign::CampaignReportContent;
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::findings::CampaignFinding;
-use crate::digest::mechanisms::{DetectionMechanismStats, decade_latency};
-use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
-use crate::digest::outcome_maps::OutcomeMapBand;
-use crate::digest::rows::TypedRowWithJson;
-use crate::digest::run::{RunNote, RunReport};
-use crate::digest::service::ServiceRunReport;
-use crate::digest::statistics::OutcomeGroupingColumn;
-use crate::digest::summary::SUMMARY_SQL;
-use crate::digest::timeline::{OperationFailureKind, TimelineBucket};
+use crate::headline::run_headline;
 use crate::results_report::ResultsReport;
 use crate::verdict_text::{VerdictReason, verdict_reasons};
 use anyhow::Result;
+use digest::campaign::CampaignReportContent;
+use digest::estimate::EstimateWithInterval;
+use digest::findings::CampaignFinding;
+use digest::mechanisms::{DetectionMechanismStats, decade_latency};
+use digest::outcome_counts::{OUTCOMES, OutcomeCounts};
+use digest::outcome_maps::OutcomeMapBand;
+use digest::rows::TypedRowWithJson;
+use digest::run::{RunNote, RunReport};
+use digest::service::ServiceRunReport;
+use digest::statistics::OutcomeGroupingColumn;
+use digest::summary::SUMMARY_SQL;
+use digest::timeline::{OperationFailureKind, TimelineBucket};
 use results::service::SafetyViolation;
 use results::{ResultsFile, to_json};
 use serde_json::{Value as Json, json};
@@ -157,7 +158,7 @@ fn run_json(run: &RunReport) -> Json {
         "name": run.label,
         "file": run.path,
         "variant": run.common.variant,
-        "finding": run.headline(),
+        "finding": run_headline(run),
         "verdict": run.verdict.status.name(),
         "summary": run.summary_columns,
         "expectations": run.verdict.expectations,

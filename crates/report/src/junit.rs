@@ -1,11 +1,12 @@
 //! The JUnit XML report for CI. Each run is a test suite, and each thing that decides its verdict is a test case.
 
-use crate::digest::run::RunReport;
-use crate::humanize::{sanitize_line, sanitize_text};
+use crate::headline::run_headline;
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::reproduction_info;
 use crate::results_report::ResultsReport;
 use crate::verdict_text::{VerdictReason, VerdictReasonKind, verdict_reasons};
+use digest::run::RunReport;
+use humanize::{sanitize_line, sanitize_text};
 use maud::{Markup, PreEscaped, html};
 use results::service::SafetyMeasure;
 use results::{CheckedExpectation, InconclusiveReason, ServiceVerdict};
@@ -113,7 +114,7 @@ fn cases(run: &RunReport) -> Vec<JunitCase> {
 
 /// Returns the run's headline, followed by its worst findings and the commands that replay them.
 fn evidence(run: &RunReport) -> String {
-    let mut text = run.headline() + "\n";
+    let mut text = run_headline(run) + "\n";
     if run.service().is_some() {
         text.insert_str(0, &format!("Verdict: {}\n", run.verdict.service_verdict().name()));
     }

@@ -1,18 +1,16 @@
 //! Presents results files to people and to other programs. It never changes a results file.
 //!
-//! The `digest` module reads a file's views into typed structs. The terminal summaries, the HTML, Markdown, JUnit and
+//! The `digest` crate reads a file's views into typed structs. The terminal summaries, the HTML, Markdown, JUnit and
 //! JSON reports and the comparison of runs only lay that model out. Whether a run passed is always decided by
 //! [`results::ResultsFile::verdict`].
 
 #![forbid(unsafe_code)]
 
 mod compare;
-mod digest;
 mod export;
 mod format;
 mod headline;
 pub mod html;
-mod humanize;
 mod json;
 mod junit;
 mod markdown;

@@ -1,10 +1,6 @@
 //! The Markdown report for a pull request. It is short, and always fits in a comment on GitHub.
 
-use crate::digest::campaign::CampaignReportContent;
-use crate::digest::findings::{CampaignFinding, WorstCampaignFindings};
-use crate::digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
-use crate::digest::service_rows::ServiceReportTables;
-use crate::humanize::{format_count, sanitize_line, sanitize_text};
+use crate::headline::run_headline;
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::{
     experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info,
@@ -12,6 +8,11 @@ use crate::report_tables::run::{
 use crate::report_tables::{self, ReportTable};
 use crate::results_report::ResultsReport;
 use crate::verdict_text::{VerdictReasonKind, verdict_reasons};
+use digest::campaign::CampaignReportContent;
+use digest::findings::{CampaignFinding, WorstCampaignFindings};
+use digest::run::{CampaignRunReport, RunReport, ServiceRunResults};
+use digest::service_rows::ServiceReportTables;
+use humanize::{format_count, sanitize_line, sanitize_text};
 use results::CheckedExpectation;
 
 /// The length limit of the report, which leaves some room below the 65,536 characters of a GitHub comment.
@@ -207,7 +208,7 @@ impl ResultsReport {
         let mut failures_first: Vec<_> = self.runs.iter().collect();
         failures_first.sort_by_key(|run| !run.has_failed());
         for run in failures_first {
-            let title = format!("{} ({}): {}", run.label, run.verdict.status.name(), run.headline());
+            let title = format!("{} ({}): {}", run.label, run.verdict.status.name(), run_headline(run));
             let verdict = run.service().map(|_| service_verdict(run)).unwrap_or_default();
             parts.push(collapsible(&title, run.has_failed(), &(verdict + &run_body(run))));
         }

@@ -1,9 +1,9 @@
 //! The report on one or more results files, which each format then renders.
 
 use crate::compare::RunComparison;
-use crate::digest::run::{RunReport, read_error_message};
-use crate::humanize::sanitize_line;
 use anyhow::{Context, Result, ensure};
+use digest::run::{RunReport, read_error_message};
+use humanize::sanitize_line;
 use results::{ResultsFile, VerdictStatus};
 
 /// How many runs get charts and findings. The others appear only with their summaries and in the comparison.

@@ -1,7 +1,7 @@
 //! Lays tables out as aligned plain text and as CSV.
 
-use crate::humanize::{escape_control, format_count};
 use anyhow::Result;
+use humanize::{escape_control, format_count};
 use results::{QueryResult, Value};
 
 fn value_to_string(value: &Value) -> String {

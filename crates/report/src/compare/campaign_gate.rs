@@ -1,7 +1,7 @@
 //! Decides which differences between campaigns are regressions, for `faultload compare --gate`.
 
 use super::figures::{ComparedVariant, ComparisonColumn, ComparisonGateFindings, ComparisonTable};
-use crate::humanize::escape_control;
+use humanize::escape_control;
 
 const HIGHER_IS_BETTER: [&str; 1] = ["correct"];
 const LOWER_IS_BETTER: [&str; 6] = ["weighted_violations", "violations", "silent", "leaked", "damaged", "hang"];

@@ -4,10 +4,10 @@ use super::figures::{
     ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonTable, ComparisonTableCaption,
     ComparisonTablesAndNotes,
 };
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::outcome_counts::OutcomeOrMark::{self, Damaged, Leaked, Outcome};
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{format_count, format_number};
+use digest::estimate::EstimateWithInterval;
+use digest::outcome_counts::OutcomeOrMark::{self, Damaged, Leaked, Outcome};
+use digest::summary::CampaignSummary;
+use humanize::{format_count, format_number};
 use results::InjectionOutcome::{Correct, Crash, Detected, Hang, Silent};
 use results::significance::{self, Proportion};
 

@@ -5,9 +5,9 @@ use super::figures::{
 };
 use super::services::ComparedServiceRunFigures;
 use super::{campaign_gate, campaigns, service_gate, services};
-use crate::digest::run::RunReport;
 use crate::verdict_text::{VariantTally, strip_repeat_suffix, tally_runs};
 use anyhow::{Context, Result, ensure};
+use digest::run::RunReport;
 use results::{DEFAULT_VARIANT, ResultsFile, significance};
 
 /// A side-by-side comparison of several runs or variants, with their significant differences from a baseline.

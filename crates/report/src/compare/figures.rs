@@ -1,8 +1,8 @@
 //! The variants that are compared, and the cells, columns and tables that hold their figures.
 
-use crate::digest::estimate::EstimateWithInterval;
-use crate::humanize::{escape_control, format_percent};
 use crate::report_tables::TableCell;
+use digest::estimate::EstimateWithInterval;
+use humanize::{escape_control, format_percent};
 use results::significance::{self, Proportion};
 
 const SIGNIFICANCE_LEVEL: f64 = 0.05;

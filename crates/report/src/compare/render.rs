@@ -2,10 +2,10 @@
 
 use super::comparison::RunComparison;
 use super::figures::{ComparisonColumn, ComparisonTable, ComparisonTableCaption};
-use crate::humanize::escape_control;
 use crate::report_tables::{ReportTable, TableCell};
 use crate::text_table::titled_table;
 use crate::verdict_text::VariantTally;
+use humanize::escape_control;
 use serde_json::{Map, Value as Json, json};
 
 const SAFETY_TITLE: &str = "Safety";

@@ -3,9 +3,9 @@
 use super::figures::{ComparisonColumn, ComparisonGateFindings, ComparisonTable};
 use super::large_regressions::{LargeRegression, TypicalRunFigures, find_large_regressions};
 use super::services::{ComparedServiceRunFigures, ServiceVariant};
-use crate::digest::service_rows::FaultFiringSummary;
-use crate::humanize::{escape_control, format_number, format_percent};
 use crate::verdict_text::tally_runs;
+use digest::service_rows::FaultFiringSummary;
+use humanize::{escape_control, format_number, format_percent};
 use results::service::{RecoveryStatus, SafetyMeasure};
 use results::{RunFailureReason, ServiceVerdict};
 

@@ -4,12 +4,12 @@ use super::figures::{
     ComparedVariant, ComparisonCell, ComparisonColumn, ComparisonTable, ComparisonTableCaption,
     ComparisonTablesAndNotes,
 };
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::run::RunReport;
-use crate::digest::service_rows::{FaultFiringSummary, SensorSummary, UserMeasureRow};
-use crate::digest::summary::ServiceRunSummary;
-use crate::humanize::{format_count, format_number, format_percent};
 use anyhow::Result;
+use digest::estimate::EstimateWithInterval;
+use digest::run::RunReport;
+use digest::service_rows::{FaultFiringSummary, SensorSummary, UserMeasureRow};
+use digest::summary::ServiceRunSummary;
+use humanize::{format_count, format_number, format_percent};
 use results::service::{BUILT_IN_SENSORS, RecoveryStatus, SafetyMeasure};
 use results::significance::{self, Proportion};
 use results::{ResultsFile, ServiceVerdict};

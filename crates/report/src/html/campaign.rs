@@ -6,15 +6,15 @@ use super::charts::{
 };
 use super::findings::{findings, source_listing};
 use super::page::{section, table, table_with_charts};
-use crate::digest::campaign::CampaignReportContent;
-use crate::digest::mechanisms::{BUCKETS_PER_DECADE, DetectionMechanismStats, decade_latency};
-use crate::digest::outcome_counts::OUTCOMES;
-use crate::digest::outcome_maps::{CampaignOutcomeCharts, OutcomeMapBand, fraction_along};
-use crate::digest::run::{CampaignRunReport, RunReport};
-use crate::digest::statistics::OutcomeGroupingColumn;
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{format_compact, format_count, format_number, format_percent, sanitize_line};
 use crate::report_tables::campaign as tables;
+use digest::campaign::CampaignReportContent;
+use digest::mechanisms::{BUCKETS_PER_DECADE, DetectionMechanismStats, decade_latency};
+use digest::outcome_counts::OUTCOMES;
+use digest::outcome_maps::{CampaignOutcomeCharts, OutcomeMapBand, fraction_along};
+use digest::run::{CampaignRunReport, RunReport};
+use digest::statistics::OutcomeGroupingColumn;
+use digest::summary::CampaignSummary;
+use humanize::{format_compact, format_count, format_number, format_percent, sanitize_line};
 use maud::{Markup, html};
 use results::InjectionOutcome::{self, Silent};
 

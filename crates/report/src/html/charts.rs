@@ -4,10 +4,10 @@
 //! Every position is a share from 0 to 1, measured from the left and from the bottom. A `class` is the CSS class that
 //! gives a shape its colour.
 
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts};
-use crate::digest::timeline::round_up_to_nice;
-use crate::humanize::format_percent;
+use digest::estimate::EstimateWithInterval;
+use digest::outcome_counts::{OUTCOMES, OutcomeCounts};
+use digest::timeline::round_up_to_nice;
+use humanize::format_percent;
 use maud::{Markup, html};
 use std::ops::Range;
 

@@ -2,9 +2,10 @@
 
 use super::page::{HtmlPageLayout, badge};
 use super::{overview, run, verdict};
-use crate::digest::run::RunReport;
-use crate::humanize::sanitize_line;
+use crate::headline::run_headline;
 use crate::results_report::ResultsReport;
+use digest::run::RunReport;
+use humanize::sanitize_line;
 use maud::{Markup, html};
 
 /// Once the runs' sections have reached this size, the remaining runs get no charts.
@@ -24,7 +25,7 @@ fn run_sections(runs: &[RunReport]) -> Markup {
     html! {
         @for (index, (run, body)) in runs.iter().zip(bodies).enumerate() {
             details.run id={"run-" (index + 1)} open[runs.len() == 2 || first_failed == Some(index)] {
-                summary { h2 { (sanitize_line(&run.label, 200)) } (badge(run.verdict.status, run.service().is_some())) span { (run.headline()) } }
+                summary { h2 { (sanitize_line(&run.label, 200)) } (badge(run.verdict.status, run.service().is_some())) span { (run_headline(run)) } }
                 (body)
             }
         }

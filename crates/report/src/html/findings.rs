@@ -1,11 +1,11 @@
 //! The parts of a campaign's report that a programmer acts on: annotated source lines, and faults to replay.
 
 use super::page::{copyable, scrollable, section};
-use crate::digest::findings::{CampaignFinding, WorstCampaignFindings};
-use crate::digest::run::RunReport;
-use crate::digest::sources::AnnotatedSourceFile;
-use crate::humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
+use digest::findings::{CampaignFinding, WorstCampaignFindings};
+use digest::run::RunReport;
+use digest::sources::AnnotatedSourceFile;
+use humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
 use maud::{Markup, html};
 use results::InjectionOutcome::Silent;
 

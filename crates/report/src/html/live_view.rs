@@ -2,9 +2,9 @@
 
 use super::run::key_figure_tiles;
 use super::{campaign, timeline, verdict};
-use crate::digest::run::RunReport;
-use crate::digest::timeline::ExperimentTimeline;
 use anyhow::Result;
+use digest::run::RunReport;
+use digest::timeline::ExperimentTimeline;
 use maud::{Markup, html};
 use results::ResultsFile;
 

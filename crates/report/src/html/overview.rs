@@ -5,8 +5,8 @@ use super::page::{section, table};
 use super::timeline::throughput;
 use super::timeline_layout::TimelineLayout;
 use crate::compare::{ComparisonTableCaption, RunComparison};
-use crate::digest::run::RunReport;
-use crate::humanize::{format_number, format_percent, sanitize_line};
+use digest::run::RunReport;
+use humanize::{format_number, format_percent, sanitize_line};
 use maud::{Markup, html};
 
 /// One run's small chart of throughput in the side-by-side section.

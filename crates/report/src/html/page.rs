@@ -1,8 +1,8 @@
 //! The frame of a self-contained HTML page, with its styles and scripts inline, and the elements that all pages use.
 
-use crate::humanize::sanitize_text;
 use crate::report_tables::{ReportTable, TableCell};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use humanize::sanitize_text;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use results::VerdictStatus;
 use sha2::{Digest, Sha256};

@@ -2,12 +2,12 @@
 
 use super::page::{copyable, section, table};
 use super::{campaign, service, verdict};
-use crate::digest::run::RunReport;
-use crate::humanize::{sanitize_line, sanitize_text};
 use crate::report_tables::run::{
     experiment_text, failure_label, key_figures, listed_expectations, listed_failures, reproduction_info,
 };
 use crate::report_tables::service::hosts;
+use digest::run::RunReport;
+use humanize::{sanitize_line, sanitize_text};
 use maud::{Markup, html};
 use results::CheckedExpectation;
 

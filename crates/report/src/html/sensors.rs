@@ -2,9 +2,9 @@
 
 use super::charts::{AxisScale, SERIES_CLASSES, legend, plot, step_line, stripes};
 use super::timeline_layout::{TimelineLayout, caption};
-use crate::digest::name_map::OrderedNameMap;
-use crate::digest::timeline::{SensorSample, counter_rates, resampled};
-use crate::humanize::{format_compact, sanitize_line};
+use digest::name_map::OrderedNameMap;
+use digest::timeline::{SensorSample, counter_rates, resampled};
+use humanize::{format_compact, sanitize_line};
 use maud::{Markup, html};
 use results::service::BUILT_IN_SENSORS;
 

@@ -3,12 +3,12 @@
 use super::charts::css_span;
 use super::page::{scrollable, section, table};
 use super::timeline;
-use crate::digest::rows::TypedRowWithJson;
-use crate::digest::run::ServiceRunResults;
-use crate::digest::service::ServiceRunReport;
-use crate::digest::service_rows::{CounterexampleOperation, HistoryOperationKind, ServiceReportTables};
-use crate::humanize::sanitize_line;
 use crate::report_tables::service::{self as tables, CounterexampleOperationText, describe_operation};
+use digest::rows::TypedRowWithJson;
+use digest::run::ServiceRunResults;
+use digest::service::ServiceRunReport;
+use digest::service_rows::{CounterexampleOperation, HistoryOperationKind, ServiceReportTables};
+use humanize::sanitize_line;
 use maud::{Markup, html};
 
 /// A counterexample with more operations than this is shown as a table and not as a diagram.

@@ -4,9 +4,9 @@ use super::charts::{AxisScale, css_percent, css_span, legend, plot, stacked_colu
 use super::page::scrollable;
 use super::sensors;
 use super::timeline_layout::{TimelineLayout, caption};
-use crate::digest::service_rows::FaultsViewRow;
-use crate::digest::timeline::{ExperimentTimeline, LogLine, OperationFailureKind, TimelineBucket};
-use crate::humanize::{format_compact, format_count, format_milliseconds, format_number, sanitize_line};
+use digest::service_rows::FaultsViewRow;
+use digest::timeline::{ExperimentTimeline, LogLine, OperationFailureKind, TimelineBucket};
+use humanize::{format_compact, format_count, format_milliseconds, format_number, sanitize_line};
 use indexmap::IndexSet;
 use maud::{Markup, html};
 

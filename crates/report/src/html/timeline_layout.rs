@@ -1,9 +1,9 @@
 //! The time axis that all plots of a service experiment's timeline share.
 
 use super::charts;
-use crate::digest::service_rows::FaultsViewRow;
-use crate::digest::timeline::{ExperimentTimeline, TimelineBucket, round_up_to_nice};
-use crate::humanize::format_compact;
+use digest::service_rows::FaultsViewRow;
+use digest::timeline::{ExperimentTimeline, TimelineBucket, round_up_to_nice};
+use humanize::format_compact;
 use maud::{Markup, html};
 use std::ops::Range;
 

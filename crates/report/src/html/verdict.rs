@@ -1,8 +1,8 @@
 //! The reasons for the verdict on a service experiment, with which its HTML report begins.
 
-use crate::digest::run::RunReport;
-use crate::humanize::sanitize_line;
 use crate::verdict_text::{VerdictReason, VerdictReasonKind, ViolationText, verdict_reasons};
+use digest::run::RunReport;
+use humanize::sanitize_line;
 use maud::{Markup, html};
 
 /// The most runs whose violations a report on several runs begins with.

@@ -1,16 +1,16 @@
 //! The tables about a fault injection campaign.
 
 use super::table::{ReportTable, TableCell, format_interval};
-use crate::digest::borderlines::ResourceLimitRun;
-use crate::digest::campaign::CampaignReportContent;
-use crate::digest::code_sites::FunctionOutcomes;
-use crate::digest::findings::{CampaignFinding, FindingExampleFault};
-use crate::digest::mechanisms::decade_latency;
-use crate::digest::name_map::OrderedNameMap;
-use crate::digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_with_marks};
-use crate::digest::statistics::OutcomeGroupingColumn;
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
+use digest::borderlines::ResourceLimitRun;
+use digest::campaign::CampaignReportContent;
+use digest::code_sites::FunctionOutcomes;
+use digest::findings::{CampaignFinding, FindingExampleFault};
+use digest::mechanisms::decade_latency;
+use digest::name_map::OrderedNameMap;
+use digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_with_marks};
+use digest::statistics::OutcomeGroupingColumn;
+use digest::summary::CampaignSummary;
+use humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
 use results::InjectionOutcome;
 
 const MAX_GROUPS: usize = 60;

@@ -2,13 +2,11 @@
 
 use super::service::format_recovery;
 use super::table::format_interval;
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::run::{CampaignOrServiceDigest, RunReport, ServiceRunResults};
-use crate::digest::service_rows::UserMeasureRow;
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{
-    format_count, format_milliseconds, format_number, format_percent, format_seconds, sanitize_line,
-};
+use digest::estimate::EstimateWithInterval;
+use digest::run::{CampaignOrServiceDigest, RunReport, ServiceRunResults};
+use digest::service_rows::UserMeasureRow;
+use digest::summary::CampaignSummary;
+use humanize::{format_count, format_milliseconds, format_number, format_percent, format_seconds, sanitize_line};
 use results::CheckedExpectation;
 use results::service::RecoveryStatus;
 

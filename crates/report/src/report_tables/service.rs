@@ -1,11 +1,9 @@
 //! The tables about a service experiment.
 
 use super::table::ReportTable;
-use crate::digest::run::ServiceRunResults;
-use crate::digest::service_rows::{
-    CounterexampleOperation, FaultFiringSummary, HistoryOperationKind, ServiceReportTables,
-};
-use crate::humanize::{
+use digest::run::ServiceRunResults;
+use digest::service_rows::{CounterexampleOperation, FaultFiringSummary, HistoryOperationKind, ServiceReportTables};
+use humanize::{
     escape_control, format_count, format_milliseconds, format_number, format_percent, format_seconds, space_commas,
 };
 use results::service::{OperationFailureMode, RecoveryStatus};

@@ -1,7 +1,7 @@
 //! A table in a form that can be rendered as HTML or as Markdown.
 
-use crate::digest::estimate::EstimateWithInterval;
-use crate::humanize::{format_percent, sanitize_line};
+use digest::estimate::EstimateWithInterval;
+use humanize::{format_percent, sanitize_line};
 use std::fmt;
 
 /// The length of the longest word that a figure may have in it.

@@ -1,23 +1,23 @@
 //! The terminal summary of a fault injection campaign.
 
 use super::coverage;
-use crate::digest::borderlines::ResourceLimitRun;
-use crate::digest::code_sites::{CodeSiteOutcomes, InjectedCodeSites, function_label, object_label};
-use crate::digest::estimate::EstimateWithInterval;
-use crate::digest::findings::{CampaignFinding, WorstCampaignFindings, WorstFault};
-use crate::digest::name_map::OrderedNameMap;
-use crate::digest::outcome_counts::{OutcomeCounts, OutcomeOrMark};
-use crate::digest::run::{CampaignRunReport, RunReport};
-use crate::digest::statistics::{
-    CampaignStatistics, OutcomeGroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
-};
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{escape_control, format_count, format_percent};
 use crate::report_tables::campaign::{
     CampaignFindingDescription, borderline_rows, describe_finding, describe_severities,
 };
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
+use digest::borderlines::ResourceLimitRun;
+use digest::code_sites::{CodeSiteOutcomes, InjectedCodeSites, function_label, object_label};
+use digest::estimate::EstimateWithInterval;
+use digest::findings::{CampaignFinding, WorstCampaignFindings, WorstFault};
+use digest::name_map::OrderedNameMap;
+use digest::outcome_counts::{OutcomeCounts, OutcomeOrMark};
+use digest::run::{CampaignRunReport, RunReport};
+use digest::statistics::{
+    CampaignStatistics, OutcomeGroupingColumn, count_denied_runs, read_crash_causes, read_share_without_shortcuts,
+};
+use digest::summary::CampaignSummary;
+use humanize::{escape_control, format_count, format_percent};
 use results::InjectionOutcome::{self, Correct, Crash, Detected, Hang, NotInjected, Silent};
 use results::{FindingSeverity, ResultsFile};
 

@@ -1,10 +1,10 @@
 //! The sections of a campaign's terminal summary about error detection latency and coverage.
 
-use crate::digest::mechanisms::{MAX_MECHANISMS, decade_latency};
-use crate::digest::statistics::CampaignStatistics;
-use crate::digest::summary::CampaignSummary;
-use crate::humanize::{escape_control, format_count, format_percent};
 use crate::text_table::titled_table;
+use digest::mechanisms::{MAX_MECHANISMS, decade_latency};
+use digest::statistics::CampaignStatistics;
+use digest::summary::CampaignSummary;
+use humanize::{escape_control, format_count, format_percent};
 
 /// The latencies for which the coverage table can have a column, as powers of ten.
 const COLUMN_DECADES: [usize; 8] = [1, 3, 4, 5, 6, 7, 8, 9];

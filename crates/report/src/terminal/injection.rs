@@ -1,8 +1,8 @@
 //! The description of one injection that `faultload replay` prints.
 
-use crate::digest::outcome_counts::outcome_with_marks;
-use crate::humanize::{escape_control, format_count};
 use crate::text_table::align_columns;
+use digest::outcome_counts::outcome_with_marks;
+use humanize::{escape_control, format_count};
 use results::{FindingSeverity, InjectionOutcome, ReplayResult};
 use std::fs;
 

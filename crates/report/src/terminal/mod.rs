@@ -9,8 +9,8 @@ mod verdict;
 pub use injection::describe_injection;
 pub use verdict::{ServiceVerdictText, joint_verdict_text, service_verdict_text};
 
-use crate::digest::run::{CampaignOrServiceDigest, RunReport};
 use anyhow::Result;
+use digest::run::{CampaignOrServiceDigest, RunReport};
 use results::ResultsFile;
 
 /// Summarises the selected variant of a campaign or a service experiment for a terminal.

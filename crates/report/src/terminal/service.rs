@@ -1,16 +1,16 @@
 //! The terminal summary of one run of a service experiment.
 
-use crate::digest::run::{RunReport, ServiceRunResults};
-use crate::digest::service_rows::{FaultFiringSummary, ServiceReportTables};
-use crate::digest::summary::{ServiceAboutRow, ServiceRunSummary};
-use crate::humanize::{
-    escape_control, format_count, format_milliseconds, format_number, format_percent, pluralize, space_commas,
-};
 use crate::report_tables::service::{
     CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
 };
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
+use digest::run::{RunReport, ServiceRunResults};
+use digest::service_rows::{FaultFiringSummary, ServiceReportTables};
+use digest::summary::{ServiceAboutRow, ServiceRunSummary};
+use humanize::{
+    escape_control, format_count, format_milliseconds, format_number, format_percent, pluralize, space_commas,
+};
 use results::ResultsFile;
 use results::service::RecoveryStatus;
 

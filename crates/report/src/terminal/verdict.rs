@@ -1,10 +1,10 @@
 //! The verdict on a service experiment, with which the terminal's output ends.
 
-use crate::digest::run::RunReport;
-use crate::humanize::escape_control;
 use crate::text_table::titled_table;
 use crate::verdict_text::{VariantTally, VerdictReasonKind, tally_variants, verdict_reasons};
 use anyhow::Result;
+use digest::run::RunReport;
+use humanize::escape_control;
 use results::{ResultsFile, ServiceVerdict};
 
 /// The width of the column of labels, which is that of the longest.

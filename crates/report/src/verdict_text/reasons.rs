@@ -1,8 +1,8 @@
 //! The reasons for the verdict on one run of a service experiment, as sentences.
 
 use super::violations::ViolationText;
-use crate::digest::run::RunReport;
-use crate::humanize::{join_with_and, sanitize_line, sanitize_text};
+use digest::run::RunReport;
+use humanize::{join_with_and, sanitize_line, sanitize_text};
 use indexmap::IndexSet;
 use results::service::{SafetyAllowanceSource, SafetyMeasure};
 use results::{InconclusiveReason, ServiceVerdict};

@@ -1,8 +1,8 @@
 //! Sums up the verdicts on the repeated runs of a service experiment, safety first.
 
 use super::violations::{plain_clause, violation_clauses};
-use crate::digest::run::RunReport;
-use crate::humanize::{join_with_and, pluralize, sanitize_line};
+use digest::run::RunReport;
+use humanize::{join_with_and, pluralize, sanitize_line};
 use indexmap::IndexMap;
 use results::ServiceVerdict;
 use results::service::SafetyMeasure;

@@ -1,7 +1,7 @@
 //! The words for safety violations.
 
-use crate::digest::run::RunReport;
-use crate::humanize::{format_seconds, pluralize, sanitize_line, sanitize_text};
+use digest::run::RunReport;
+use humanize::{format_seconds, pluralize, sanitize_line, sanitize_text};
 use results::service::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 
 const MAX_VALUE_CHARS: usize = 200;

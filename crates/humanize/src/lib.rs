@@ -1,5 +1,7 @@
 //! Formats numbers and names for people, and makes untrusted text safe to show.
 
+#![forbid(unsafe_code)]
+
 /// Rounds to a whole number, and puts a comma between every three digits.
 pub fn format_count(number: f64) -> String {
     let digits = format!("{number:.0}");

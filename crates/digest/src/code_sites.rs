@@ -3,7 +3,7 @@
 use super::injection_row::InjectionRow;
 use super::name_map::{OrderedNameMap, get_or_insert_default};
 use super::outcome_counts::OutcomeCounts;
-use crate::humanize::file_name;
+use humanize::file_name;
 use results::InjectionOutcome;
 use std::collections::BTreeMap;
 

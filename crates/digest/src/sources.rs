@@ -2,8 +2,8 @@
 
 use super::name_map::OrderedNameMap;
 use super::outcome_counts::OutcomeCounts;
-use crate::humanize::sanitize_line;
 use anyhow::{Context, Result};
+use humanize::sanitize_line;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use std::{fs, io};

@@ -9,8 +9,8 @@ use super::service_rows::{FaultFiringSummary, RemoteHostRow};
 use super::summary::{
     CampaignSummary, CommonAboutViewColumns, SUMMARY_SQL, ServiceAboutRow, ServiceRunSummary, read_about,
 };
-use crate::humanize::{file_name, sanitize_line};
 use anyhow::{Context, Result};
+use humanize::{file_name, sanitize_line};
 use indexmap::IndexMap;
 use results::service::{NoteEffect, SafetyMeasure};
 use results::{DEFAULT_VARIANT, ResultsFile, SqlRowReader, Verdict, VerdictStatus};

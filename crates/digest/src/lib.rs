@@ -5,6 +5,8 @@
 //! read only for the formats that show them. Unless its documentation says otherwise, a function here reads the
 //! variant that is selected in the file.
 
+#![forbid(unsafe_code)]
+
 pub mod borderlines;
 pub mod campaign;
 pub mod code_sites;

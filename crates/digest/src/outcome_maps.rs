@@ -226,7 +226,7 @@ impl OutcomeMapBand {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::digest::outcome_counts::OUTCOMES;
+    use crate::outcome_counts::OUTCOMES;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
     use results::MemoryRegionKind;
