@@ -9,6 +9,7 @@ pub mod elf;
 pub mod heap;
 pub mod maps;
 pub mod memory;
+pub mod memory_usage;
 pub mod netlink;
 mod nftables;
 pub mod packets;

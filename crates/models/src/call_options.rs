@@ -11,8 +11,8 @@ pub(crate) fn path_globs(spec: &ProgramCampaignSpec) -> Result<PathGlobs, CliOpt
 /// permanent one.
 pub(crate) fn persistence_modes(spec: &ProgramCampaignSpec) -> &'static [bool] {
     match spec.persistence {
-        None => &[false, true],
+        None if spec.bits.per_run == 1 => &[false, true],
         Some(FaultPersistence::Permanent) => &[true],
-        Some(_) => &[false],
+        _ => &[false],
     }
 }

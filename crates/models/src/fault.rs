@@ -5,6 +5,7 @@ use crate::actions::flip::BitFlipHook;
 use crate::actions::function_fault::FunctionReturnFault;
 use crate::actions::mutant::CodeMutant;
 use crate::actions::repetition::with_persistence;
+use crate::actions::skip::InstructionSkipHook;
 use crate::sweep::SweepPosition;
 use crate::{
     FaultHitLocation, FaultModelName, ProgramCampaignSpec, ProgramResourceLimitFault, ProgramSyscallFault,
@@ -79,13 +80,32 @@ pub enum ProgramFaultAction {
     Mutant(CodeMutant),
     #[serde(rename = "Shortage")] // This is the name stored in results files.
     ResourceLimit(ProgramResourceLimitFault),
+    /// The next instruction is not executed.
+    Skip,
+    Sequence(CallFaultSequence),
+}
+
+/// Several faults of calls in one run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CallFaultSequence {
+    pub first: Box<ProgramFaultAction>,
+    pub later: Vec<LaterCallFault>,
+}
+
+/// A fault of a call that follows the first fault of its run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LaterCallFault {
+    /// The number of calls with the same match key that come before the faulted one. Exact mode counts them from the
+    /// run's first fault, and timed mode from the run's start.
+    pub earlier_matches: u64,
+    pub fault: PlannedProgramFault,
 }
 
 impl PlannedProgramFault {
     /// The fault's label, with the details that follow from its action without a run.
     pub fn row_label(&self) -> FaultDescriptionColumns {
         let mut label = self.label.clone();
-        if let ProgramFaultAction::SystemCall(fault) = &self.action {
+        if let ProgramFaultAction::SystemCall(fault) = self.action.first() {
             label.details.bit = fault.flipped_bit();
         }
         label
@@ -102,6 +122,26 @@ impl ProgramFaultAction {
         }
     }
 
+    /// Returns the first action of a sequence, or else the action itself.
+    pub fn first(&self) -> &Self {
+        if let Self::Sequence(sequence) = self { &sequence.first } else { self }
+    }
+
+    /// Returns the faults that follow the first action of a sequence.
+    pub fn later_faults(&self) -> &[LaterCallFault] {
+        if let Self::Sequence(sequence) = self { &sequence.later } else { &[] }
+    }
+
+    /// For the fault of one call, returns a number that it shares with the calls that do the same: a hash of a system
+    /// call and its files, or the address of a function.
+    pub fn call_match_key(&self) -> Option<u64> {
+        match self {
+            Self::SystemCall(fault) => Some(fault.match_key),
+            Self::Return(fault) => Some(fault.address),
+            _ => None,
+        }
+    }
+
     /// Creates the hook that applies the fault in exact mode. `golden_length` is the golden run's instruction count, at
     /// which an intermittent fault stops recurring.
     pub fn instantiate(&self, spec: &ProgramCampaignSpec, golden_length: u64) -> Result<Box<dyn InjectionHook>> {
@@ -111,6 +151,8 @@ impl ProgramFaultAction {
             Self::SystemCall(fault) => Box::new(fault.for_exact_mode(spec)?),
             Self::Return(fault) => Box::new(fault),
             Self::Mutant(mutant) => Box::new(mutant),
+            Self::Skip => with_persistence(InstructionSkipHook, spec, golden_length),
+            Self::Sequence(_) => anyhow::bail!("a sequence of faults needs a hook that counts calls"),
             Self::ResourceLimit(_) => anyhow::bail!("a shortage needs timed mode"),
         })
     }

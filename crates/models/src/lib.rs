@@ -1,6 +1,6 @@
 //! The fault models of a campaign on a program.
 //!
-//! A random model (`reg`, `mem`, `code`, `bus`) injects at an instruction that is drawn from the seed, and chooses what
+//! A random model (`reg`, `mem`, `code`, `bus`, `skip`) injects at an instruction that is drawn from the seed, and chooses what
 //! to corrupt once a run has reached that instruction. The other models enumerate their faults from the golden run,
 //! which is the run without any fault. Each fault is a [`ProgramFaultAction`], which becomes a hook in the tracer.
 //!
@@ -32,12 +32,14 @@ mod validation;
 pub use actions::flip::WordBitFlip;
 pub use bits::MultiFaultInjectionHook;
 pub use calls::{
-    PersistentSyscallFault, ProgramSyscallFault, SyscallFaultModel, SyscallRecorder, validate_call_options,
+    CallSequenceHook, PersistentSyscallFault, ProgramSyscallFault, SyscallFaultModel, SyscallRecorder,
+    validate_call_options,
 };
 pub use context::{FaultModelContext, LoadedObjectPaths};
 pub use details::{FaultHitLocation, MemoryArea, VariableOffset};
 pub use fault::{
-    EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction,
+    CallFaultSequence, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, LaterCallFault,
+    PlannedProgramFault, ProgramFaultAction,
 };
 pub use globs::PathGlobs;
 pub use model::{EnumeratedFaultModel, FaultTargetThread, RandomSiteFaultModel};
@@ -74,9 +76,11 @@ impl ProgramFaultModel {
     /// Returns the filter for the instructions that the translator counts as this model's fault sites.
     pub fn sites(&self, context: &FaultModelContext) -> FaultSiteFilter {
         match self {
-            Self::Random(model) => {
-                FaultSiteFilter { with_operands: model.needs_operands(), scope: scope::from_context(context) }
-            }
+            Self::Random(model) => FaultSiteFilter {
+                with_operands: model.needs_operands(),
+                scope: scope::from_context(context),
+                excluded: context.spec.bits.avoids_loader.then_some(tracer::objects::is_loader_mapping),
+            },
             Self::SystemCalls(_) | Self::ResourceLimits => FaultSiteFilter::default(),
             Self::Enumerated(model) => model.sites(),
         }
@@ -92,6 +96,9 @@ pub fn no_site_error(model: FaultModelName, spec: &ProgramCampaignSpec) -> anyho
     let given: Vec<_> = given.map(|(option, values)| format!("{option} {}", values.join(","))).collect();
     let within = if given.is_empty() { String::new() } else { format!(" with {}", given.join(" ")) };
     let why = match model {
+        _ if model.faults_calls() && spec.bits.per_run > 1 => {
+            format!("the golden run makes fewer than the {} such calls that --per-run needs", spec.bits.per_run)
+        }
         FaultModelName::Syscall => "the golden run makes no such call that the kernel could fail in that way".into(),
         FaultModelName::Param => "the golden run makes no such call that has parameters".into(),
         FaultModelName::Call if calls.names.is_empty() => {
@@ -118,6 +125,7 @@ impl FaultModelName {
             Self::Mem => ProgramFaultModel::Random(Rc::new(bits::MemoryFaultModel::new(context))),
             Self::Code => ProgramFaultModel::Random(Rc::new(bits::CodeFaultModel(context))),
             Self::Bus => ProgramFaultModel::Random(Rc::new(bits::MemoryBusFaultModel(context))),
+            Self::Skip => ProgramFaultModel::Random(Rc::new(bits::InstructionSkipModel(context))),
             Self::Syscall => ProgramFaultModel::SystemCalls(Rc::new(calls::SyscallFailureModel::new(context)?)),
             Self::Param => ProgramFaultModel::SystemCalls(Rc::new(calls::SyscallParameterModel)),
             Self::Call => ProgramFaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),

@@ -18,6 +18,7 @@ pub enum FaultModelName {
     Resource,
     /// The user's own list of bit faults.
     List,
+    Skip,
 }
 
 impl FaultModelName {
@@ -27,6 +28,7 @@ impl FaultModelName {
         Self::Mem,
         Self::Code,
         Self::Bus,
+        Self::Skip,
         Self::Syscall,
         Self::Param,
         Self::Call,
@@ -40,6 +42,7 @@ impl FaultModelName {
             Self::Mem => "mem",
             Self::Code => "code",
             Self::Bus => "bus",
+            Self::Skip => "skip",
             Self::Syscall => "syscall",
             Self::Param => "param",
             Self::Call => "call",
@@ -53,7 +56,17 @@ impl FaultModelName {
     pub fn is_exhaustive(self) -> bool {
         match self {
             Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List => true,
-            Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Param => false,
+            Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Skip | Self::Param => false,
         }
+    }
+
+    /// Whether the model injects at instructions that are drawn at random.
+    pub fn draws_instructions(self) -> bool {
+        matches!(self, Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Skip)
+    }
+
+    /// Whether the model injects into system calls or function calls.
+    pub fn faults_calls(self) -> bool {
+        matches!(self, Self::Syscall | Self::Param | Self::Call)
     }
 }

@@ -149,7 +149,7 @@ pub fn function_entry_sites(objects: &ElfCache, wanted: impl Fn(&ElfSymbol) -> b
         let functions = elf.symbols.iter().filter(|symbol| symbol.kind == ElfSymbolKind::Function && wanted(symbol));
         functions.map(|symbol| symbol.range.start.wrapping_add(shift)).map(|start| start..start + 1).collect()
     };
-    FaultSiteFilter { with_operands: false, scope: Some(Box::new(scope)) }
+    FaultSiteFilter { with_operands: false, scope: Some(Box::new(scope)), excluded: None }
 }
 
 #[cfg(test)]

@@ -83,6 +83,9 @@ pub struct BitFaultOptions {
     pub every: Option<u64>,
     /// The entries of the `--faults` file, which [`FaultModelName::List`] injects.
     pub list: Vec<BitFaultFileEntry>,
+    /// Whether faults that are drawn at random spare the code and the data of the dynamic loader.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub avoids_loader: bool,
 }
 
 /// The options of the models that fault system calls and function calls: `syscall`, `param` and `call`.
@@ -111,6 +114,12 @@ pub struct OutputComparisonOptions {
     pub masks: Vec<String>,
     /// The amount by which numbers in the outputs may differ, as `--tolerance` gives it.
     pub tolerance: Option<f64>,
+    /// Whether the tolerance applies to binary arrays too, and not only to text.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub tolerance_covers_arrays: bool,
+    /// The types of the numbers in binary outputs, as `--output-type` gives them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output_types: Vec<String>,
     /// The user's command that judges a run's outputs.
     pub check: Option<String>,
     /// The user's command whose output stands for the data in the files.
@@ -121,6 +130,15 @@ pub struct OutputComparisonOptions {
 impl ProgramCampaignSpec {
     pub fn has_model(&self, wanted: FaultModelName) -> bool {
         self.models.iter().any(|&(model, _)| model == wanted)
+    }
+
+    /// Returns what the same options mean in a campaign of format 1, which had faults in the dynamic loader and a
+    /// tolerance only for text.
+    pub fn as_in_format_1(&self) -> Self {
+        let mut spec = self.clone();
+        spec.bits.avoids_loader = false;
+        spec.comparison.tolerance_covers_arrays = false;
+        spec
     }
 
     /// Returns the resources that the campaign limits, which are none unless it has the `resource` model.

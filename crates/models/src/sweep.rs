@@ -94,10 +94,19 @@ pub fn draw_listed_faults(
 /// Says what share of a model's sweep the chosen faults cover. Returns `None` if they cover all of it, or if the model
 /// makes no sweep.
 pub fn describe_sample(model: FaultModelName, chosen: &[&EnumeratedProgramFault]) -> Option<String> {
-    let positions: Vec<_> = chosen.iter().filter_map(|listed| listed.fault.label.sweep).collect();
+    let later = chosen.iter().flat_map(|listed| listed.fault.action.later_faults()).map(|later| &later.fault);
+    let faults = chosen.iter().map(|listed| &listed.fault).chain(later);
+    let positions: Vec<_> = faults.filter_map(|fault| fault.label.sweep).collect();
     let totals = positions.first()?.totals;
     let count = |number: fn(&SweepPosition) -> usize| positions.iter().map(number).collect::<FxHashSet<_>>().len();
     let (calls, sites) = (count(|position| position.call), count(|position| position.site));
+    if positions.len() > chosen.len() {
+        let (model, runs) = (model.name(), chosen.len());
+        return Some(format!(
+            "The {model} sweep drew {runs} combinations of faults, among {calls} of {} calls. No other was tested.",
+            totals.calls
+        ));
+    }
     if calls == totals.calls && positions.len() == totals.faults {
         return None;
     }

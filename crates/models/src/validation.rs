@@ -83,7 +83,7 @@ impl ProgramCampaignSpec {
             ("--stuck-at", bits.stuck_at.is_some(), &[Reg, Mem, Code, Bus, List]),
             ("--calls", !calls.names.is_empty(), &[Syscall, Param, Call]),
             ("--path", !calls.paths.is_empty(), &[Syscall, Param, Call]),
-            ("--loader", calls.loader, &[Syscall, Param, Call]),
+            ("--loader", calls.loader, &[Reg, Mem, Code, Bus, Skip, Syscall, Param, Call]),
             ("--errors", !calls.errors.is_empty(), &[Syscall, Call]),
             ("--returns", !calls.returns.is_empty(), &[Call]),
             ("--delay", calls.delay.is_some(), &[Syscall]),
@@ -97,12 +97,12 @@ impl ProgramCampaignSpec {
         // Each of these options must suit every model in the campaign. The second field is the value, if any, that the
         // message repeats after the option.
         let needs_all_among: [(&str, &str, bool, &[FaultModelName]); 4] = [
-            ("--per-run", "", bits.per_run != 1, &[Reg, Mem, Code, Bus]),
+            ("--per-run", "", bits.per_run != 1, &[Reg, Mem, Code, Bus, Skip, Syscall, Param, Call]),
             (
                 "--persistence",
                 "intermittent ",
                 recurring == Some(FaultPersistence::Intermittent),
-                &[Reg, Mem, Code, Bus, List],
+                &[Reg, Mem, Code, Bus, Skip, List],
             ),
             (
                 "--persistence",
@@ -110,7 +110,7 @@ impl ProgramCampaignSpec {
                 recurring == Some(FaultPersistence::Permanent),
                 &[Reg, Mem, Code, Syscall, Call, Mutate, List],
             ),
-            ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Syscall, Param, Call, Mutate]),
+            ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Skip, Syscall, Param, Call, Mutate]),
         ];
         for (option, value, given, models) in needs_all_among {
             if let Some((other, _)) = self.models.iter().find(|(model, _)| given && !models.contains(model)) {

@@ -108,6 +108,7 @@ pub struct ExactRunInjectionContext<'a> {
     pub translator_state: &'a mut TranslatorState,
     pub kernel: &'a mut VirtualKernel,
     pub effects: &'a mut ExactRunFaultEvidence,
+    pub caller: CallingThread<'static>,
     /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
     pub stack_base: u64,
 }

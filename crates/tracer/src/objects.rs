@@ -73,6 +73,17 @@ pub fn mapped_file(mapping: &MemoryMapping) -> Option<PathBuf> {
     mapping.is_file().then(|| sandbox::inner_path(&mapping.name))
 }
 
+/// Whether a path is that of glibc's dynamic loader.
+pub fn is_loader(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.starts_with(b"ld-linux") || name.starts_with(b"ld-2.")
+}
+
+/// Whether a mapping holds a part of glibc's dynamic loader.
+pub fn is_loader_mapping(mapping: &MemoryMapping) -> bool {
+    is_loader(&mapping.name)
+}
+
 /// Lists the function symbols of an ELF file that match a name that a user gave.
 pub fn functions_named<'a>(elf: &'a ElfFile, name: &'a str) -> impl Iterator<Item = &'a ElfSymbol> {
     elf.symbols.iter().filter(move |symbol| symbol.kind == ElfSymbolKind::Function && matches_name(symbol, name))
@@ -104,7 +115,7 @@ impl CodeLocation {
     /// Whether the location is in glibc's dynamic loader. Another C library may be its own loader, and its calls then
     /// count as the program's.
     pub fn is_in_loader(&self) -> bool {
-        ["ld-linux", "ld-2."].iter().any(|start| self.file_name().starts_with(start))
+        is_loader(Path::new(self.file_name()))
     }
 
     /// Whether the location is in the C or C++ runtime, which makes system calls only on behalf of other code.

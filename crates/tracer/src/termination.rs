@@ -24,6 +24,8 @@ pub enum HangReason {
     Instructions,
     /// The run passed its budget of system calls and signals.
     Syscalls,
+    /// The run passed its budget of `cpuid` and `xgetbv` instructions, each of which stops for the tracer.
+    CpuQueries,
     Time,
     /// The run waits for something that can never happen.
     Blocked,
@@ -91,6 +93,7 @@ impl fmt::Display for ProgramTermination {
             }
             Self::Hang(HangReason::Instructions) => output.write_str("passed its budget of instructions"),
             Self::Hang(HangReason::Syscalls) => output.write_str("passed its budget of system calls and signals"),
+            Self::Hang(HangReason::CpuQueries) => output.write_str("passed its budget of trapped instructions"),
             Self::Hang(HangReason::Time) => output.write_str("passed its budget of time"),
             Self::Hang(HangReason::Blocked) => output.write_str("waits for what cannot come"),
             Self::Hang(HangReason::Output) => output.write_str("passed its budget of output"),

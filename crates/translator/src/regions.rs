@@ -24,6 +24,8 @@ pub struct FaultSiteFilter {
     pub with_operands: bool,
     /// Limits the sites to certain address ranges. `None` means no limit.
     pub scope: Option<ScopeResolver>,
+    /// The test for mappings that have no sites, whatever the scope says.
+    pub excluded: Option<fn(&MemoryMapping) -> bool>,
 }
 
 /// The index of a code region in the translator's table of regions.
@@ -114,7 +116,10 @@ impl TranslatorRegionTable {
         let with_operands = self.site_filter.with_operands;
         Ok(*self.by_identity.entry((range.clone(), content_hash, None)).or_insert_with(|| {
             let id = CodeRegionId(self.all.len());
-            let scope = self.site_filter.scope.as_mut().map(|resolve| resolve(mapping));
+            let scope = match self.site_filter.excluded {
+                Some(is_excluded) if is_excluded(mapping) => Some(Vec::new()),
+                _ => self.site_filter.scope.as_mut().map(|resolve| resolve(mapping)),
+            };
             self.all.push(TranslatableCodeRegion { id, range, stuck: None, content_hash, with_operands, scope });
             id
         }))

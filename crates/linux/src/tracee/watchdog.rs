@@ -1,6 +1,7 @@
 //! Detects a running tracee that has passed its limits or is blocked for ever.
 
 use super::TraceeStop;
+use crate::memory_usage::{MemoryFileMeter, resident_bytes};
 use crate::process::{self, Pid};
 use crate::status::ProcStatus;
 use anyhow::Result;
@@ -10,6 +11,8 @@ use std::time::{Duration, Instant};
 
 /// How long a tracee may run without stopping before the watchdog inspects it.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// The shortest time between two measurements of a tracee's memory.
+const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Time and memory limits for a running tracee, which are polled while the tracer waits for it.
 #[derive(Clone, Default)]
@@ -17,11 +20,15 @@ pub struct TraceeWatchdog {
     pub deadline: Option<Instant>,
     /// The limit on CPU time, counted from the creation of the process.
     pub cpu_limit: Option<Duration>,
-    /// The limit on resident anonymous memory, in bytes.
+    /// The limit on the bytes of private memory, shared mappings and memory files together.
     pub resident_limit: Option<u64>,
+    /// Whether the tracee has been found past that limit.
+    pub is_out_of_memory: bool,
     /// A signal to send when the tracee is found blocked, in place of reporting that. It is cleared once sent.
     pub wake_signal: Option<i32>,
     last_cpu_time: Duration,
+    next_memory_check: Option<Instant>,
+    memory_files: MemoryFileMeter,
 }
 
 impl TraceeWatchdog {
@@ -31,11 +38,23 @@ impl TraceeWatchdog {
             || matches!(self.cpu_limit, Some(limit) if process::cpu_time(pid)? > limit))
     }
 
+    /// Whether the tracee has passed its limit on memory, which is measured only at intervals. A tracee that stops often
+    /// is never polled, so its tracer has to call this.
+    pub fn has_too_much_memory(&mut self, pid: Pid) -> bool {
+        let Some(limit) = self.resident_limit else { return false };
+        let now = Instant::now();
+        if now >= *self.next_memory_check.get_or_insert(now + MEMORY_INTERVAL) {
+            self.next_memory_check = Some(now + MEMORY_INTERVAL);
+            let resident = ProcStatus::for_pid(pid).map_or(0, |status| resident_bytes(&status));
+            self.is_out_of_memory |= resident + self.memory_files.bytes([pid]) > limit;
+        }
+        self.is_out_of_memory
+    }
+
     /// Inspects a tracee that has not stopped for a while, and returns a stop if it should not be waited for any
     /// longer.
     pub(super) fn check(&mut self, pid: Pid) -> Result<Option<TraceeStop>> {
-        let resident = || ProcStatus::for_pid(pid).and_then(|status| status.size_in_bytes("RssAnon")).unwrap_or(0);
-        if self.is_overdue(pid)? || self.resident_limit.is_some_and(|limit| resident() > limit) {
+        if self.is_overdue(pid)? || self.has_too_much_memory(pid) {
             return Ok(Some(TraceeStop::LimitExceeded));
         }
         // Only the main thread's id names a CPU clock.

@@ -7,4 +7,5 @@ pub mod flip;
 pub mod function_fault;
 pub mod mutant;
 pub mod repetition;
+pub mod skip;
 pub mod syscall_fault;

@@ -2,7 +2,8 @@
 
 use super::label::{full_description, planned_bit_fault};
 use crate::actions::flip::WordBitFlip;
-use crate::options::list_file::{BitFaultFileEntry, EXAMPLES, parse_number};
+use crate::options::list_file::{BitFaultFileEntry, EXAMPLES};
+use crate::options::whole_number::parse_whole_number;
 use crate::{
     EnumeratedFaultModel, EnumeratedModelFaults, EnumeratedProgramFault, FaultHitLocation, FaultModelContext,
     FaultModelName, FaultPersistence, FaultTargetThread, LoadedObjectPaths, PlannedProgramFault, ProgramFaultAction,
@@ -46,6 +47,18 @@ impl FaultListModel {
     /// Turns an entry of the list into a fault, in a run that is stopped at the entry's injection point.
     fn resolve_entry(&self, entry: &BitFaultFileEntry, run: &ExactModeRun) -> Result<EnumeratedProgramFault> {
         let spec = &*self.context.spec;
+        let listed = |action, model| {
+            let mut planned = planned_bit_fault(action, &entry.text, FaultHitLocation::default(), spec);
+            planned.label.model = Some(model);
+            EnumeratedProgramFault { moment: run.instructions(), fault: planned }
+        };
+        if entry.is_skip() {
+            ensure!(
+                spec.bits.stuck_at.is_none() && spec.persistence != Some(FaultPersistence::Permanent),
+                "a skip has no bits that could be stuck; leave out --stuck-at and --persistence permanent"
+            );
+            return Ok(listed(ProgramFaultAction::Skip, FaultModelName::Skip));
+        }
         let place = entry.place.to_lowercase();
         let (model, locations): (_, Vec<_>) = match RegisterOperand::from_name(&place).filter(|_| entry.offset == 0) {
             Some(operand) => {
@@ -78,10 +91,7 @@ impl FaultListModel {
         };
         let flip = WordBitFlip::from_bits(locations.into_iter(), entry.afterwards)
             .context("its bits must lie in one aligned 64-bit word")?;
-        let mut planned =
-            planned_bit_fault(ProgramFaultAction::Flip(flip), &entry.text, FaultHitLocation::default(), spec);
-        planned.label.model = Some(model);
-        Ok(EnumeratedProgramFault { moment: run.instructions(), fault: planned })
+        Ok(listed(ProgramFaultAction::Flip(flip), model))
     }
 
     /// Finds the memory that an entry names, if the entry does not name a register.
@@ -90,7 +100,7 @@ impl FaultListModel {
             let size = DecodedX86Instruction::decode_next(&run.tracee)?.size() as u64;
             return Ok(FaultListMemoryTarget { model: FaultModelName::Code, address: run.tracee.registers.rip, size });
         }
-        if let Some(address) = parse_number(&entry.place) {
+        if let Ok(address) = parse_whole_number(&entry.place) {
             return Ok(FaultListMemoryTarget { model: FaultModelName::Mem, address, size: u64::MAX });
         }
         let loaded = self.context.objects.all_loaded(&linux::maps::read(run.tracee.pid())?);

@@ -106,7 +106,15 @@ impl RandomSiteFaultModel for MemoryFaultModel {
             bytes.push(stack.clone());
         }
         if self.includes_area(MemoryArea::Static) {
-            bytes.extend(intersection(&segments, &mappings_where(|map| map.writable)));
+            let loader = mappings.iter().filter(|map| spec.bits.avoids_loader && objects::is_loader_mapping(map));
+            let loader = loader.filter_map(|map| self.context.objects.loaded_at(map));
+            let left_out = union(loader.flat_map(|(elf, shift)| {
+                elf.segments.iter().map(|part| relocate(&part.range, shift)).collect::<Vec<_>>()
+            }));
+            bytes.extend(intersection(
+                &intersection(&segments, &complement(&left_out)),
+                &mappings_where(|map| map.writable),
+            ));
         }
         if self.includes_area(MemoryArea::Heap) {
             // The kernel lists shared anonymous memory as a deleted `/dev/zero`.

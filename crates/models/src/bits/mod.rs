@@ -1,4 +1,5 @@
-//! Models of hardware faults: corrupted bits in registers, memory and code, and faulty pins of the memory bus.
+//! Models of hardware faults: corrupted bits in registers, memory and code, faulty pins of the memory bus, and skipped
+//! instructions.
 
 mod bus;
 mod code;
@@ -8,6 +9,7 @@ mod list;
 mod mem;
 mod reg;
 mod sequence;
+mod skip;
 
 pub use bus::MemoryBusFaultModel;
 pub use code::CodeFaultModel;
@@ -15,3 +17,4 @@ pub use list::FaultListModel;
 pub use mem::MemoryFaultModel;
 pub use reg::RegisterFaultModel;
 pub use sequence::MultiFaultInjectionHook;
+pub use skip::InstructionSkipModel;

@@ -1,6 +1,7 @@
 //! The `call` model: a function skips its body and returns a given value or error. By default, the model faults the
 //! functions that allocate memory.
 
+use super::combinations::CallMoments;
 use super::libc_failures::{ALLOCATORS, LibcFailure, StreamParameter};
 use super::sampling::{CallSampleKey, PerSiteCallSampler};
 use crate::actions::function_fault::{FunctionReturnFault, InjectedReturnValue, StreamLocation};
@@ -235,6 +236,7 @@ impl EnumeratedFaultModel for FunctionFaultModel {
         let mut sampler = PerSiteCallSampler::new(&self.context);
         let mut stack_reader = StackReader::new(objects);
         let paths = path_globs(spec)?;
+        let mut moments = CallMoments::default();
         // A function keeps its address while its library is loaded, so what is found out about it is cached.
         let mut functions_by_address = rustc_hash::FxHashMap::default();
         let mut exec_count = run.exec_count;
@@ -242,10 +244,9 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             if let ExactRunStopReason::Ended(termination) =
                 run.advance(translator, TranslatorStopCondition::site(site))?
             {
-                return Ok((
-                    EnumeratedModelFaults { calls: site, ..sampler.list_faults(|call| self.faults(call)) },
-                    termination,
-                ));
+                let listing = sampler.list_faults(|call| self.faults(call));
+                let faults = moments.combine(&self.context, listing.faults);
+                return Ok((EnumeratedModelFaults { calls: site, faults }, termination));
             }
             if exec_count != run.exec_count {
                 exec_count = run.exec_count;
@@ -253,6 +254,7 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 stack_reader = StackReader::new(objects);
             }
             let address = run.tracee.registers.rip;
+            moments.record(&self.context, address, run.instructions());
             let frames = stack_reader.read(&run.tracee)?;
             if !functions_by_address.contains_key(&address)
                 && let Some(frame) = frames.first().and_then(StackFrame::native)

@@ -1,5 +1,6 @@
 //! Models of faults in calls: system calls that fail or get bad parameters, and functions that return an error.
 
+mod combinations;
 mod file_origins;
 mod functions;
 mod libc_failures;
@@ -7,6 +8,7 @@ mod live_failures;
 mod param;
 mod profile;
 mod sampling;
+mod sequence;
 mod syscall;
 mod unsynced_writes;
 
@@ -16,6 +18,7 @@ pub use functions::FunctionFaultModel;
 pub use live_failures::{LiveSyscallFailure, LiveSyscallFaultFilter};
 pub use param::SyscallParameterModel;
 pub use profile::{ObservedSyscall, SyscallFaultModel, SyscallRecorder, SyscallWithMatchKey};
+pub use sequence::CallSequenceHook;
 pub use syscall::SyscallFailureModel;
 
 use crate::call_options::path_globs;

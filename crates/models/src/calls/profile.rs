@@ -1,5 +1,6 @@
 //! Records the system calls of a golden run, from which the `syscall` and `param` models list their faults.
 
+use super::combinations::CallMoments;
 use super::file_origins::{OpenFileOrigins, PendingOpen, is_open_for_writing};
 use super::sampling::{CallSampleKey, PerSiteCallSampler, SampledStack};
 use super::unsynced_writes::{UnsyncedDataChange, UnsyncedWrite, UnsyncedWriteTracker};
@@ -83,6 +84,7 @@ pub struct SyscallRecorder {
     pending: FxHashMap<Pid, PendingSyscallProfileUpdate>,
     /// The number of calls so far with each match key.
     counts: FxHashMap<u64, u64>,
+    moments: CallMoments,
     sampler: PerSiteCallSampler<ObservedSyscall>,
     calls: u64,
 }
@@ -103,6 +105,7 @@ impl SyscallRecorder {
             origins: OpenFileOrigins::default(),
             pending: FxHashMap::default(),
             counts: FxHashMap::default(),
+            moments: CallMoments::default(),
             sampler: PerSiteCallSampler::new(context),
             calls: 0,
         })
@@ -195,6 +198,9 @@ impl SyscallRecorder {
         else {
             return Ok(false);
         };
+        if let Some(instructions) = instructions {
+            self.moments.record(&self.context, match_key, instructions);
+        }
         let family = request.family();
         let (mut unflushed, mut change) = (None, None);
         if self.tracks_writes() && UnsyncedWriteTracker::follows(family, number) {
@@ -280,7 +286,8 @@ impl SyscallRecorder {
                 .map(|planned| EnumeratedProgramFault { moment: observed.moment, fault: planned })
                 .collect()
         };
-        EnumeratedModelFaults { calls: self.calls, ..self.sampler.list_faults(faults_of) }
+        let listing = self.sampler.list_faults(faults_of);
+        EnumeratedModelFaults { calls: self.calls, faults: self.moments.combine(&self.context, listing.faults) }
     }
 
     /// Runs a golden run in exact mode to its end, and records its system calls.

@@ -1,5 +1,6 @@
 //! Flips bits in a thread that was stopped while it ran natively.
 
+use crate::actions::skip::skip_next_instruction;
 use crate::{
     FaultDescriptionColumns, FaultModelContext, FaultTargetThread, PlannedProgramFault, ProgramFaultAction,
     RandomSiteFaultModel, SeededRng, scope_ranges,
@@ -7,7 +8,7 @@ use crate::{
 use anyhow::Result;
 use linux::maps;
 use linux::tracee::{Tracee, TraceeStop};
-use tracer::objects::CodeLocation;
+use tracer::objects::{self, CodeLocation};
 use translator::{DecodedX86Instruction, RegisterOrMemoryWord};
 
 /// The result of one attempt to flip bits in a stopped thread.
@@ -48,12 +49,23 @@ pub fn flip_stopped_thread(
     if !context.spec.scope.is_empty() && !scope_ranges(context, code).iter().any(|range| range.contains(&address)) {
         return Ok(BitFlipAttemptOutcome::Missed);
     }
+    if context.spec.bits.avoids_loader && objects::is_loader_mapping(code) {
+        return Ok(BitFlipAttemptOutcome::Missed);
+    }
     let stack_end = || mappings.iter().find(|mapping| mapping.is_named("[stack]")).map_or(0, |stack| stack.range.end);
     let target = FaultTargetThread { tracee, mappings: &mappings, stack_base: stack_base.unwrap_or_else(stack_end) };
-    let Some(PlannedProgramFault { label, action: ProgramFaultAction::Flip(flip) }) =
-        model.choose_fault(&target, rng)?
-    else {
-        return Ok(BitFlipAttemptOutcome::Missed);
+    let applied = |label, has_effect| {
+        let location = CodeLocation::resolve(address, &mappings, &context.objects);
+        Ok(BitFlipAttemptOutcome::Applied(Box::new(AppliedFlip { label, location, has_effect })))
+    };
+    let (label, flip) = match model.choose_fault(&target, rng)? {
+        Some(PlannedProgramFault { label, action: ProgramFaultAction::Flip(flip) }) => (label, flip),
+        Some(PlannedProgramFault { label, action: ProgramFaultAction::Skip }) => {
+            skip_next_instruction(tracee)?;
+            tracee.flush_registers()?;
+            return applied(label, true);
+        }
+        _ => return Ok(BitFlipAttemptOutcome::Missed),
     };
     if flip.afterwards {
         // A system call may block, and the tracer with it.
@@ -72,6 +84,5 @@ pub fn flip_stopped_thread(
         values => values?,
     };
     tracee.flush_registers()?;
-    let location = CodeLocation::resolve(address, &mappings, &context.objects);
-    Ok(BitFlipAttemptOutcome::Applied(Box::new(AppliedFlip { label, location, has_effect: old != new })))
+    applied(label, old != new)
 }

@@ -1,5 +1,6 @@
 //! Reads the CSV file that `--faults` names.
 
+use super::whole_number::parse_whole_number;
 use crate::{CliOptionError, MemoryArea};
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
@@ -9,7 +10,10 @@ use std::sync::LazyLock;
 
 const MAX_FILE_MIB: u64 = 64;
 pub(crate) const EXAMPLES: &str =
-    "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7` or `code bit 12`";
+    "`rax bit 3`, `eax bits 1,2 after`, `counter+8 bit 0`, `0x404010 bit 7`, `code bit 12` or `skip`";
+/// The fault, and the place, of an entry that skips an instruction.
+const SKIP: &str = "skip";
+const DELIMITERS: [u8; 4] = *b",;\t|";
 
 /// The syntax of the `fault` column. It also accepts the descriptions in a campaign's rows, so that they can be fed
 /// back.
@@ -29,21 +33,13 @@ pub struct BitFaultFileEntry {
     pub(crate) count: u64,
     /// The fault as the user wrote it, with its white space normalised.
     pub(crate) text: String,
-    /// The name of a register or a variable, an address, or the word `code`.
+    /// The name of a register or a variable, an address, or the word `code` or `skip`.
     pub(crate) place: String,
     /// The offset in bytes from `place` at which the bit numbers start.
     pub(crate) offset: u64,
     pub(crate) bits: Vec<u16>,
     /// Whether the next instruction is executed before the bits are corrupted.
     pub(crate) afterwards: bool,
-}
-
-pub(crate) fn parse_number(text: &str) -> Option<u64> {
-    match text.to_lowercase().strip_prefix("0x") {
-        Some(digits) => u64::from_str_radix(digits, 16).ok(),
-        // A data frame writes the integers of a column with missing values as `7.0`.
-        None => text.strip_suffix(".0").unwrap_or(text).replace([',', '_'], "").parse().ok(),
-    }
 }
 
 /// Reads a CSV file that has the column `fault`, and either `instruction` or `function` and `hit`.
@@ -53,23 +49,41 @@ pub fn read_fault_list(path: &Path) -> Result<Vec<BitFaultFileEntry>> {
         .with_context(|| CliOptionError::sentence("--faults", path.display().to_string()))
 }
 
-fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
-    // A comment needs a space after `#`, so that a spreadsheet's error such as `#N/A` is not skipped as one.
-    let lines = text.lines();
-    let text =
-        lines.map(|line| if line == "#" || line.starts_with("# ") { " " } else { line }).collect::<Vec<_>>().join("\n");
-    let header = text.lines().find(|line| line.to_lowercase().contains("fault"));
-    let delimiter = header.unwrap_or_default().bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+fn csv_records(text: &str, delimiter: u8) -> csv::StringRecordsIntoIter<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
     builder.delimiter(delimiter).has_headers(false).flexible(true).trim(csv::Trim::All);
-    let records = builder.from_reader(text.as_bytes()).into_records().collect::<Result<Vec<_>, _>>()?;
-    let mut records = records.iter().filter(|record| record.iter().any(|cell| !cell.is_empty()));
-    let names: Vec<_> = records.next().into_iter().flatten().map(str::to_lowercase).collect();
+    builder.from_reader(text.as_bytes()).into_records()
+}
+
+fn lower_case_cells(record: &csv::StringRecord) -> Vec<String> {
+    record.iter().map(str::to_lowercase).collect()
+}
+
+/// Returns the delimiter and the names of the columns, if a line is the header of a fault list.
+fn parse_header(line: &str) -> Option<(u8, Vec<String>)> {
+    DELIMITERS.into_iter().find_map(|delimiter| {
+        let names = lower_case_cells(&csv_records(line, delimiter).next()?.ok()?);
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        (has("fault") && (has("instruction") || has("function"))).then_some((delimiter, names))
+    })
+}
+
+fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
+    // A comment needs a space after `#`, so that a spreadsheet's error such as `#N/A` is not skipped as one.
+    let is_comment = |line: &str| line == "#" || line.starts_with("# ");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut lines: Vec<_> = text.lines().map(|line| if is_comment(line) { " " } else { line }).collect();
+    let mut candidates = lines.iter().enumerate().filter(|(_, line)| line.to_lowercase().contains("fault"));
+    let (header_index, (delimiter, names)) = candidates
+        .find_map(|(index, line)| Some((index, parse_header(line)?)))
+        .context("its first line must name the columns: instruction,fault or function,hit,fault")?;
+    // What stands above the header, such as a title or Excel's `sep=;`, is left out. The lines keep their numbers.
+    lines[..=header_index].fill(" ");
+    let text = lines.join("\n");
+    let records = csv_records(&text, delimiter).collect::<Result<Vec<_>, _>>()?;
+    let records =
+        records.iter().filter(|record| record.iter().any(|cell| !cell.is_empty()) && lower_case_cells(record) != names);
     let column = |name: &str| names.iter().position(|other| other == name);
-    ensure!(
-        column("fault").is_some() && column("instruction").or(column("function")).is_some(),
-        "its first line must name the columns: instruction,fault or function,hit,fault"
-    );
     let parse_record = |record: &csv::StringRecord, line: u64| {
         ensure!(record.iter().skip(names.len()).all(str::is_empty), "too many cells; put quotes around a list of bits");
         let cell = |name| record.get(column(name)?).filter(|cell| !cell.is_empty());
@@ -89,14 +103,17 @@ fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
 }
 
 impl BitFaultFileEntry {
+    /// Whether the entry skips an instruction, and corrupts no bits.
+    pub(crate) fn is_skip(&self) -> bool {
+        self.bits.is_empty()
+    }
+
     /// The area of memory that the user wrote before the place, if any.
     pub(crate) fn area(&self) -> Option<MemoryArea> {
         MemoryArea::from_name(FAULT_PATTERN.captures(&self.text)?.name("area")?.as_str())
     }
 
     fn new(line: u64, [instruction, function, hit]: [Option<&str>; 3], text: &str) -> Result<Self> {
-        let parse_whole_number =
-            |text: &str| parse_number(text).with_context(|| format!("{text} is not a whole number"));
         let (function, count) = match (instruction, function) {
             (Some(instruction), _) => (None, parse_whole_number(instruction)?),
             (None, Some(function)) => (Some(function.into()), hit.map_or(Ok(1), parse_whole_number)?),
@@ -104,6 +121,11 @@ impl BitFaultFileEntry {
         };
         ensure!(function.is_none() || count > 0, "hits count from 1");
         let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
+        let (first_word, rest) = text.split_once(' ').unwrap_or((&text, ""));
+        if first_word.eq_ignore_ascii_case(SKIP) && (rest.is_empty() || rest.starts_with('`')) {
+            let place = SKIP.into();
+            return Ok(Self { line, function, count, place, offset: 0, bits: Vec::new(), afterwards: false, text });
+        }
         let parts =
             FAULT_PATTERN.captures(&text).with_context(|| format!("`{text}` is not a fault, such as {EXAMPLES}"))?;
         let bits = parts["bits"].split(',').map(|bit| bit.trim().parse().context("no word has so many bits"));
@@ -142,6 +164,18 @@ mod tests {
             summary("Function;Hit;Fault\r\n main ;2.0;eax bits 1, 2 After\r\n;;\r\nstep;;total + 16 bit 9"),
             clean
         );
+    }
+
+    #[test]
+    fn lines_above_the_header_and_numbers_with_an_exponent_change_nothing() {
+        let clean = summary("instruction,fault\n1000,rax bit 3\n2500,skip\n");
+        for saved in [
+            "sep=;\r\ninstruction;fault\r\n1,0E+03;rax bit 3\r\n2,5E+03;skip\r\n",
+            "Faults for run 7, by \"fault, kind\n,\ninstruction,fault\n1.0E+03,rax bit 3\n2500,skip `ret`",
+            "sep=|\nMy fault list||\n|Instruction|Fault\n|1000|rax bit 3\n|Instruction|Fault\n|2500|Skip",
+        ] {
+            assert_eq!(summary(saved), clean, "{saved}");
+        }
     }
 
     #[test]

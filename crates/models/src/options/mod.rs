@@ -2,3 +2,4 @@
 
 pub mod list_file;
 pub mod pin;
+pub mod whole_number;

@@ -11,7 +11,7 @@ use crate::redaction::{self, CampaignSecrets};
 use crate::worker::protocol::WorkerSetup;
 use anyhow::{Result, bail, ensure};
 use campaign::{BatchBackend, CampaignBackend, GoldenRunContext};
-use models::ProgramCampaignSpec;
+use models::{CliOptionError, ProgramCampaignSpec};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -122,7 +122,7 @@ impl CampaignBackend for ProgramCampaignBackend {
     }
 
     fn has_same_settings(&self, manifest: &ProgramCampaignManifest) -> bool {
-        manifest.has_spec(&self.spec)
+        manifest.has_spec(&manifest.meaning_of(&self.spec))
     }
 
     fn acquire_resources(&self) -> Result<ProgramBackendResources> {
@@ -153,6 +153,13 @@ impl CampaignBackend for ProgramCampaignBackend {
         if let Some(mismatch) = manifest.environment_mismatch(&profiled.setup) {
             return Some(format!("holds another campaign: {mismatch}"));
         }
+        let spec = manifest.meaning_of(&self.spec);
+        if spec != profiled.setup.spec {
+            match GoldenRunWithWorker::make(WorkerSetup { spec, ..profiled.setup.clone() }, resources, None) {
+                Ok(repeated) => *profiled = repeated,
+                Err(error) => return Some(format!("cannot be resumed: {error:#}")),
+            }
+        }
         let mismatch = manifest.golden_mismatch(profiled)?;
         // A manifest of format 1 lets the environment variables differ. They move the stack, which changes the
         // instruction count but not the results, so the golden run is tried again with the stored ones. If that fails,
@@ -170,6 +177,10 @@ impl CampaignBackend for ProgramCampaignBackend {
     }
 
     fn plan(&self, golden_run: &GoldenRunWithResources) -> Result<ProgramCampaignManifest> {
+        // This is checked only for a new campaign, because one of format 1 goes on as it began.
+        if let Some(reason) = &golden_run.profiled.profile.tolerance_refusal {
+            bail!(CliOptionError::sentence("--tolerance", reason));
+        }
         ProgramCampaignManifest::new(&golden_run.profiled)
     }
 
@@ -194,7 +205,7 @@ impl BatchBackend for ProgramCampaignBackend {
     }
 
     fn has_same_remote_settings(&self, manifest: &ProgramCampaignManifest) -> bool {
-        let (own, stored) = (&self.spec, &manifest.spec);
+        let (own, stored) = (&manifest.meaning_of(&self.spec), &manifest.spec);
         let has_same_stdin = match (&stored.stdin, &own.stdin) {
             (Some(resolved), Some(given)) => resolved.path().file_name() == given.path().file_name(),
             (resolved, given) => resolved == given,

@@ -177,6 +177,11 @@ impl ProgramCampaignManifest {
         redaction::reveal(self, own_variables)
     }
 
+    /// Returns what options mean for this campaign, which keeps the defaults of the version that started it.
+    pub(super) fn meaning_of(&self, spec: &ProgramCampaignSpec) -> ProgramCampaignSpec {
+        if self.circumstances.is_some() { spec.clone() } else { spec.as_in_format_1() }
+    }
+
     /// Returns whether the campaign was started with these options.
     pub(super) fn has_spec(&self, spec: &ProgramCampaignSpec) -> bool {
         // Both comparisons are needed, as a secret may have been replaced by another, or no longer count as one.

@@ -1,5 +1,9 @@
 //! The rules by which two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
+use super::numbers::{
+    NUMBER_PATTERN, NumberArrayLayout, NumericErrorSize, OutputNumberFormat, OutputNumberFormats, ToleranceGap,
+    parse_number,
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use models::{CliOptionError, OutputComparisonOptions, PathGlobs};
 use regex::bytes::{Regex, RegexBuilder};
@@ -7,12 +11,6 @@ use sandbox::content::FileContentComparison;
 use secrets::{KnownSecrets, SecretRedactor};
 use std::fs;
 use std::path::Path;
-use std::sync::LazyLock;
-
-/// Matches a decimal number. Digits inside a word, as in a hash, do not count as one.
-static NUMBER_PATTERN: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?-u)[-+]?(\b[0-9]+\.?[0-9]*|\B\.[0-9]+)([eE][-+]?[0-9]+)?").expect("the pattern is valid")
-});
 
 /// Compares a run's output files with the golden run's, allowing for the differences that the user has excused.
 pub struct OutputComparator {
@@ -24,6 +22,8 @@ pub struct OutputComparator {
     masks: Vec<Regex>,
     /// The relative error by which a number may differ from the golden one.
     tolerance: Option<f64>,
+    tolerance_covers_arrays: bool,
+    pub formats: OutputNumberFormats,
 }
 
 impl OutputComparator {
@@ -45,15 +45,55 @@ impl OutputComparator {
             ignored: PathGlobs::new("--ignore", &options.ignore, directory)?,
             masks: options.masks.iter().map(mask).collect::<Result<_>>()?,
             tolerance,
+            tolerance_covers_arrays: options.tolerance_covers_arrays,
+            formats: OutputNumberFormats::new(options, directory)?,
+        })
+    }
+
+    pub fn has_tolerance(&self) -> bool {
+        self.tolerance.is_some()
+    }
+
+    /// Says which of the golden outputs the tolerance does not apply to, if there is a tolerance and there are any.
+    pub fn tolerance_gap(&self) -> Result<Option<ToleranceGap>> {
+        if self.tolerance_covers_arrays { self.formats.tolerance_gap() } else { Ok(None) }
+    }
+
+    /// Returns the layout of a golden output and its tolerance, if it is a binary array that has one.
+    fn tolerant_array(&self, golden: &Path) -> Option<(NumberArrayLayout, f64)> {
+        match self.formats.of(golden) {
+            OutputNumberFormat::Array(layout) if self.tolerance_covers_arrays => Some((layout, self.tolerance?)),
+            _ => None,
+        }
+    }
+
+    /// Measures the errors of the numbers in an output. Returns `None` if it differs from `golden` in more than those.
+    pub fn numeric_error(&self, actual: &Path, golden: &Path) -> Result<Option<NumericErrorSize>> {
+        let comparison = FileContentComparison::compare(actual, golden)?;
+        if comparison.is_same() {
+            return Ok(Some(NumericErrorSize::default()));
+        }
+        Ok(match self.formats.of(golden) {
+            OutputNumberFormat::Unknown => None,
+            _ if is_runaway(comparison) => None,
+            OutputNumberFormat::Text => {
+                OutputNumberFormat::Text.measure(&self.masked(&fs::read(actual)?), &self.masked(&fs::read(golden)?))
+            }
+            array => array.measure(&fs::read(actual)?, &fs::read(golden)?),
         })
     }
 
     /// Returns where `actual` first differs from `golden`, or `None` if the two count as the same.
     pub fn difference(&self, actual: &Path, golden: &Path) -> Result<Option<FileContentComparison>> {
         let comparison = FileContentComparison::compare(actual, golden)?;
-        let same = comparison.is_same()
-            || (self.allows_fuzzy_match(comparison)
-                && self.fuzzy_matches(&fs::read(actual)?, &fs::read(golden)?, false));
+        let same = match self.tolerant_array(golden) {
+            _ if comparison.is_same() => true,
+            _ if !self.allows_fuzzy_match(comparison) => false,
+            Some((layout, tolerance)) => OutputNumberFormat::Array(layout)
+                .measure(&fs::read(actual)?, &fs::read(golden)?)
+                .is_some_and(|size| size.relative <= tolerance),
+            None => self.fuzzy_matches(&fs::read(actual)?, &fs::read(golden)?, false),
+        };
         Ok((!same).then_some(comparison))
     }
 
@@ -63,6 +103,10 @@ impl OutputComparator {
         if comparison.is_prefix() || !self.allows_fuzzy_match(comparison) {
             return Ok(comparison.is_prefix());
         }
+        if let Some((layout, tolerance)) = self.tolerant_array(golden) {
+            let size = layout.measure_start(&fs::read(actual)?, &fs::read(golden)?);
+            return Ok(size.is_some_and(|size| size.relative <= tolerance));
+        }
         // A line that was cut short may hold half a number, or half of what a mask would match.
         let actual = fs::read(actual)?;
         let golden = fs::read(golden)?;
@@ -70,20 +114,18 @@ impl OutputComparator {
         Ok(self.fuzzy_matches(&actual[..whole_lines], &golden, true))
     }
 
-    /// Whether masks or a tolerance could excuse a difference. A runaway output differs by its size alone, and is not
-    /// read into memory.
-    fn allows_fuzzy_match(
-        &self,
-        FileContentComparison { lengths: [actual, golden], .. }: FileContentComparison,
-    ) -> bool {
-        (!self.masks.is_empty() || self.tolerance.is_some()) && actual <= 4 * golden + (16 << 20)
+    /// Whether masks or a tolerance could excuse a difference.
+    fn allows_fuzzy_match(&self, comparison: FileContentComparison) -> bool {
+        (!self.masks.is_empty() || self.tolerance.is_some()) && !is_runaway(comparison)
+    }
+
+    fn masked(&self, text: &[u8]) -> Vec<u8> {
+        self.masks.iter().fold(text.to_vec(), |text, mask| mask.replace_all(&text, b"").into_owned())
     }
 
     /// Compares two texts under the masks and the tolerance. With `as_prefix`, `actual` may stop early.
     pub fn fuzzy_matches(&self, actual: &[u8], golden: &[u8], as_prefix: bool) -> bool {
-        let masked =
-            |text: &[u8]| self.masks.iter().fold(text.to_vec(), |text, mask| mask.replace_all(&text, b"").into_owned());
-        let (actual, golden) = (masked(actual), masked(golden));
+        let (actual, golden) = (self.masked(actual), self.masked(golden));
         let (mut actual_from, mut golden_from) = (0, 0);
         if let Some(tolerance) = self.tolerance {
             for (one, other) in NUMBER_PATTERN.find_iter(&actual).zip(NUMBER_PATTERN.find_iter(&golden)) {
@@ -100,8 +142,14 @@ impl OutputComparator {
     }
 }
 
+/// Whether an output is so much larger than the golden one that it differs by its size alone. It is then not read into
+/// memory.
+fn is_runaway(FileContentComparison { lengths: [actual, golden], .. }: FileContentComparison) -> bool {
+    actual > 4 * golden + (16 << 20)
+}
+
 fn within_tolerance(actual: &[u8], golden: &[u8], tolerance: f64) -> bool {
-    let value = |digits| str::from_utf8(digits).ok()?.parse::<f64>().ok().filter(|value| value.is_finite());
+    let value = |digits| parse_number(digits).filter(|value| value.is_finite());
     actual == golden
         || value(actual)
             .zip(value(golden))

@@ -5,6 +5,7 @@ use super::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssess
 use super::file_roles::{self, ProgramFileRoles};
 use super::harmless::{self, FailedCallTraits, HarmlessDifferenceRules};
 use super::memory_errors::MemoryErrorReport;
+use super::numbers::NumericErrorSize;
 use super::outputs::{self, ProgramOutputPaths};
 use super::stores::{ContentJudgedStores, DataStateCommand, DataStoreCondition};
 use super::{OutputCheckCommand, OutputComparator, RunStdoutAndFileChanges, guard_reports, messages};
@@ -74,6 +75,8 @@ pub struct JudgedOutcome {
     pub mechanism: Option<String>,
     /// The memory error that the run had, unless that simply killed it with a signal.
     pub memory_error: Option<MemoryErrorReport>,
+    /// The size of the errors in the outputs of a run that ended as if all were well, if only their numbers differ.
+    pub numeric_error: Option<NumericErrorSize>,
 }
 
 /// The ways in which a run's results differ from the golden ones, each as a line.
@@ -102,8 +105,9 @@ impl OutcomeJudge {
         timeout: Duration,
     ) -> Result<Self> {
         // With a check command, the comparator only spares that command the runs whose results are the golden ones.
-        let comparator = OutputComparator::new(options, &launcher.directory)?;
+        let mut comparator = OutputComparator::new(options, &launcher.directory)?;
         let outputs = RunStdoutAndFileChanges::collect(golden, &comparator);
+        comparator.formats.identify(outputs.state.contents())?;
         let uses_name_service = journal.opened.contains(Path::new("/etc/nsswitch.conf"));
         let roles = ProgramFileRoles::new(
             &launcher.directory,
@@ -225,7 +229,11 @@ impl OutcomeJudge {
             ..InjectionOutcomeEvidence::new(termination, self.golden_termination)
         };
         let mut differences = self.compare(launcher, &actual, failed_call)?;
+        let mut numeric_error = None;
         if evidence.claims_success() {
+            if !differences.wrong_data.is_empty() || self.comparator.has_tolerance() {
+                numeric_error = actual.state.numeric_error(&self.golden_plain_files, &self.comparator)?;
+            }
             differences = self.apply_check(launcher, &actual, differences)?;
             if termination != self.golden_termination {
                 differences
@@ -259,6 +267,7 @@ impl OutcomeJudge {
             differences: [differences.wrong_data, differences.harmless].concat(),
             mechanism,
             memory_error,
+            numeric_error,
         })
     }
 

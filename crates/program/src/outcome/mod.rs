@@ -18,6 +18,7 @@ mod harmless;
 mod judge;
 mod memory_errors;
 mod messages;
+mod numbers;
 mod outputs;
 mod shell;
 mod stores;

@@ -1,6 +1,7 @@
 //! A run's results, and how they differ from the golden run's.
 
 use super::OutputComparator;
+use super::numbers::NumericErrorSize;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use sandbox::content::FileContentComparison;
@@ -70,6 +71,28 @@ impl ProgramOutputPaths {
     /// Lists each path that this run or the other has changed, with what was there before the runs.
     pub fn paths_changed_by_either<'a>(&'a self, other: &'a Self) -> BTreeMap<&'a Path, &'a ComparableFileState> {
         self.changes.iter().chain(&other.changes).map(|(path, change)| (path.as_path(), &change.before)).collect()
+    }
+
+    /// Lists stdout and each regular file that the run left, as its path in the sandbox and that of its content.
+    pub fn contents(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        let files = self.changes.iter().filter_map(|(path, change)| Some((path.as_path(), change.after.content()?)));
+        [(Path::new("/dev/stdout"), self.stdout.as_path())].into_iter().chain(files)
+    }
+
+    /// Measures the errors of the numbers in the golden run's outputs. Returns `None` unless some numbers differ, and
+    /// nothing else in those outputs does.
+    pub fn numeric_error(&self, golden: &Self, comparator: &OutputComparator) -> Result<Option<NumericErrorSize>> {
+        let files = golden.changes.iter().filter_map(|(path, change)| {
+            Some((self.final_entry(path, &change.before).content(), change.after.content()?))
+        });
+        let mut total = NumericErrorSize::default();
+        for (actual, golden) in [(Some(self.stdout.as_path()), golden.stdout.as_path())].into_iter().chain(files) {
+            match actual.map(|actual| comparator.numeric_error(actual, golden)).transpose()?.flatten() {
+                Some(size) => total.merge(size),
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(total).filter(|total| total.count > 0))
     }
 
     /// Returns these results without the files for which `is_left_out` is true.

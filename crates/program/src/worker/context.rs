@@ -91,10 +91,15 @@ impl ProgramWorkerContext {
             bail!("--check must pass on the golden run, but exits 1{message}");
         }
         let inputs = journal.objects.iter().chain(&journal.opened).chain(&self.launcher.stdin);
+        let tolerance_gap = self.judge.comparator.tolerance_gap()?;
+        let mut notes = self.golden_notes(journal)?;
+        notes.extend(tolerance_gap.iter().map(|gap| format!("--tolerance {}.", gap.reason)));
         Ok(GoldenProfile {
             conditions: self.conditions.clone(),
             instructions: None,
             calls: 0,
+            cpu_queries: 0,
+            tolerance_refusal: tolerance_gap.as_ref().filter(|gap| gap.is_refused).map(|gap| gap.reason.clone()),
             digest: Some(self.digest(&self.judge.golden)?),
             is_deterministic: true,
             inputs: inputs
@@ -114,7 +119,7 @@ impl ProgramWorkerContext {
             },
             time_samples: Vec::new(),
             cost: Default::default(),
-            notes: self.golden_notes(journal)?,
+            notes,
         })
     }
 
@@ -194,7 +199,7 @@ impl ProgramWorkerContext {
     ) -> Result<()> {
         let failed_call = FailedCallTraits::of(&report.row);
         let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
-        let JudgedOutcome { outcome, severity, leaked, damaged, differences, mechanism, memory_error } =
+        let JudgedOutcome { outcome, severity, leaked, damaged, differences, mechanism, memory_error, numeric_error } =
             self.judge.judge(&self.launcher, run)?;
         let row = &mut report.row;
         row::set_outcome(row, outcome, termination);
@@ -202,6 +207,9 @@ impl ProgramWorkerContext {
         row.damaged = damaged;
         row.mechanism = mechanism;
         row.severity = severity;
+        row.absolute_error = numeric_error.map(|size| size.absolute);
+        row.relative_error = numeric_error.map(|size| size.relative);
+        row.wrong_numbers = numeric_error.map(|size| size.count);
         row.stderr =
             if outcome == InjectionOutcome::Correct && severity.is_none() { None } else { files.stderr_tail()? };
         // How far a run that hangs has come depends on when it is stopped.

@@ -63,6 +63,12 @@ pub struct GoldenProfile {
     pub instructions: Option<u64>,
     /// The number of calls at which a permanent fault may have to stop the program.
     pub calls: u64,
+    /// The number of `cpuid` and `xgetbv` instructions that the golden run executes in exact mode.
+    #[serde(default)]
+    pub cpu_queries: u64,
+    /// The reason why `--tolerance` would have no effect at all, if the type of an output is missing for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tolerance_refusal: Option<String>,
     /// A digest of the exit status and the outputs, or `None` if they are not byte for byte the same in every run.
     pub digest: Option<String>,
     /// Whether every run without a fault executes the same number of instructions.

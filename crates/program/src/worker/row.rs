@@ -52,6 +52,7 @@ fn stored_model(model: FaultModelName) -> RecordedFaultModelKind {
         FaultModelName::Mem => RecordedFaultModelKind::Mem,
         FaultModelName::Code => RecordedFaultModelKind::Code,
         FaultModelName::Bus => RecordedFaultModelKind::Bus,
+        FaultModelName::Skip => RecordedFaultModelKind::Skip,
         FaultModelName::Syscall => RecordedFaultModelKind::Syscall,
         FaultModelName::Param => RecordedFaultModelKind::Param,
         FaultModelName::Call => RecordedFaultModelKind::Call,

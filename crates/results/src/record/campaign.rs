@@ -72,6 +72,8 @@ pub enum RecordedFaultModelKind {
     Code,
     /// A fault on a pin of the memory bus.
     Bus,
+    /// An instruction that is not executed.
+    Skip,
     /// A system call that fails, is cut short or is delayed.
     Syscall,
     /// A corrupted parameter of a system call.
@@ -264,6 +266,12 @@ pub struct InjectionRecord {
     pub severity: Option<FindingSeverity>,
     /// Whether the fault also failed later calls from other sites, so that the harm may have been done at one of those.
     pub spreads: bool,
+    /// The largest difference between a number in the outputs and the golden one, if nothing but numbers differs.
+    pub absolute_error: Option<f64>,
+    /// The largest such difference as a share of the golden number.
+    pub relative_error: Option<f64>,
+    /// How many numbers in the outputs differ from the golden ones, if nothing but numbers does.
+    pub wrong_numbers: Option<u64>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -27,14 +27,14 @@ CREATE TABLE injection (
     register TEXT, bit INTEGER, memory_address TEXT, variable TEXT, opcode TEXT, thread INTEGER,
     signal TEXT, exit_status INTEGER, region TEXT, variable_offset INTEGER, time_s REAL, cause TEXT, denied TEXT,
     level_text TEXT,
-    site TEXT, severity TEXT, spreads INTEGER
+    site TEXT, severity TEXT, spreads INTEGER, absolute_error REAL, relative_error REAL, wrong_numbers INTEGER
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
     kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
     register, bit, memory_address, variable, opcode, thread, signal, exit_status,
     region, variable_offset, time_s, cause, denied, level_text,
-    site, severity
+    site, severity, absolute_error, relative_error, wrong_numbers
 FROM injection;
 CREATE VIEW borderlines AS
 SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')

@@ -59,6 +59,12 @@ impl VirtualKernel {
         }
     }
 
+    /// The most bytes of private and shared memory that a run may hold. Memory files count towards it, so it is never
+    /// below the size that one file may have.
+    pub fn memory_cap(&self) -> u64 {
+        self.limits.caps.memory.max(self.limits.caps.file_size)
+    }
+
     /// The level of the virtual processor, or `None` if the program is shown the real one.
     pub fn cpu_level(&self) -> Option<CpuLevel> {
         self.cpuid.level

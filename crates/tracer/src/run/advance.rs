@@ -43,7 +43,9 @@ impl ExactModeRun {
                     .min(trigger.instructions)
                     .min(self.instructions() + SLICE_INSTRUCTIONS),
                 site: until.site.min(trigger.site),
-                before_syscall: until.before_syscall || self.sharing == StateSharedWithParent::Everything,
+                before_syscall: until.before_syscall
+                    || trigger.before_syscall
+                    || self.sharing == StateSharedWithParent::Everything,
                 before_sync_point: until.before_sync_point,
                 single_step: trigger.single_step,
             };
@@ -58,12 +60,14 @@ impl ExactModeRun {
                         None
                     }
                 }
+                TranslatorStopReason::BeforeSyscall if trigger.before_syscall => self.trigger_fault(translator)?,
                 TranslatorStopReason::BeforeSyscall if until.before_syscall => {
                     return Ok(ExactRunStopReason::BeforeSyscall);
                 }
                 TranslatorStopReason::BeforeSyscall => self.unshare_descriptors().map(|()| None)?,
                 TranslatorStopReason::Emulate(emulated) => self.emulate_instruction(emulated).map(|()| None)?,
                 TranslatorStopReason::Xgetbv => {
+                    self.cpu_queries += 1;
                     x86_64::mask_xgetbv(&mut self.tracee.registers, self.kernel.cpu_level());
                     None
                 }

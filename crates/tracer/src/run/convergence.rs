@@ -65,6 +65,7 @@ impl ExactModeRun {
         let (one, other) = (&self.tracee, &golden.tracee);
         Ok(one.registers.normalized() == other.registers.normalized()
             && (self.stops, self.signals_handled) == (golden.stops, golden.signals_handled)
+            && self.cpu_queries == golden.cpu_queries
             && self.kernel.has_same_time_as(&golden.kernel)
             && one.signal_mask()? == other.signal_mask()?
             && one.vector_state()? == other.vector_state()?)

@@ -34,6 +34,7 @@ impl ExactModeRun {
     /// Borrows the parts of the run that a fault, or a debugger, may change.
     pub fn fault_target<'a>(&'a mut self, translator: &'a mut Translator) -> ExactRunInjectionContext<'a> {
         ExactRunInjectionContext {
+            caller: self.calling_thread(),
             tracee: &mut self.tracee,
             translator,
             translator_state: &mut self.translator_state,

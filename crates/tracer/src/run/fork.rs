@@ -162,6 +162,8 @@ impl ExactModeRun {
         }
         fork.translator_state.count.instructions = golden.instructions().saturating_add_signed(lag);
         fork.max_stops = self.max_stops;
+        fork.max_cpu_queries = self.max_cpu_queries;
+        fork.tracee.watchdog.resident_limit = self.tracee.watchdog.resident_limit;
         fork.effects = std::mem::take(&mut self.effects);
         fork.tracee.watchdog.deadline = self.tracee.watchdog.deadline;
         fork.tracee.watchdog.cpu_limit = self.tracee.watchdog.cpu_limit;

@@ -81,6 +81,8 @@ impl ProgramLauncher {
             access_log,
             stops: 0,
             max_stops: u64::MAX,
+            cpu_queries: 0,
+            max_cpu_queries: u64::MAX,
             signals_handled: 0,
             memory_faults: Default::default(),
             fast_forwarded: false,

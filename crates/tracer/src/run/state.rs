@@ -21,6 +21,11 @@ pub struct ExactModeRun {
     pub stops: u64,
     /// The number of stops beyond which the run counts as a hang.
     pub max_stops: u64,
+    /// The number of `cpuid` and `xgetbv` instructions that have stopped for the tracer. They are counted apart from the
+    /// other stops, because a native run need not stop for them.
+    pub cpu_queries: u64,
+    /// The number of those instructions beyond which the run counts as a hang.
+    pub max_cpu_queries: u64,
     /// The number of signal handlers that the run has entered.
     pub signals_handled: u64,
     pub memory_faults: MemoryFaultSignals,

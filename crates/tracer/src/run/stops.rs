@@ -9,20 +9,26 @@ use linux::tracee::{SyscallWouldBlockError, TraceeStop};
 use translator::{EmulatedInstruction, Translator};
 
 impl ExactModeRun {
-    /// Returns `termination` or, if there is none, a hang if the run has passed its budget of stops or of time.
-    pub(super) fn check_limits(&self, termination: Option<ProgramTermination>) -> Result<Option<ProgramTermination>> {
+    /// Returns `termination` or, if there is none, a hang if the run has passed its budget of stops, time or memory.
+    pub(super) fn check_limits(
+        &mut self,
+        termination: Option<ProgramTermination>,
+    ) -> Result<Option<ProgramTermination>> {
+        let pid = self.tracee.pid();
         Ok(match termination {
             None if self.stops > self.max_stops => Some(ProgramTermination::Hang(HangReason::Syscalls)),
-            None if self.tracee.watchdog.is_overdue(self.tracee.pid())? => {
-                Some(ProgramTermination::Hang(HangReason::Time))
-            }
+            None if self.cpu_queries > self.max_cpu_queries => Some(ProgramTermination::Hang(HangReason::CpuQueries)),
+            None if self.tracee.watchdog.has_too_much_memory(pid) => Some(ProgramTermination::Hang(HangReason::Memory)),
+            None if self.tracee.watchdog.is_overdue(pid)? => Some(ProgramTermination::Hang(HangReason::Time)),
             termination => termination,
         })
     }
 
     pub(super) fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {
-        // `cpuid` does not count as a stop, because on some processors only the translator can intercept it.
-        self.stops += u64::from(emulated != EmulatedInstruction::Cpuid);
+        match emulated {
+            EmulatedInstruction::Cpuid => self.cpu_queries += 1,
+            EmulatedInstruction::Rdtsc | EmulatedInstruction::Rdtscp => self.stops += 1,
+        }
         x86_64::skip_instruction(&mut self.tracee)?;
         self.kernel.emulate_instruction(emulated, &mut self.tracee);
         Ok(())
@@ -55,6 +61,9 @@ impl ExactModeRun {
             TraceeStop::Signal(signal) => self.handle_signal(signal, translator),
             TraceeStop::Killed(number) => Ok(Some(ProgramTermination::Signal { number, code: libc::SI_KERNEL })),
             TraceeStop::Blocked => Ok(Some(ProgramTermination::Hang(HangReason::Blocked))),
+            TraceeStop::LimitExceeded if self.tracee.watchdog.is_out_of_memory => {
+                Ok(Some(ProgramTermination::Hang(HangReason::Memory)))
+            }
             TraceeStop::LimitExceeded => Ok(Some(ProgramTermination::Hang(HangReason::Time))),
         }
     }

@@ -10,6 +10,7 @@ use crate::kernel::{
 use crate::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 use crate::{SerializableOsString, ServerStateOutput};
 use anyhow::{Context, Result, ensure};
+use linux::memory_usage::MemoryFileMeter;
 use linux::process::{Pid, signal_name};
 use linux::tracee::{TracedProcessTree, Tracee, TraceeSet};
 use rustc_hash::FxHashMap;
@@ -113,6 +114,7 @@ pub struct TimedModeRun {
     pub first_killed_child: Option<String>,
     pub memory_faults: MemoryFaultSignals,
     pub(super) kernel: VirtualKernel,
+    pub(super) memory_files: MemoryFileMeter,
     pub(super) processes: FxHashMap<Pid, TimedRunProcessState>,
     pub(super) threads: FxHashMap<Pid, TracedThread>,
     main_pid: Option<Pid>,
@@ -201,6 +203,7 @@ impl TimedModeRun {
             first_killed_child: None,
             memory_faults: MemoryFaultSignals::default(),
             kernel,
+            memory_files: MemoryFileMeter::default(),
             processes: FxHashMap::default(),
             threads: FxHashMap::default(),
             main_pid: None,

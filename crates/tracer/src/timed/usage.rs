@@ -3,6 +3,7 @@
 use super::TimedModeHangLimits;
 use super::state::{TimedModeRun, TracedThread};
 use crate::run::HangReason;
+use linux::memory_usage::resident_bytes;
 use linux::process;
 use linux::status::ProcStatus;
 use std::time::Duration;
@@ -32,9 +33,9 @@ impl TimedModeRun {
 
     /// Updates the peaks of memory and file space. A process that has just exited counts as empty.
     pub(super) fn measure_memory(&mut self) {
-        let mut resident = 0;
+        let mut resident = self.memory_files.bytes(self.processes.keys().copied());
         for status in self.processes.keys().flat_map(ProcStatus::for_pid) {
-            resident += status.size_in_bytes("RssAnon").unwrap_or(0) + status.size_in_bytes("RssShmem").unwrap_or(0);
+            resident += resident_bytes(&status);
             self.usage.peak_address_space =
                 self.usage.peak_address_space.max(status.size_in_bytes("VmPeak").unwrap_or(0));
         }

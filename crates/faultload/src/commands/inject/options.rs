@@ -26,7 +26,7 @@ const JUDGING_HEADING: &str = "Judging";
 #[derive(Args, Deserialize)]
 #[command(about = None, long_about = None)]
 pub struct ProgramCampaignArgs {
-    /// The fault models: reg, mem, code, bus, syscall, param, call, mutate or resource; several can have weights, as in
+    /// The fault models: reg, mem, code, bus, skip, syscall, param, call, mutate or resource; several can have weights, as in
     /// reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',')]
     model: Vec<WeightedModel>,
@@ -42,6 +42,12 @@ pub struct ProgramCampaignArgs {
     /// Inject only in this function (even if inlined), namespace (as NAME::*), program or library; repeatable
     #[arg(long = "in", value_name = "FUNCTION|OBJECT")]
     scope: Vec<String>,
+    /// Inject into the dynamic loader too: its instructions, its data and its calls
+    #[arg(long)]
+    loader: bool,
+    /// The number of faults that each run gets
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    per_run: u32,
     /// How long a fault lasts [default: transient for bits; both transient and permanent for calls]
     #[arg(long)]
     persistence: Option<CliEnumValue<FaultPersistence>>,
@@ -80,9 +86,6 @@ pub struct ProgramCampaignArgs {
     /// Force the bits to this value instead of flipping them
     #[arg(long, value_name = "VALUE", help_heading = BIT_FAULTS_HEADING)]
     stuck_at: Option<CliEnumValue<bool>>,
-    /// The number of faults that each run gets
-    #[arg(long, value_name = "N", default_value_t = 1, help_heading = BIT_FAULTS_HEADING)]
-    per_run: u32,
     /// The number of instructions between two occurrences of an intermittent fault [default: a hundredth of the run]
     #[arg(long, value_name = "N", help_heading = BIT_FAULTS_HEADING)]
     every: Option<WholeNumber>,
@@ -106,9 +109,6 @@ pub struct ProgramCampaignArgs {
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
     #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
     delay: Option<DurationArg>,
-    /// Fail the dynamic loader's own calls too
-    #[arg(long, help_heading = CALL_FAULTS_HEADING)]
-    loader: bool,
 
     /// Leave these files out when results are compared with the golden (fault-free) run's; repeatable
     #[arg(long, value_name = "GLOB", help_heading = JUDGING_HEADING)]
@@ -116,9 +116,12 @@ pub struct ProgramCampaignArgs {
     /// Leave this text out when results are compared with the golden run's; repeatable
     #[arg(long, value_name = "REGEX", help_heading = JUDGING_HEADING, allow_hyphen_values = true)]
     mask: Vec<String>,
-    /// The relative error allowed in printed numbers, such as 1e-9
+    /// The relative error allowed in printed numbers, .npy files and outputs that have an --output-type, such as 1e-9
     #[arg(long, value_name = "ERROR", help_heading = JUDGING_HEADING)]
     tolerance: Option<FractionOptionValue>,
+    /// The type of the numbers in a binary output, for --tolerance and the size of errors, as in x.bin=f64; repeatable
+    #[arg(long, value_name = "[GLOB=]TYPE", help_heading = JUDGING_HEADING)]
+    output_type: Vec<String>,
     /// A shell command that judges results instead of the comparison; it exits 0 for right and 1 for wrong
     #[arg(long, value_name = "COMMAND", help_heading = JUDGING_HEADING, conflicts_with_all = ["ignore", "mask", "tolerance"])]
     check: Option<String>,
@@ -209,6 +212,11 @@ impl ProgramCampaignArgs {
     /// Builds the settings for a program that runs in the working directory.
     pub fn into_backend(self) -> Result<ProgramCampaignBackend> {
         let models = self.weighted_models()?;
+        let draws_instructions = models.iter().any(|(model, _)| model.draws_instructions());
+        // If `--loader` bears only on instructions, the spec is that of a campaign of format 1 without the option.
+        let faults_loader_calls =
+            self.loader && (!draws_instructions || models.iter().any(|(model, _)| model.faults_calls()));
+        let asks_for_loader = self.loader || self.scope.iter().any(|name| tracer::objects::is_loader(Path::new(name)));
         let spec = ProgramCampaignSpec {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
@@ -230,6 +238,7 @@ impl ProgramCampaignArgs {
                 count: self.bits,
                 stuck_at: self.stuck_at.map(|value| value.0),
                 per_run: self.per_run,
+                avoids_loader: draws_instructions && !asks_for_loader,
                 every: self.every.map(|instructions| instructions.0),
                 list: match &self.faults {
                     Some(path) => models::read_fault_list(path)?,
@@ -241,13 +250,15 @@ impl ProgramCampaignArgs {
                 paths: self.path,
                 errors: into_strings(self.errors),
                 returns: into_strings(self.returns),
-                loader: self.loader,
+                loader: faults_loader_calls,
                 delay: self.delay.map(|time| time.0),
             },
             comparison: OutputComparisonOptions {
                 ignore: self.ignore,
                 masks: self.mask,
+                tolerance_covers_arrays: self.tolerance.is_some(),
                 tolerance: self.tolerance.map(|share| share.0),
+                output_types: self.output_type,
                 check: self.check,
                 state: self.state,
             },

@@ -19,6 +19,7 @@ const MAX_INSTRUCTIONS_PER_NANOSECOND: u64 = 32;
 const GOLDEN_RUN_MULTIPLE: u64 = 4;
 const EXTRA_INSTRUCTIONS: u64 = 100_000_000;
 const EXTRA_STOPS: u64 = 10_000;
+const EXTRA_CPU_QUERIES: u64 = 2_000;
 /// A faulted run may take this multiple of the translated golden run's CPU time, plus a fixed extra.
 const CPU_TIME_MULTIPLE: u32 = 100;
 const EXTRA_CPU_TIME: Duration = Duration::from_secs(20);
@@ -34,6 +35,7 @@ pub struct HangBudget {
     /// The limit on a run's instructions, counted from the program's start.
     pub instructions: u64,
     stops: u64,
+    cpu_queries: u64,
     /// The limit on CPU time. A few instructions can take any time at all, if each copies or reads a great deal.
     cpu_time: Duration,
     timeout: Option<Duration>,
@@ -64,6 +66,7 @@ impl HangBudget {
         Self {
             instructions: unless_timeout(GOLDEN_RUN_MULTIPLE * golden_instructions + EXTRA_INSTRUCTIONS),
             stops: unless_timeout(GOLDEN_RUN_MULTIPLE * (native.stops + golden.calls) + EXTRA_STOPS),
+            cpu_queries: unless_timeout(GOLDEN_RUN_MULTIPLE * golden.cpu_queries + EXTRA_CPU_QUERIES),
             cpu_time: if timeout.is_some() {
                 Duration::MAX
             } else {
@@ -76,9 +79,11 @@ impl HangBudget {
         }
     }
 
-    /// Sets the limits on stops and time in a run whose fault is about to be injected.
+    /// Sets the limits on stops, time and memory in a run whose fault is about to be injected.
     pub fn apply_to(&self, run: &mut ExactModeRun) {
         run.max_stops = self.stops;
+        run.max_cpu_queries = self.cpu_queries;
+        run.tracee.watchdog.resident_limit = Some(run.kernel.memory_cap());
         run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
     }

@@ -27,8 +27,8 @@ use anyhow::Result;
 use linux::maps::MemoryMapping;
 use linux::{maps, process};
 use models::{
-    FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault, ProgramFaultAction,
-    ProgramFaultModel, SeededRng,
+    CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
+    ProgramFaultAction, ProgramFaultModel, SeededRng,
 };
 use results::{FaultedRunStrategy, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
@@ -290,6 +290,10 @@ impl ExactModeInjector {
         ReadyToInjectFault { request, action, rng, .. }: &ReadyToInjectFault,
     ) -> Result<()> {
         let spec = self.context.model_context.spec.clone();
+        if let ProgramFaultAction::Sequence(sequence) = action {
+            run.arm(Box::new(CallSequenceHook::new(&self.context.model_context, sequence)?));
+            return Ok(());
+        }
         let first = action.instantiate(&spec, self.budget.golden_instructions)?;
         run.arm(match self.context.models[request.model].clone() {
             ProgramFaultModel::Random(model) if !request.later_moments.is_empty() => {

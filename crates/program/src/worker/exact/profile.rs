@@ -16,6 +16,7 @@ use models::{FaultModelContext, ProgramFaultModel, SyscallRecorder};
 use sandbox::SandboxFileViewFactory;
 use std::time::{Duration, Instant};
 use tracer::kernel::GoldenSandboxAccessLog;
+use tracer::objects::is_loader;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, ProgramTermination};
 use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
 
@@ -132,6 +133,7 @@ fn profile_golden_run(
     let confirm = |golden: &mut GoldenProfile, run: &ExactModeRun, termination| {
         golden.is_deterministic &=
             golden.instructions.replace(run.instructions()).is_none_or(|other| other == run.instructions());
+        golden.cpu_queries = run.cpu_queries;
         context.confirm_repeatable(golden, termination, &run.files)
     };
     for (model, translator) in context.models.iter().zip(&mut *translators) {
@@ -139,7 +141,9 @@ fn profile_golden_run(
         let (population, termination) = match model {
             ProgramFaultModel::Random(_) => {
                 let termination = run.finish_translated(translator, u64::MAX)?;
-                if !context.model_context.spec.scope.is_empty() {
+                let spec = &context.model_context.spec;
+                let spares_loader = spec.bits.avoids_loader && journal.objects.iter().any(|path| is_loader(path));
+                if !spec.scope.is_empty() || spares_loader {
                     golden.cost.run_length = golden.cost.run_length.max(Some(run.translator_state.count.sites));
                 }
                 (FaultPopulation::Sites(run.translator_state.count.sites), termination)

@@ -169,13 +169,32 @@ impl DivergenceSearch<'_> {
         Ok(())
     }
 
+    /// If the fault has skipped an instruction, lets the fault-free run execute it, and returns it. A store that the
+    /// instruction makes there is missing from the faulted run.
+    fn follow_skipped_instruction(&mut self) -> Result<Option<SteppedInstruction>> {
+        if self.runs[FAULTED].has_ended || self.runs[FAULTED].run.instructions() <= self.runs[GOLDEN].run.instructions()
+        {
+            return Ok(None);
+        }
+        let skipped = self.runs[GOLDEN].step(&mut self.injector.translators[self.request.model])?;
+        if let Some(SteppedInstruction { number, address, instruction, store: Some((target, bytes)) }) = &skipped {
+            let mut kept = vec![0; bytes.len()];
+            if self.store.is_none() && self.runs[FAULTED].run.tracee.read(*target, &mut kept).is_ok() && kept != *bytes
+            {
+                let description = format!("`{instruction}` does not write {} to {target:#x}", format_value(bytes, 0));
+                self.store = Some(self.divergence("store", *number, *address, description)?);
+            }
+        }
+        Ok(skipped)
+    }
+
     /// Steps both runs and compares each instruction, up to the instruction count `until` or the first divergent
     /// branch.
     fn step_in_lockstep(&mut self, until: u64) -> Result<()> {
         let model = self.request.model;
         let now = self.runs[FAULTED].run.instructions();
         self.runs[FAULTED].advance(&mut self.injector.translators[model], now)?;
-        let mut last: Option<SteppedInstruction> = None;
+        let mut last = self.follow_skipped_instruction()?;
         while self.runs[FAULTED].run.instructions() <= until && !self.runs.iter().any(|lockstep| lockstep.has_ended) {
             let [actual, expected] = [FAULTED, GOLDEN].map(|index| self.runs[index].run.tracee.registers.rip);
             if actual != expected {

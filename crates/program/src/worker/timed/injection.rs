@@ -1,4 +1,4 @@
-//! The hook that injects one fault into a run in timed mode.
+//! The hook that injects the faults of one request into a run in timed mode.
 
 use super::schedule::TimedInjectionDueTime;
 use crate::plan::InjectionRequest;
@@ -36,16 +36,55 @@ enum TimedModeInjectionTrigger<'a> {
     AtSyscall(Box<SyscallInjectionState<'a>>),
 }
 
-/// A system call fault in timed mode, with the state that is needed to recognise its call.
+/// The system call faults of a run in timed mode, with the state that is needed to recognise their calls.
 struct SyscallInjectionState<'a> {
-    fault: &'a ProgramSyscallFault,
-    /// The numbers of the system calls that can be the faulted one.
+    /// The faults whose calls have not come yet.
+    waiting: Vec<AwaitedSyscallFault<'a>>,
+    /// The numbers of the system calls that can be faulted ones.
     numbers: Vec<i64>,
-    label: FaultDescriptionColumns,
     profile: SyscallRecorder,
     persistent: Option<PersistentSyscallFault>,
-    /// The thread that makes the faulted call, until that call returns.
-    faulted_thread: Option<Pid>,
+    /// The faults whose calls are in progress, each with the thread that makes the call.
+    in_flight: Vec<(Pid, &'a ProgramSyscallFault)>,
+    /// The time by which all the faults together hold up the run.
+    delay: Duration,
+    has_any_effect: bool,
+}
+
+/// A system call fault that waits for its call in timed mode.
+struct AwaitedSyscallFault<'a> {
+    fault: &'a ProgramSyscallFault,
+    label: FaultDescriptionColumns,
+    /// The number of calls with the fault's match key that come before its own.
+    earlier_matches: u64,
+}
+
+impl<'a> SyscallInjectionState<'a> {
+    /// Prepares the faults of a request, or returns `None` if they are not faults of system calls.
+    fn new(context: &ProgramWorkerContext, request: &'a InjectionRequest) -> Result<Option<Self>> {
+        let later = request.fault.iter().flat_map(|planned| planned.action.later_faults());
+        let first = request.fault.iter().map(|planned| (planned, request.moment));
+        let mut waiting = Vec::new();
+        let mut numbers = Vec::new();
+        for (planned, earlier_matches) in first.chain(later.map(|later| (&later.fault, later.earlier_matches))) {
+            if let ProgramFaultAction::SystemCall(fault) = planned.action.first() {
+                numbers.extend(fault.call_numbers()?);
+                waiting.push(AwaitedSyscallFault { fault, label: planned.row_label(), earlier_matches });
+            }
+        }
+        numbers.sort();
+        numbers.dedup();
+        let Some(first) = waiting.first() else { return Ok(None) };
+        Ok(Some(Self {
+            profile: SyscallRecorder::new(&context.model_context)?,
+            persistent: first.fault.persistent_fault(&context.model_context.spec)?,
+            delay: waiting.iter().map(|awaited| awaited.fault.delay()).sum(),
+            waiting,
+            numbers,
+            in_flight: Vec::new(),
+            has_any_effect: false,
+        }))
+    }
 }
 
 impl<'a> TimedModeInjectionHook<'a> {
@@ -54,22 +93,16 @@ impl<'a> TimedModeInjectionHook<'a> {
         request: &'a InjectionRequest,
         schedule: &'a mut TimedInjectionDueTime,
     ) -> Result<Self> {
-        let trigger = match request.fault.as_ref().map(|planned| (planned.row_label(), &planned.action)) {
-            Some((label, ProgramFaultAction::SystemCall(fault))) => {
-                let profile = SyscallRecorder::new(&context.model_context)?;
-                let persistent = fault.persistent_fault(&context.model_context.spec)?;
-                let numbers = fault.call_numbers()?;
-                let state = SyscallInjectionState { fault, numbers, label, profile, persistent, faulted_thread: None };
-                TimedModeInjectionTrigger::AtSyscall(state.into())
-            }
-            _ => TimedModeInjectionTrigger::AtTime(schedule),
+        let trigger = match SyscallInjectionState::new(context, request)? {
+            Some(state) => TimedModeInjectionTrigger::AtSyscall(state.into()),
+            None => TimedModeInjectionTrigger::AtTime(schedule),
         };
         Ok(Self { context, request, trigger, files: None, injected: None })
     }
 
     /// How long the fault itself holds up the run.
     pub fn delay(&self) -> Duration {
-        if let TimedModeInjectionTrigger::AtSyscall(call) = &self.trigger { call.fault.delay() } else { Duration::ZERO }
+        if let TimedModeInjectionTrigger::AtSyscall(call) = &self.trigger { call.delay } else { Duration::ZERO }
     }
 
     fn record_injection(
@@ -96,7 +129,7 @@ impl InjectionHook for TimedModeInjectionHook<'_> {
     fn before_syscall(&mut self, tracee: &mut Tracee, thread: CallingThread) -> Result<Option<SyscallOverride>> {
         let TimedModeInjectionTrigger::AtSyscall(call) = &mut self.trigger else { return Ok(None) };
         let number = tracee.registers.syscall_number();
-        if self.injected.is_some() {
+        if call.waiting.is_empty() {
             let Some(persistent) = &call.persistent else { return Ok(None) };
             return persistent.fail_if_affected(tracee);
         }
@@ -104,23 +137,29 @@ impl InjectionHook for TimedModeInjectionHook<'_> {
             return Ok(None);
         }
         let Some(syscall) = call.profile.identify(tracee, thread, number)? else { return Ok(None) };
-        if syscall.match_key != call.fault.match_key || syscall.earlier_matches != self.request.moment {
-            return Ok(None);
-        }
+        let is_due = |awaited: &AwaitedSyscallFault| {
+            (awaited.fault.match_key, awaited.earlier_matches) == (syscall.match_key, syscall.earlier_matches)
+        };
+        let Some(index) = call.waiting.iter().position(is_due) else { return Ok(None) };
+        let AwaitedSyscallFault { fault, label, .. } = call.waiting.remove(index);
         if let Some(persistent) = &mut call.persistent {
             persistent.retarget(&syscall.request);
         }
-        call.faulted_thread = Some(tracee.pid());
-        let (fault, label) = (call.fault, call.label.clone());
+        call.in_flight.push((tracee.pid(), fault));
+        if let Some((report, _)) = &mut self.injected {
+            report.row.fault += &format!("; {}", label.fault);
+            return fault.apply(tracee).map(Some);
+        }
         self.record_injection(label, StackReader::new(&self.context.model_context.objects).read(tracee)?, thread);
         fault.apply(tracee).map(Some)
     }
 
     fn after_syscall(&mut self, thread: Pid, result: i64) -> Result<()> {
         if let (TimedModeInjectionTrigger::AtSyscall(call), Some((report, _))) = (&mut self.trigger, &mut self.injected)
-            && call.faulted_thread.take_if(|faulted| *faulted == thread).is_some()
+            && let Some((_, fault)) = call.in_flight.extract_if(.., |(faulted, _)| *faulted == thread).next()
         {
-            report.row.no_effect = !call.fault.took_effect(result);
+            call.has_any_effect |= fault.took_effect(result);
+            report.row.no_effect = !call.has_any_effect;
         }
         Ok(())
     }

@@ -27,12 +27,12 @@ const GOLDEN_REPEATS: usize = 3;
 /// Rejects the options that need exact mode. `reason` says why the campaign is in timed mode.
 fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
     use FaultModelName::*;
-    let has_bits = [Reg, Mem, Code].into_iter().any(|model| spec.has_model(model));
+    let has_bits = [Reg, Mem, Code, Skip].into_iter().any(|model| spec.has_model(model));
     let option = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
         Some(List) => "--faults".into(),
         Some(model) => format!("--model {}", model.name()),
         None if spec.full_latency => "--full-latency".into(),
-        None if spec.bits.per_run > 1 => "--per-run".into(),
+        None if has_bits && spec.bits.per_run > 1 => "--per-run".into(),
         None if has_bits && spec.persistence.is_some_and(|persistence| persistence != FaultPersistence::Transient) => {
             "--persistence".into()
         }
@@ -43,7 +43,7 @@ fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
     }
     bail!(
         "{option} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
-         or use single reg, mem, code, syscall or param faults"
+         or use single reg, mem, code, skip, syscall or param faults"
     )
 }
 
