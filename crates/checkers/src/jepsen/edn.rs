@@ -88,6 +88,8 @@ impl<'a> EdnParser<'a> {
         let mut map = Map::with_capacity(items.len() / 2);
         while let Some(key) = items.next() {
             let key = if let Json::String(text) = key { text } else { key.to_string() };
+            // The maps inside an entry's fields are not read, so a repeated key there does no harm.
+            ensure!(depth > 1 || !key.starts_with(':') || !map.contains_key(&key), "a map has {key} twice");
             map.insert(key, items.next().context("a map has a key without a value")?);
         }
         Ok(map.into())

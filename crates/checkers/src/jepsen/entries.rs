@@ -2,7 +2,9 @@
 
 use super::edn::EdnParser;
 use anyhow::{Result, anyhow, bail, ensure};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::{Map, Value as Json};
+use std::fmt;
 
 const MAX_ENTRY_BYTES: usize = 4 << 20;
 /// A well-formed entry, for error messages.
@@ -85,13 +87,41 @@ impl<'a> JepsenEntryReader<'a> {
     }
 }
 
-/// Parses one JSON value from the front of `rest`. After an error, `rest` starts on the line of its cause.
+/// A JSON object in which no key occurs twice, with or without a colon. A plain map would keep only the last value.
+#[derive(Default)]
+struct JsonObjectWithUniqueKeys(Map<String, Json>);
+
+impl<'de> Deserialize<'de> for JsonObjectWithUniqueKeys {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for JsonObjectWithUniqueKeys {
+    type Value = Self;
+
+    fn expecting(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
+        while let Some((key, value)) = fields.next_entry::<String, Json>()? {
+            let name = key.strip_prefix(':').unwrap_or(&key);
+            if self.0.insert(name.into(), value).is_some() {
+                return Err(de::Error::custom(format!("an object has {name} twice")));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Parses one JSON object from the front of `rest`. After an error, `rest` starts on the line of its cause.
 fn parse_json(rest: &mut &str) -> Result<Json> {
     let mut stream = serde_json::Deserializer::from_str(rest).into_iter();
-    match stream.next().unwrap_or(Ok(Json::Null)) {
-        Ok(value) => {
+    match stream.next().unwrap_or_else(|| Ok(JsonObjectWithUniqueKeys::default())) {
+        Ok(JsonObjectWithUniqueKeys(fields)) => {
             *rest = &rest[stream.byte_offset()..];
-            Ok(value)
+            Ok(fields.into())
         }
         Err(error) => {
             let before = rest.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum();

@@ -2,7 +2,7 @@
 
 use super::values::JepsenValueInterner;
 use crate::history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The register operations of a Jepsen history file, with each invocation joined to its completion.
 #[derive(Default)]
@@ -17,9 +17,11 @@ pub struct JepsenHistory {
     pub ignored_operations: usize,
     /// The number of reads of nil from a register that is never empty. They count as reads of its initial value.
     pub nil_reads: usize,
+    /// The names of fields in the entries that were not read, and are not known to be harmless.
+    pub unread_fields: BTreeSet<String>,
 }
 
-/// The operations on one register of a Jepsen history. Their clock is the order of the file's entries, as in Jepsen.
+/// The operations on one register of a Jepsen history. Their clock is the order of the entries, or of their times.
 #[derive(Default)]
 pub struct JepsenRegisterHistory {
     pub operations: Vec<RegisterOperation>,
@@ -42,6 +44,8 @@ pub struct JepsenEntryPosition {
     pub line: usize,
     /// The entry's `:time`, in nanoseconds.
     pub time: Option<i64>,
+    /// The entry's `:time` with its fraction, for ordering.
+    pub(super) scaled_time: Option<i128>,
     /// The entry's number in the file, which serves as its logical time.
     pub(super) order: u64,
 }

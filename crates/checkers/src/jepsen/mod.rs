@@ -3,8 +3,11 @@
 mod builder;
 mod edn;
 mod entries;
+mod fields;
 mod history;
+mod order;
 mod values;
 
 pub use history::{JepsenEntryPosition, JepsenHistory, JepsenOperationOrigin, JepsenRegisterHistory};
+pub use order::JepsenEntryOrder;
 pub use values::{JepsenValueInterner, parse_value};

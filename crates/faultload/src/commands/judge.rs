@@ -2,12 +2,12 @@
 
 use super::{CliExitStatus, print, print_json};
 use anyhow::{Context, Result};
-use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, JepsenRegisterHistory, parse_value};
+use checkers::jepsen::{JepsenEntryOrder, JepsenEntryPosition, JepsenHistory, JepsenRegisterHistory, parse_value};
 use checkers::{
     ExceededCheckerLimit, HistoryRegisterAction, LinearizabilityCounterexample, LinearizabilityTimeLimit,
     RegisterValue, check_registers,
 };
-use clap::Args;
+use clap::{Args, ValueEnum};
 use results::{QueryResult, Value as Cell};
 use serde_json::{Value as Json, json};
 use std::path::PathBuf;
@@ -30,9 +30,21 @@ pub struct JudgeHistoryArgs {
     /// How long to search before giving up with exit status 3
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
     budget: Duration,
+    /// What orders the operations; by default the lines do, and a history whose times contradict them is refused
+    #[arg(long, value_name = "BY")]
+    order: Option<HistoryOrderOption>,
     /// Prints the verdict as JSON
     #[arg(long)]
     json: bool,
+}
+
+/// The values of `--order`.
+#[derive(Clone, Copy, ValueEnum)]
+enum HistoryOrderOption {
+    /// The :time of the entries, which must all come from one clock
+    Time,
+    /// The lines of the file, whatever their times are
+    File,
 }
 
 /// Whether a Jepsen history is linearizable, or why that could not be decided.
@@ -73,7 +85,12 @@ impl JudgeHistoryArgs {
     fn read_history(&self) -> Result<JepsenHistory> {
         let name = self.history.display();
         let text = input::read_text(&self.history, MAX_FILE_MIB).with_context(|| format!("cannot read {name}"))?;
-        JepsenHistory::parse(&text, &self.initial).with_context(|| name.to_string())
+        let order = match self.order {
+            None => JepsenEntryOrder::Consistent,
+            Some(HistoryOrderOption::Time) => JepsenEntryOrder::Time,
+            Some(HistoryOrderOption::File) => JepsenEntryOrder::File,
+        };
+        JepsenHistory::parse(&text, &self.initial, order).with_context(|| name.to_string())
     }
 
     fn to_text(&self, history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> String {
@@ -139,6 +156,10 @@ fn history_notes(history: &JepsenHistory) -> Vec<String> {
     if history.nil_reads > 0 {
         let initial = format_value(history.values.resolve(history.initial));
         notes.push(format!("reads of nil ({}) count as reads of the initial value, {initial}", history.nil_reads));
+    }
+    if !history.unread_fields.is_empty() {
+        let names = Vec::from_iter(history.unread_fields.iter().map(|name| format!(":{name}"))).join(", ");
+        notes.push(format!("the entries have fields that are not read ({names}); only :key or the :value can name a register"));
     }
     notes
 }

@@ -115,6 +115,39 @@ fn keys_are_judged_apart() {
 }
 
 #[test]
+fn a_key_may_be_a_field_and_a_cas_may_be_flat() {
+    let writes = "0 invoke write 1 :key :a | 0 ok write 1 | 0 invoke cas [nil 2] :key :b | 0 ok cas [nil 2] :key :b";
+    for (key, status) in [(":a", 0), (":b", 1), (":c", 1)] {
+        judge(&edn(&format!("{writes} | 1 invoke read nil :key {key} | 1 ok read 1")), "").assert_exit_code(status);
+    }
+    for (old, status) in [(1, 0), (3, 1)] {
+        let history = format!("0 invoke write [:a 1] | 0 ok write [:a 1] | 0 invoke cas [:a {old} 2] | 0 ok cas [:a {old} 2]");
+        judge(&edn(&history), "").assert_exit_code(status);
+    }
+}
+
+#[test]
+fn logs_that_were_joined_end_to_end_are_refused_or_ordered_by_time() {
+    let writer = "0 invoke write 1 :time 10 | 0 ok write 1 :time 20 | 0 invoke write 2 :time 50 | 0 ok write 2 :time 60";
+    let reader = |time: f64| format!("1 invoke read nil :time {time} | 1 ok read 1 :time {}", time + 0.5);
+    let (correct, stale) = (format!("{writer} | {}", reader(30.0)), format!("{} | {writer}", reader(60.25)));
+    for (history, by_time) in [(edn(&correct), 0), (edn(&stale), 1)] {
+        assert_contains_all(&judge(&history, "").assert_exit_code(2).stderr, &["by its :time", "--order time"]);
+        judge(&history, "--order time").assert_exit_code(by_time);
+        judge(&history, "--order file").assert_exit_code(1);
+    }
+    judge(&edn(&format!("{writer} | {}", reader(60.0))), "--order time").assert_success();
+    assert_contains_all(&judge(&edn(WRITES), "--order time").assert_exit_code(2).stderr, &["line 1:", "needs a :time"]);
+}
+
+#[test]
+fn times_out_of_order_among_invocations_or_among_completions_do_no_harm() {
+    let history = "0 invoke write 1 :time 2 | 1 invoke read nil :time 1 | 0 ok write 1 :time 4 | 1 ok read 1 :time 3";
+    assert_eq!(judge(&edn(history), "").assert_success().stderr, "");
+    assert_contains_all(&judge(&edn(&history.replace(":time", ":shard")), "").assert_success().stderr, &[":shard"]);
+}
+
+#[test]
 fn every_form_of_a_history_gets_the_same_counterexample() {
     let plain = edn(
         "0 invoke write \"a\" | 0 ok write \"a\" | :nemesis info start {\"n1\" #{:n2}} | 1 invoke read nil | 1 ok read nil",
@@ -177,6 +210,16 @@ fn bad_input_gets_its_line_and_its_cause() {
         (then("0 invoke write 2 | 0 ok write 3"), ["line 4:", "invocation on line 3"]),
         (then("0 invoke cas 2"), ["line 3:", "[old new]"]),
         (then("0 invoke write [:x 2]"), ["line 3:", "every operation a key"]),
+        (then("0 invoke write 2 :key :x"), ["line 3:", "every operation a key"]),
+        (then("0 invoke write 2 :register 7"), ["line 3:", "rename it to :key"]),
+        (then("0 invoke write 2 :value 3"), ["line 3:", ":value twice"]),
+        (then("0 invoke write 2 :time :noon"), ["line 3:", "a number or a date"]),
+        (then("0 invoke write 2 :index 5 | 0 ok write 2 :index 4"), ["line 4:", "by its :index"]),
+        (then(":nemesis invoke write 2 | :nemesis ok write 2"), ["line 4:", "nemesis uses the register"]),
+        (edn("0 invoke read nil :key 1 | 0 ok read 1 :key 2"), ["line 2:", "invocation on line 1"]),
+        (edn("0 invoke read [1 nil] | 0 ok read [2 1]"), ["line 2:", "one key"]),
+        (edn("0 invoke read nil") + "{:process 0 :type :ok :f :read :result 1}", ["line 2:", ":result is not read"]),
+        (r#"{"process":0,"type":"invoke","f":"write","value":1,":value":2}"#.into(), ["line 1:", "value twice"]),
         (then("0 invoke write {:x 2}"), ["line 3:", "collection"]),
         (r#"{"process":0,"type":"invoke","f":"write","value":99999999999999999999}"#.into(), ["line 1:", "digits"]),
     ] {
