@@ -19,6 +19,7 @@ use node::protocol::NodeAgentConfig;
 use node::{NodeAgentClient, NodeAgentConnection, SpawnedNodeAgent};
 use results::ResultsFile;
 use results::service::{ExperimentRecorderHandle, ServiceEventRecord, ServiceRunMetadata};
+use secrets::SecretRedactor;
 use spec::layout::CONTROLLER;
 use std::io::PipeReader;
 use std::os::fd::OwnedFd;
@@ -109,7 +110,7 @@ pub fn run(
     let mut show_progress = || {
         // A remote agent's announcements go to the controller.
         if !is_agent {
-            report_progress(&nodes, on_progress);
+            report_progress(&nodes, &config.file.redactor, on_progress);
         }
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -179,6 +180,7 @@ pub fn open_results(
     ServiceRunConfig { file, variant, name, seed, results_path, .. }: ServiceRunConfig,
 ) -> Result<ResultsFile> {
     let mut results = ResultsFile::open(results_path)?;
+    results.set_redactor(file.redactor.clone());
     let nodes = variant.layout.nodes().iter();
     results.add_service(&ServiceRunMetadata {
         variant: name,
@@ -195,10 +197,10 @@ pub fn open_results(
 
 /// Passes on the announcements and the current progress. It also records how much time has been measured, so that the
 /// results of a run that is killed are usable.
-fn report_progress(nodes: &RunNodeHandles, on_progress: &mut dyn FnMut(ServiceRunProgress)) {
+fn report_progress(nodes: &RunNodeHandles, redactor: &SecretRedactor, on_progress: &mut dyn FnMut(ServiceRunProgress)) {
     let run = &nodes.run;
     for line in run.take_announcements() {
-        on_progress(ServiceRunProgress::Announcement(line));
+        on_progress(ServiceRunProgress::Announcement(redactor.redact(&line).into()));
     }
     let count = |test: fn(NodeLifecycleState) -> bool| nodes.iter().filter(|node| test(node.current_state())).count();
     on_progress(match run.clock.phase() {

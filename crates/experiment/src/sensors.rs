@@ -43,6 +43,9 @@ fn sum_prometheus_metric(page: &str, wanted: &str) -> Option<f64> {
     page.lines().filter_map(value_of).reduce(|sum, value| sum + value)
 }
 
+/// How many matching lines get a sample each. After that, lines that arrive together share one, with the exact count.
+const MAX_SAMPLED_LOG_LINES: u64 = 10_000;
+
 /// How many lines have matched a log sensor in one generation of a node.
 #[derive(Clone, Copy, Default)]
 struct LogSensorMatchCount {
@@ -69,6 +72,10 @@ pub fn watch_logs(nodes: &RunNodeHandles) -> Result<()> {
                     *count = LogSensorMatchCount { generation: state.generation, lines: 0 };
                 }
                 count.lines += 1;
+                if count.lines > MAX_SAMPLED_LOG_LINES {
+                    node.deferred_log_counts.borrow_mut().insert(name.clone(), count.lines as f64);
+                    return true;
+                }
                 Some(count.lines as f64)
             } else {
                 found.get(1).and_then(|text| parse_number(text.as_str()))

@@ -167,7 +167,8 @@ fn run_supervised(
             if error.is::<RunInterrupted>() {
                 return FAILURE_STATUS;
             }
-            let message: String = format!("{error:#}").chars().take(MAX_ERROR_CHARS).collect();
+            let message: String =
+                config.file.redactor.redact(&format!("{error:#}")).chars().take(MAX_ERROR_CHARS).collect();
             // If the message cannot be written, the exit status still fails the run.
             let _ = (&error_writer).write_all(message.as_bytes());
             FAILURE_STATUS

@@ -25,6 +25,19 @@ fn tokenize_sql(sql: &str) -> Vec<String> {
     tokens.filter(|token| !token.starts_with("--") && !token.starts_with("/*")).map(normalise).collect()
 }
 
+/// Whether a query may read one of these views, whose names are in lower case.
+pub fn may_read_view(sql: &str, views: &[&str]) -> bool {
+    // SQLite also takes a string for the name of a table.
+    let names_view = |pair: &[String]| {
+        let may_be_table = !pair[1].starts_with('\'') || ["from", "join", "in"].contains(&pair[0].as_str());
+        may_be_table && views.contains(&pair[1].trim_matches('\'').to_lowercase().as_str())
+    };
+    let tokens = tokenize_sql(sql);
+    // `log(x)` is the logarithm.
+    let is_call = |index: usize| tokens.get(index + 2).is_some_and(|next| next == "(");
+    tokens.windows(2).enumerate().any(|(index, pair)| names_view(pair) && !is_call(index))
+}
+
 /// Whether a query reads no table but through its one `FROM`: it has no subquery, and no `IN table`.
 fn reads_single_table(tokens: &[String]) -> bool {
     let is_in_table = |pair: &[String]| pair[0] == "in" && pair[1] != "(";

@@ -83,7 +83,7 @@ fn main() -> ExitCode {
         return benchmarks::run(std::env::args_os().skip(2));
     }
     let status = run().unwrap_or_else(|error| {
-        commands::print_error(&format!("{error:#}"));
+        commands::print_error(&commands::command_line_redactor().redact(&format!("{error:#}")));
         CliExitStatus::CouldNotRun
     });
     ExitCode::from(status as u8)

@@ -13,6 +13,9 @@ use models::live::{LiveBitFlip, LiveSyscallFault};
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 
+/// The longest line of a node's log that is sure to arrive whole. A longer one is passed on in pieces, each longer than this but the last.
+pub const MAX_WHOLE_LOG_LINE_BYTES: usize = 1 << 20;
+
 /// What a node agent needs to know to set up its host.
 #[derive(Serialize, Deserialize)]
 pub struct NodeAgentConfig {

@@ -6,6 +6,7 @@ use crate::rows::SqliteTypedQueryExt;
 use crate::sqlite::{self, APPLICATION_ID, CURRENT_FORMAT};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
+use secrets::SecretRedactor;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -25,6 +26,8 @@ pub struct ResultsFile {
     kind: ResultsFileKind,
     format: i32,
     compatibility_views: CompatibilityViews,
+    /// Replaces the secrets in the records of a service experiment before they are stored.
+    pub(crate) redactor: SecretRedactor,
     /// The variant to which rows are added.
     variant: String,
     /// Whether queries see only the rows of the selected variant.
@@ -109,6 +112,7 @@ impl ResultsFile {
             format,
             compatibility_views,
             variant: DEFAULT_VARIANT.into(),
+            redactor: SecretRedactor::default(),
             is_filtered: false,
             lock: None,
         })

@@ -105,6 +105,15 @@ impl SecretRedactor {
         redacted.strip_prefix(&assignment[..=name.len()]).map_or_else(|| self.redact(value).into(), String::from)
     }
 
+    /// Redacts the string literals of an SQL statement, and leaves its names and keywords as they are.
+    pub fn redact_sql_strings(&self, sql: &str) -> String {
+        let parts = sql.split('\'').enumerate();
+        parts
+            .map(|(index, part)| if index % 2 == 1 { self.redact(part) } else { part.into() })
+            .collect::<Vec<_>>()
+            .join("'")
+    }
+
     /// Redacts every string in a JSON value. Keys and numbers stay as they are.
     pub fn redact_json(&self, value: &mut Value) {
         match value {

@@ -13,4 +13,5 @@ pub mod values;
 pub use nodes::{NodeGroupConfig, ReadinessProbe, RestartPolicy};
 pub use source::{ConfigKeyValidationError, ExperimentFileError, ExperimentSource};
 pub use table::{ConfigError, ConfigTable, keys_of, suggest_name};
+pub use table::{ConfigScalar, replace_variables, variable_names};
 pub use validator::{ExperimentKeyValidator, ValidationResult, require, require_at_most};

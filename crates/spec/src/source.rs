@@ -1,6 +1,6 @@
 //! The text of an experiment file, from which tables are read and against which errors get their line numbers.
 
-use crate::table::{ConfigError, ConfigTable};
+use crate::table::{ConfigError, ConfigScalar, ConfigTable};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use std::collections::BTreeMap;
@@ -11,6 +11,8 @@ use std::path::PathBuf;
 pub struct ExperimentSource {
     pub path: PathBuf,
     pub text: String,
+    /// The values of the variables that the file refers to and takes from faultload's environment.
+    pub inherited_vars: BTreeMap<String, String>,
     /// The parsed text, with no variable expanded.
     document: Result<ConfigTable, ConfigError>,
 }
@@ -43,14 +45,19 @@ impl ExperimentSource {
     /// Parses the text. A syntax error is reported by the first attempt to read a table.
     pub fn new(path: PathBuf, text: String) -> Self {
         let document = ConfigTable::parse(&text);
-        Self { path, text, document }
+        Self { path, text, inherited_vars: BTreeMap::new(), document }
     }
 
     /// The whole document, with the variables in its strings replaced by their values.
     pub fn root_table(&self, vars: &BTreeMap<String, String>) -> Result<ConfigTable, ConfigError> {
         let mut root = self.document.clone()?;
-        root.expand_variables(vars)?;
+        root.expand_variables(&self.inherited_vars.clone().into_iter().chain(vars.clone()).collect())?;
         Ok(root)
+    }
+
+    /// The strings and integers of the document as they are written. There are none if it cannot be parsed.
+    pub fn scalars(&self) -> Vec<ConfigScalar> {
+        self.document.as_ref().map(ConfigTable::scalars).unwrap_or_default()
     }
 
     /// Deserialises the whole document, with its variables expanded. An error names its line.

@@ -143,7 +143,12 @@ impl JepsenHistoryBuilder {
     }
 
     /// Fails if the entry's `:time`, or its `:index` if it has no time, contradicts its place in the file.
-    fn check_order(&mut self, kind: OrderedEntryKind, entry: &JepsenEntry, position: JepsenEntryPosition) -> Result<()> {
+    fn check_order(
+        &mut self,
+        kind: OrderedEntryKind,
+        entry: &JepsenEntry,
+        position: JepsenEntryPosition,
+    ) -> Result<()> {
         if self.order != JepsenEntryOrder::Consistent {
             return Ok(());
         }
@@ -202,7 +207,9 @@ impl JepsenHistoryBuilder {
         );
         // JSON writers leave out a null, but a read could also have its result in another field.
         if let (None, None, Some(other)) = (invocation.request, entry.get(":value"), entry.unknown_fields().next()) {
-            bail!("this read has no :value, and :{other} is not read; give what it returned as :value, even if that is nil");
+            bail!(
+                "this read has no :value, and :{other} is not read; give what it returned as :value, even if that is nil"
+            );
         }
         let value = entry.get(":value").unwrap_or(&Json::Null);
         if invocation.request.is_none() || !value.is_null() {
@@ -249,7 +256,10 @@ impl JepsenHistoryBuilder {
                 HistoryRegisterAction::Cas { from: number(from)?, to: number(to)? }
             }
             (JepsenRegisterFunction::Cas, _) => {
-                bail!("the :value of a cas is {}; it must be [old new], [key [old new]] or [key old new]", excerpt(value))
+                bail!(
+                    "the :value of a cas is {}; it must be [old new], [key [old new]] or [key old new]",
+                    excerpt(value)
+                )
             }
         };
         Ok(KeyedRegisterAction { key, action })

@@ -50,7 +50,9 @@ impl JepsenEntry {
     /// Fails if the entry seems to name its register in another field than `:key`.
     pub fn reject_other_register_fields(&self) -> Result<()> {
         match self.unknown_fields().find(|name| REGISTER_FIELDS.contains(name)) {
-            Some(name) => bail!(":{name} is not read; rename it to :key if it names the register, and otherwise remove it"),
+            Some(name) => {
+                bail!(":{name} is not read; rename it to :key if it names the register, and otherwise remove it")
+            }
             None => Ok(()),
         }
     }
@@ -63,12 +65,15 @@ impl JepsenEntry {
             Some(date.duration_since(UNIX_EPOCH).ok()?.as_nanos() as i128 * TIME_SCALE)
         };
         let scaled = match time {
-            Json::Number(number) => {
-                number.as_i64().map(|whole| i128::from(whole) * TIME_SCALE).or_else(|| scale_number(&number.to_string()))
-            }
+            Json::Number(number) => number
+                .as_i64()
+                .map(|whole| i128::from(whole) * TIME_SCALE)
+                .or_else(|| scale_number(&number.to_string())),
             Json::String(text) => scale_number(text).or_else(|| of_date(text)),
             _ => None,
         };
-        scaled.map(Some).with_context(|| format!(":time is {}; give a number or a date in UTC, or remove it", excerpt(time)))
+        scaled
+            .map(Some)
+            .with_context(|| format!(":time is {}; give a number or a date in UTC, or remove it", excerpt(time)))
     }
 }

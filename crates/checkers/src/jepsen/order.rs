@@ -62,10 +62,13 @@ impl JepsenHistory {
     /// Makes the entries' times the clock of the operations. Entries with equal times are concurrent.
     pub(super) fn order_by_time(&mut self) -> Result<()> {
         let time_of = |position: &JepsenEntryPosition| {
-            position.scaled_time.with_context(|| format!("line {}: --order time needs a :time in every entry", position.line))
+            position
+                .scaled_time
+                .with_context(|| format!("line {}: --order time needs a :time in every entry", position.line))
         };
         for register in self.registers.values_mut() {
-            let positions = register.sources.iter().flat_map(|source| [Some(&source.invoked), source.completed.as_ref()]);
+            let positions =
+                register.sources.iter().flat_map(|source| [Some(&source.invoked), source.completed.as_ref()]);
             let mut times = positions.flatten().map(time_of).collect::<Result<Vec<_>>>()?;
             times.sort_unstable();
             let rank = |position| time_of(position).map(|time| times.partition_point(|&other| other < time) as u64 + 1);

@@ -2,13 +2,15 @@
 
 use super::config::VariantConfig;
 use super::variant::ExperimentVariant;
+use super::{environment, redaction};
 use anyhow::{Context, Result, bail, ensure};
 use faults::matches_wildcard;
 use indexmap::IndexMap;
 use results::DEFAULT_VARIANT;
+use secrets::SecretRedactor;
 use serde::{Deserialize, Serialize};
 use spec::values::ScalarValue;
-use spec::{ConfigKeyValidationError, ExperimentSource, suggest_name};
+use spec::{ConfigKeyValidationError, ExperimentFileError, ExperimentSource, suggest_name};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -27,6 +29,8 @@ pub struct ExperimentFile {
     pub name: String,
     /// The file's variants. A file that declares none has one default variant.
     pub variants: Vec<ExperimentVariant>,
+    /// Replaces the passwords and tokens that any variant has been given.
+    pub redactor: SecretRedactor,
 }
 
 /// All that another machine needs to resolve one variant of an experiment file for itself.
@@ -38,6 +42,7 @@ pub struct PortableExperimentVariant {
     name: String,
     /// The values of the experiment file's variables, without the path of faultload, which each agent fills in itself.
     vars: BTreeMap<String, String>,
+    inherited_vars: BTreeMap<String, String>,
 }
 
 /// The tables of an experiment file that declare variables. They are read first, to be expanded in the rest.
@@ -85,25 +90,52 @@ impl ExperimentFile {
     /// Reads an experiment as if the file at `path` held this text.
     pub fn from_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
         let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
-        let source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
+        let mut source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
+        let secrets = redaction::written_secrets(&source, settings);
+        let mut variants = Self::resolve_variants(&mut source, &directory, settings).map_err(|mut error| {
+            if let Some(ExperimentFileError { message, .. }) = error.downcast_mut() {
+                secrets.clone().into_redactor().redact_in_place(message);
+            }
+            error
+        })?;
+        let redactor = redaction::redact_variants(secrets, &source, &mut variants);
+        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
+        let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
+        Ok(Self { source, directory, name, variants, redactor })
+    }
+
+    fn resolve_variants(
+        source: &mut ExperimentSource,
+        directory: &Path,
+        settings: &[(String, String)],
+    ) -> Result<Vec<ExperimentVariant>> {
         let mut tables: ExperimentVariableTables = source.deserialize(&BTreeMap::new())?;
         spec::require_at_most(MAX_VARIANTS, "variants", tables.variants.len())
             .map_err(|error| source.locate_error(error))?;
         if tables.variants.is_empty() {
             tables.variants.insert(DEFAULT_VARIANT.into(), VariantConfig::default());
         }
-        tables.reject_misspelt_settings(settings, &source)?;
-        let built_in = built_in_vars(&source)?;
+        tables.reject_misspelt_settings(settings, source)?;
+        let built_in = built_in_vars(source)?;
+        let is_set = |name: &str| built_in.contains_key(name) || settings.iter().any(|(set, _)| set == name);
+        let is_in_a_variant = |name: &str| tables.variants.values().any(|variant| variant.vars.contains_key(name));
+        environment::inherit_variables(source, directory, |name| {
+            is_set(name) || tables.vars.contains_key(name) || is_in_a_variant(name)
+        })?;
         let mut variants = Vec::new();
         for (name, variant) in &tables.variants {
-            let mut vars = built_in.clone();
-            vars.extend(tables.vars.iter().chain(&variant.vars).map(|(name, value)| (name.clone(), value.to_string())));
-            vars.extend(settings.iter().cloned());
-            variants.push(ExperimentVariant::resolve(&source, &directory, name, vars)?);
+            let mut written = built_in.clone();
+            written
+                .extend(tables.vars.iter().chain(&variant.vars).map(|(name, value)| (name.clone(), value.to_string())));
+            written.extend(settings.iter().cloned());
+            let mut vars = written.clone();
+            for (name, value) in vars.iter_mut().filter(|(name, value)| value.contains('$') && !is_set(name)) {
+                *value = environment::expand_declared_value(name, &written, directory)
+                    .map_err(|error| source.locate_error(error))?;
+            }
+            variants.push(ExperimentVariant::resolve(source, directory, name, vars)?);
         }
-        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
-        let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
-        Ok(Self { source, directory, name, variants })
+        Ok(variants)
     }
 
     /// Packs one of the file's variants for a remote agent.
@@ -117,22 +149,25 @@ impl ExperimentFile {
             directory: self.directory.clone(),
             name: variant.name.clone(),
             vars,
+            inherited_vars: self.source.inherited_vars.clone(),
         }
     }
 
     /// Rebuilds the file on a remote agent's machine, with just the variant that is being run.
     pub(crate) fn from_portable(portable: PortableExperimentVariant) -> Result<Self> {
-        let PortableExperimentVariant { path, text, directory, name, vars: given_vars } = portable;
+        let PortableExperimentVariant { path, text, directory, name, vars: given_vars, inherited_vars } = portable;
         ensure!(
             directory.is_dir() || !text.contains("EXPERIMENT_DIR"),
             "there is no {}; share it, or copy it to the same path",
             directory.display()
         );
-        let source = ExperimentSource::new(path, text);
+        let mut source = ExperimentSource::new(path, text);
+        source.inherited_vars = inherited_vars;
         let mut vars = built_in_vars(&source)?;
         vars.extend(given_vars);
-        let variants = vec![ExperimentVariant::resolve(&source, &directory, &name, vars)?];
-        Ok(Self { source, directory, name: "the experiment".into(), variants })
+        let mut variants = vec![ExperimentVariant::resolve(&source, &directory, &name, vars)?];
+        let redactor = redaction::redact_variants(redaction::written_secrets(&source, &[]), &source, &mut variants);
+        Ok(Self { source, directory, name: "the experiment".into(), variants, redactor })
     }
 
     /// Whether `path` leads to this experiment file.
@@ -186,7 +221,6 @@ impl ExperimentFile {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use spec::ExperimentFileError;
 
     /// Reads an experiment in which fault N is on line N + 2, and comes after the fault `predecessors[N]`.
     fn read_chain(predecessors: &[Option<usize>]) -> Result<ExperimentFile> {

@@ -2,9 +2,11 @@
 
 mod api_fault;
 mod config;
+mod environment;
 mod external;
 mod hosts;
 mod load;
+mod redaction;
 mod validation;
 mod variant;
 

@@ -111,6 +111,17 @@ impl ExperimentVariant {
         duration_or_millis(self.hosts().and_then(|hosts| hosts.timeout), 10_000)
     }
 
+    /// All SQL of the user's in this variant, each with words that say where it is.
+    pub(crate) fn queries(&self) -> impl Iterator<Item = (String, &String)> {
+        let expectations = self.expect.iter().map(|condition| ("an expectation".to_owned(), condition));
+        let measures = self.experiment.measures.iter().map(|(name, sql)| (format!("the measure {name}"), sql));
+        let of_faults = self.experiment.faults.iter().flat_map(|fault| {
+            let condition = fault.selector().and_then(|selector| selector.condition.as_ref());
+            fault.schedule.queries().chain(condition).map(|sql| (fault.display_name(), sql))
+        });
+        expectations.chain(measures).chain(of_faults)
+    }
+
     /// The group of a node. The workload's host has none, and must not be asked for.
     pub(crate) fn group_of(&self, node: usize) -> &NodeGroupConfig {
         &self.experiment.nodes[&self.layout.hosts[node].group]

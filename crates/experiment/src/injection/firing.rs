@@ -97,7 +97,7 @@ impl PendingFaultFiring {
         if let Some(selector) = fault.selector()
             && let (Some(condition), Some(query)) = (&selector.condition, selector.query())
         {
-            let answer = run.recorder.query(&query).await;
+            let answer = run.recorder.query_of_user(&query).await;
             let table =
                 answer.map_err(|error| self.entry.record_failure(&run.recorder, describe(error.to_string()))).ok()?;
             hosts.retain(|&host| (0..table.rows.len()).any(|row| table.text(row, "node") == Some(&*nodes[host].name)));

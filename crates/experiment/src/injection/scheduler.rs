@@ -297,7 +297,7 @@ async fn next_hosts_hit_by(
 
 /// Whether the first cell of a query's result is neither NULL nor zero. A result without rows is false.
 async fn is_query_true(run: &ExperimentRunContext, sql: &str) -> Result<bool> {
-    let table = run.recorder.query(sql).await?;
+    let table = run.recorder.query_of_user(sql).await?;
     let first_cell = table.rows.first().and_then(|row| row.first());
     Ok(!matches!(first_cell, None | Some(Value::Null | Value::Integer(0) | Value::Real(0.0))))
 }

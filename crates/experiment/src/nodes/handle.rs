@@ -1,5 +1,6 @@
 //! One host of a run, and the state of its node.
 
+use super::log_cap::NodeLogCap;
 use super::log_tail::NodeLogTailAndExits;
 use anyhow::Result;
 use faults::NodeStatus;
@@ -7,6 +8,7 @@ use ipnet::IpNet;
 use node::NodeAgentClient;
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
@@ -107,10 +109,13 @@ pub struct NodeHandle {
     /// between the kill and the loss of data of a `power-loss`, for example.
     pub lifecycle_lock: Mutex<()>,
     pub(super) log_tail: RefCell<NodeLogTailAndExits>,
+    pub(super) log_cap: RefCell<NodeLogCap>,
+    /// The latest count of each log sensor whose sample waits until the lines that arrived together have been handled.
+    pub deferred_log_counts: RefCell<BTreeMap<String, f64>>,
 }
 
 impl NodeHandle {
-    pub fn new(index: usize, name: &str, agent: NodeAgentClient) -> Self {
+    pub fn new(index: usize, name: &str, agent: NodeAgentClient, host_count: usize) -> Self {
         Self {
             index,
             name: name.into(),
@@ -119,6 +124,8 @@ impl NodeHandle {
             addresses: RefCell::default(),
             lifecycle_lock: Mutex::default(),
             log_tail: RefCell::default(),
+            log_cap: NodeLogCap::new(host_count).into(),
+            deferred_log_counts: RefCell::default(),
         }
     }
 

@@ -3,8 +3,6 @@
 use node::describe_status;
 use std::collections::VecDeque;
 
-/// The most lines of one node's log that are kept in the results.
-const MAX_LOG_LINES: u64 = 200_000;
 /// How many lines of a node's log are shown with an error, and how much of each.
 const TAIL_LINES: usize = 15;
 const TAIL_LINE_CHARS: usize = 300;
@@ -12,7 +10,6 @@ const TAIL_LINE_CHARS: usize = 300;
 /// The last lines of a node's log, and the exits that no fault caused.
 #[derive(Default)]
 pub struct NodeLogTailAndExits {
-    line_count: u64,
     tail: VecDeque<String>,
     exits: Vec<SpontaneousNodeExit>,
 }
@@ -24,14 +21,12 @@ struct SpontaneousNodeExit {
 }
 
 impl NodeLogTailAndExits {
-    /// Adds a line of the log. Returns whether the results still have room for it.
-    pub fn push(&mut self, line: &str) -> bool {
-        self.line_count += 1;
+    /// Adds a line of the log.
+    pub fn push(&mut self, line: &str) {
         self.tail.push_back(line.chars().take(TAIL_LINE_CHARS).collect());
         if self.tail.len() > TAIL_LINES {
             self.tail.pop_front();
         }
-        self.line_count <= MAX_LOG_LINES
     }
 
     /// Remembers that the node has ended by itself, at this point of the measured time.
@@ -52,10 +47,6 @@ impl NodeLogTailAndExits {
             let count = self.exits.len();
             let times = if count > 1 { format!(" {count} times, last") } else { String::new() };
             notes.push(format!("{name} ended by itself{times} at {time_s:.1} s, with {}.", describe_status(*status)));
-        }
-        if self.line_count > MAX_LOG_LINES {
-            notes
-                .push(format!("{name} logged {} lines, of which the first {MAX_LOG_LINES} are kept.", self.line_count));
         }
         notes
     }

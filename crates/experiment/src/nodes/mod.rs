@@ -2,6 +2,8 @@
 
 pub mod external;
 mod handle;
+mod log_cap;
+mod log_readers;
 mod log_tail;
 mod readiness;
 pub mod restart_check;

@@ -1,7 +1,8 @@
 //! Starts and ends the nodes of a run, and reacts to what their agents report.
 
 use super::handle::{FaultLapse, NodeHandle, NodeLifecycleState, PendingNodeKill, UnexpectedRestart};
-use super::{external, readiness, restart_check, samples};
+use super::log_cap::KeptLogLine;
+use super::{external, log_readers, readiness, restart_check, samples};
 use crate::run::ExperimentRunContext;
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::try_join_all;
@@ -41,6 +42,10 @@ pub struct RunNodeHandles {
     early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
 }
 
+fn log_record(node: &NodeHandle, KeptLogLine { time_s, text }: KeptLogLine) -> ServiceEventRecord {
+    ServiceEventRecord::Log { time_s, node: node.name.clone(), line: text }
+}
+
 impl Deref for RunNodeHandles {
     type Target = [NodeHandle];
 
@@ -57,7 +62,9 @@ impl RunNodeHandles {
         early_exits: Option<mpsc::UnboundedSender<NodeExitBeforeAnyFault>>,
     ) -> Self {
         let hosts = run.layout().hosts.iter().zip(agents).enumerate();
-        let handles = hosts.map(|(index, (host, agent))| NodeHandle::new(index, &host.name, agent)).collect();
+        let handles = hosts
+            .map(|(index, (host, agent))| NodeHandle::new(index, &host.name, agent, run.layout().hosts.len()))
+            .collect();
         Self { run, handles, log_watchers: RefCell::default(), early_exits }
     }
 
@@ -73,8 +80,20 @@ impl RunNodeHandles {
 
     /// Leaves notes in the results about nodes that have ended by themselves or logged too much.
     pub fn record_notes(&self) {
+        self.record_log_ends();
         for note in self.iter().flat_map(|node| node.log_tail.borrow().notes(&node.name)) {
             self.run.recorder.note(note);
+        }
+    }
+
+    /// Records the end of each log that has outgrown its cap, and says what is missing.
+    fn record_log_ends(&self) {
+        for node in self.iter() {
+            let mut cap = node.log_cap.borrow_mut();
+            self.run.recorder.record_all(cap.take_tail().into_iter().map(|line| log_record(node, line)).collect());
+            if let Some(note) = cap.note(&node.name) {
+                self.run.recorder.note(note);
+            }
         }
     }
 
@@ -92,13 +111,25 @@ impl RunNodeHandles {
     fn handle_log(&self, node: &NodeHandle, text: &str) {
         let time_s = self.run.clock.uptime_s();
         let mut records = Vec::new();
+        let omissions_before = node.log_cap.borrow().omissions;
         for line in text.lines() {
             self.notify_log_watchers(node.index, line);
-            if node.log_tail.borrow_mut().push(line) {
-                records.push(ServiceEventRecord::Log { time_s, node: node.name.clone(), line: line.into() });
-            }
+            node.log_tail.borrow_mut().push(line);
+            records.extend(node.log_cap.borrow_mut().admit(time_s, line).map(|kept| log_record(node, kept)));
         }
         self.run.recorder.record_all(records);
+        let counts = node.deferred_log_counts.take();
+        if !counts.is_empty() {
+            samples::record_samples(
+                &self.run,
+                node,
+                counts.iter().map(|(sensor, count)| (sensor.as_str(), Some(*count))),
+            );
+        }
+        let omissions = node.log_cap.borrow().omissions;
+        for reason in log_readers::reasons_for_doubt(&self.run.variant, &node.name, omissions_before, omissions) {
+            self.run.recorder.note_inconclusive(reason);
+        }
     }
 
     fn handle_exit(self: &Rc<Self>, index: usize, status: i32) {

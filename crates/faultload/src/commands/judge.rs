@@ -159,7 +159,9 @@ fn history_notes(history: &JepsenHistory) -> Vec<String> {
     }
     if !history.unread_fields.is_empty() {
         let names = Vec::from_iter(history.unread_fields.iter().map(|name| format!(":{name}"))).join(", ");
-        notes.push(format!("the entries have fields that are not read ({names}); only :key or the :value can name a register"));
+        notes.push(format!(
+            "the entries have fields that are not read ({names}); only :key or the :value can name a register"
+        ));
     }
     notes
 }

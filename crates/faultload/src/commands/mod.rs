@@ -24,3 +24,4 @@ pub mod validate;
 pub use conclusion::CliExitStatus;
 pub use output::{clap_error_summary, print_error};
 use output::{print, print_json};
+pub use provenance::command_line_redactor;

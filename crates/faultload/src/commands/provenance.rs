@@ -4,6 +4,7 @@
 
 use experiment::ExperimentFile;
 use results::ResultsFile;
+use secrets::{KnownSecrets, SecretRedactor};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::SystemTime;
@@ -31,11 +32,43 @@ fn known_facts<const N: usize>(facts: [(&str, Option<String>); N]) -> Vec<(Strin
         .collect()
 }
 
+fn arguments() -> Vec<String> {
+    env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
+}
+
+/// Builds the redactor for the secrets in faultload's environment and on its command line.
+pub fn command_line_redactor() -> SecretRedactor {
+    let arguments = arguments();
+    let mut known = KnownSecrets::default();
+    known.add_environment();
+    known.add_text(&arguments.join(" "));
+    for word in &arguments {
+        let assignment = word.strip_prefix("--set=").unwrap_or(word).split_once('=');
+        if let Some((name, value)) = assignment.filter(|(name, _)| !name.contains(['-', ' ', '/'])) {
+            known.add_variable(name, value.as_bytes());
+        }
+    }
+    known.into_redactor()
+}
+
+/// Formats the command line for a shell, without the secrets that any of the redactors knows.
+fn redacted_invocation(redactors: &[&SecretRedactor]) -> Option<String> {
+    let redact = |text: String| redactors.iter().fold(text, |text, redactor| redactor.redact(&text).into_owned());
+    // Quoting can split a secret, and a common password is recognised only by the word before it.
+    let words: Vec<_> = arguments().into_iter().map(redact).collect();
+    shlex::try_join(["faultload"].into_iter().chain(words.iter().map(String::as_str))).ok().map(redact)
+}
+
 /// Returns the facts about the command itself. They are all that is known about a run on other machines.
 pub fn invocation_facts() -> Vec<(String, String)> {
-    let arguments: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+    command_facts(None)
+}
+
+fn command_facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String)> {
+    let own = command_line_redactor();
+    let redactors: Vec<_> = experiment.map(|file| &file.redactor).into_iter().chain([&own]).collect();
     known_facts([
-        ("invocation", shlex::try_join(["faultload"].into_iter().chain(arguments.iter().map(String::as_str))).ok()),
+        ("invocation", redacted_invocation(&redactors)),
         ("directory", env::current_dir().ok().map(|path| path.display().to_string())),
         ("started", Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string())),
     ])
@@ -68,7 +101,7 @@ pub fn collect_facts(experiment: Option<&ExperimentFile>) -> Vec<(String, String
         ("target", campaign.and_then(|file| file.variants[0].machine()).map(|_| "machine".into())),
         // A service experiment has its name and its text in the `about` view.
         ("name", campaign.map(|file| file.name.clone())),
-        ("experiment", campaign.map(|file| file.text().into())),
+        ("experiment", campaign.map(|file| file.redactor.redact(file.text()).into())),
     ];
-    [invocation_facts(), known_facts(facts)].concat()
+    [command_facts(experiment), known_facts(facts)].concat()
 }

@@ -121,14 +121,16 @@ fn a_key_may_be_a_field_and_a_cas_may_be_flat() {
         judge(&edn(&format!("{writes} | 1 invoke read nil :key {key} | 1 ok read 1")), "").assert_exit_code(status);
     }
     for (old, status) in [(1, 0), (3, 1)] {
-        let history = format!("0 invoke write [:a 1] | 0 ok write [:a 1] | 0 invoke cas [:a {old} 2] | 0 ok cas [:a {old} 2]");
+        let history =
+            format!("0 invoke write [:a 1] | 0 ok write [:a 1] | 0 invoke cas [:a {old} 2] | 0 ok cas [:a {old} 2]");
         judge(&edn(&history), "").assert_exit_code(status);
     }
 }
 
 #[test]
 fn logs_that_were_joined_end_to_end_are_refused_or_ordered_by_time() {
-    let writer = "0 invoke write 1 :time 10 | 0 ok write 1 :time 20 | 0 invoke write 2 :time 50 | 0 ok write 2 :time 60";
+    let writer =
+        "0 invoke write 1 :time 10 | 0 ok write 1 :time 20 | 0 invoke write 2 :time 50 | 0 ok write 2 :time 60";
     let reader = |time: f64| format!("1 invoke read nil :time {time} | 1 ok read 1 :time {}", time + 0.5);
     let (correct, stale) = (format!("{writer} | {}", reader(30.0)), format!("{} | {writer}", reader(60.25)));
     for (history, by_time) in [(edn(&correct), 0), (edn(&stale), 1)] {

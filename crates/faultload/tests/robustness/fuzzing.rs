@@ -72,7 +72,8 @@ fn fuzz(samples: &[&str], count: usize, mut read: impl FnMut(&Path) -> anyhow::R
 #[test]
 fn histories() {
     fuzz(&[EDN, JSON_LINES], 5000, |path| {
-        let history = JepsenHistory::parse(&std::fs::read_to_string(path)?, &serde_json::Value::Null)?;
+        let history =
+            JepsenHistory::parse(&std::fs::read_to_string(path)?, &serde_json::Value::Null, Default::default())?;
         for register in history.registers.values() {
             assert!(find_violation(&register.operations, history.initial, Duration::from_secs(60)).is_ok());
         }

@@ -1,10 +1,8 @@
 //! Reads the pipe that a node and its jobs write their output to.
 
+use crate::protocol::MAX_WHOLE_LOG_LINE_BYTES;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-
-/// The most bytes of an unfinished line that are held back. A longer line is passed on in pieces.
-const MAX_LINE_BYTES: usize = 8 << 10;
 
 /// The reading end of a node's log, which yields whole lines.
 pub struct NodeLogReader {
@@ -24,8 +22,8 @@ impl NodeLogReader {
         let length = self.pipe.read(&mut bytes)?;
         self.unfinished_line.extend(&bytes[..length]);
         let total = self.unfinished_line.len();
-        let whole = self.unfinished_line.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-        Ok(self.take(if total - whole > MAX_LINE_BYTES { total } else { whole }))
+        let whole = bytes[..length].iter().rposition(|&byte| byte == b'\n').map_or(0, |last| total - length + last + 1);
+        Ok(self.take(if total - whole > MAX_WHOLE_LOG_LINE_BYTES { total } else { whole }))
     }
 
     /// Returns the text after the last line break, for when the node has ended.

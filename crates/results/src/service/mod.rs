@@ -11,6 +11,7 @@ mod lost_write_causes;
 mod measures;
 mod recorder;
 mod recovery;
+mod redaction;
 mod store;
 mod timeline;
 

@@ -4,6 +4,7 @@ use crate::file::ResultsFile;
 use crate::query::QueryResult;
 use crate::record::service::{NoteEffect, ServiceEventRecord};
 use anyhow::{Result, anyhow, bail};
+use secrets::SecretRedactor;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -26,6 +27,7 @@ pub struct ExperimentRecorderHandle {
     commands: mpsc::Sender<ResultsRecorderCommand>,
     /// Aborts the query that the thread is running.
     interrupt: Arc<Mutex<dyn Fn() + Send>>,
+    redactor: SecretRedactor,
     /// A callback that sees each record before it is sent to be stored.
     pub observer: Option<RecordObserver>,
 }
@@ -60,8 +62,9 @@ impl ExperimentRecorderHandle {
     pub fn start(file: ResultsFile) -> Result<(Self, JoinHandle<Result<()>>)> {
         let (commands, receiver) = mpsc::channel();
         let interrupt = Arc::new(Mutex::new(file.interrupter()));
+        let redactor = file.redactor.clone();
         let thread = thread::Builder::new().name("recorder".into()).spawn(move || serve(file, receiver))?;
-        Ok((Self { commands, interrupt, observer: None }, thread))
+        Ok((Self { commands, interrupt, redactor, observer: None }, thread))
     }
 
     fn send(&self, command: ResultsRecorderCommand) {
@@ -102,6 +105,12 @@ impl ExperimentRecorderHandle {
     /// Runs a read-only query that sees everything recorded so far, with the default timeout.
     pub async fn query(&self, sql: &str) -> Result<QueryResult> {
         self.query_with_timeout(sql, QUERY_TIMEOUT).await
+    }
+
+    /// Like [`query`](Self::query), for SQL from the experiment file. A secret in it is redacted as those in the records
+    /// are, so that the two still match.
+    pub async fn query_of_user(&self, sql: &str) -> Result<QueryResult> {
+        self.query(&self.redactor.redact_sql_strings(sql)).await
     }
 
     /// Runs a read-only query that sees everything recorded so far, and aborts it after `timeout`.

@@ -1,6 +1,7 @@
 //! Writes the records of a running service experiment to its results file.
 
 use super::final_store::{store_final_operation, store_final_state, store_initial_registers, store_verification};
+use super::redaction::redact_json_text;
 use crate::file::ResultsFile;
 use crate::record::safety::{SafetyMeasure, SafetyViolation};
 use crate::record::service::{
@@ -23,6 +24,7 @@ impl ResultsFile {
     pub fn add_service(&mut self, metadata: &ServiceRunMetadata) -> Result<()> {
         let ServiceRunMetadata { variant, name, seed, experiment, vars, duration_s, check, nodes } = metadata;
         let check = check.map(<&str>::from);
+        let (experiment, vars) = (self.redactor.redact(experiment), redact_json_text(&self.redactor, vars)?);
         let transaction = self.connection.transaction()?;
         transaction.execute(
             "INSERT INTO service (variant, name, seed, experiment, vars, duration_s, checks, tool_version)
@@ -39,7 +41,8 @@ impl ResultsFile {
 
     /// Adds a record to the selected variant. This connection's queries see it at once, and other processes see it
     /// after [`commit`](Self::commit).
-    pub fn record(&mut self, record: ServiceEventRecord) -> Result<()> {
+    pub fn record(&mut self, mut record: ServiceEventRecord) -> Result<()> {
+        record.redact(&self.redactor);
         if self.connection.is_autocommit() {
             self.connection.execute_batch("BEGIN").with_context(|| self.write_error_message())?;
         }

@@ -1,6 +1,7 @@
 //! Expands `$NAME` and `${NAME}` in the strings of an experiment file.
 
 use super::error::ConfigError;
+use super::scalars::ConfigScalar;
 use super::tree::{ConfigTable, LocatedValue, TomlValue};
 use regex::{Captures, Regex};
 use std::collections::BTreeMap;
@@ -18,11 +19,35 @@ static VARIABLE_PATTERN: LazyLock<Regex> =
 /// Whether the value under these nested keys is a shell command.
 fn is_shell_command(path: &[&str]) -> bool {
     match path {
-        ["program", key] => *key == "check",
+        ["program", key] => ["check", "state", "server", "server_ready", "server-ready"].contains(key),
         // The user chooses these names, so one may be "command" without being a command.
         ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
         _ => path.last().is_some_and(|key| SHELL_COMMAND_KEYS.contains(key)),
     }
+}
+
+impl ConfigScalar {
+    /// Whether faultload expands the variables in this value. It leaves those of a shell command to the shell.
+    pub fn is_expanded(&self) -> bool {
+        let keys: Vec<_> = self.keys.iter().map(String::as_str).collect();
+        !(1..=keys.len()).any(|depth| is_shell_command(&keys[..depth]))
+    }
+}
+
+fn name_of<'a>(variable: &Captures<'a>) -> &'a str {
+    variable.get(1).or(variable.get(2)).map_or("", |name| name.as_str())
+}
+
+/// The names that a text refers to as `$NAME` or `${NAME}`.
+pub fn variable_names(text: &str) -> impl Iterator<Item = &str> {
+    VARIABLE_PATTERN.captures_iter(text).map(|variable| name_of(&variable))
+}
+
+/// Replaces each variable in a text by its value, and leaves those for which `value_of` has none.
+pub fn replace_variables(text: &str, mut value_of: impl FnMut(&str) -> Option<String>) -> String {
+    VARIABLE_PATTERN
+        .replace_all(text, |found: &Captures| value_of(name_of(found)).unwrap_or_else(|| found[0].into()))
+        .into()
 }
 
 /// Walks a document and replaces the variables in its strings, up to a limit on the added bytes.
@@ -50,10 +75,9 @@ impl VariableExpander<'_> {
                 }
             }
             TomlValue::Text(text) => {
-                let replacement = |found: &Captures| self.value_of(found).unwrap_or_else(|| found[0].into());
-                let expanded = VARIABLE_PATTERN.replace_all(text, replacement);
+                let expanded = replace_variables(text, |name| self.value_of(name));
                 if expanded != *text {
-                    value.data = TomlValue::ExpandedText(expanded.into_owned());
+                    value.data = TomlValue::ExpandedText(expanded);
                 }
             }
             _ => {}
@@ -61,8 +85,8 @@ impl VariableExpander<'_> {
     }
 
     /// The value of a variable, unless it is unknown or the limit has been passed.
-    fn value_of(&mut self, variable: &Captures) -> Option<String> {
-        let value = self.vars.get(variable.get(1).or(variable.get(2))?.as_str())?;
+    fn value_of(&mut self, name: &str) -> Option<String> {
+        let value = self.vars.get(name)?;
         self.added_bytes += value.len();
         (self.added_bytes <= MAX_EXPANDED_BYTES).then(|| value.clone())
     }

@@ -4,7 +4,7 @@ use super::args::{DEFAULT_SEED, RunArgs, VariantRun};
 use crate::commands::conclusion::{CliExitStatus, announce_service_verdict, print_interruption, print_service_run};
 use crate::commands::output::{print, print_error, shell_path};
 use crate::commands::provenance;
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use experiment::{ControlApiListener, ExperimentFile, ServiceRunConfig, ServiceRunProgress};
 use indicatif::{ProgressBar, ProgressStyle};
 use results::ResultsFile;
@@ -47,6 +47,7 @@ pub fn run(command: &RunArgs, file: &ExperimentFile) -> Result<CliExitStatus> {
             Ok(true) => ServiceRunEnding::Complete,
             Ok(false) => ServiceRunEnding::Interrupted,
             Err(error) => {
+                let error = anyhow!("{}", file.redactor.redact(&format!("{error:#}")));
                 provenance::record_error(&path, name, &error);
                 let label = if has_several_runs { name } else { &file.name };
                 let error = error.context(format!("{label} stopped (its logs are in {shown_path})"));
