@@ -94,7 +94,7 @@ fn a_percentage_is_understood_and_a_condition_that_cannot_fail_is_refused() {
     env.assert_rejected(&inject("silent_rate < 5"), &["write 5%"]);
     env.assert_rejected(&inject("silent >= 0"), &["can never be false"]);
     env.write("c.toml", "expect = [\"crash < '3'\"]\n[program]\ncommand = ['true']\n");
-    env.assert_rejected("faultload run c.toml", &["c.toml:1", "is text"]);
+    env.assert_rejected("faultload run c.toml", &["c.toml: line 1", "is text"]);
 
     let campaign = env.results("../results/r.db");
     assert_eq!(campaign.query_column("SELECT silent_rate BETWEEN 1% AND 99% FROM summary"), "1");

@@ -18,7 +18,7 @@ fn a_change_to_what_a_judging_command_reads_is_refused_by_name() {
     for (index, (option, edited)) in [
         ("--check 'sh check.sh'", "rules.sh"),
         ("--check 'sh check.sh || sh diagnose.sh'", "diagnose.sh"),
-        ("--state 'sh check.sh < input'", "rules.sh"),
+        ("--state 'BEFORE=. sh check.sh < input'", "rules.sh"),
     ]
     .into_iter()
     .enumerate()
@@ -46,7 +46,8 @@ fn a_changed_variable_is_refused_by_name_unless_it_differs_between_jobs() {
     for mode in ["", "--timed"] {
         let line = format!("faultload inject -n 2 --model syscall --out ../results/r{mode}.db {mode} -- cat input");
         env.run(&format!("MODE=safe GITHUB_RUN_ID=1 CI_JOB_ID=1 {line}")).assert_success();
-        let next_job = env.run(&format!("MODE=safe GITHUB_RUN_ID=22 SLURM_JOB_ID=3 {line}")).assert_success();
+        let next_job =
+            env.run(&format!("MODE=safe GITHUB_RUN_ID=22 SLURM_JOB_ID=345 TMPDIR=/tmp/job345 {line}")).assert_success();
         assert_contains_all(&next_job.stderr, &["has 2 of 2"]);
         env.assert_rejected(&format!("MODE=fast {line}"), &["MODE has changed"]);
         env.assert_rejected(&format!("EXTRA=1 {line}"), &["EXTRA is new, MODE is no longer set"]);

@@ -72,8 +72,8 @@ fn root_can_become_another_user() {
 }
 
 #[test]
-fn a_set_user_id_program_is_reported() {
+fn a_change_of_user_that_cannot_work_is_reported() {
     let mut env = TestEnvironment::new();
     env.drop_root();
-    assert_contains_all(&notes_of_passing_script(&env, "su --version"), &["su is set-user-ID"]);
+    assert_contains_all(&notes_of_passing_script(&env, "su --version"), &["bin/su cannot change the user"]);
 }

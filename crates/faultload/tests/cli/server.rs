@@ -24,10 +24,11 @@ fn each_run_meets_a_fresh_unfaulted_server_whose_files_do_not_count() {
 fn data_that_never_reached_the_server_is_found_through_its_state_or_its_files() {
     let env = with_client_and_server();
     let options =
-        "--model syscall --calls write --errors short --persistence transient --server './note_service serve'";
+        "--model syscall --calls write --errors ECONNRESET --persistence transient --server './note_service serve'";
     for judging in ["--state './note_service list'", "--check 'grep -q \"whole note\" notes'"] {
         env.inject(&format!("{options} {judging} -- ./note_service careless")).assert_some("severity = 'high'");
-        env.inject(&format!("{options} {judging} -- ./note_service careful")).assert_all("outcome = 'correct'");
+        env.inject(&format!("{options} {judging} -- ./note_service careful"))
+            .assert_all("outcome = 'detected' AND severity ISNULL");
     }
 }
 

@@ -13,6 +13,10 @@ fn store_as_format_1(env: &TestEnvironment, last_id: u32) {
             csv_rows(env, "unfinished.db", &format!("SELECT name FROM pragma_table_info('{table}')")).join(", ");
         script += &format!("DELETE FROM main.{table}; INSERT INTO main.{table} SELECT {columns} FROM new.{table};");
     }
+    // The manifest of format 1 has none of these keys, and no hashes of variables.
+    script += "UPDATE main.recipe SET recipe = json_set(
+        json_remove(recipe, '$.circumstances', '$.golden.exit_status', '$.spec.server', '$.spec.server_ready', '$.spec.is_stdin_piped'),
+        '$.environment', (SELECT json_group_array(json_remove(value, '$.hash')) FROM json_each(recipe, '$.environment')));";
     env.write("age.sql", format!("{script} DELETE FROM main.injection WHERE id > {last_id};"));
     env.run("sqlite3 -bail unfinished.db < age.sql && mv unfinished.db old.db").assert_success();
 }
@@ -38,7 +42,10 @@ fn resuming_upgrades_the_file_and_gives_the_rows_of_an_unbroken_campaign() {
             assert_eq!(derived.to_string(), recorded.to_string());
         }
 
-        assert_contains_all(&env.run(&inject).assert_success().stderr, &["resuming old.db"]);
+        assert_contains_all(
+            &env.run(&format!("FROM_ANOTHER_SHELL=1 {inject}")).assert_success().stderr,
+            &["resuming old.db"],
+        );
         assert_eq!(stored_format(&env, "old.db"), 2);
         env.results("old.db").assert_same_rows_as(&env.results("new.db"), "in format 2 from the start");
         let as_another_client = |file| env.run(&format!("sqlite3 -header {file} 'SELECT * FROM injections'")).stdout;

@@ -2,7 +2,7 @@
 //
 //   serve     Starts the server. It fails if an earlier server's files are there, and logs what differs in every run.
 //   careful   Sends a note, and checks every call.
-//   careless  Sends a note, but takes a short write for a whole one.
+//   careless  Sends a note, but ignores a write that fails.
 //   list      Prints the server's note.
 #include <err.h>
 #include <fcntl.h>
@@ -38,8 +38,9 @@ int main(int argc, char **argv) {
     int is_listing = !strcmp(argv[1], "list");
     for (const char *rest = is_listing ? "" : "the whole note"; *rest;) {
         ssize_t sent = write(connection, rest, strlen(rest));
+        if (sent < 0 && !strcmp(argv[1], "careless")) break;
         if (sent < 0) err(1, "write");
-        rest += strcmp(argv[1], "careless") ? (size_t)sent : strlen(rest);
+        rest += sent;
     }
     char reply[64];
     ssize_t length = shutdown(connection, SHUT_WR) ? -1 : recv(connection, reply, sizeof reply, MSG_WAITALL);

@@ -231,7 +231,8 @@ impl BatchBackend for ProgramCampaignBackend {
     fn repeat_golden_run(manifest: &ProgramCampaignManifest, workers: Option<usize>) -> Result<GoldenRunWithResources> {
         let manifest = manifest.revealed(&Default::default())?;
         ensure!(manifest.is_cpu_compatible(), CPU_MISMATCH_MESSAGE);
-        let lost = manifest.lost_variables();
+        let mut lost = manifest.lost_variables();
+        lost.retain(|name| environment::must_reach_tasks(name));
         ensure!(
             lost.is_empty(),
             "this task does not have the campaign's values of these variables: {}",

@@ -15,11 +15,13 @@ use tracer::SerializableOsString;
 const VOLATILE_VARIABLES: &[&str] = &[
     "_", "OLDPWD", "SHLVL", "SSH_*", "TMUX*", "STY", "WINDOW*", "TERM_SESSION_ID", "XDG_SESSION_*", "DBUS_*", "GPG_TTY",
     "INVOCATION_ID", "JOURNAL_STREAM", "SUDO_COMMAND", "GNOME_TERMINAL_*", "KONSOLE_*", "PYTEST_CURRENT_TEST",
+    "PS1", "PS2",
     // The following vary between the hosts or tasks of a cluster.
     "HOSTNAME", "SLURM*", "SBATCH_*", "PBS_*", "SGE_*", "LSB_*", "JOB_COMPLETION_INDEX", "KUBERNETES_*",
     "SRUN_*", "SALLOC_*", "OMPI_*", "PMI_*", "PMIX_*", "LSF_*", "_CONDOR_*", "AWS_BATCH_*", "BATCH_TASK_*", "AZ_BATCH_*",
     "CLOUD_RUN_TASK_*", "ECS_CONTAINER_METADATA_*", "JOB_ID", "POD_NAME", "POD_IP", "POD_UID", "PARALLEL_PID",
-    "PARALLEL_SEQ", "PARALLEL_JOBSLOT", "PARALLEL_TMP", "SYSTEMD_EXEC_PID",
+    "PARALLEL_SEQ", "PARALLEL_JOBSLOT", "PARALLEL_TMP", "SYSTEMD_EXEC_PID", "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
     // The following vary between the jobs of GitHub Actions, GitLab, CircleCI, Buildkite, Travis, Drone and Bitbucket.
     "GITHUB_*", "RUNNER_*", "ACTIONS_*", "ImageVersion", "CI_*", "GITLAB_USER_*", "CIRCLE_*",
     "BUILDKITE_*", "TRAVIS_*", "DRONE_*", "BITBUCKET_*",
@@ -33,6 +35,13 @@ const VOLATILE_VARIABLES: &[&str] = &[
 
 /// Variables that match [`VOLATILE_VARIABLES`], but are the same in every job.
 const STABLE_VARIABLES: &[&str] = &["GITHUB_ACTIONS", "GITHUB_WORKSPACE", "CI_PROJECT_DIR"];
+
+/// The variables that name a temporary directory, which some clusters make anew for each job.
+const TEMPORARY_DIRECTORY_VARIABLES: &[&str] = &["TMPDIR", "TMP", "TEMP"];
+const JOB_ID_VARIABLES: [&str; 5] = ["SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "PBS_JOBID", "JOB_ID", "LSB_JOBID"];
+
+/// Variables that a scheduler, or the shell that starts a task, overwrites or drops. A `*` matches any suffix.
+const REWRITTEN_IN_TASKS: &[&str] = &["ENVIRONMENT", "BASH_FUNC_*"];
 
 const HASH_HEX_DIGITS: usize = 16;
 
@@ -54,11 +63,25 @@ fn format_assignment(name: &OsStr, value: &OsStr) -> SerializableOsString {
     SerializableOsString::new(OsString::from_iter([name, "=".as_ref(), value]))
 }
 
+fn is_volatile(name: &OsStr, value: &OsStr) -> bool {
+    let names_this_job = || {
+        let mut job_ids = JOB_ID_VARIABLES.into_iter().flat_map(env::var).filter(|id| !id.is_empty());
+        job_ids.any(|id| value.to_string_lossy().contains(&id))
+    };
+    (matches_any(name, VOLATILE_VARIABLES) && !matches_any(name, STABLE_VARIABLES))
+        || (matches_any(name, TEMPORARY_DIRECTORY_VARIABLES) && names_this_job())
+}
+
+/// Whether a batch task must have the same value of a variable as the command that submitted it. A shell may drop any
+/// whose name it could not assign to.
+pub fn must_reach_tasks(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        && !matches_any(name.as_ref(), REWRITTEN_IN_TASKS)
+}
+
 /// Returns the program's environment as `NAME=value` strings, sorted by name.
 pub fn current(spec: &ProgramCampaignSpec) -> Vec<SerializableOsString> {
-    let mut variables: BTreeMap<_, _> = env::vars_os()
-        .filter(|(name, _)| !matches_any(name, VOLATILE_VARIABLES) || matches_any(name, STABLE_VARIABLES))
-        .collect();
+    let mut variables: BTreeMap<_, _> = env::vars_os().filter(|(name, value)| !is_volatile(name, value)).collect();
     variables.insert("PWD".into(), spec.directory.to_os_string());
     variables.extend(spec.variables.iter().map(|(name, value)| (name.into(), value.into())));
     variables.iter().map(|(name, value)| format_assignment(name, value)).collect()
