@@ -22,8 +22,10 @@ fn assert_destructive_program_is_contained(env: &TestEnvironment) {
         ))
     });
     env.inject(&format!("-n {count} -j 2 --model reg,mem -- {command}")).assert_some("outcome = 'crash'");
-    let timed =
-        env.inject(&format!("-n {count} -j 2 --model reg,syscall,param -- sh -c 'trap : TERM; {command}; kill -9 -1'"));
+    // The last `kill` fails, since it finds no process that it could signal.
+    let timed = env.inject(&format!(
+        "-n {count} -j 2 --golden-status 1 --model reg,syscall,param -- sh -c 'trap : TERM; {command}; kill -9 -1'"
+    ));
     timed.assert_some("model = 'param' AND outcome != 'not_injected'");
     quick.assert_same_rows_as(&plain, "--no-shortcuts");
     quick.assert_some("outcome = 'detected'");

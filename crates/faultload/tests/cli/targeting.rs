@@ -72,7 +72,8 @@ fn every_run_gets_the_whole_of_stdin() {
         .map(|path| env.inject(&format!("-n 50 {path} --stdin input --check 'grep \"^11 bytes\"' -- ./tally")));
     quick.assert_same_rows_as(&plain, "--no-shortcuts");
     quick.assert_some("outcome = 'correct'");
-    env.run("echo unread | faultload inject -n 1 --check 'grep \"^0 bytes\"' -- ./tally").assert_success();
+    env.run("echo unread | faultload inject -n 1 --stdin /dev/null --check 'grep \"^0 bytes\"' -- ./tally")
+        .assert_success();
 }
 
 #[test]

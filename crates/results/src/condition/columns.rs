@@ -6,7 +6,7 @@ use rusqlite::Connection;
 use std::collections::BTreeMap;
 
 /// The columns of `summary` that hold text. They are listed because a computed column has no declared type.
-const TEXT_SUMMARY_COLUMNS: [&str; 2] = ["variant", "verdict"];
+const TEXT_SUMMARY_COLUMNS: [&str; 3] = ["variant", "verdict", "recovery_status"];
 
 /// The values that a column of a view can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

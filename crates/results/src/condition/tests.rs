@@ -43,6 +43,7 @@ fn a_condition_that_cannot_fail_is_refused() {
         (&campaign, "crash = 0 AND silent_rate < 5", "write 5%"),
         (&campaign, "correct > 99%", "correct_rate"),
         (&campaign, "(silent + damaged) < '1'", "never be false"),
+        (&campaign, "high + medium >= 0", "never be false"),
         (&campaign, "silent >= 0", "never be false"),
         (&campaign, "silent_high <= 100%", "never be false"),
         (&campaign, "silent = silent", "never be false"),
@@ -78,6 +79,7 @@ fn a_condition_that_can_fail_is_accepted() {
         (&campaign, "NOT EXISTS (SELECT 1 FROM injections WHERE fault LIKE '1%' AND outcome = 'crash')"),
         (&service, "recovery_s >= 0"),
         (&service, "availability NOTNULL"),
+        (&service, "recovery_status != 'never'"),
         (&service, "availability >= 99.9%"),
         (&service, "leader = 'db-1'"),
     ] {
