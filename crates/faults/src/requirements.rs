@@ -87,6 +87,8 @@ pub struct FaultRequirements<'a> {
     /// nodes, as does a need for a disk or a skewed clock.
     pub needs_sandbox: bool,
 
+    /// Whether the fault deletes or edits files, which must be there when it fires.
+    pub edits_files: bool,
     /// Whether the fault attaches to the node's processes with ptrace, and so changes the program from inside.
     pub traces_node: bool,
     /// Whether the fault can be put on a node that is down, and then counts as applied only if the node runs.

@@ -61,6 +61,8 @@ fn has_random_trigger(fault: &ServiceFaultSpec) -> bool {
 pub struct HitCollisionRecord {
     kind: &'static str,
     can_obstruct_others: bool,
+    /// Whether the fault acts on the node's files or on its disk.
+    acts_on_files: bool,
     has_collided: Cell<bool>,
 }
 
@@ -71,7 +73,8 @@ impl HitCollisionRecord {
     }
 
     fn meet(&self, other: &Self) {
-        self.has_collided.update(|has_collided| has_collided || other.can_obstruct_others || other.kind == self.kind);
+        let is_alike = other.kind == self.kind || (other.acts_on_files && self.acts_on_files);
+        self.has_collided.update(|has_collided| has_collided || other.can_obstruct_others || is_alike);
     }
 }
 
@@ -82,9 +85,13 @@ pub struct HitCollisionTracker(RefCell<FxHashMap<usize, Vec<Weak<HitCollisionRec
 impl HitCollisionTracker {
     /// Adds a hit of `fault` on a host, and notes its collisions with the hits that are in force there.
     pub fn add(&self, fault: &ServiceFaultSpec, host: usize) -> Rc<HitCollisionRecord> {
-        let can_obstruct_others = fault.kind.requirements().can_obstruct_others();
-        let record =
-            Rc::new(HitCollisionRecord { kind: fault.kind.name(), can_obstruct_others, has_collided: false.into() });
+        let requirements = fault.kind.requirements();
+        let record = Rc::new(HitCollisionRecord {
+            kind: fault.kind.name(),
+            can_obstruct_others: requirements.can_obstruct_others(),
+            acts_on_files: requirements.edits_files || requirements.disk.is_some(),
+            has_collided: false.into(),
+        });
         let mut hosts = self.0.borrow_mut();
         let others = hosts.entry(host).or_default();
         others.retain(|other| other.strong_count() > 0);

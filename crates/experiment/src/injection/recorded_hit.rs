@@ -287,6 +287,8 @@ impl<'a> ActiveHostFaultWithRecord<'a> {
                     entry.record_collision(recorder, text)
                 }
                 HitFailure::NoEvidence => entry.record_miss(recorder, text),
+                // Files come and go, and an earlier firing may have deleted them for good.
+                HitFailure::NotApplied if entry.fault.kind.requirements().edits_files => entry.record_miss(recorder, text),
                 HitFailure::NotApplied | HitFailure::DidNotLast | HitFailure::NotUndone => {
                     entry.record_failure(recorder, text)
                 }

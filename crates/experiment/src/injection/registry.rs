@@ -7,6 +7,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use tokio::sync::watch;
 
+/// The most collisions and misses of one fault that get a note each. A long run has thousands.
+const MAX_NOTES_BY_CHANCE: u64 = 3;
+
 /// How far one fault of a running experiment has come.
 #[derive(Clone, Default)]
 pub struct ServiceFaultProgress {
@@ -50,7 +53,7 @@ impl RegisteredRunFault {
     pub fn record_collision(&self, recorder: &ExperimentRecorderHandle, text: String) {
         if self.randomness.may_collide {
             self.status.send_modify(|status| status.collisions += 1);
-            recorder.note(format!("{text} Random faults are bound to collide, so this is no failure."));
+            self.note_unless_many(recorder, format!("{text} Random faults are bound to collide, so this is no failure."));
         } else {
             self.record_failure(recorder, text);
         }
@@ -61,15 +64,28 @@ impl RegisteredRunFault {
     pub fn record_miss(&self, recorder: &ExperimentRecorderHandle, text: String) {
         if self.randomness.has_random_times {
             self.status.send_modify(|status| status.misses += 1);
-            recorder.note(text);
+            self.note_unless_many(recorder, text);
         } else {
             self.record_failure(recorder, text);
         }
     }
 
-    /// Makes the run inconclusive if the fault, which is over, has had misses and no effect.
-    pub fn check_misses(&self, recorder: &ExperimentRecorderHandle) {
+    /// Leaves a note on a collision or a miss that has been counted, unless the fault has left enough of them.
+    fn note_unless_many(&self, recorder: &ExperimentRecorderHandle, text: String) {
         let status = self.status.borrow();
+        if status.collisions + status.misses <= MAX_NOTES_BY_CHANCE {
+            recorder.note(text);
+        }
+    }
+
+    /// Sums up the collisions and misses of a fault that is over. With misses and no effect, the run is inconclusive.
+    pub fn sum_up_misses(&self, recorder: &ExperimentRecorderHandle) {
+        let status = self.status.borrow();
+        let count = status.collisions + status.misses;
+        if count > MAX_NOTES_BY_CHANCE {
+            let (name, applied) = (self.fault.display_name(), status.applied_firings);
+            recorder.note(format!("{name} came to nothing {count} times in all, and was applied in {applied} firings."));
+        }
         if status.misses > 0 && status.applied_firings == 0 && !self.fault.common.optional {
             recorder.note_inconclusive(format!(
                 "{} came due, but never found anything to act on; check its target and its keys, or run for longer.",

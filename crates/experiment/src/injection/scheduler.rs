@@ -113,7 +113,7 @@ impl FaultScheduler {
             }
         }
         firings.join_all().await;
-        entry.check_misses(&run.recorder);
+        entry.sum_up_misses(&run.recorder);
         entry.status.send_modify(|status| {
             status.is_done = true;
             status.is_settled |= status.is_cancelled && progress.firings > 0;

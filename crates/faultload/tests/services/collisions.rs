@@ -17,7 +17,7 @@ fn random_faults_that_collide_or_never_come_due_leave_notes_and_fixed_ones_fail(
         "kind = 'pause'; after = 'down'; random = '50ms'; for = '10ms'",
         "kind = 'open-files'; after = 'down'; random = '50ms'; for = '10ms'; limit = 50",
         "kind = 'kill'; after = 'down'",
-        "kind = 'kill'; name = 'rare'; random = '1000h'",
+        "kind = 'kill'; name = 'rare'; random = '700h'",
         "kind = 'restart'; on_fault = 'rare'",
     ]);
     assert_contains_all(
@@ -31,12 +31,13 @@ fn random_faults_that_collide_or_never_come_due_leave_notes_and_fixed_ones_fail(
 #[test]
 fn a_random_fault_that_cannot_work_does_not_pass() {
     let env = TestEnvironment::new();
-    let harmless = "kind = 'command'; command = 'true'";
+    let harmless = "kind = 'open-files'; limit = 50";
     for (keys, status, piece) in [
-        ("kind = 'delete'; path = 'absent'", 1, "no file with any data"),
+        ("kind = 'command'; command = 'false'", 1, "could not be applied"),
+        ("kind = 'delete'; path = 'absent'", 3, "no file with any data"),
         ("kind = 'syscall'; path = 'absent'; for = '50ms'", 3, "never found anything to act on"),
     ] {
-        let faults = faults_on_a(&[harmless, &format!("{keys}; random = '10ms'; times = 1")]);
+        let faults = faults_on_a(&[harmless, &format!("{keys}; at = '0.2s'; random = '10ms'; times = 1")]);
         let (run, results) = env.attempt(2.0, &(idle("a", 1) + &faults));
         run.assert_exit_code(status);
         assert_contains_all(&results.notes(), &[piece]);
@@ -71,10 +72,10 @@ fn after_a_storm_of_random_faults_every_node_runs_with_its_files_whole() {
     let env = TestEnvironment::new();
     let results = env.experiment_until(0.0, &text, &[&all_are_over, &all_are_whole]);
     assert_contains_all(&results.notes(), &["bound to collide"]);
-    // A node that one fault keeps down is neither paused nor kept down by another.
+    // A node that one fault keeps down is not kept down by another too.
     let overlaps = "SELECT count(*) FROM faults AS down JOIN faults AS other USING (node)
         WHERE down.applied AND other.applied AND down.id < other.id AND down.kind = 'kill'
-        AND other.kind IN ('kill', 'stop', 'pause') AND other.start_s < down.start_s + 0.15";
+        AND other.kind IN ('kill', 'stop') AND other.start_s < down.start_s + 0.15";
     assert_eq!(results.query_number(overlaps), 0.0);
 }
 

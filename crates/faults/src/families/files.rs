@@ -12,7 +12,7 @@ use node::{FileDamageSpec, FileFaultKind};
 
 /// The requirements of a fault that changes a node's files.
 pub fn requirements() -> FaultRequirements<'static> {
-    FaultRequirements { needs_sandbox: true, ..FaultRequirements::default() }
+    FaultRequirements { needs_sandbox: true, edits_files: true, ..FaultRequirements::default() }
 }
 
 /// Strips a leading `$NODE_DIR/` from each glob. People write it, although no shell ever sees these paths.
