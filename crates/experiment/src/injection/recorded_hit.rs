@@ -288,7 +288,9 @@ impl<'a> ActiveHostFaultWithRecord<'a> {
                 }
                 HitFailure::NoEvidence => entry.record_miss(recorder, text),
                 // Files come and go, and an earlier firing may have deleted them for good.
-                HitFailure::NotApplied if entry.fault.kind.requirements().edits_files => entry.record_miss(recorder, text),
+                HitFailure::NotApplied if entry.fault.kind.requirements().edits_files => {
+                    entry.record_miss(recorder, text)
+                }
                 HitFailure::NotApplied | HitFailure::DidNotLast | HitFailure::NotUndone => {
                     entry.record_failure(recorder, text)
                 }

@@ -53,7 +53,10 @@ impl RegisteredRunFault {
     pub fn record_collision(&self, recorder: &ExperimentRecorderHandle, text: String) {
         if self.randomness.may_collide {
             self.status.send_modify(|status| status.collisions += 1);
-            self.note_unless_many(recorder, format!("{text} Random faults are bound to collide, so this is no failure."));
+            self.note_unless_many(
+                recorder,
+                format!("{text} Random faults are bound to collide, so this is no failure."),
+            );
         } else {
             self.record_failure(recorder, text);
         }
@@ -84,7 +87,8 @@ impl RegisteredRunFault {
         let count = status.collisions + status.misses;
         if count > MAX_NOTES_BY_CHANCE {
             let (name, applied) = (self.fault.display_name(), status.applied_firings);
-            recorder.note(format!("{name} came to nothing {count} times in all, and was applied in {applied} firings."));
+            recorder
+                .note(format!("{name} came to nothing {count} times in all, and was applied in {applied} firings."));
         }
         if status.misses > 0 && status.applied_firings == 0 && !self.fault.common.optional {
             recorder.note_inconclusive(format!(

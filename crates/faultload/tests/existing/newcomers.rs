@@ -22,7 +22,12 @@ fn faults_reach_docker_exec_and_come_back_when_docker_restarts_the_container() {
     let run = start_run(&docker, &format!("duration = '1h'\n[nodes.a]\ncontainer = '{name}'{}", faults.concat()), 4);
     let results = docker.results("../results/run.db");
     wait_until("the faults hit the restarted container", || results.log_of("a-1").matches("main is hit").count() == 2);
-    wait_until("the stressor is back", || docker.run(&format!("docker top {name}")).stdout.contains("faultload run"));
+    docker.copy_program("own_cgroup.sh");
+    let find_stressor = format!(
+        ". ./own_cgroup.sh; cd $(cgroup_dir cpu {}) && sed 's|.*|/proc/&/comm|' cgroup.procs | xargs grep -sqx faultload",
+        docker.inspect(&name, ".State.Pid")
+    );
+    wait_until("the stressor is back", || docker.run(&find_stressor).status == Some(0));
     assert_contains_all(
         &docker.run(&format!("timeout 100 docker exec {name} sh /report exec")).stdout,
         &["exec is hit"],

@@ -1,9 +1,10 @@
+# shellcheck shell=sh
 # Functions with which a node reads the limits of its own cgroup, in version 1 or 2.
 
-# Prints the directory of the caller's cgroup for the controller $1.
+# Prints the directory of the cgroup for the controller $1 that the process $2, or else the caller, is in.
 cgroup_dir() {
-    path=$(sed -n "s/^[0-9]*:\([^:]*,\)\?$1\(,[^:]*\)\?://p" /proc/self/cgroup)
-    if [ -n "$path" ]; then echo "/sys/fs/cgroup/$1$path"; else echo "/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)"; fi
+    path=$(sed -n "s/^[0-9]*:\([^:]*,\)\?$1\(,[^:]*\)\?://p" "/proc/${2:-self}/cgroup")
+    if [ -n "$path" ]; then echo "/sys/fs/cgroup/$1$path"; else echo "/sys/fs/cgroup$(sed -n 's/^0:://p' "/proc/${2:-self}/cgroup")"; fi
 }
 
 # Prints the first word of a control file of the controller $1, which is named $2 in version 1 and $3 in version 2.

@@ -2,7 +2,6 @@
 
 use crate::cleanup::{count_run_processes, interfaces_and_mounts};
 use crate::experiments::{LAST_FAULT_S, idle};
-use crate::restarts::copy_program;
 use crate::support::{TestEnvironment, assert_contains_all, count_cgroups, skip_without_root, wait_until};
 
 /// The `command` of a node that uses all the processor time that it can get.
@@ -28,7 +27,7 @@ fn a_cpu_limit_of_20_percent_holds_its_node_to_that_and_does_not_limit_another()
         return;
     }
     let env = TestEnvironment::new();
-    copy_program(&env, "own_cgroup.sh");
+    env.copy_program("own_cgroup.sh");
     // The neighbour has a cgroup too, for a fault that never fires.
     let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nlimit = '20%'\nfor = '3.2s'
         [[faults]]\nkind = 'cpu'\ntarget = 'a-2'\nlimit = '20%'\nat = '1h'\noptional = true";
@@ -53,7 +52,7 @@ fn a_cpu_limit_ramps_in_steps_and_added_load_uses_up_the_nodes_own_quota() {
         return;
     }
     let env = TestEnvironment::new();
-    copy_program(&env, "own_cgroup.sh");
+    env.copy_program("own_cgroup.sh");
     let faults = "[[faults]]\nkind = 'cpu'\ntarget = 'a-1'\nfrom = '30%'\nlimit = '10%'\nover = '4s'\nsteps = 2
         [[faults]]\nkind = 'cpu-load'\ntarget = 'a-2'\nlimit = '30%'\nworkers = 9";
     let samples_at_the_limit =

@@ -84,11 +84,6 @@ fi
 exec sleep 999
 "#;
 
-/// Copies a file from `tests/programs` into the experiment's directory.
-pub fn copy_program(env: &TestEnvironment, name: &str) {
-    std::fs::copy(TestEnvironment::program_source(name), env.path(name)).unwrap();
-}
-
 #[test]
 fn every_kind_of_fault_has_a_row_in_the_table_of_restarts() {
     assert_eq!(Vec::from_iter(KINDS.iter().map(|(kind, ..)| *kind)), Vec::from_iter(experiment::fault_kind_names()));
@@ -100,8 +95,8 @@ fn every_kind_of_fault_still_acts_after_a_restart_or_its_row_ends() {
         return;
     }
     let env = TestEnvironment::new();
-    copy_program(&env, "own_cgroup.sh");
-    copy_program(&env, "link_probe.py");
+    env.copy_program("own_cgroup.sh");
+    env.copy_program("link_probe.py");
     let mut text = format!(
         "sample_every = '5s'
         [nodes.echo]\ncommand = 'exec /usr/bin/python3 $EXPERIMENT_DIR/link_probe.py serve'\nready.log = 'serving'
@@ -166,7 +161,7 @@ fn what_a_fault_command_leaves_running_comes_under_the_nodes_faults() {
         return;
     }
     let env = TestEnvironment::new();
-    copy_program(&env, "own_cgroup.sh");
+    env.copy_program("own_cgroup.sh");
     // The daemon leaves its session, and reports through a file once each of three faults has reached it.
     env.write(
         "daemon.sh",

@@ -72,6 +72,11 @@ impl TestEnvironment {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs").join(name)
     }
 
+    /// Copies a file from `tests/programs` into the working directory.
+    pub fn copy_program(&self, name: &str) {
+        fs::copy(Self::program_source(name), self.path(name)).unwrap();
+    }
+
     /// Builds `programs/NAME.EXTENSION` as `./NAME`.
     pub fn compile(&self, source: &str, flags: &str) {
         let (name, extension) = source.split_once('.').unwrap();
