@@ -9,8 +9,9 @@ use crate::support::{TestEnvironment, assert_contains_all, guest};
 const TEST: &str = r#"
 show() { faultload query $1.db "SELECT '$1: ' || ($2)" --format csv | tail -n 1; }
 faultload run /cpu.toml --out cpu.db >/dev/null
-show cpu "SELECT avg(value) < 0.22 AND (SELECT quota = 0.2 FROM nodes) AND (SELECT evidence GLOB '*by [1-9]*' FROM faults)
-    FROM samples WHERE sensor = 'cpu' AND time_s > 1.5"
+show cpu "SELECT iif(avg(value) < 0.22, 'within its limit', avg(value)) FROM samples WHERE sensor = 'cpu' AND time_s > 1.5"
+show cpu "SELECT 'quota ' || max(value) FROM samples WHERE sensor = 'quota'"
+show cpu "SELECT iif(evidence GLOB '*rose by [1-9]*', 'throttled', evidence) FROM faults"
 echo 'user:x:1000:1000::/tmp:/bin/sh' > /etc/passwd; chmod 666 /dev/fuse
 cd /sys/fs/cgroup; echo "root has [$(cat cgroup.subtree_control)] $(find . -mindepth 1 -type d | wc -l)"
 echo '+cpu +memory +pids' > cgroup.subtree_control; mkdir scope; chown -R 1000 scope; cd /tmp
@@ -51,7 +52,14 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
     let console = guest::boot(&env, "");
     assert_contains_all(
         &console,
-        &["cpu: 1", "root has [] 0", "dropped 5 unsynced bytes in 1 files, most in lost", "scope has [] 0"],
+        &[
+            "cpu: within its limit",
+            "cpu: quota 0.2",
+            "cpu: throttled",
+            "root has [] 0",
+            "dropped 5 unsynced bytes in 1 files, most in lost",
+            "scope has [] 0",
+        ],
     );
     // The node's second process may be killed too before the memory is free.
     assert_eq!(
