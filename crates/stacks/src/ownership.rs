@@ -24,7 +24,7 @@ pub enum CodeOwner {
 const TOOLCHAIN_PREFIXES: &[&str] =
     &["/usr/lib/", "/usr/share/go-", "/usr/local/go/", "/rustc/", "/rust/deps/", "library/"];
 const TOOLCHAIN_PARTS: &[&str] =
-    &["/rustlib/", "/include/c++/", "/sysroot/usr/include/", "/libsanitizer/", "/sysdeps/"];
+    &["/rustlib/", "/include/c++/", "/sysroot/usr/include/", "/libsanitizer/", "/compiler-rt/", "/sysdeps/"];
 const SYSTEM_HEADER_PREFIXES: &[&str] = &["/usr/include/", "/usr/local/include/"];
 /// The directories into which package managers and build tools put other people's code.
 #[rustfmt::skip]
@@ -121,10 +121,10 @@ impl CodeOwner {
         let name = base_name(path);
         let stem = name.split(|letter: char| letter.is_ascii_digit() || matches!(letter, '.' | '-')).next();
         let is_installed = starts_with_any(path, &["/usr/lib", "/lib", "/nix/store/"]);
-        // `python3.11` and `libruby-3.1.so` are interpreters, but `node-exporter` is none.
+        // `bin/python3.11` and `libruby-3.1.so` are interpreters, but `bin/node-exporter` and `build/node` are not.
         let is_runtime = stem.is_some_and(|stem| {
-            let version = &name[stem.len()..];
-            RUNTIME_OBJECTS.contains(&stem) && (name.contains(".so") || !version.contains(char::is_alphabetic))
+            let is_command = path.contains("/bin/") && !name[stem.len()..].contains(char::is_alphabetic);
+            RUNTIME_OBJECTS.contains(&stem) && (name.contains(".so") || is_command)
         });
         if location.is_in_runtime() || is_runtime || path.contains("/lib-dynload/") {
             Self::Runtime
@@ -194,7 +194,8 @@ mod tests {
             ("/opt/py/lib/libpython3.12.so.1.0", Runtime),
             ("/usr/lib/x86_64-linux-gnu/libsqlite3.so.0.8.6", Dependency),
             ("/usr/lib/git-core/git", User),
-            ("/home/a/node-exporter", User),
+            ("/home/a/bin/node-exporter", User),
+            ("/home/a/build/node", User),
             ("/home/a/libstore.so", User),
         ] {
             assert_eq!(CodeOwner::of_object(&CodeLocation { object: Some(path.into()), address: 0 }), owner, "{path}");

@@ -4,6 +4,7 @@ use crate::frame::StackFrame;
 use crate::interpreters::LoadedInterpreter;
 use anyhow::Result;
 use linux::tracee::Tracee;
+use std::fs;
 use std::rc::Rc;
 use tracer::backtrace::{Backtracer, CodeLocation, LoadedElfObject};
 use tracer::objects::ElfCache;
@@ -14,16 +15,29 @@ pub struct StackReader {
     /// The list of objects that was last searched for an interpreter.
     searched: Rc<[LoadedElfObject]>,
     interpreter: Option<LoadedInterpreter>,
+    program_name: Option<Rc<str>>,
 }
 
 impl StackReader {
     pub fn new(objects: &ElfCache) -> Self {
-        Self { backtracer: Backtracer::new(objects), searched: Rc::new([]), interpreter: None }
+        Self { backtracer: Backtracer::new(objects), searched: Rc::new([]), interpreter: None, program_name: None }
     }
 
     /// Resolves a run-time address of the tracee to an object file and an address in it.
     pub fn locate(&mut self, tracee: &Tracee, address: u64) -> Result<CodeLocation> {
         self.backtracer.locate(tracee, address)
+    }
+
+    /// Returns the name of the process's executable, without its directory.
+    pub fn program_name(&mut self, tracee: &Tracee) -> Rc<str> {
+        // Only a process that has just been killed has no executable.
+        let executable = || fs::read_link(format!("/proc/{}/exe", tracee.pid())).unwrap_or_default();
+        self.program_name.get_or_insert_with(|| executable().file_name().unwrap_or_default().to_string_lossy().into()).clone()
+    }
+
+    /// Whether the last stack was that of a Python interpreter whose frames can be read.
+    pub fn reads_python_frames(&self) -> bool {
+        self.interpreter.as_ref().is_some_and(LoadedInterpreter::is_readable_python)
     }
 
     /// Returns the tracee's call stack, innermost frame first, as far as it can be read.

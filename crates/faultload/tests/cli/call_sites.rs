@@ -99,6 +99,18 @@ fn python_functions_are_told_apart_and_their_files_come_before_the_interpreters_
 }
 
 #[test]
+fn pythons_reading_of_its_own_script_is_faulted_only_on_request() {
+    if !skip_without("/usr/bin/python3") {
+        let env = TestEnvironment::new();
+        env.write("hello.py", "print('hello')\n");
+        let sweep = "--model syscall --calls read,open --path hello.py --errors EIO --persistence permanent";
+        env.inject(&format!("{sweep} -- /usr/bin/python3 -IS hello.py")).assert_all("call = 'openat' AND severity ISNULL");
+        let with_loader = env.inject(&format!("{sweep} --loader -- /usr/bin/python3 -IS hello.py"));
+        with_loader.assert_each("findings", "severity = 'high' AND site LIKE 'python3%: hello.py'");
+    }
+}
+
+#[test]
 fn the_in_option_takes_inlined_functions_templates_and_the_typed_name_of_a_program() {
     let env = TestEnvironment::new();
     env.write(

@@ -29,7 +29,7 @@ func deferredClose() error {
 	if mended {
 		return out.Close()
 	}
-	return nil // bug: deferredClose
+	return nil
 }
 
 func uncheckedFlush() error {

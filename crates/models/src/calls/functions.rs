@@ -21,6 +21,7 @@ use stacks::{CallFileOrigin, RecordedCall, StackFrame, StackReader};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
+use std::rc::Rc;
 use tracer::kernel::fd_path;
 use tracer::objects;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramTermination};
@@ -164,6 +165,7 @@ impl FunctionFaultModel {
         &self,
         sampler: &mut PerSiteCallSampler<ObservedFunctionCall>,
         frames: &[StackFrame],
+        program: Rc<str>,
         function: usize,
         stream: Option<PathBuf>,
     ) -> Option<CallSampleKey> {
@@ -176,7 +178,7 @@ impl FunctionFaultModel {
         let file = stream.as_deref().map(|path| path.strip_prefix(directory).unwrap_or(path).to_string_lossy().into());
         let origin = if file.is_some() { CallFileOrigin::Inherited } else { CallFileOrigin::Unopened };
         let call =
-            RecordedCall { stack: stack.symbolized.id, name: self.names[function].as_str().into(), file, origin };
+            RecordedCall { stack: stack.symbolized.id, program, name: self.names[function].as_str().into(), file, origin };
         let priority = SweepPriority::of_call(&stack.symbolized, stream.as_deref(), false, directory);
         Some(CallSampleKey::new(&stack, call, priority, ()))
     }
@@ -278,7 +280,7 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 && matches_paths
                 && let Some(&Some((function, error_state))) = functions_by_address.get(&address)
                 && let Some(site) =
-                    self.sample_key(&mut sampler, &frames, function, error_state.stream_file(&run.tracee))
+                    self.sample_key(&mut sampler, &frames, stack_reader.program_name(&run.tracee), function, error_state.stream_file(&run.tracee))
             {
                 let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(

@@ -7,6 +7,7 @@ mod libc_failures;
 mod live_failures;
 mod param;
 mod profile;
+mod python_script;
 mod sampling;
 mod sequence;
 mod syscall;

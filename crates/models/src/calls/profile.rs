@@ -2,6 +2,7 @@
 
 use super::combinations::CallMoments;
 use super::file_origins::{OpenFileOrigins, PendingOpen, is_open_for_writing};
+use super::python_script;
 use super::sampling::{CallSampleKey, PerSiteCallSampler, SampledStack};
 use super::unsynced_writes::{UnsyncedDataChange, UnsyncedWrite, UnsyncedWriteTracker};
 use crate::call_options::path_globs;
@@ -212,12 +213,14 @@ impl SyscallRecorder {
         if is_selected || family == SyscallFamily::Open {
             let image = self.image(caller);
             let frames = image.stack_reader.read(tracee)?;
+            let reads_python = image.stack_reader.reads_python_frames();
             let handlers = image.signals.able_to_interrupt(&request, tracee)?;
             let names = request.paths.iter().map(|name| self.paths.relative(name).to_string_lossy());
             let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
             let stack = self.sampler.stack(&frames);
             open = PendingOpen::of(&request, caller.program, stack.symbolized.id);
-            if is_selected && stack.is_in_scope {
+            let is_loading = reads_python && python_script::is_reading_script(&request, &stack.symbolized, tracee);
+            if is_selected && stack.is_in_scope && (!is_loading || self.context.spec.calls.loader) {
                 let site = self.sample_key(&request, tracee, caller, &stack, unflushed.is_some());
                 let moment = instructions.unwrap_or(earlier_matches);
                 let observed =
@@ -231,7 +234,7 @@ impl SyscallRecorder {
 
     /// Describes a call to the sampler. `can_lose_write` says whether the call could report an earlier write's failure.
     fn sample_key(
-        &self,
+        &mut self,
         request: &DecodedSyscall,
         tracee: &Tracee,
         caller: CallingThread,
@@ -241,6 +244,7 @@ impl SyscallRecorder {
         let (path, id) = (request.paths.last().map(PathBuf::as_path), stack.symbolized.id);
         let call = RecordedCall {
             stack: id,
+            program: self.image(caller).stack_reader.program_name(tracee),
             name: request.signature.name().into(),
             file: path.map(|path| self.paths.relative(&self.normalize_path(path)).to_string_lossy().into()),
             origin: self.origins.origin_of(request, tracee, caller.program, id),

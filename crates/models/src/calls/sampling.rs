@@ -24,6 +24,8 @@ const FILES_PER_SAMPLE: usize = 8;
 const KEPT_AT_EACH_END: usize = 3;
 /// The number of the program's own frames that identify a call site.
 const CALL_SITE_DEPTH: usize = 8;
+/// The number of distinct stacks after which only the innermost frames of new ones are kept, to bound their memory.
+const MAX_WHOLE_STACKS: usize = 10_000;
 
 /// A stack of the golden run, with what the sampler has worked out about it.
 #[derive(Clone)]
@@ -122,7 +124,14 @@ impl<T> PerSiteCallSampler<T> {
 
     /// Looks up a call's stack. The work is done once for each distinct stack.
     pub fn stack(&mut self, frames: &[StackFrame]) -> SampledStack {
-        let symbolized = self.table.symbolize(frames);
+        // Recursion would give a tree's every node a stack of its own.
+        let mut seen = FxHashSet::default();
+        let mut frames: Vec<_> = frames.iter().filter(|&frame| seen.insert(frame)).cloned().collect();
+        if self.stacks.len() >= MAX_WHOLE_STACKS && self.context.spec.scope.is_empty() {
+            let in_c_library = frames.iter().map_while(StackFrame::native).take_while(|code| code.is_in_runtime());
+            frames.truncate(in_c_library.count() + CALL_SITE_DEPTH);
+        }
+        let symbolized = self.table.symbolize(&frames);
         let id = symbolized.id;
         if id == self.stacks.len() {
             let is_in_scope =

@@ -54,6 +54,10 @@ impl LoadedInterpreter {
         Some(Self { kind: InterpreterKind::in_file(&object.elf)?, object: object.clone(), source: None })
     }
 
+    pub fn is_readable_python(&self) -> bool {
+        matches!(self.kind, InterpreterKind::CPython) && self.source.is_some()
+    }
+
     /// Returns the interpreted frames of the tracee's thread, innermost first. `native` is its stack of machine code.
     pub fn frames(&mut self, tracee: &Tracee, native: &[UnwoundFrame]) -> Vec<ScriptFrame> {
         let memory = ProcessMemory(tracee);

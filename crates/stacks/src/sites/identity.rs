@@ -3,6 +3,7 @@
 use super::source_text::SourceFiles;
 use crate::ownership::base_name;
 use crate::symbolized::{FunctionIdentity, SymbolizedFrame};
+use std::rc::Rc;
 
 /// The number of characters of a line of source that go into a site's name.
 const MAX_QUOTED_CHARACTERS: usize = 120;
@@ -40,7 +41,7 @@ pub enum CallSiteIdentity {
     /// A place in the program's code, followed by the places in the helpers through which it opens its file.
     Code(Vec<CodePlace>),
     /// Whatever one program does with one file, where no place in its code is responsible.
-    File { program: String, file: String },
+    File { program: Rc<str>, file: Rc<str> },
 }
 
 impl CallSiteIdentity {
@@ -48,7 +49,7 @@ impl CallSiteIdentity {
     /// first call, and stands in for source code that is missing.
     pub fn name(&self, first_call: &str, sources: &mut SourceFiles) -> String {
         let name = match self {
-            Self::File { program, file } => format!("{}: {file}", base_name(program)),
+            Self::File { program, file } => format!("{program}: {file}"),
             Self::Code(places) => {
                 let quoted = |place: &CodePlace| Some(format!("{}: {}", place.function_label(), place.quote(sources)?));
                 match places.iter().map(quoted).collect::<Option<Vec<_>>>() {

@@ -29,6 +29,8 @@ pub enum CallFileOrigin {
 pub struct RecordedCall {
     /// The id of the call's stack, from [`CallSiteTable::symbolize`].
     pub stack: usize,
+    /// The name of the executable that makes the call.
+    pub program: Rc<str>,
     /// The name of the system call or function.
     pub name: Rc<str>,
     /// The call's file, under a name that is the same in every run.
@@ -210,10 +212,8 @@ impl<'a> CallSiteRules<'a> {
         }
         let has_descriptor = call.origin != CallFileOrigin::Unopened;
         if places.is_empty() || (has_descriptor && stack.is_buffered()) {
-            let outermost = stack.frames.iter().rev().filter_map(|frame| frame.code.as_ref());
-            let program = outermost.filter(|code| !code.is_in_runtime()).find_map(|code| code.object.as_deref());
-            let file = call.file.as_deref().unwrap_or(&call.name);
-            return CallSiteIdentity::File { program: program.unwrap_or_default().into(), file: file.into() };
+            let file = call.file.as_ref().unwrap_or(&call.name).clone();
+            return CallSiteIdentity::File { program: call.program.clone(), file };
         }
         match end {
             Ignored { frame } | Contained { frame } if has_descriptor => first_use_in(frame),
