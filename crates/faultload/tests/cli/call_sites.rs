@@ -32,7 +32,7 @@ fn each_unchecked_place_is_one_finding_whose_site_survives_moves_rebuilds_and_mo
     build_saves(&env, "", "-g");
     let campaign = env.inject(&format!("{SWEEP} -- ./saves"));
     assert_eq!(sites(&campaign), expected);
-    campaign.assert_implies("path = 'summary'", "function = 'main' AND file LIKE '%/saves.c' AND line = 48");
+    campaign.assert_implies("path = 'summary'", "function = 'main' AND file LIKE '%/saves.c' AND line = 45");
     campaign.assert_some("function = 'write_rows' AND backtrace LIKE '%write_rows (%save_table (%main (%'");
 
     build_saves(&env, "int unrelated(int number) {\n    return number + 1;\n}\n", "-g -O2");
