@@ -32,7 +32,9 @@ impl StackReader {
     pub fn program_name(&mut self, tracee: &Tracee) -> Rc<str> {
         // Only a process that has just been killed has no executable.
         let executable = || fs::read_link(format!("/proc/{}/exe", tracee.pid())).unwrap_or_default();
-        self.program_name.get_or_insert_with(|| executable().file_name().unwrap_or_default().to_string_lossy().into()).clone()
+        self.program_name
+            .get_or_insert_with(|| executable().file_name().unwrap_or_default().to_string_lossy().into())
+            .clone()
     }
 
     /// Whether the last stack was that of a Python interpreter whose frames can be read.

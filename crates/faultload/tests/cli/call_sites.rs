@@ -104,7 +104,8 @@ fn pythons_reading_of_its_own_script_is_faulted_only_on_request() {
         let env = TestEnvironment::new();
         env.write("hello.py", "print('hello')\n");
         let sweep = "--model syscall --calls read,open --path hello.py --errors EIO --persistence permanent";
-        env.inject(&format!("{sweep} -- /usr/bin/python3 -IS hello.py")).assert_all("call = 'openat' AND severity ISNULL");
+        env.inject(&format!("{sweep} -- /usr/bin/python3 -IS hello.py"))
+            .assert_all("call = 'openat' AND severity ISNULL");
         let with_loader = env.inject(&format!("{sweep} --loader -- /usr/bin/python3 -IS hello.py"));
         with_loader.assert_each("findings", "severity = 'high' AND site LIKE 'python3%: hello.py'");
     }

@@ -117,6 +117,7 @@ fn bugs_in_java_whether_interpreted_or_compiled() {
 fn bugs_in_javascript() {
     if !skip_without("node") {
         let program = PlantedProgram::new("planted_node.js", 2).usually_only("swallowed");
-        program.check("--calls write --path out --persistence transient -- node planted_node.js");
+        let options = "--calls write,access,stat --path out --path kept --errors EIO --persistence transient";
+        program.check(&format!("{options} -- node planted_node.js"));
     }
 }

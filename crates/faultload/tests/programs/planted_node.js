@@ -13,13 +13,11 @@ function swallowed() {
   }
 }
 
-function shortWrite() {
-  const descriptor = fs.openSync("out", "w");
-  for (let done = 0; done < TEXT.length;) {
-    const count = fs.writeSync(descriptor, TEXT.slice(done)); // bug: shortWrite
-    done += mended ? count : TEXT.length;
-  }
-  fs.closeSync(descriptor);
+function errorAsAbsent() {
+  if (mended) {
+    if (fs.statSync("kept", { throwIfNoEntry: false })) return;
+  } else if (fs.existsSync("kept")) return; // bug: errorAsAbsent
+  fs.writeFileSync("kept", "defaults\n");
 }
 
-({ swallowed, shortWrite })[process.argv[2]]();
+({ swallowed, errorAsAbsent })[process.argv[2]]();

@@ -177,8 +177,13 @@ impl FunctionFaultModel {
         let directory = self.context.spec.directory.path();
         let file = stream.as_deref().map(|path| path.strip_prefix(directory).unwrap_or(path).to_string_lossy().into());
         let origin = if file.is_some() { CallFileOrigin::Inherited } else { CallFileOrigin::Unopened };
-        let call =
-            RecordedCall { stack: stack.symbolized.id, program, name: self.names[function].as_str().into(), file, origin };
+        let call = RecordedCall {
+            stack: stack.symbolized.id,
+            program,
+            name: self.names[function].as_str().into(),
+            file,
+            origin,
+        };
         let priority = SweepPriority::of_call(&stack.symbolized, stream.as_deref(), false, directory);
         Some(CallSampleKey::new(&stack, call, priority, ()))
     }
@@ -279,8 +284,13 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             if !is_loader_call
                 && matches_paths
                 && let Some(&Some((function, error_state))) = functions_by_address.get(&address)
-                && let Some(site) =
-                    self.sample_key(&mut sampler, &frames, stack_reader.program_name(&run.tracee), function, error_state.stream_file(&run.tracee))
+                && let Some(site) = self.sample_key(
+                    &mut sampler,
+                    &frames,
+                    stack_reader.program_name(&run.tracee),
+                    function,
+                    error_state.stream_file(&run.tracee),
+                )
             {
                 let path = file.map(|file| paths.relative(&file).to_string_lossy().into_owned());
                 sampler.add(

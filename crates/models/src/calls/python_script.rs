@@ -16,11 +16,15 @@ use std::path::Path;
 pub fn is_reading_script(request: &DecodedSyscall, stack: &SymbolizedStack, tracee: &Tracee) -> bool {
     let is_argument = |file: &Path| {
         let command_line = fs::read(format!("/proc/{}/cmdline", tracee.pid())).unwrap_or_default();
-        let mut arguments = command_line.split(|&byte| byte == 0).skip(1).map(|word| Path::new(OsStr::from_bytes(word)));
+        let mut arguments =
+            command_line.split(|&byte| byte == 0).skip(1).map(|word| Path::new(OsStr::from_bytes(word)));
         // A link to the script has another name than the open file has.
         let directory = format!("/proc/{}/cwd", tracee.pid());
-        let real_name = |argument: &Path| Some(Path::new(&directory).join(argument).canonicalize().ok()?.file_name()?.to_owned());
-        arguments.any(|argument| argument.file_name() == file.file_name() || real_name(argument).as_deref() == file.file_name())
+        let real_name =
+            |argument: &Path| Some(Path::new(&directory).join(argument).canonicalize().ok()?.file_name()?.to_owned());
+        arguments.any(|argument| {
+            argument.file_name() == file.file_name() || real_name(argument).as_deref() == file.file_name()
+        })
     };
     request.family() == SyscallFamily::Read
         && stack.own_frames().next().is_none()
