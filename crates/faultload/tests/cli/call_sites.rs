@@ -40,6 +40,24 @@ fn each_unchecked_place_is_one_finding_whose_site_survives_moves_rebuilds_and_mo
 }
 
 #[test]
+fn an_input_and_an_output_that_one_line_opens_are_two_findings() {
+    let env = TestEnvironment::new();
+    env.write(
+        "copy.c",
+        r#"#include <stdio.h>
+        int main(void) {
+            FILE *in = fopen("copy.c", "r"), *out = fopen("out", "w");
+            for (int byte; (byte = getc(in)) != EOF;) putc(byte, out);
+            fclose(out);
+        }"#,
+    );
+    env.run("cc -g copy.c -o copy").assert_success();
+    let campaign =
+        env.inject("--model syscall --calls read,write,close --errors EIO --persistence transient -- ./copy");
+    assert_eq!(campaign.query_column("SELECT call || ':' || line FROM findings ORDER BY line"), "read:4 write:5");
+}
+
+#[test]
 fn a_stripped_program_leads_with_its_own_frame_and_keeps_its_bugs_apart() {
     let env = TestEnvironment::new();
     build_saves(&env, "", "-s");

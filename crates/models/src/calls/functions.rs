@@ -183,6 +183,7 @@ impl FunctionFaultModel {
             name: self.names[function].as_str().into(),
             file,
             origin,
+            is_read_only: false,
         };
         let priority = SweepPriority::of_call(&stack.symbolized, stream.as_deref(), false, directory);
         Some(CallSampleKey::new(&stack, call, priority, ()))

@@ -248,6 +248,7 @@ impl SyscallRecorder {
             name: request.signature.name().into(),
             file: path.map(|path| self.paths.relative(&self.normalize_path(path)).to_string_lossy().into()),
             origin: self.origins.origin_of(request, tracee, caller.program, id),
+            is_read_only: !is_open_for_writing(request),
         };
         let changes_file = {
             use SyscallFamily::{Link, Make, Remove, Rename};

@@ -40,6 +40,8 @@ impl CodePlace {
 pub enum CallSiteIdentity {
     /// A place in the program's code, followed by the places in the helpers through which it opens its file.
     Code(Vec<CodePlace>),
+    /// Like `Code`, for a file that is opened there and read on other lines. One line may open an input and an output.
+    Input(Vec<CodePlace>),
     /// Whatever one program does with one file, where no place in its code is responsible.
     File { program: Rc<str>, file: Rc<str> },
 }
@@ -50,17 +52,18 @@ impl CallSiteIdentity {
     pub fn name(&self, first_call: &str, sources: &mut SourceFiles) -> String {
         let name = match self {
             Self::File { program, file } => format!("{program}: {file}"),
-            Self::Code(places) => {
-                let quoted = |place: &CodePlace| Some(format!("{}: {}", place.function_label(), place.quote(sources)?));
-                match places.iter().map(quoted).collect::<Option<Vec<_>>>() {
-                    Some(quoted) => quoted.join(" > "),
-                    None => {
-                        format!("{}: {first_call}", places.first().map(CodePlace::function_label).unwrap_or_default())
-                    }
-                }
-            }
+            Self::Code(places) => name_places(places, first_call, sources),
+            Self::Input(places) => name_places(places, first_call, sources) + " (reading)",
         };
         // A baseline has one site on each line.
         name.replace(char::is_control, " ")
+    }
+}
+
+fn name_places(places: &[CodePlace], first_call: &str, sources: &mut SourceFiles) -> String {
+    let quoted = |place: &CodePlace| Some(format!("{}: {}", place.function_label(), place.quote(sources)?));
+    match places.iter().map(quoted).collect::<Option<Vec<_>>>() {
+        Some(quoted) => quoted.join(" > "),
+        None => format!("{}: {first_call}", places.first().map(CodePlace::function_label).unwrap_or_default()),
     }
 }

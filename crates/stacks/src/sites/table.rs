@@ -6,7 +6,7 @@ use super::source_text::SourceFiles;
 use crate::frame::StackFrame;
 use crate::symbolized::{FunctionIdentity, SourcePosition, SymbolizedFrame, SymbolizedStack};
 use crate::symbolizer::Symbolizer;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -36,6 +36,8 @@ pub struct RecordedCall {
     /// The call's file, under a name that is the same in every run.
     pub file: Option<Rc<str>>,
     pub origin: CallFileOrigin,
+    /// Whether the call opens its file only for reading, or uses a file that was opened so.
+    pub is_read_only: bool,
 }
 
 /// The index of a call's site in the list that [`CallSiteTable::name_sites`] returns.
@@ -135,6 +137,8 @@ struct CallSiteRules<'a> {
     error_ends: Vec<ErrorEnd>,
     /// For each stack that opens a file, the position among its places of the function within which the file is used.
     file_owners: FxHashMap<usize, usize>,
+    /// The origins of the files that are opened for reading on one line and used on another.
+    inputs: FxHashSet<CallFileOrigin>,
     /// The first place in each function that uses each open file.
     first_uses: FxHashMap<(OpenFileKey, FunctionIdentity), CodePlace>,
 }
@@ -146,6 +150,7 @@ impl<'a> CallSiteRules<'a> {
             places: stacks.iter().map(|stack| stack.own_frames().map(CodePlace::of).collect()).collect(),
             error_ends: stacks.iter().map(|stack| ErrorEnd::find(stack, sources)).collect(),
             file_owners: FxHashMap::default(),
+            inputs: FxHashSet::default(),
             first_uses: FxHashMap::default(),
         };
         for call in calls.iter().filter(|call| call.origin != CallFileOrigin::Unopened) {
@@ -154,6 +159,9 @@ impl<'a> CallSiteRules<'a> {
             {
                 let owner = rules.file_owners.entry(opener).or_default();
                 *owner = common.max(*owner);
+                if call.is_read_only && rules.places[opener].first() != rules.places[call.stack].first() {
+                    rules.inputs.insert(call.origin);
+                }
             }
             for place in &rules.places[call.stack] {
                 let key = (OpenFileKey::of(call), place.function.clone());
@@ -207,6 +215,7 @@ impl<'a> CallSiteRules<'a> {
                 Ignored { frame } | Contained { frame } if is_in_helper(frame) && !is_owner(frame) => {
                     first_use_in(frame)
                 }
+                _ if call.is_read_only && self.inputs.contains(&call.origin) => CallSiteIdentity::Input(opening),
                 _ => CallSiteIdentity::Code(opening),
             };
         }
