@@ -110,7 +110,7 @@ class HttpHandler(socketserver.StreamRequestHandler):
         while request := self.rfile.readline():
             while self.rfile.readline().strip():
                 pass
-            price = 43 if has_bug_since_fault("wrong-price") else 42
+            price = 0 if has_bug_since_fault("wrong-price") else 42
             body = b"" if has_bug_since_fault("empty-page") else json.dumps({"price": price, "at": time.time()}).encode()
             status = 500 if has_bug_since_fault("one-page-down") and b"/cart" in request else 200
             self.wfile.write(b"HTTP/1.1 %d -\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))

@@ -21,6 +21,12 @@ impl ExperimentRecorderHandle {
         self.integers("SELECT DISTINCT key FROM operations ORDER BY key").await
     }
 
+    /// The highest number that a write or a request has had so far, or 0 if there was none.
+    pub async fn highest_operation_number(&self) -> Result<u64> {
+        let sql = "SELECT max(ifnull(value, key)) FROM operations WHERE action != 'read'";
+        Ok(self.integers(sql).await?.first().map_or(0, |number| number.unsigned_abs()))
+    }
+
     /// Whether the latest write succeeded, and was sent when every fault was over.
     pub async fn has_written_since_last_fault(&self) -> Result<bool> {
         let sql = "SELECT outcome = 'ok' AND NOT EXISTS (SELECT 1 FROM faults WHERE end_s ISNULL OR end_s >= sent_s)

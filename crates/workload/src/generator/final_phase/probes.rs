@@ -45,8 +45,7 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
         if keys.is_empty() {
             keys.push(0);
         }
-        let (operations, _) = generator.context.control.counts();
-        let next_number = Cell::new(operations + NUMBER_GAP);
+        let next_number = Cell::new(recorder.highest_operation_number().await? + NUMBER_GAP);
         Ok(Self { generator, origin, next_number, keys, acknowledged: acknowledged.into() })
     }
 
