@@ -126,6 +126,7 @@ fn faults_of_all_kinds_reach_their_nodes_and_only_data_that_a_trigger_reads_is_s
         "duration = '8s'\n{WEB}[workload]\nkind = 'http'\ntarget = 'web'\nrate = 30\ntimeout = '5s'
         [nodes.talker]\nhost = 'h3'\nafter = 'web'\nbefore_run = 'touch go'\ncommand = '''until [ -e go ]; do sleep 0.1; done
             until [ -e talk ]; do sleep 0.1; done; seq -f 'line %0100g' 5000; echo level 7; busybox wget -qO- web-1; exec sleep 99'''
+        before_workload = 'echo prepared $NODE > schema'\nverify = 'cat schema'
         [sensors.level]\nnodes = 'talker'\nlog = 'level (\\d+)'
         [[faults]]\nname = 'cue'\nkind = 'command'\ntarget = 'talker'\ncommand = 'touch talk'\nat = '1s'\nafter = 'proxied'
         [[faults]]\nname = 'own'\nkind = 'pause'\ntarget = 'talker'\nwait = '500ms'\nfor = '100ms'
@@ -142,6 +143,9 @@ fn faults_of_all_kinds_reach_their_nodes_and_only_data_that_a_trigger_reads_is_s
         results.query_column("SELECT DISTINCT name FROM faults WHERE applied ORDER BY 1"),
         "cue global heard own proxied replaced"
     );
+    results.assert_each("verifications", "outcome = 'passed' AND output = 'prepared talker-1'");
+    // The proxy's fault has no `for`, so web-3 answers only if its machine has lifted that fault.
+    assert_eq!(results.query_column("SELECT node FROM final_nodes WHERE status = 'answered'"), "web-1 web-2 web-3");
     assert_eq!(
         results.query_column(
             "SELECT name FROM faults WHERE evidence LIKE '%fired on h3' AND name NOT IN ('cue', 'proxied')"

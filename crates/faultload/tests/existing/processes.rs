@@ -108,7 +108,8 @@ fn the_data_of_an_earlier_run_neither_hides_a_lost_write_nor_spoils_a_history() 
     redis.cli("copy faultload:set backup");
     let restore =
         format!("{}; command = 'redis-cli -p {} copy backup faultload:set replace'", when_succeeded(40), redis.port);
-    env.experiment(2.5, &(node + &fault("command", "redis", &restore))).assert_each("summary", "lost_writes > 0");
+    let text = format!("allow = 'lost_writes'\n{node}settle = '1s'\n{}", fault("command", "redis", &restore));
+    env.experiment(2.5, &text).assert_each("summary", "lost_writes > 0 AND unexpected_values = 0");
 }
 
 #[test]

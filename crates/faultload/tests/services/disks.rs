@@ -17,8 +17,10 @@ fn redis_loses_writes_only_when_it_does_not_sync_and_the_power_fails() {
     let variants = "allow = 'lost_writes'\n[variants]
         kill-no.vars = { KIND = 'kill', SYNC = 'no' }\nkill-always.vars = { KIND = 'kill', SYNC = 'always' }
         power-no.vars = { KIND = 'power-loss', SYNC = 'no' }\npower-always.vars = { KIND = 'power-loss', SYNC = 'always' }";
-    let (server, workload) =
-        (redis("--appendonly yes --appendfsync $SYNC"), "[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 500");
+    let (server, workload) = (
+        redis("--appendonly yes --appendfsync $SYNC"),
+        "[workload]\nkind = 'redis'\ntarget = 'redis'\nsettle = '1s'\nrate = 500",
+    );
     let results = env.experiment(2.5, &format!("{variants}{server}{workload}{}", crash("redis", 350)));
     results.assert_each("summary", "iif(variant = 'power-no', lost_writes > 300, lost_writes = 0)");
 }
@@ -29,7 +31,7 @@ fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
     let env = TestEnvironment::new();
     let variants =
         "allow = 'lost_writes'\nvars.KIND = 'power-loss'\nvariants = { on.vars.SYNC = 'on', off.vars.SYNC = 'off' }";
-    let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nrate = 400";
+    let workload = "[workload]\nkind = 'postgres'\ntarget = 'db'\nsettle = '1s'\nrate = 400";
     let faults =
         crash("db", 250) + "\nname = 'first'" + &crash("db", 100) + "\nafter = 'first'\ntear = true\nentries = true";
     let results = env.experiment(7.0, &format!("{variants}{server}{workload}{faults}"));

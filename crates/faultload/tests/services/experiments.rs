@@ -66,6 +66,9 @@ pub const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 200\
 /// A key for a workload in whose test no operation should time out, however busy the machine is.
 pub const LONG_TIMEOUT: &str = "timeout = '30s'\n";
 
+/// A key for a workload whose service is meant to lose writes, so that the test does not wait long for them.
+pub const SHORT_SETTLE: &str = "settle = '1s'\n";
+
 /// A fault that does nothing, and fires as soon as the fault named `main` has been applied. A fault's own `start_s` is
 /// taken before it is applied, so only [`APPLIED_S`] is a time at which it is surely in force. Being corrective, the
 /// marker has no part in the run's measures.

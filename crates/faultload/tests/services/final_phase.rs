@@ -54,9 +54,9 @@ fn a_node_that_its_policy_restarts_after_the_measured_time_is_waited_for() {
 #[test]
 fn a_target_that_crashes_by_itself_fails_the_run_unless_a_fault_may_crash_it_and_another_target_answers() {
     let env = TestEnvironment::new();
-    // The command ends only when the port is closed.
+    // The command outlasts the store, so that the run sees the node down before its final phase.
     let crash = "[[faults]]\nkind = 'command'\ntarget = 'kv-1'\ncommand = '''kill -9 $(grep -l 'stor[e].py' /proc/[0-9]*/cmdline | cut -d / -f 3)
-        while grep -q ':18EB 00000000:0000 0A' /proc/net/tcp; do sleep 0.02; done'''";
+        while grep -q ':18EB 00000000:0000 0A' /proc/net/tcp; do sleep 0.02; done; sleep 1'''";
     let run = |node_keys| StoreExperiment { node_keys, workload_keys: NO_SETTLING, faults: crash, ..PAGES }.run(&env);
     let (alone, results) = run("count = 1");
     alone.assert_exit_code(1);

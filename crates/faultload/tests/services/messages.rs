@@ -1,6 +1,6 @@
 //! `message` faults, which a transparent proxy in front of a node applies.
 
-use crate::experiments::{HTTP, NGINX, postgres, redis, web};
+use crate::experiments::{HTTP, NGINX, SHORT_SETTLE, postgres, redis, web};
 use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, skip_without};
 
 const REDIS: &str = "\n[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 100\n";
@@ -38,11 +38,14 @@ fn a_write_whose_reply_is_lost_is_unknown_and_one_that_is_corrupted_is_lost() {
     }
     let env = TestEnvironment::new();
     let fault = "[[faults]]\nkind = 'message'\ntarget = 'redis'\nfirst = 5\nmatch = { command = '$WRITE' }";
-    let run = |keys| {
-        env.experiment(1.0, &format!("vars = {{ WRITE = 'S*' }}\n{}{REDIS}timeout = '10s'\n{fault}\n{keys}", redis("")))
+    let run = |allowed, keys| {
+        let top = format!("allow = [{allowed}]\nvars = {{ WRITE = 'S*' }}");
+        env.experiment(1.0, &format!("{top}\n{}{REDIS}{SHORT_SETTLE}timeout = '10s'\n{fault}\n{keys}", redis("")))
     };
-    run("action = 'lose-reply'\nclose = true").assert_each("summary", "unknown = 5 AND failed = 0 AND lost_writes = 0");
-    run("action = 'corrupt'").assert_each("summary", "availability = 1 AND lost_writes BETWEEN 1 AND 5");
+    run("", "action = 'lose-reply'\nclose = true")
+        .assert_each("summary", "unknown = 5 AND failed = 0 AND lost_writes = 0");
+    run("'lost_writes', 'unexpected_values'", "action = 'corrupt'")
+        .assert_each("summary", "availability = 1 AND lost_writes BETWEEN 1 AND 5");
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! Each workload and its consistency checks, on a server that keeps acknowledged writes and on one that loses them.
 
-use crate::experiments::{ANSWERED_S, HTTP, LONG_TIMEOUT, NGINX, postgres, redis, web, when_succeeded};
+use crate::experiments::{ANSWERED_S, HTTP, LONG_TIMEOUT, NGINX, SHORT_SETTLE, postgres, redis, web, when_succeeded};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
+
+/// Two variants, in which Redis has an append-only file or is allowed to lose its data.
+const AOF_VARIANTS: &str =
+    "variants = { no = { vars.AOF = 'no', allow = ['lost_writes', 'linearizable'] }, yes.vars.AOF = 'yes' }";
 
 /// Returns a brief `kill`, which fires once more than so many operations have succeeded.
 fn crash(target: &str, successes: u32) -> String {
@@ -53,9 +57,10 @@ fn redis_loses_writes_in_a_crash_unless_it_has_an_append_only_file() {
         return;
     }
     let env = TestEnvironment::new();
-    let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
-    let text =
-        format!("{variants}{}[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 400\n", redis("--appendonly $AOF"));
+    let text = format!(
+        "{AOF_VARIANTS}{}[workload]\nkind = 'redis'\ntarget = 'redis'\nrate = 400\n{SHORT_SETTLE}",
+        redis("--appendonly $AOF")
+    );
     let sets = env.experiment(2.5, &format!("{text}{}", crash("redis", 280)));
     let before = sets.query_number(
         "SELECT count(*) FROM operations WHERE variant = 'no' AND outcome = 'ok'
@@ -74,7 +79,7 @@ fn writes_that_cannot_be_read_at_the_end_are_not_counted_as_kept() {
     let env = TestEnvironment::new();
     let rest = "[workload]\nkind = 'redis'\ntarget = 'redis'\n[[faults]]\nkind = 'kill'\ntarget = 'redis'\nat = '0.3s'";
     let (run, results) = env.attempt(0.5, &format!("expect = 'lost_writes = 0'{}{rest}", redis("")));
-    assert_contains_all(&run.assert_exit_code(1).stdout, &["Lost writes could not be counted"]);
+    assert_contains_all(&run.assert_exit_code(3).stdout, &["no target is left", "redis-1 was killed for good"]);
     results.assert_each("summary", "lost_writes ISNULL");
 }
 
@@ -125,12 +130,14 @@ fn a_client_of_the_users_own_gets_the_same_checks() {
     }
     let env = TestEnvironment::new();
     env.write("client.sh", CLIENT);
-    let variants = "variants = { no.vars.AOF = 'no', yes.vars.AOF = 'yes' }";
     let workload =
         "[workload]\nkind = 'command'\ntarget = 'redis'\nrate = 40\ncommand = 'sh $EXPERIMENT_DIR/client.sh'";
     for (check, verdict) in [("set", "lost_writes = 0"), ("register", "linearizable")] {
-        let text =
-            format!("{variants}{}{workload}\ncheck = '{check}'{}", redis("--appendonly $AOF"), crash("redis", 20));
+        let text = format!(
+            "{AOF_VARIANTS}{}{workload}\n{SHORT_SETTLE}check = '{check}'{}",
+            redis("--appendonly $AOF"),
+            crash("redis", 20)
+        );
         env.experiment(3.0, &text)
             .assert_each("summary", &format!("({verdict}) = (variant = 'yes') AND ok < operations"));
     }
