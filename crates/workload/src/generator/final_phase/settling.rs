@@ -67,7 +67,7 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
         let mut interval = FIRST_INTERVAL;
         for round in (1..).take_while(|_| !nodes.is_empty()) {
             wait.try_writes().await;
-            wait.read_all(time_left()).await;
+            wait.read_all(settle).await;
             if wait.is_settled() || (round >= MIN_ROUNDS && time_left().is_zero()) {
                 break;
             }
@@ -116,8 +116,8 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
         }
     }
 
-    /// Reads every target once. A large set may take half of the time that is left.
-    async fn read_all(&mut self, time_left: Duration) {
+    /// Reads every target once. A large set may take half of `settle`.
+    async fn read_all(&mut self, settle: Duration) {
         let (prober, mix) = (&self.prober, self.mix());
         let driver = &prober.generator.driver;
         let nodes: Vec<_> = self.targets.iter().map(|target| target.node).collect();
@@ -128,7 +128,7 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
 
         let read_data = async |target: &mut FinalTargetObservation| match mix {
             WorkloadOperationFamily::SetAdditions => {
-                prober.read_set(target.node, prober.call_limit().max(time_left / 2)).await
+                prober.read_set(target.node, prober.call_limit().max(settle / 2)).await
             }
             WorkloadOperationFamily::Registers { .. } => {
                 prober.read_registers(target.node, authoritative.contains(&target.node)).await
