@@ -120,7 +120,7 @@ fn a_bad_option_is_named() {
         ("--model syscall --calls raed", "read"),
         ("--model syscall --errors ENOSPACE", "ENOSPC"),
         ("--model syscall --path '['", "--path"),
-        ("--model syscall --per-run 2", "--per-run"),
+        ("--model mutate --per-run 2", "--per-run"),
         ("--model syscall --bits 2", "--bits"),
         ("--model call --returns nothing", "--returns"),
         ("--model bus --persistence permanent", "bus"),

@@ -281,9 +281,11 @@ fn shared_mapping(request: &DecodedSyscall, tracee: &Tracee) -> Option<UnsyncedD
         return None;
     }
     let path = tracer::kernel::fd_path(tracee.pid(), fd as i32).ok()?;
-    if IoBackingKind::of_path(&path) != IoBackingKind::Disk {
+    let link = proc_fd_link(tracee.pid(), fd as i32);
+    // Opening a named pipe would block the tracer.
+    if IoBackingKind::of_path(&path) != IoBackingKind::Disk || !link.is_file() {
         return None;
     }
-    let file = File::open(proc_fd_link(tracee.pid(), fd as i32)).ok()?;
+    let file = File::open(link).ok()?;
     Some(UnsyncedDataChange::Mapped(file_id(&file.metadata().ok()?), file, offset.saturating_add(length)))
 }

@@ -76,7 +76,7 @@ fn parse(text: &str) -> Result<Vec<BitFaultFileEntry>> {
     let mut candidates = lines.iter().enumerate().filter(|(_, line)| line.to_lowercase().contains("fault"));
     let (header_index, (delimiter, names)) = candidates
         .find_map(|(index, line)| Some((index, parse_header(line)?)))
-        .context("its first line must name the columns: instruction,fault or function,hit,fault")?;
+        .context("its first line, or the first below a title, must name the columns: instruction,fault or function,hit,fault")?;
     // What stands above the header, such as a title or Excel's `sep=;`, is left out. The lines keep their numbers.
     lines[..=header_index].fill(" ");
     let text = lines.join("\n");

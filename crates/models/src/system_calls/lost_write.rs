@@ -71,10 +71,15 @@ impl WriteUndoRecord {
     /// Undoes the write. Unless the record has a path, its file is the one that the tracee has open as `fd`.
     pub fn apply(&self, tracee: &Tracee, fd: i32) -> io::Result<()> {
         let mut options = File::options();
+        options.write(true);
         let file = match &self.path {
-            Some(path) => options.write(true).custom_flags(O_NOFOLLOW).open(path_in_process(tracee.pid(), path.path())),
-            None => options.write(true).open(proc_fd_link(tracee.pid(), fd)),
-        }?;
+            Some(path) => match options.custom_flags(O_NOFOLLOW).open(path_in_process(tracee.pid(), path.path())) {
+                // An earlier fault of the same run has kept the file from being there, so the data is gone already.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+                opened => opened?,
+            },
+            None => options.open(proc_fd_link(tracee.pid(), fd))?,
+        };
         let length = file.metadata()?.len().min(self.length);
         file.set_len(length)?;
         file.write_all_at(&self.old[..self.old.len().min(length.saturating_sub(self.offset) as usize)], self.offset)
