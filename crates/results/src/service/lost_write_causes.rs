@@ -2,7 +2,8 @@
 //!
 //! A write is seldom lost when it is made: a crash destroys what came before it, however long ago. What a fault does
 //! leave is an edge, after which writes survive again. So each streak of lost writes on a node is attributed to the
-//! fault that is nearest in time to the streak's last write.
+//! fault that is nearest in time to the streak's last write. A streak that lies apart from every fault is attributed
+//! to none. If most lost writes do, the service loses writes by itself, and no fault is blamed for the rest either.
 
 use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
@@ -13,6 +14,9 @@ use std::ops::Range;
 /// Faults whose distances from the end of a streak differ by less than this count as equally near, and the one that
 /// began last is taken. It is the crash, and not the long partition during which the crash came.
 const TIE_SECONDS: f64 = 0.25;
+
+/// A streak lies apart from a fault if more than this passes between them.
+const MAX_GAP_SECONDS: f64 = 0.25;
 
 /// A write that the service acknowledged.
 #[derive(Deserialize)]
@@ -34,11 +38,24 @@ pub fn loss_times_by_firing(connection: &Connection, variant: &str, firings: &[R
 
 fn attribute(writes: &[AcknowledgedWrite], firings: &[Range<f64>]) -> Vec<Vec<f64>> {
     let mut loss_times = vec![Vec::new(); firings.len()];
-    let streaks = writes.chunk_by(|one, next| one.node == next.node && one.is_lost == next.is_lost);
-    for streak in streaks.filter(|streak| streak[0].is_lost) {
-        if let Some(cause) = nearest_firing(firings, streak[streak.len() - 1].start_s) {
-            loss_times[cause].extend(streak.iter().map(|write| write.start_s.max(firings[cause].start)));
+    for of_node in writes.chunk_by(|one, next| one.node == next.node) {
+        let mut streaks = of_node.chunk_by(|one, next| one.is_lost == next.is_lost).peekable();
+        while let Some(streak) = streaks.next() {
+            let (first_s, last_s) = (streak[0].start_s, streak[streak.len() - 1].start_s);
+            // The losses may have gone on until the next write that survived.
+            let until_s = streaks.peek().map_or(f64::INFINITY, |survivors| survivors[0].start_s);
+            let is_near = |firing: &Range<f64>| firing.start <= until_s + MAX_GAP_SECONDS && first_s <= firing.end + MAX_GAP_SECONDS;
+            if streak[0].is_lost
+                && firings.iter().any(is_near)
+                && let Some(cause) = nearest_firing(firings, last_s)
+            {
+                loss_times[cause].extend(streak.iter().map(|write| write.start_s.max(firings[cause].start)));
+            }
         }
+    }
+    let attributed: usize = loss_times.iter().map(Vec::len).sum();
+    if 2 * attributed < writes.iter().filter(|write| write.is_lost).count() {
+        loss_times.fill(Vec::new());
     }
     loss_times
 }
@@ -75,6 +92,11 @@ mod tests {
     fn a_partition_answers_for_the_writes_during_it_and_just_after() {
         let is_lost = |node: &str, time_s| node == "b" && (2.0..4.5).contains(&time_s);
         assert_eq!(counts(is_lost, &[0.5..1.0, 2.0..4.0, 8.0..9.0]), [0, 25, 0]);
+    }
+
+    #[test]
+    fn no_fault_answers_for_writes_that_are_lost_all_the_time() {
+        assert_eq!(counts(|_, time_s| time_s.fract() == 0.0, &[2.0..2.5, 6.0..6.5]), [0, 0]);
     }
 
     #[test]
