@@ -39,9 +39,10 @@ fn junit_fails_just_where_the_run_did() {
 
     // This file has no provenance and no expectations, like those of early versions.
     write_service_results(&env, "old.db", &[(MARKUP, false)]);
-    assert_eq!(cases(&env, "old.db")[5][1], "skipped: This file does not record them.");
+    let has_case = |case: Value| cases(&env, "old.db").as_array().unwrap().contains(&case);
+    assert!(has_case(json!(["its expectations hold", "skipped: This file does not record them."])));
     env.run(r#"/usr/bin/python3 -c "import sqlite3; sqlite3.connect('old.db').executescript('UPDATE service SET finished = 0')""#).assert_success();
-    assert_eq!(cases(&env, "old.db")[1][1], "error: The run is unfinished.");
+    assert!(has_case(json!(["it runs to its end", "error: The run is unfinished."])));
 }
 
 #[test]

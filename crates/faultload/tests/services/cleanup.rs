@@ -91,8 +91,11 @@ fn two_runs_at_once_have_the_same_addresses_and_do_not_interfere() {
     env.write("calm.toml", format!("duration = '3s'\nexpect = 'availability = 1'{}{HTTP}{LONG_TIMEOUT}", web(2)));
     env.write("wild.toml", format!("duration = '3s'\nexpect = 'served = 0'\n{served}{}{HTTP}{kill}", web(2)));
     env.drop_root();
-    for run in ["calm", "wild", "calm"].map(|name| env.spawn(&format!("faultload run {name}.toml"))) {
-        run.wait().assert_success();
+    // With every node killed for good, nothing can be checked at the end, which is inconclusive.
+    let start = |(name, status)| (env.spawn(&format!("faultload run {name}.toml")), status);
+    for (run, status) in [("calm", 0), ("wild", 3), ("calm", 0)].map(start) {
+        run.wait().assert_exit_code(status);
     }
+    env.results("faultload-results/wild-1.db").assert_each("expectations", "held");
     assert_eq!(env.run("cd faultload-results; echo *.db").stdout, "calm-1.db calm-2.db wild-1.db\n");
 }

@@ -26,13 +26,14 @@ fn flips_of_registers_and_code_bring_a_busy_server_down_sooner_or_later() {
     if skip_without(NGINX) {
         return;
     }
+    let allow = "allow = ['unresponsive_nodes', 'wrong']";
     for model in ["reg", "code"] {
         let env = TestEnvironment::new();
         let flips = format!(
             "[[faults]]\nkind = 'flip'\nmodel = '{model}'\ntarget = 'web'\nevery = '100ms'\noptional = true
             until = '''SELECT count(*) FROM operations WHERE outcome != 'ok' '''"
         );
-        let results = env.experiment(4.0, &format!("{}{HTTP}timeout = '200ms'\n{flips}", web(1)));
+        let results = env.experiment(4.0, &format!("{allow}{}{HTTP}timeout = '200ms'\nsettle = '1s'\n{flips}", web(1)));
         assert!(
             results.query_number("SELECT count(*) FROM faults WHERE applied AND evidence LIKE '%bit%of nginx%'") >= 1.0
         );

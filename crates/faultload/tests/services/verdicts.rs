@@ -3,10 +3,11 @@
 use crate::experiments::{LONG_TIMEOUT, idle};
 use crate::support::{TestEnvironment, assert_contains_all};
 
-/// Returns a service whose client answers wrongly if the shell condition holds, and otherwise correctly.
+/// Returns a service whose client answers request 5 wrongly if the shell condition holds, and all others correctly.
 fn wrong_if(condition: &str) -> String {
-    let reply =
-        format!(r#"if {condition}; then echo '{{"type": "wrong", "error": "41"}}'; else echo '{{"type": "ok"}}'; fi"#);
+    let reply = format!(
+        r#"if {condition} && echo "$request" | grep -q 5; then echo '{{"type": "wrong", "error": "41"}}'; else echo '{{"type": "ok"}}'; fi"#
+    );
     let client = format!("command = '''while read request; do {reply}; done'''");
     format!("{}[workload]\nkind = 'command'\ntarget = 'a'\ncheck = 'none'\n{client}\n{LONG_TIMEOUT}", idle("a", 1))
 }
@@ -23,16 +24,13 @@ fn a_wrong_answer_fails_each_variant_that_does_not_take_it_over() {
         "allowed=pass expected=pass other=fail plain=fail unchecked=inconclusive"
     );
     assert!(run.stdout.rsplit("\n\n").next().unwrap().starts_with("Verdict: fail\n"), "{}", run.stdout);
-    assert_contains_all(&run.stderr, &["wrong answers", "as lost_writes was not observed"]);
+    assert_contains_all(&run.stderr, &["1 wrong answer", "as lost_writes was not observed"]);
 
     let alone = |variant: &str| env.run(&format!("faultload run experiment.toml --variant {variant} 2>&1"));
     let ending = |output: &str| output.rsplit("\n\n").next().unwrap().to_owned();
     let plain = alone("plain").assert_exit_code(1).stdout;
-    assert_contains_all(
-        &ending(&plain),
-        &["Verdict: fail\n  Violation", "a-1 gave 10 wrong answers, from 0.00 s", "41"],
-    );
-    assert_eq!(plain.matches("gave 10 wrong answers").count(), 1, "{plain}");
+    assert_contains_all(&ending(&plain), &["Verdict: fail\n  Violation", "a-1 gave 1 wrong answer", " 0.05 s", "41"]);
+    assert_eq!(plain.matches("gave 1 wrong answer").count(), 1, "{plain}");
     assert_contains_all(&ending(&alone("allowed").assert_success().stdout), &["Verdict: pass\n  Allowed", "(wrong)"]);
     assert_contains_all(&ending(&alone("unchecked").assert_exit_code(3).stdout), &["Verdict: inconclusive"]);
 }

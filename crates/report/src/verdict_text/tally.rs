@@ -49,7 +49,7 @@ fn describe_single_run(run: &RunReport) -> String {
             None => "failed with no safety violation".into(),
         },
         ServiceVerdict::Inconclusive if run.could_not_start() => "could not start".into(),
-        ServiceVerdict::Inconclusive => "showed neither a violation nor that there is none".into(),
+        ServiceVerdict::Inconclusive => "no safety violation, but not everything could be tested".into(),
         ServiceVerdict::Pass => "no safety violation".into(),
     }
 }

@@ -44,7 +44,9 @@ fn attribute(writes: &[AcknowledgedWrite], firings: &[Range<f64>]) -> Vec<Vec<f6
             let (first_s, last_s) = (streak[0].start_s, streak[streak.len() - 1].start_s);
             // The losses may have gone on until the next write that survived.
             let until_s = streaks.peek().map_or(f64::INFINITY, |survivors| survivors[0].start_s);
-            let is_near = |firing: &Range<f64>| firing.start <= until_s + MAX_GAP_SECONDS && first_s <= firing.end + MAX_GAP_SECONDS;
+            let is_near = |firing: &Range<f64>| {
+                firing.start <= until_s + MAX_GAP_SECONDS && first_s <= firing.end + MAX_GAP_SECONDS
+            };
             if streak[0].is_lost
                 && firings.iter().any(is_near)
                 && let Some(cause) = nearest_firing(firings, last_s)
