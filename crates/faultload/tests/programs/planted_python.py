@@ -3,6 +3,9 @@
 A comment marks the line of each finding.
 """
 
+# One of the bugs is a file that is never closed.
+# ruff: noqa: SIM115
+
 import os
 import sys
 
