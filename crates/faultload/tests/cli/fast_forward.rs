@@ -7,7 +7,8 @@ fn assert_fast_forwarding_changes_no_row<'a>(
     arguments: &str,
     min_fast_forwarded: f64,
 ) -> TestResultsFile<'a> {
-    let campaign = env.inject(&format!("-n 500 {arguments}"));
+    // A worker builds checkpoints only once its own runs have paid for them, so a single one uses them the most.
+    let campaign = env.inject(&format!("-n 500 -j1 {arguments}"));
     campaign.assert_same_rows_as(&env.inject(&format!("-n 500 --no-shortcuts {arguments}")), arguments);
     let leapt = campaign.query_number("SELECT total(faults) FROM routes WHERE route = 'leapt'");
     assert!(leapt >= min_fast_forwarded, "only {leapt} runs were fast-forwarded");
@@ -19,8 +20,9 @@ fn memory_counts_as_touched_by_every_kind_of_instruction_and_call() {
     let env = TestEnvironment::new();
     env.compile("memory_accesses.c", "-Wno-unused-result");
     for ending in ["", "unforeseen"] {
-        let campaign =
-            assert_fast_forwarding_changes_no_row(&env, &format!("--model mem -- ./memory_accesses {ending}"), 200.0);
+        // With these options, the default seed hits every array.
+        let arguments = format!("--model mem --loader -- ./memory_accesses {ending}");
+        let campaign = assert_fast_forwarding_changes_no_row(&env, &arguments, 200.0);
         campaign.assert_implies("variable = 'unused'", "outcome = 'correct'");
         for array in ["gathered", "copied", "reversed", "wide", "refilled", "filed"] {
             campaign.assert_some(&format!("variable = '{array}' AND outcome = 'silent'"));
