@@ -120,6 +120,21 @@ fn sort_that_cannot_remove_its_temporary_files_is_a_low_finding() {
 }
 
 #[test]
+fn compressed_output_is_judged_by_its_data_and_a_file_that_stays_by_its_successor() {
+    let env = TestEnvironment::new();
+    env.run("seq 3000 > data && touch in job").assert_success();
+    for (otherwise, outcome, severity) in [
+        ("gzip -1n data; rm job", "correct", "low"),
+        ("gzip -9nk data; rm job", "correct", "low"),
+        ("seq 2999 | gzip -9n > data.gz; rm data job", "silent", "high"),
+        ("gzip -9n data", "silent", "high"),
+    ] {
+        let command = format!("sh -c 'if cat in 2> /dev/null; then gzip -9n data; rm job; else {otherwise}; fi'");
+        assert_rated(&env, &command, outcome, severity);
+    }
+}
+
+#[test]
 fn a_lasting_shortage_counts_towards_the_bug_that_it_trips() {
     let env = TestEnvironment::new();
     env.compile("savers.c", "-O0");

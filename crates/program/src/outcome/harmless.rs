@@ -1,6 +1,7 @@
 //! Decides which differences from the golden results leave the data right, so that they are a low finding at most.
 
 use super::comparison::OutputComparator;
+use super::compressed::SandboxedDecompressor;
 use super::file_roles::{self, ProgramFileRoles};
 use super::messages::HarmlessTextDifferences;
 use super::outputs::ProgramOutputPaths;
@@ -54,6 +55,7 @@ pub struct HarmlessDifferenceRules<'a> {
     pub golden: &'a ProgramOutputPaths,
     pub roles: &'a ProgramFileRoles,
     pub comparator: &'a OutputComparator,
+    pub decompressor: SandboxedDecompressor<'a>,
     pub failed_call: Option<FailedCallTraits<'a>>,
     /// Whether stdout only tells what the program has done to its data, as the summary of `git commit` does.
     pub is_stdout_commentary: bool,
@@ -79,11 +81,7 @@ impl HarmlessDifferenceRules<'_> {
             return Ok(false);
         }
         Ok(match (actual, golden) {
-            // A file that should have gone is a leftover, unless removing files is all that the program is for.
-            (_, Absent) => {
-                file_roles::has_temporary_name(path)
-                    || self.golden.changes.values().any(|change| change.after.content().is_some())
-            }
+            (_, Absent) => file_roles::has_temporary_name(path) || self.has_successor(path),
             (Absent, File { content, .. }) => file_roles::has_lock_name(path) && content.metadata()?.len() == 0,
             (Directory { mode }, Directory { mode: golden }) => !is_wrong_mode(*mode, *golden),
             (File { mode, content }, File { mode: golden_mode, content: golden }) => {
@@ -95,6 +93,14 @@ impl HarmlessDifferenceRules<'_> {
         })
     }
 
+    /// Whether the golden run writes a file that takes the place of the one at `path`, as `f.gz` does of `f`. If the old
+    /// one stays too, it is only a second copy.
+    fn has_successor(&self, path: &Path) -> bool {
+        let (name, stem) = (path.file_name(), path.file_stem());
+        let mut written = self.golden.changes.iter().filter(|(_, change)| change.after != Absent);
+        written.any(|(other, _)| other.file_stem() == name || [name, stem].contains(&other.file_name()))
+    }
+
     fn allow_content(&self, actual: &Path, golden: &Path, error_messages: bool) -> Result<bool> {
         let Some(failed_call) = self.failed_call else { return Ok(false) };
         let comparison = FileContentComparison::compare(actual, golden)?;
@@ -102,7 +108,9 @@ impl HarmlessDifferenceRules<'_> {
         if comparison.is_prefix() {
             return Ok(false);
         }
-        if failed_call.path.is_some_and(|path| self.roles.is_system_lookup(path)) {
+        if failed_call.path.is_some_and(|path| self.roles.is_system_lookup(path))
+            || self.decompressor.hold_same_data(actual, golden, self.comparator)?
+        {
             return Ok(true);
         }
         if comparison.lengths.iter().any(|&length| length > MAX_TEXT_BYTES) {

@@ -1,6 +1,7 @@
 //! Gathers the evidence about a faulted run, and judges it against the golden run.
 
 use super::classification::{InjectionOutcomeEvidence, RunDataCondition};
+use super::compressed::SandboxedDecompressor;
 use super::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssessor};
 use super::file_roles::{self, ProgramFileRoles};
 use super::harmless::{self, FailedCallTraits, HarmlessDifferenceRules};
@@ -37,6 +38,8 @@ pub struct OutcomeJudge {
     /// Whether the program is git making a change to a repository, so that its stdout only tells what it has done.
     is_stdout_commentary: bool,
     modification_spans: FileModificationOrder,
+    /// The time limit of each command that inspects a run's files.
+    timeout: Duration,
 }
 
 /// The golden run against which a judge compares all others.
@@ -140,6 +143,7 @@ impl OutcomeJudge {
             stores,
             roles,
             modification_spans: FileModificationOrder::new(&journal.modified),
+            timeout,
         })
     }
 
@@ -161,6 +165,7 @@ impl OutcomeJudge {
             golden,
             roles: &self.roles,
             comparator,
+            decompressor: SandboxedDecompressor { launcher, timeout: self.timeout },
             failed_call,
             is_stdout_commentary: self.is_stdout_commentary,
         };
@@ -180,7 +185,7 @@ impl OutcomeJudge {
             differing_in_stores.push(path);
             match (left, wanted) {
                 (File { mode, .. }, File { mode: golden, .. })
-                    if self.stores.is_database(path) && harmless::is_wrong_mode(*mode, *golden) =>
+                    if self.stores.does_mode_matter(path) && harmless::is_wrong_mode(*mode, *golden) =>
                 {
                     differences.add(false, line(&outputs::describe_mode(*mode, *golden)));
                 }

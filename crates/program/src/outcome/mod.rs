@@ -11,6 +11,7 @@
 mod check;
 mod classification;
 mod comparison;
+mod compressed;
 mod damage;
 mod file_roles;
 mod guard_reports;

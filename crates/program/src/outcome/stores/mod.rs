@@ -116,9 +116,11 @@ impl ContentJudgedStores {
         self.state.is_some() || (!self.stores.is_empty() && self.store_of(path).is_some())
     }
 
-    /// Whether `path` is the main file of an SQLite database.
-    pub fn is_database(&self, path: &Path) -> bool {
-        matches!(self.stores.get(path), Some(RecognizedDataStore { content: GoldenStoreContent::Sqlite { .. }, .. }))
+    /// Whether the permissions of a file that is judged as a part of a store still matter. Those of a journal and of a
+    /// repository's files are the store's own affair.
+    pub fn does_mode_matter(&self, path: &Path) -> bool {
+        let content = self.stores.get(path).map(|store| &store.content);
+        self.state.is_some() || matches!(content, Some(GoldenStoreContent::Sqlite { .. }))
     }
 
     /// Whether a file's state before the run is one that a repository has a copy of.

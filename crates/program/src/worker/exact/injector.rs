@@ -30,7 +30,7 @@ use models::{
     CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
     ProgramFaultAction, ProgramFaultModel, SeededRng,
 };
-use results::{FaultedRunStrategy, InjectionOutcome};
+use results::{FaultedRunStrategy, FindingSeverity, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
 use tracer::backtrace::CodeLocation;
 use tracer::run::{
@@ -474,6 +474,8 @@ impl ExactModeInjector {
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());
+                    // The harm may come from the denial, which is no part of the fault, and so is not certain.
+                    report.row.severity = report.row.severity.map(|severity| severity.max(FindingSeverity::Medium));
                 }
                 // A run that reports an error but ends as the golden run does has no latency, since the time of the
                 // report is unknown.

@@ -1,0 +1,61 @@
+//! Compares compressed outputs by what they decompress to. A compressor that cannot learn its input's size, or cannot
+//! start a thread, rightly encodes the same data in other bytes.
+
+use super::comparison::OutputComparator;
+use super::shell::SandboxedShellCommand;
+use anyhow::Result;
+use linux::memory::proc_fd_path;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::Duration;
+use tracer::run::{ProgramLauncher, SandboxedRunFiles};
+
+/// The first bytes of each compressed format, and the program that decompresses it.
+const FORMATS: [(&[u8], &str); 5] = [
+    (b"\x1f\x8b\x08", "gzip"),
+    (b"\x28\xb5\x2f\xfd", "zstd"),
+    (b"\xfd7zXZ\0", "xz"),
+    (b"BZh", "bzip2"),
+    (b"\x04\x22\x4d\x18", "lz4"),
+];
+
+fn decompressor_for(path: &Path) -> Result<Option<&'static str>> {
+    let mut start = [0; 6];
+    let length = File::open(path)?.read_at(&mut start, 0)?;
+    Ok(FORMATS.iter().find(|(magic, _)| start[..length].starts_with(magic)).map(|&(_, program)| program))
+}
+
+/// Decompresses files inside the sandbox, with the programs that the machine has.
+#[derive(Clone, Copy)]
+pub struct SandboxedDecompressor<'a> {
+    pub launcher: &'a ProgramLauncher,
+    pub timeout: Duration,
+}
+
+impl SandboxedDecompressor<'_> {
+    /// Whether two files are sound, are in the same compressed format, and hold the same data. They do not count as the
+    /// same if the format's program is not installed.
+    pub fn hold_same_data(self, actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<bool> {
+        let Some(program) = decompressor_for(golden)? else { return Ok(false) };
+        if decompressor_for(actual)? != Some(program) {
+            return Ok(false);
+        }
+        let scratch = SandboxedRunFiles::new(self.launcher.new_tree()?)?;
+        let Some(actual) = self.decompress(program, actual, &scratch)? else { return Ok(false) };
+        let Some(golden) = self.decompress(program, golden, &scratch)? else { return Ok(false) };
+        Ok(comparator.difference(&proc_fd_path(&actual), &proc_fd_path(&golden))?.is_none())
+    }
+
+    fn decompress(self, program: &str, path: &Path, scratch: &SandboxedRunFiles) -> Result<Option<File>> {
+        let command = SandboxedShellCommand {
+            script: r#"exec "$1" -d -c < "$COMPRESSED""#,
+            arguments: &[Path::new(program)],
+            exposed_paths: &[("COMPRESSED", path.into())],
+            reads_run_stdout: false,
+            timeout: self.timeout,
+        };
+        let output = command.run(self.launcher, scratch)?;
+        Ok(output.status.is_some_and(|status| status.success()).then_some(output.stdout))
+    }
+}
