@@ -24,6 +24,15 @@ fn query_gives_the_summary_of_each_campaign() {
 }
 
 #[test]
+fn findings_without_a_severity_are_listed_and_meet_no_condition_on_severities() {
+    let env = with_old_files();
+    assert_eq!(csv_rows(&env, "calls.db", "SELECT count(*) > 0, count(severity) FROM findings"), ["1,0"]);
+    let merge = "faultload merge --out ../results/merged.db --overwrite shard-1.db shard-2.db";
+    assert_ne!(env.run(&format!("{merge} --expect 'high + medium = 0'")).status, Some(0));
+    assert_eq!(csv_rows(&env, "../results/merged.db", "SELECT silent, high ISNULL FROM summary"), ["7,1"]);
+}
+
+#[test]
 fn query_gives_the_summary_of_each_service_run() {
     let env = with_old_files();
     let sql = "SELECT variant, operations, ok, lost_writes, linearizable, faults FROM summary ORDER BY variant";

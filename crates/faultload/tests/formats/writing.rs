@@ -21,6 +21,15 @@ fn store_as_format_1(env: &TestEnvironment, last_id: u32) {
     env.run("sqlite3 -bail unfinished.db < age.sql && mv unfinished.db old.db").assert_success();
 }
 
+/// Clears, in the rows of `new.db` up to `last_id`, the columns that cannot be derived from a row of format 1.
+fn clear_underivable_columns(env: &TestEnvironment, last_id: u32) {
+    let columns = csv_rows(env, "new.db", "SELECT name FROM pragma_table_info('injection')");
+    let underivable = columns.iter().skip_while(|name| *name != "level_text").skip(1);
+    let assignments: Vec<_> = underivable.map(|name| format!("{name} = NULL")).collect();
+    env.run(&format!("sqlite3 new.db 'UPDATE injection SET {} WHERE id <= {last_id}'", assignments.join(", ")))
+        .assert_success();
+}
+
 /// The first rows get their typed columns from the migration and the others from the fault models, so this also
 /// shows that both agree.
 #[test]
@@ -35,6 +44,7 @@ fn resuming_upgrades_the_file_and_gives_the_rows_of_an_unbroken_campaign() {
         env.run(&format!("{inject} && mv old.db new.db")).assert_success();
         let last_id = env.results("new.db").count("1") as u32 - 2;
         store_as_format_1(&env, last_id);
+        clear_underivable_columns(&env, last_id);
         assert_eq!(stored_format(&env, "old.db"), 1);
         let derived_rows = env.results("old.db").rows();
         assert_eq!(derived_rows.len(), last_id as usize);

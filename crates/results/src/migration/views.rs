@@ -85,15 +85,19 @@ fn stand_in_query(view: &SchemaTableOrView, stored: &[String], format: i32) -> O
     }
     let has_sentences = format == 1 && view.name == "injections";
     // The stored columns are named one by one, because another process may upgrade the file while it is open here.
-    let mut plain: Vec<_> = stored.iter().map(|name| quote_identifier(name)).collect();
-    let mut derived = String::new();
-    for name in missing {
-        match derived_columns::expression(name).filter(|_| has_sentences) {
-            Some(expression) => derived += &format!(", {expression} AS {}", quote_identifier(name)),
-            None => plain.push(format!("NULL AS {}", quote_identifier(name))),
-        }
-    }
-    let source =
-        if stored.is_empty() { "WHERE 0".into() } else { format!("FROM main.{}", quote_identifier(&view.name)) };
-    Some(format!("SELECT *{derived} FROM (SELECT {} {source})", plain.join(", ")))
+    let stored_names: Vec<_> = stored.iter().map(|name| quote_identifier(name)).collect();
+    let define = |name: &String| {
+        let expression = derived_columns::expression(name).filter(|_| has_sentences).unwrap_or("NULL");
+        format!("{expression} AS {}", quote_identifier(name))
+    };
+    let added = missing.into_iter().map(define).collect::<Vec<_>>().join(", ");
+    Some(if stored.is_empty() {
+        format!("SELECT {added} WHERE 0")
+    } else {
+        format!(
+            "SELECT *, {added} FROM (SELECT {} FROM main.{})",
+            stored_names.join(", "),
+            quote_identifier(&view.name)
+        )
+    })
 }

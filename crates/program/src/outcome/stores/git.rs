@@ -34,7 +34,8 @@ git fsck --no-dangling --no-progress >&2
 
 /// The settings in which git records its own format and what it has found out about the file system.
 /// It adapts to any of their values.
-const PROBED_SETTINGS: [&str; 5] = ["core.repositoryformatversion", "core.filemode", "core.symlinks", "core.ignorecase", "core.precomposeunicode"];
+const PROBED_SETTINGS: [&str; 5] =
+    ["core.repositoryformatversion", "core.filemode", "core.symlinks", "core.ignorecase", "core.precomposeunicode"];
 
 /// Whether a directory is a repository's own, such as `.git` or a bare repository.
 pub fn is_repository(directory: &Path) -> bool {
