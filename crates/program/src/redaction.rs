@@ -128,8 +128,15 @@ impl CampaignSecrets {
         row.stderr = row.stderr.as_deref().map(|stderr| self.without_environment_dump(stderr));
         // The description of a fault has text from the program only if it names a file.
         let fault = row.path.is_some().then_some(&mut row.fault);
-        let columns =
-            [&mut row.stderr, &mut row.difference, &mut row.path, &mut row.mechanism, &mut row.site, &mut row.cause];
+        let columns = [
+            &mut row.stderr,
+            &mut row.difference,
+            &mut row.path,
+            &mut row.mechanism,
+            &mut row.site,
+            &mut row.lost_file,
+            &mut row.cause,
+        ];
         for text in columns.into_iter().flatten().chain(fault).chain(&mut report.differences) {
             self.output_redactor.redact_in_place(text);
         }

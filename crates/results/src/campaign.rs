@@ -227,12 +227,12 @@ fn insert_injection(
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
             opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
-            site, severity, spreads, absolute_error, relative_error, wrong_numbers)
+            site, severity, spreads, lost_file, absolute_error, relative_error, wrong_numbers)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?, ?, ?, ?, ?, ?)",
+            ?, ?, ?, ?, ?, ?, ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -278,6 +278,7 @@ fn insert_injection(
         row.site,
         row.severity.map(FindingSeverity::name),
         row.spreads,
+        row.lost_file,
         row.absolute_error,
         row.relative_error,
         signed(row.wrong_numbers),

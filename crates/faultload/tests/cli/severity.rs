@@ -135,6 +135,24 @@ fn compressed_output_is_judged_by_its_data_and_a_file_that_stays_by_its_successo
 }
 
 #[test]
+fn a_file_that_is_overwritten_in_place_is_one_finding_whichever_call_fails() {
+    let env = TestEnvironment::new();
+    env.run("echo old > out && echo a > a && echo b > b").assert_success();
+    let source = r#"#include <stdio.h>
+        int main(void) {
+            FILE *out = fopen("out", "w");
+            FILE *a = fopen("a", "r");
+            FILE *b = fopen("b", "r");
+            return !out || !a || !b || fputs("new", out) < 0 || fclose(out);
+        }"#;
+    env.write("overwrite.c", source);
+    env.run("cc -g -o overwrite overwrite.c").assert_success();
+    let campaign = env.inject("--model syscall --errors EIO -- ./overwrite");
+    assert_eq!(campaign.query_number("SELECT count(DISTINCT site) FROM injections WHERE damaged"), 3.0);
+    assert_eq!(campaign.query_column("SELECT failure || ':' || path FROM findings"), "damage:out");
+}
+
+#[test]
 fn a_lasting_shortage_counts_towards_the_bug_that_it_trips() {
     let env = TestEnvironment::new();
     env.compile("savers.c", "-O0");

@@ -27,10 +27,10 @@ fn follow(name: &str) -> String {
 
 #[test]
 fn the_tutorial_for_a_program_finds_what_it_says() {
-    let findings = ["silent: read(prices)", "silent: write(sum)", "silent: close(sum)", "damaged: openat(prices)"];
+    let findings = ["silent: read(prices)", "silent: write(sum)", "3 high, 0 medium", "damaged: openat(prices)"];
     assert_contains_all(
         &follow("tutorial-program.md"),
-        &[&findings[..], &["hasty.c:8", "hasty.c:10", "careful.c:8"]].concat(),
+        &[&findings[..], &["hasty.c:9", "hasty.c:11", "careful.c:8"]].concat(),
     );
 }
 

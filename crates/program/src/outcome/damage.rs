@@ -53,7 +53,10 @@ pub struct OutcomeMarkAssessor<'a> {
 impl OutcomeMarkAssessor<'_> {
     /// Decides whether a run leaked and whether it damaged. `at_fault` holds what the run had written before its fault.
     pub fn marks(&self, actual: &ProgramOutputPaths, at_fault: &ProgramOutputPaths) -> Result<FailedRunHarmFlags> {
-        Ok(FailedRunHarmFlags { leaked: self.has_leaked(actual, at_fault)?, damaged: self.has_damaged(actual)? })
+        Ok(FailedRunHarmFlags {
+            leaked: self.has_leaked(actual, at_fault)?,
+            damaged: self.first_lost_file(actual)?.is_some(),
+        })
     }
 
     /// Whether stdout or a file holds a wrong byte. A byte is not wrong if it was in that place before the run or
@@ -83,14 +86,14 @@ impl OutcomeMarkAssessor<'_> {
         Ok(false)
     }
 
-    /// Whether any file that existed before the run is lost.
-    fn has_damaged(&self, actual: &ProgramOutputPaths) -> Result<bool> {
+    /// Returns the first of the lost files that existed before the run.
+    pub fn first_lost_file<'a>(&self, actual: &'a ProgramOutputPaths) -> Result<Option<&'a Path>> {
         for (path, change) in &actual.changes {
             if self.is_lost(path, change, actual)? {
-                return Ok(true);
+                return Ok(Some(path));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 
     /// Whether a file that existed before the run is lost because it is gone, or has been replaced by just the start of

@@ -72,6 +72,8 @@ pub struct JudgedOutcome {
     pub leaked: bool,
     /// Whether the run destroyed data that existed before it.
     pub damaged: bool,
+    /// The first file that the run destroyed after a failed call, as the user would name it.
+    pub lost_file: Option<String>,
     /// A line for each way in which the results differ from the golden ones, the most serious first.
     pub differences: Vec<String>,
     /// The first of the guard's checks that reported an error.
@@ -264,7 +266,14 @@ impl OutcomeJudge {
                 _ => RunDataCondition::Right,
             };
         }
+        let mut lost_file = None;
+        if marks.damaged && failed_call.is_some() {
+            let files = self.plain_files(&actual.state);
+            let lost = self.assessor(differences.worst_store).first_lost_file(&files)?;
+            lost_file = lost.map(|path| self.comparator.ignored.relative(path).to_string_lossy().into_owned());
+        }
         Ok(JudgedOutcome {
+            lost_file,
             outcome,
             severity: evidence.severity(outcome),
             leaked: marks.leaked,

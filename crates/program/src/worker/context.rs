@@ -199,12 +199,22 @@ impl ProgramWorkerContext {
     ) -> Result<()> {
         let failed_call = FailedCallTraits::of(&report.row);
         let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
-        let JudgedOutcome { outcome, severity, leaked, damaged, differences, mechanism, memory_error, numeric_error } =
-            self.judge.judge(&self.launcher, run)?;
+        let JudgedOutcome {
+            outcome,
+            severity,
+            leaked,
+            damaged,
+            lost_file,
+            differences,
+            mechanism,
+            memory_error,
+            numeric_error,
+        } = self.judge.judge(&self.launcher, run)?;
         let row = &mut report.row;
         row::set_outcome(row, outcome, termination);
         row.leaked = leaked;
         row.damaged = damaged;
+        row.lost_file = lost_file;
         row.mechanism = mechanism;
         row.severity = severity;
         row.absolute_error = numeric_error.map(|size| size.absolute);

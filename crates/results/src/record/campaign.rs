@@ -266,6 +266,8 @@ pub struct InjectionRecord {
     pub severity: Option<FindingSeverity>,
     /// Whether the fault also failed later calls from other sites, so that the harm may have been done at one of those.
     pub spreads: bool,
+    /// The first file that a `damaged` run lost after a failed call.
+    pub lost_file: Option<String>,
     /// The largest difference between a number in the outputs and the golden one, if nothing but numbers differs.
     pub absolute_error: Option<f64>,
     /// The largest such difference as a share of the golden number.

@@ -27,7 +27,8 @@ CREATE TABLE injection (
     register TEXT, bit INTEGER, memory_address TEXT, variable TEXT, opcode TEXT, thread INTEGER,
     signal TEXT, exit_status INTEGER, region TEXT, variable_offset INTEGER, time_s REAL, cause TEXT, denied TEXT,
     level_text TEXT,
-    site TEXT, severity TEXT, spreads INTEGER, absolute_error REAL, relative_error REAL, wrong_numbers INTEGER
+    site TEXT, severity TEXT, spreads INTEGER, lost_file TEXT,
+    absolute_error REAL, relative_error REAL, wrong_numbers INTEGER
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,

@@ -2,8 +2,8 @@
 //!
 //! A finding is the faults at one site that end in one kind of failure. It has the severity of the worst of them.
 
-/// The kind of failure of a row. A crash and lost data at one site are two bugs.
-const FAILURE: &str = "iif(outcome IN ('crash', 'hang'), outcome, 'data')";
+/// The kind of failure of a row. A crash, an ignored error, and a file that a reported error destroys are three bugs.
+const FAILURE: &str = "iif(outcome IN ('crash', 'hang'), outcome, iif(damaged, 'damage', 'data'))";
 
 /// The site of a row. A fault that is not in a call has its function, and a call in an older file has its backtrace.
 const SITE: &str =
@@ -27,20 +27,29 @@ pub const SEVERITY_COLUMNS: &str = "iif(unrated, NULL, ifnull(high_findings, 0))
 /// further on. A row is *established* at its site if a fault that does not spread does as much harm there. Any other
 /// row counts towards an established finding that shows the same harm, and keeps its own site only if there is none.
 ///
+/// A program that overwrites a file in place loses it whichever later call fails. The rows that lose one file therefore
+/// share a site, which is that of a call on the file itself if there is one.
+///
 /// A finding's example is the first of its most serious rows. A corrupted parameter makes the least telling one.
 fn grouped() -> String {
     const ID_RANGE: u64 = 1 << 48;
     format!(
-        "WITH in_calls AS (
+        "WITH lost_files AS (
+            SELECT variant AS loser_variant, lost_file AS lost,
+                ifnull(min(iif(path = lost_file, site, NULL)), min(site)) AS losing_site
+            FROM injection WHERE lost_file NOTNULL AND outcome = 'detected' GROUP BY variant, lost_file
+        ), in_calls AS (
             SELECT id, variant, model, kind, outcome, cause, ifnull(difference, '') AS harm, {LEVEL} AS level,
-                {FAILURE} AS failure, {SITE} AS site,
-                min(iif(spreads, 4, {LEVEL})) OVER (PARTITION BY variant, {FAILURE}, {SITE}) <= {LEVEL} AS established
-            FROM injection WHERE call NOTNULL AND (severity NOTNULL OR {IS_UNRATED})
+                {FAILURE} AS failure, ifnull(losing_site, {SITE}) AS site, ifnull(site != losing_site, 0) AS is_elsewhere,
+                min(iif(spreads, 4, {LEVEL})) OVER (PARTITION BY variant, {FAILURE}, ifnull(losing_site, {SITE}))
+                    <= {LEVEL} AS established
+            FROM injection LEFT JOIN lost_files ON (variant, lost_file, outcome) = (loser_variant, lost, 'detected')
+            WHERE call NOTNULL AND (severity NOTNULL OR {IS_UNRATED})
         ), known AS (
             SELECT DISTINCT variant, failure, site, cause, harm, level FROM in_calls WHERE established
         ), attributed AS (
             SELECT id, variant, kind, failure, level,
-                4 * (NOT established) + 2 * (model = 'param') + (outcome != 'silent') AS preference,
+                4 * (is_elsewhere OR NOT established) + 2 * (model = 'param') + (outcome != 'silent') AS preference,
                 iif(established, site, ifnull((
                     SELECT min(known.site) FROM known
                     WHERE (known.variant, known.failure, known.level) = (own.variant, own.failure, own.level)
