@@ -3,10 +3,10 @@
 //! Rows lose them for good. A manifest has to give the command back for `replay`, so there each is replaced by a
 //! reference to its variable, such as `[redacted:API_TOKEN:0-40]` for the first 40 bytes of that variable's value.
 
-use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Context, Result};
 use models::ProgramCampaignSpec;
 use regex::{Captures, Regex};
+use results::InjectionRecord;
 use secrets::{KnownSecrets, REDACTED, SecretRedactor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -122,9 +122,9 @@ impl CampaignSecrets {
         self.output_redactor.redact(text).into_owned()
     }
 
-    /// Replaces every secret in the parts of a report that can hold what the program printed or named.
-    pub fn redact_report(&self, report: &mut WorkerInjectionResult) {
-        let row = &mut report.row;
+    /// Replaces every secret in the columns of a row that can hold what the program printed or named, and in the
+    /// sentences that describe the run's `differences` from the golden run.
+    pub fn redact_row(&self, row: &mut InjectionRecord, differences: &mut [String]) {
         row.stderr = row.stderr.as_deref().map(|stderr| self.without_environment_dump(stderr));
         // The description of a fault has text from the program only if it names a file.
         let fault = row.path.is_some().then_some(&mut row.fault);
@@ -137,7 +137,7 @@ impl CampaignSecrets {
             &mut row.lost_file,
             &mut row.cause,
         ];
-        for text in columns.into_iter().flatten().chain(fault).chain(&mut report.differences) {
+        for text in columns.into_iter().flatten().chain(fault).chain(differences) {
             self.output_redactor.redact_in_place(text);
         }
     }

@@ -119,7 +119,7 @@ fn serve_requests(
             WorkerRequest::Prepare { .. } | WorkerRequest::Probe => bail!("the worker is prepared already"),
         };
         if let WorkerReply::Injected(report) = &mut reply {
-            secrets.redact_report(report);
+            secrets.redact_row(&mut report.row, &mut report.differences);
         }
         channel.send(&reply)?;
     }
