@@ -112,14 +112,15 @@ fn etcd_keeps_its_writes_through_a_crash() {
 }
 
 /// A shell client for the `command` workload, which performs each request with `redis-cli`.
+/// Without `-e`, the refusal of a server that is still loading its data would pass for an acknowledgement.
 const CLIENT: &str = r#"
 while read -r request; do
     eval "$(echo "$request" | sed 's/[{}"]//g; s/,/ /g; s/:/=/g')"
     case $f in
-    add) answer=$(redis-cli -h "$TARGET" sadd set "$value") ;;
-    members) answer=$(redis-cli -h "$TARGET" smembers set) && answer="[$(echo $answer | tr ' ' ,)]" ;;
-    write) answer=$(redis-cli -h "$TARGET" set "$key" "$value") && answer=null ;;
-    read) answer=$(redis-cli -h "$TARGET" get "$key") ;;
+    add) answer=$(redis-cli -e -h "$TARGET" sadd set "$value") ;;
+    members) answer=$(redis-cli -e -h "$TARGET" smembers set) && answer="[$(echo $answer | tr ' ' ,)]" ;;
+    write) answer=$(redis-cli -e -h "$TARGET" set "$key" "$value") && answer=null ;;
+    read) answer=$(redis-cli -e -h "$TARGET" get "$key") ;;
     esac && echo "{\"type\": \"ok\", \"value\": ${answer:-null}}" || echo '{"type": "info", "error": "no server"}'
 done"#;
 
