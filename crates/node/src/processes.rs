@@ -54,6 +54,14 @@ impl NodeProcessScope {
         }
     }
 
+    /// Lists the node's processes that may be stopped. A launcher of runc or systemd may not: Docker, for one, would
+    /// answer no request about the container until the launcher went on.
+    pub fn stoppable_pids(&self) -> Vec<Pid> {
+        let is_managers =
+            |pid: &Pid| fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| is_managers_launcher(&line));
+        self.pids().into_iter().filter(|pid| self.cgroup().is_none() || !is_managers(pid)).collect()
+    }
+
     /// Returns the node's cgroup if that defines the node, in which case processes can enter the node from outside.
     pub fn cgroup(&self) -> Option<&Path> {
         if let Self::Cgroup(group) = self { Some(group) } else { None }
@@ -152,7 +160,7 @@ pub fn freeze(members: &NodeProcessScope) -> Result<BTreeSet<Pid>> {
     let start = Instant::now();
     loop {
         let were_still = frozen.iter().all(is_still);
-        let new: Vec<_> = members.pids().into_iter().filter(|&pid| frozen.insert(pid)).collect();
+        let new: Vec<_> = members.stoppable_pids().into_iter().filter(|&pid| frozen.insert(pid)).collect();
         if were_still && new.is_empty() {
             return Ok(frozen);
         }

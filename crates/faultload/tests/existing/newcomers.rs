@@ -39,12 +39,20 @@ fn faults_reach_docker_exec_and_come_back_when_docker_restarts_the_container() {
 
     let run =
         start_run(&docker, &format!("duration = '1h'\n[nodes.a]\ncontainer = '{name}'{}", fault("pause", "a", "")), 1);
-    let count_stopped =
-        || docker.run(&format!("docker top {name} -o pid,state | grep -c T$")).stdout.trim().parse::<u32>().unwrap();
+    let count_stopped = || {
+        docker
+            .run(&format!("timeout 100 docker top {name} -o pid,state | grep -c T$"))
+            .stdout
+            .trim()
+            .parse::<u32>()
+            .unwrap()
+    };
     let stopped_before = count_stopped();
-    let exec = docker.spawn(&format!("docker exec {name} sh -c 'sleep 1; echo resumed'"));
+    let exec =
+        docker.spawn(&format!("docker exec {name} sh -c 'until [ -e /www/go ]; do sleep 0.1; done; echo resumed'"));
     wait_until("the new process is paused too", || count_stopped() > stopped_before);
     run.signal_and_wait("INT");
+    docker.run(&format!("docker exec {name} mkdir /www/go")).assert_success();
     assert_eq!(exec.wait().stdout, "resumed\n");
     assert_eq!(count_stopped(), 0);
 }

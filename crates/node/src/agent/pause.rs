@@ -16,12 +16,12 @@ pub struct NodePause {
 impl NodePause {
     /// Begins to watch a node that is about to be stopped.
     pub fn new(members: &NodeProcessScope) -> Self {
-        Self { stopped: members.pids(), error: None }
+        Self { stopped: members.stoppable_pids(), error: None }
     }
 
     /// Calls `stop_node` if the node has a process that is new or can run. A failure is kept for [`Self::finish`].
     pub fn reapply(&mut self, members: &NodeProcessScope, stop_node: impl FnOnce() -> Result<usize>) {
-        let pids = members.pids();
+        let pids = members.stoppable_pids();
         if pids.iter().all(|pid| self.stopped.contains(pid) && processes::is_still(pid)) {
             return;
         }

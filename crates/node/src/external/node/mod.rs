@@ -335,12 +335,7 @@ impl ExternalNode {
             }
             (libc::SIGKILL, _) => {
                 // Freezing makes the node as good as dead at once, however long Docker takes to kill it.
-                let frozen = processes::freeze(members)?;
-                // Docker would wait for a `docker exec` that is frozen halfway. Its process may just have ended.
-                for &launcher in frozen.iter().filter(|&&pid| processes::is_launcher(pid)) {
-                    let _ = process::send_signal(launcher, libc::SIGKILL);
-                }
-                let count = frozen.len();
+                let count = processes::freeze(members)?.len();
                 stop()?;
                 Ok(if process.is_alive() { send().unwrap_or(count) } else { count })
             }
