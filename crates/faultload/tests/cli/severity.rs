@@ -37,6 +37,8 @@ fn the_severity_follows_from_the_data_and_the_warning() {
         ("warn", "silent", "medium"),
         ("tell", "silent", "medium"),
         ("wait", "hang", "medium"),
+        ("stray", "silent", "high"),
+        ("remark", "correct", "low"),
         ("litter", "correct", "low"),
         ("narrower", "correct", "low"),
         ("no-cache", "correct", "low"),
@@ -46,6 +48,37 @@ fn the_severity_follows_from_the_data_and_the_warning() {
         ("log", "detected", ""),
     ] {
         assert_rated(&env, &format!("./error_paths {reaction}"), outcome, severity);
+    }
+}
+
+#[test]
+fn compressed_output_is_judged_by_the_data_that_it_holds() {
+    let env = env_with_error_paths("");
+    for (fallback, outcome, severity) in [("new", "correct", "low"), ("other", "silent", "high")] {
+        env.write("pack.sh", &format!("gzip -9 2> /dev/null < in || echo {fallback} | gzip -1"));
+        assert_rated(&env, "sh pack.sh", outcome, severity);
+    }
+}
+
+#[test]
+fn a_failed_lookup_excuses_other_content_but_not_a_missing_update() {
+    let env = env_with_error_paths("");
+    for (fallback, severity) in [("echo 0 > out", "low"), ("true", "high")] {
+        let lookup = "cat /etc/nsswitch.conf /etc/passwd > /dev/null 2>&1";
+        env.write("owner.sh", &format!("if {lookup}; then echo root > out; else {fallback}; fi"));
+        let campaign = env.inject("--model syscall --calls open --path /etc/passwd --errors EIO -- sh owner.sh");
+        campaign.assert_all(&format!("severity = '{severity}'"));
+    }
+}
+
+#[test]
+fn a_missing_directory_is_harmless_only_if_it_was_to_hold_nothing_but_a_lock() {
+    let env = env_with_error_paths("");
+    for (action, outcome, severity) in
+        [("touch a/b/lock", "correct", "low"), ("touch a/b/lock a/data", "silent", "high"), ("true", "silent", "high")]
+    {
+        env.write("lock.sh", &format!("cat in > /dev/null 2>&1 && mkdir -p a/b && {action}; echo new > out"));
+        assert_rated(&env, "sh lock.sh", outcome, severity);
     }
 }
 

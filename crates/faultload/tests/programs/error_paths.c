@@ -37,6 +37,8 @@ int main(int count, char **arguments) {
         if (IS("log")) return save("history.log", "a", "cannot read\n"), 1;
         if (IS("warn")) perror("in");
         if (IS("tell") || IS("tell-and-recover")) puts("error: cannot open the input");
+        if (IS("remark")) puts("File in is busy; using the copy");
+        if (IS("stray")) puts("total 0");
         if (IS("litter")) save("out.partial", "w", "x");
         strcpy(line, IS("ignore") || IS("warn") || IS("tell") ? "default\n" : "new\n");
     }
@@ -44,6 +46,7 @@ int main(int count, char **arguments) {
     save("out", "w", line);
     if (in || !IS("no-cache")) mkdir("__pycache__", 0755), save("__pycache__/copy.pyc", "w", "compiled");
     chmod("out", in ? 0750 : IS("wider") ? 0755 : IS("unexecutable") ? 0640 : IS("narrower") ? 0700 : 0750);
+    if (IS("remark") || IS("stray")) return 0;
     if (in || !IS("mute")) printf("done at 12:00:0%d\n", !in && IS("late"));
     return 0;
 }

@@ -10,6 +10,8 @@ use anyhow::{Context, Result};
 use dwarf::DwarfInfo;
 use gimli::{LittleEndian, UnwindSection};
 use go::GoLineTable;
+use object::elf::PT_GNU_RELRO;
+use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolFlags, SymbolKind};
 use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
@@ -159,6 +161,16 @@ impl ElfFile {
     /// Lists the tail calls in a function's code, if the file has debugging information.
     pub fn tail_calls(&self, function: &Range<u64>) -> Vec<TailCall> {
         self.dwarf().map(|dwarf| dwarf.tail_calls(function)).unwrap_or_default()
+    }
+
+    /// Returns the start of the data that glibc makes read-only once it has relocated the file. Returns `None` if there
+    /// is no such data, or if the file was linked for another C library, which may leave that data writable.
+    pub fn glibc_relro_start(&self) -> Option<u64> {
+        let file = ElfFile64::<object::Endianness>::parse(&*self.content).ok()?;
+        file.section_by_name(".note.ABI-tag")?;
+        let endian = file.endian();
+        let header = file.elf_program_headers().iter().find(|header| header.p_type(endian) == PT_GNU_RELRO)?;
+        Some(header.p_vaddr(endian))
     }
 
     /// Whether the file is a Go program.

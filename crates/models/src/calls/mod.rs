@@ -10,6 +10,7 @@ mod profile;
 mod python_script;
 mod sampling;
 mod sequence;
+mod static_startup;
 mod syscall;
 mod unsynced_writes;
 

@@ -4,6 +4,7 @@ use super::combinations::CallMoments;
 use super::file_origins::{OpenFileOrigins, PendingOpen, is_open_for_writing};
 use super::python_script;
 use super::sampling::{CallSampleKey, PerSiteCallSampler, SampledStack};
+use super::static_startup;
 use super::unsynced_writes::{UnsyncedDataChange, UnsyncedWrite, UnsyncedWriteTracker};
 use crate::call_options::path_globs;
 use crate::globs::PathGlobs;
@@ -219,7 +220,8 @@ impl SyscallRecorder {
             let display_paths = Some(names.collect::<Vec<_>>().join(", ")).filter(|joined| !joined.is_empty());
             let stack = self.sampler.stack(&frames);
             open = PendingOpen::of(&request, caller.program, stack.symbolized.id);
-            let is_loading = reads_python && python_script::is_reading_script(&request, &stack.symbolized, tracee);
+            let is_loading = (reads_python && python_script::is_reading_script(&request, &stack.symbolized, tracee))
+                || static_startup::is_allocating_for_startup(number, tracee, &self.context.objects)?;
             if is_selected && stack.is_in_scope && (!is_loading || self.context.spec.calls.loader) {
                 let site = self.sample_key(&request, tracee, caller, &stack, unflushed.is_some());
                 let moment = instructions.unwrap_or(earlier_matches);

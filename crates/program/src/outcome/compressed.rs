@@ -20,7 +20,11 @@ const FORMATS: [(&[u8], &str); 5] = [
     (b"\x04\x22\x4d\x18", "lz4"),
 ];
 
-fn decompressor_for(path: &Path) -> Result<Option<&'static str>> {
+/// Recognises the format of the content at `path`. Brotli has no magic number, so the output's `name` must tell.
+fn decompressor_for(path: &Path, name: Option<&Path>) -> Result<Option<&'static str>> {
+    if name.and_then(Path::extension).is_some_and(|extension| extension == "br") {
+        return Ok(Some("brotli"));
+    }
     let mut start = [0; 6];
     let length = File::open(path)?.read_at(&mut start, 0)?;
     Ok(FORMATS.iter().find(|(magic, _)| start[..length].starts_with(magic)).map(|&(_, program)| program))
@@ -35,10 +39,10 @@ pub struct SandboxedDecompressor<'a> {
 
 impl SandboxedDecompressor<'_> {
     /// Whether two files are sound, are in the same compressed format, and hold the same data. They do not count as the
-    /// same if the format's program is not installed.
-    pub fn hold_same_data(self, actual: &Path, golden: &Path, comparator: &OutputComparator) -> Result<bool> {
-        let Some(program) = decompressor_for(golden)? else { return Ok(false) };
-        if decompressor_for(actual)? != Some(program) {
+    /// same if the format's program is not installed. `name` is the path that the program wrote, or `None` for stdout.
+    pub fn hold_same_data(self, actual: &Path, golden: &Path, name: Option<&Path>, comparator: &OutputComparator) -> Result<bool> {
+        let Some(program) = decompressor_for(golden, name)? else { return Ok(false) };
+        if decompressor_for(actual, name)? != Some(program) {
             return Ok(false);
         }
         let scratch = SandboxedRunFiles::new(self.launcher.new_tree()?)?;

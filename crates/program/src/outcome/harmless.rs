@@ -3,7 +3,7 @@
 use super::comparison::OutputComparator;
 use super::compressed::SandboxedDecompressor;
 use super::file_roles::{self, ProgramFileRoles};
-use super::messages::HarmlessTextDifferences;
+use super::messages::{self, HarmlessTextDifferences};
 use super::outputs::ProgramOutputPaths;
 use anyhow::Result;
 use results::{InjectionRecord, RecordedFaultModelKind};
@@ -50,6 +50,10 @@ pub fn is_wrong_mode(actual: u32, golden: u32) -> bool {
     gained & !STICKY != 0 || lost & (OWNER_EXECUTE | STICKY) != 0
 }
 
+fn is_empty_lock(path: &Path, content: &Path) -> bool {
+    file_roles::has_lock_name(path) && content.metadata().is_ok_and(|metadata| metadata.len() == 0)
+}
+
 /// The rules by which a difference between a faulted run's results and the golden ones is harmless.
 pub struct HarmlessDifferenceRules<'a> {
     pub golden: &'a ProgramOutputPaths,
@@ -64,8 +68,22 @@ pub struct HarmlessDifferenceRules<'a> {
 impl HarmlessDifferenceRules<'_> {
     /// Whether a run's stdout, which differs from the golden one, has the same data.
     pub fn allow_stdout(&self, actual: &Path) -> Result<bool> {
-        Ok((self.is_stdout_commentary && self.failed_call.is_some())
-            || self.allow_content(actual, &self.golden.stdout, true)?)
+        Ok((self.failed_call.is_some() && (self.is_stdout_commentary || self.is_remark_on_failed_file(actual)?))
+            || self.allow_content(actual, &self.golden.stdout, None)?)
+    }
+
+    /// Whether a program that only writes files, and otherwise prints nothing, has printed a remark that names the file
+    /// of the failed call.
+    fn is_remark_on_failed_file(&self, stdout: &Path) -> Result<bool> {
+        let Some(name) = self.failed_call.and_then(|call| call.path?.file_name()) else { return Ok(false) };
+        let only_writes_files = self.golden.stdout.metadata()?.len() == 0 && self.writes_files();
+        Ok(only_writes_files
+            && stdout.metadata()?.len() <= MAX_TEXT_BYTES
+            && messages::is_remark_on(&fs::read(stdout)?, name.as_encoded_bytes()))
+    }
+
+    fn writes_files(&self) -> bool {
+        self.golden.changes.values().any(|change| change.after.content().is_some())
     }
 
     /// Whether the data is right although the run left `actual` at a path, and the golden run left something else.
@@ -82,12 +100,13 @@ impl HarmlessDifferenceRules<'_> {
         }
         Ok(match (actual, golden) {
             (_, Absent) => file_roles::has_temporary_name(path) || self.has_successor(path),
-            (Absent, File { content, .. }) => file_roles::has_lock_name(path) && content.metadata()?.len() == 0,
+            (Absent, File { content, .. }) => is_empty_lock(path, content),
+            (Absent, Directory { .. }) => *before == Absent && self.is_made_for_locks(path),
             (Directory { mode }, Directory { mode: golden }) => !is_wrong_mode(*mode, *golden),
             (File { mode, content }, File { mode: golden_mode, content: golden }) => {
                 !is_wrong_mode(*mode, *golden_mode)
                     && (self.comparator.difference(content, golden)?.is_none()
-                        || self.allow_content(content, golden, file_roles::has_log_name(path))?)
+                        || (!self.is_unchanged(content, before)? && self.allow_content(content, golden, Some(path))?))
             }
             _ => false,
         })
@@ -101,7 +120,22 @@ impl HarmlessDifferenceRules<'_> {
         written.any(|(other, _)| other.file_stem() == name || [name, stem].contains(&other.file_name()))
     }
 
-    fn allow_content(&self, actual: &Path, golden: &Path, error_messages: bool) -> Result<bool> {
+    /// Whether the golden run puts an empty lock file below a directory, and no other file but caches.
+    fn is_made_for_locks(&self, directory: &Path) -> bool {
+        let below = self.golden.changes.iter().filter(|(path, _)| path.starts_with(directory));
+        let mut files = below.filter(|(path, change)| !change.after.is_directory() && !self.roles.is_cache(path)).peekable();
+        files.peek().is_some()
+            && files.all(|(path, change)| change.after.content().is_some_and(|content| is_empty_lock(path, content)))
+    }
+
+    /// Whether a file still has the content from before the run. An update that was never made has no excuse.
+    fn is_unchanged(&self, content: &Path, before: &ComparableFileState) -> Result<bool> {
+        let Some(old) = before.content() else { return Ok(false) };
+        Ok(FileContentComparison::compare(content, old)?.is_same())
+    }
+
+    /// Whether two different contents have the same data. `name` is their file's path, or `None` for stdout.
+    fn allow_content(&self, actual: &Path, golden: &Path, name: Option<&Path>) -> Result<bool> {
         let Some(failed_call) = self.failed_call else { return Ok(false) };
         let comparison = FileContentComparison::compare(actual, golden)?;
         // Output that is missing has no excuse.
@@ -109,7 +143,7 @@ impl HarmlessDifferenceRules<'_> {
             return Ok(false);
         }
         if failed_call.path.is_some_and(|path| self.roles.is_system_lookup(path))
-            || self.decompressor.hold_same_data(actual, golden, self.comparator)?
+            || self.decompressor.hold_same_data(actual, golden, name, self.comparator)?
         {
             return Ok(true);
         }
@@ -117,6 +151,7 @@ impl HarmlessDifferenceRules<'_> {
             return Ok(false);
         }
         let (actual, golden) = (fs::read(actual)?, fs::read(golden)?);
+        let error_messages = name.is_none_or(file_roles::has_log_name);
         let allowed = HarmlessTextDifferences { error_messages, whole_durations: failed_call.is_delay };
         let is_same_line = |one: &[u8], other: &[u8]| self.comparator.fuzzy_matches(one, other, false);
         Ok(!actual.contains(&0) && allowed.explain(&actual, &golden, is_same_line))

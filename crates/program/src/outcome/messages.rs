@@ -118,6 +118,14 @@ pub fn has_error_message(actual: &Path, golden: &Path) -> Result<bool> {
     Ok(!words.is_subset(&usual))
 }
 
+/// Whether each line of a text has other words beside the name of a file. A bare name is more likely to be data.
+pub fn is_remark_on(text: &[u8], file_name: &[u8]) -> bool {
+    lines(text).all(|line| {
+        let mut words = line.split(|byte| b" \t/:;,'\"`()".contains(byte));
+        line.contains(&b' ') && words.any(|word| word == file_name)
+    })
+}
+
 /// The differences between two texts that leave their data the same.
 #[derive(Clone, Copy)]
 pub struct HarmlessTextDifferences {
