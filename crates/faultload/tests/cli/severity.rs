@@ -83,6 +83,16 @@ fn a_missing_directory_is_harmless_only_if_it_was_to_hold_nothing_but_a_lock() {
 }
 
 #[test]
+fn a_stat_of_stdout_fails_only_with_a_named_error() {
+    let env = env_with_error_paths("");
+    let campaign = |options| env.inject(&format!("--model syscall --calls stat {options} -- ./error_paths recover"));
+    let by_default = campaign("");
+    by_default.assert_some("path = 'in'");
+    assert_eq!(by_default.count("path = '/dev/stdout'"), 0);
+    campaign("--errors EIO").assert_some("path = '/dev/stdout'");
+}
+
+#[test]
 fn a_memory_error_is_a_high_crash_however_it_shows_and_an_abort_is_not() {
     let env = env_with_error_paths("");
     for (command, outcome, severity) in [

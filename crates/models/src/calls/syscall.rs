@@ -8,6 +8,7 @@ use crate::system_calls::request::IoBackingKind;
 use crate::system_calls::signatures::SyscallFamily;
 use crate::{FaultDescriptionColumns, FaultModelContext, PlannedProgramFault, ProgramFaultAction};
 use anyhow::Result;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::kernel::SyscallDelay;
 
@@ -86,6 +87,13 @@ impl SyscallFailureModel {
     }
 }
 
+/// Whether a call asks what kind of file stdout or stderr is. Runtimes take a failure to mean that the stream is closed,
+/// and discard all output, which no program of theirs can prevent.
+fn inspects_output_stream(call: &ObservedSyscall) -> bool {
+    let is_stream = |path: &PathBuf| path == Path::new("/dev/stdout") || path == Path::new("/dev/stderr");
+    call.request.family() == SyscallFamily::Stat && call.request.paths.iter().any(is_stream)
+}
+
 /// Returns the effect that halves a transfer, and its description, unless the transfer cannot be divided.
 fn short_transfer(call: &ObservedSyscall) -> Option<(SyscallFaultAction, String)> {
     let request = &call.request;
@@ -102,6 +110,7 @@ fn short_transfer(call: &ObservedSyscall) -> Option<(SyscallFaultAction, String)
 impl SyscallFaultModel for SyscallFailureModel {
     fn faults(&self, call: &ObservedSyscall) -> Vec<PlannedProgramFault> {
         let failures = match self.requested.is_empty() {
+            true if inspects_output_stream(call) => Vec::new(),
             true => DefaultSyscallFailures::for_request(&call.request, call.handlers).0,
             false => self.requested.iter().copied().filter(|failure| failure.is_possible(&call.request)).collect(),
         };
