@@ -30,7 +30,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::{Instant, interval, sleep_until};
-use workload::{FinalPhaseRequest, WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest};
+use workload::{
+    FinalPhaseRequest, SettlingProgress, WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest,
+};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -53,8 +55,10 @@ pub enum ServiceRunProgress {
     Starting { ready: usize, nodes: usize },
     /// The measured time is running. `up` nodes are running, and `ok` of all `operations` have succeeded.
     Measuring { elapsed: Duration, duration: Duration, up: usize, operations: u64, ok: u64 },
-    /// The measured time is over, and the service is settling or being checked.
+    /// The measured time is over, and the faults are being lifted or the service is being checked.
     Finishing,
+    /// The service has not settled, for the reason that the clause gives, and has `time_left` to do so.
+    Settling { reason: String, time_left: Duration },
     /// A line about something that has happened, such as a fault.
     Announcement(String),
     /// The run is over. This is the last report.
@@ -215,7 +219,12 @@ fn report_progress(nodes: &RunNodeHandles, redactor: &SecretRedactor, on_progres
             run.recorder.record(ServiceEventRecord::MeasuredSeconds(elapsed.as_secs_f64()));
             ServiceRunProgress::Measuring { elapsed, duration, up: count(|state| state.is_running), operations, ok }
         }
-        ServiceRunPhase::Draining | ServiceRunPhase::Recovering => ServiceRunProgress::Finishing,
+        ServiceRunPhase::Draining | ServiceRunPhase::Recovering => match run.workload.settling() {
+            Some(SettlingProgress { reason, deadline }) => {
+                ServiceRunProgress::Settling { reason, time_left: deadline.saturating_duration_since(Instant::now()) }
+            }
+            None => ServiceRunProgress::Finishing,
+        },
     });
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, PoisonError};
+use tokio::time::Instant;
 
 /// The change that a `rate` fault makes to the workload's rate.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -15,6 +16,14 @@ pub enum RateFaultAdjustment {
     To(f64),
     /// Multiplies the rate.
     Times(f64),
+}
+
+/// Why the final phase is still waiting for the service to settle, and when it will give up.
+#[derive(Clone)]
+pub struct SettlingProgress {
+    /// A clause such as `db-1 does not answer`.
+    pub reason: String,
+    pub deadline: Instant,
 }
 
 /// Lets other threads change a running workload's rate and targets, and read its progress.
@@ -27,6 +36,10 @@ pub struct WorkloadControl {
     members: Vec<AtomicBool>,
     /// Whether each host is running and ready.
     are_up: Vec<AtomicBool>,
+    /// A count that rises when a node is about to stop, and again when it has stopped.
+    node_stops: AtomicU64,
+    /// What the final phase is waiting for, while it is.
+    settling: Mutex<Option<SettlingProgress>>,
     /// Whether a fault has fired, or could have on another machine without word of it having arrived.
     may_have_faults: AtomicBool,
     operations: AtomicU64,
@@ -43,6 +56,8 @@ impl WorkloadControl {
             changes: Mutex::default(),
             members,
             are_up,
+            node_stops: 0.into(),
+            settling: Mutex::default(),
             may_have_faults,
             operations: 0.into(),
             ok: 0.into(),
@@ -83,6 +98,20 @@ impl WorkloadControl {
 
     pub fn set_is_up(&self, host: usize, is_up: bool) {
         self.are_up[host].store(is_up, Relaxed);
+        self.node_stops.fetch_add((!is_up).into(), Relaxed);
+    }
+
+    pub(crate) fn node_stops(&self) -> u64 {
+        self.node_stops.load(Relaxed)
+    }
+
+    /// What the final phase is waiting for, or `None` if it is not waiting for the service to settle.
+    pub fn settling(&self) -> Option<SettlingProgress> {
+        self.settling.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub(crate) fn set_settling(&self, progress: Option<SettlingProgress>) {
+        *self.settling.lock().unwrap_or_else(PoisonError::into_inner) = progress;
     }
 
     /// Takes note that a fault is about to be applied.

@@ -193,7 +193,8 @@ pub trait WorkloadProtocolDriver: 'static {
     /// succeeds on every target.
     async fn prepare(&self, connection: &mut Self::Connection, node: usize) -> Result<Option<String>>;
 
-    /// Records what can be judged only once the last operation has ended. `origin` is the start of the measured time.
+    /// Records what can be judged only once the last operation of the final phase has ended. `origin` is the start of
+    /// the measured time.
     async fn conclude(&self, _origin: tokio::time::Instant) -> Result<()> {
         Ok(())
     }

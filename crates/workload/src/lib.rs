@@ -21,6 +21,6 @@ mod thread;
 
 pub use common_keys::CommonWorkloadKeys;
 pub use config::WorkloadConfig;
-pub use control::{RateFaultAdjustment, WorkloadControl};
+pub use control::{RateFaultAdjustment, SettlingProgress, WorkloadControl};
 pub use generator::{FinalPhaseRequest, NodeDownCause, NodeEndState, WorkloadStepRequest};
 pub use thread::{WorkloadHandle, WorkloadStartContext};

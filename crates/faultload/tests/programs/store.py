@@ -111,6 +111,8 @@ class HttpHandler(socketserver.StreamRequestHandler):
             while self.rfile.readline().strip():
                 pass
             price = 0 if has_bug_since_fault("wrong-price") else 42
+            if BUG == "dearer-after-restart" and HAS_RESTARTED:
+                price += 1
             body = b"" if has_bug_since_fault("empty-page") else json.dumps({"price": price, "at": time.time()}).encode()
             status = 500 if has_bug_since_fault("one-page-down") and b"/cart" in request else 200
             self.wfile.write(b"HTTP/1.1 %d -\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body))

@@ -52,10 +52,12 @@ fn each_bug_in_registers_fails_for_its_own_reason() {
 
 #[test]
 fn each_bug_in_web_pages_fails_for_its_own_reason() {
+    let restart = &format!("{KILL_FAULT}{UNTIL_THE_END}");
     let with = |bug| StoreExperiment { bug, ..PAGES };
     assert_each_fails(&[
         (with("wrong-price"), "wrong"),
         (with("empty-page"), "wrong"),
+        (StoreExperiment { faults: restart, ..with("dearer-after-restart") }, "wrong"),
         (with("one-page-down"), "unresponsive_nodes"),
     ]);
 }

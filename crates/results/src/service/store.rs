@@ -76,11 +76,14 @@ impl VariantResultsWriter<'_> {
         let variant = self.variant;
         match record {
             ServiceEventRecord::Operation(operation) => self.store_operation(&operation),
-            ServiceEventRecord::AnswersFoundWrong { node, requests, detail } => self.execute(
-                "UPDATE operation SET outcome = 'wrong', mode = 'wrong', detail = ? WHERE variant = ? AND outcome = 'ok'
-                AND node = ifnull(?, node) AND key IN (SELECT value FROM json_each(?))",
-                params![detail, variant, node, serde_json::Value::from(requests).to_string()],
-            ),
+            ServiceEventRecord::AnswersFoundWrong { node, requests, detail } => {
+                let change = "outcome = 'wrong', detail = ? WHERE variant = ? AND outcome = 'ok'
+                    AND node = ifnull(?, node) AND key IN (SELECT value FROM json_each(?))";
+                let requests = serde_json::Value::from(requests).to_string();
+                let parameters = params![detail, variant, node, requests];
+                self.execute(&format!("UPDATE operation SET mode = 'wrong', {change}"), parameters)?;
+                self.execute(&format!("UPDATE final_operation SET {change}"), parameters)
+            }
             ServiceEventRecord::Sample { time_s, node, sensor, value } => {
                 let (node, sensor) = (&*node, &*sensor);
                 self.execute(

@@ -134,6 +134,25 @@ fn a_write_that_a_dead_node_may_have_is_lost_only_if_the_service_replicates_and_
 }
 
 #[test]
+fn a_replica_that_cannot_be_read_does_not_excuse_what_the_others_lack() {
+    let nodes = |status| [set("a", &[3, 4, 5]), unread("b", status)];
+    assert_eq!(judge_set(None, nodes(Unreadable)), "lost_writes[1,2] inconclusive");
+    assert_eq!(judge_set(Some(false), nodes(Unreadable)), "inconclusive");
+    assert_eq!(judge_set(None, nodes(Unresponsive)), "unresponsive_nodes[b] inconclusive");
+
+    let last_write = ServiceEventRecord::FinalOperation(FinalOperationRecord {
+        sent_s: 10.9,
+        ended_s: 11.0,
+        node: "b".into(),
+        outcome: Ok,
+        action: Add(1000),
+        detail: None,
+    });
+    let records = [last_write].into_iter().chain(ending(None, [set("a", &[1, 2]), unread("b", Unreadable)]));
+    assert_eq!(findings(&run(ConsistencyCheckKind::Set, &ADDS[..2], records)), "inconclusive");
+}
+
+#[test]
 fn a_target_that_does_not_answer_is_a_violation_only_if_every_fault_was_lifted() {
     let whole = || set("a", &[1, 2, 3, 4, 5]);
     assert_eq!(judge_set(None, [whole(), unread("b", Unresponsive)]), "unresponsive_nodes[b]");

@@ -5,6 +5,7 @@ mod open_loop;
 mod operation;
 mod overload;
 mod pacer;
+mod register_rereads;
 mod setup;
 mod single_call;
 mod state;

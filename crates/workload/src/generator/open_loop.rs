@@ -69,7 +69,7 @@ pub async fn run<D: WorkloadProtocolDriver>(
     }
     open_loop.flush_records();
     open_loop.record_pace();
-    open_loop.generator.driver.conclude(origin).await
+    Ok(())
 }
 
 impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
@@ -124,7 +124,7 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
     }
 
     fn start_operation(&mut self, due: f64, now: f64) {
-        let operation = DueOperation { start_s: due, action: self.next_action(), node: self.next_node() };
+        let operation = DueOperation { start_s: due, action: self.next_action(due), node: self.next_node() };
         self.sent += 1;
         if now - due > LATE_THRESHOLD_SECONDS {
             self.late += 1;
@@ -134,7 +134,7 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
         spawn_local(async move { operation::perform(&generator, origin, operation).await });
     }
 
-    fn next_action(&mut self) -> OperationAction {
+    fn next_action(&mut self, due: f64) -> OperationAction {
         if let Some(action) = self.generator.driver.custom_action(self.sent) {
             return action;
         }
@@ -147,7 +147,9 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
             WorkloadOperationFamily::SetAdditions => OperationAction::Add(value),
             WorkloadOperationFamily::Registers { count } => {
                 let key = self.rng.below(count.into()) as i64;
-                if self.rng.chance(0.5) {
+                let mut rereads = self.generator.register_rereads.borrow_mut();
+                rereads.observe_node_stops(self.generator.context.control.node_stops(), due);
+                if self.rng.chance(0.5) && rereads.admit_write(key) {
                     OperationAction::Write { key, value }
                 } else {
                     OperationAction::Read { key, value: None }

@@ -196,6 +196,11 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         _ => action,
     };
     let failure = classify(end, action);
+    if let OperationAction::Read { key, .. } = action
+        && failure.as_ref().is_none_or(|failure| failure.outcome == OperationOutcome::Wrong)
+    {
+        generator.register_rereads.borrow_mut().note_answered_read(key, start_s);
+    }
     generator.context.control.count_operation(failure.is_none());
     generator.records.borrow_mut().push(ServiceEventRecord::Operation(WorkloadOperationRow {
         start_s,

@@ -1,5 +1,6 @@
 //! The state that the load generator shares with its operations in flight, with the connection pools.
 
+use super::register_rereads::RegisterRereadTracker;
 use crate::driver::{WorkloadDriverContext, WorkloadProtocolDriver};
 use anyhow::Result;
 use results::service::ServiceEventRecord;
@@ -57,6 +58,7 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub key_offset: Cell<i64>,
     /// The members that the set had before the run, as the service gave them.
     pub initial_members: RefCell<HashSet<String>>,
+    pub register_rereads: RefCell<RegisterRereadTracker>,
     /// The connection pool of each host, by the host's index.
     pub pools: Vec<WorkloadConnectionPool<D::Connection>>,
     /// How many operations have been started and have not ended.
@@ -90,6 +92,7 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             timeout: duration_or_millis(keys.timeout, 1000),
             key_offset: Cell::new(if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 }),
             initial_members: RefCell::default(),
+            register_rereads: RefCell::default(),
             pools: layout.hosts.iter().map(new_pool).collect(),
             in_flight: Cell::new(0),
             backlog: Cell::new(0),

@@ -163,7 +163,10 @@ fn progress_display(variant_name: Option<&String>) -> impl FnMut(ServiceRunProgr
                 duration.as_secs_f64()
             ));
         }
-        ServiceRunProgress::Finishing => bar.set_message("healing, and reading the data"),
+        ServiceRunProgress::Finishing => bar.set_message("lifting the faults, and checking the service"),
+        ServiceRunProgress::Settling { reason, time_left } => {
+            bar.set_message(format!("{reason}; {} s left to settle", time_left.as_secs()))
+        }
         // The bar prints this only on a terminal. Anywhere else, stderr is kept for errors.
         ServiceRunProgress::Announcement(line) => bar.println(report::escape_control(&line)),
         ServiceRunProgress::Done => bar.finish_and_clear(),

@@ -12,11 +12,17 @@ use std::collections::HashMap;
 
 /// Where and when an insertion into the set was sent.
 struct SetInsertionOrigin {
-    /// The id of the operation.
+    /// The id of the operation, which is negative in the final phase.
     id: i64,
     /// The position, among the nodes of the final state, of the node that it was sent to.
     node: Option<usize>,
     sent_s: f64,
+}
+
+impl SetInsertionOrigin {
+    fn is_in_final_phase(&self) -> bool {
+        self.id < 0
+    }
 }
 
 /// The insertions into the workload's set, in the order in which they were sent.
@@ -131,7 +137,7 @@ fn unread_holders<'a>(
     state.nodes.iter().enumerate().filter(is_holder).map(|(_, node)| node).collect()
 }
 
-/// Marks as `lost` each missing write that no unread node can have, and stores their count.
+/// Marks as `lost` each missing write that no unread node accounts for, and stores their count.
 fn store_lost_writes(
     findings: &CheckFindingsWriter,
     state: &StoredFinalState,
@@ -139,8 +145,16 @@ fn store_lost_writes(
     missing: &[usize],
 ) -> Result<()> {
     let holders = if missing.is_empty() { Vec::new() } else { unread_holders(state, history, missing) };
+    // The nodes that were read must agree with a replica that takes writes, so a copy there would not excuse them.
+    let is_running_replica =
+        |node: &StoredFinalNode| node.status == FinalNodeStatus::Unreadable && state.replicated != Some(false);
     let may_be_held = |&index: &usize| {
-        holders.iter().any(|node| node.down_s.is_none_or(|down_s| history.origins[index].sent_s <= down_s))
+        let origin = &history.origins[index];
+        holders.iter().any(|node| match node.down_s {
+            Some(down_s) => origin.sent_s <= down_s,
+            // A write of the final phase may have had no time to spread.
+            None => !is_running_replica(node) || origin.is_in_final_phase(),
+        })
     };
     let (undecided, lost): (Vec<_>, Vec<_>) = missing.iter().copied().partition(may_be_held);
     if !history.has_measured_write {
@@ -170,5 +184,12 @@ fn store_lost_writes(
     for &index in &lost {
         mark_lost.execute([history.origins[index].id])?;
     }
-    findings.set_count(history.violation(SafetyMeasure::LostWrites, &lost))
+    let unread_replicas = holders.iter().filter(|node| is_running_replica(node));
+    let unread_replicas = list_nodes(unread_replicas.map(|node| node.node.clone()));
+    let detail = (!unread_replicas.is_empty()).then(|| {
+        state.describe_divergence(&format!(
+            "no node that could be read has them, and a copy on {unread_replicas} would mean that the replicas disagree"
+        ))
+    });
+    findings.set_count(SafetyViolation { detail, ..history.violation(SafetyMeasure::LostWrites, &lost) })
 }

@@ -33,6 +33,7 @@ pub async fn run<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, reques
     let prober = FinalPhaseProber::new(generator, request.origin).await?;
     let ServiceSettlingWait { mut targets, write, role_error, .. } =
         ServiceSettlingWait::run(prober, &nodes, settle).await?;
+    generator.driver.conclude(request.origin).await?;
 
     if let Some(answering) = targets.iter().find(|target| target.read.is_some()) {
         record_broken_invariants(generator, answering.node).await;

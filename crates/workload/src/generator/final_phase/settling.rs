@@ -1,6 +1,7 @@
 //! Reads every target in rounds, until the service has settled or its time is up.
 
 use super::probes::FinalPhaseProber;
+use crate::control::SettlingProgress;
 use crate::driver::{WorkloadOperationFamily, WorkloadProtocolDriver};
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
@@ -68,12 +69,15 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
         for round in (1..).take_while(|_| !nodes.is_empty()) {
             wait.try_writes().await;
             wait.read_all(settle).await;
-            if wait.is_settled() || (round >= MIN_ROUNDS && time_left().is_zero()) {
+            let Some(reason) = wait.reason_to_wait() else { break };
+            if round >= MIN_ROUNDS && time_left().is_zero() {
                 break;
             }
+            context.control.set_settling(Some(SettlingProgress { reason, deadline }));
             sleep(interval.min(time_left())).await;
             interval = MAX_INTERVAL.min(2 * interval);
         }
+        context.control.set_settling(None);
         Ok(wait)
     }
 
@@ -152,19 +156,30 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
         join_all(self.targets.iter_mut().map(&observe)).await;
     }
 
-    fn is_settled(&self) -> bool {
-        let has_answered = |target: &FinalTargetObservation| target.error.is_none();
+    /// Says why the service has not settled yet, or returns `None` if it has.
+    fn reason_to_wait(&self) -> Option<String> {
+        let context = &self.prober.generator.context;
         // Peers may be cut off from a peer-to-peer system for good, and the system still answers.
         if D::SKIPS_DOWN_NODES {
-            return self.targets.iter().any(has_answered);
+            return self.targets.iter().all(|target| target.error.is_some()).then(|| "no node answers".into());
+        }
+        if let Some(target) = self.targets.iter().find(|target| target.error.is_some()) {
+            return Some(format!("{} does not answer", self.prober.generator.pools[target.node].name));
         }
         let reads: Vec<_> = self.targets.iter().filter_map(|target| Some(&target.read.as_ref()?.0)).collect();
-        let must_agree = self.prober.generator.context.keys.replicated != Some(false);
-        self.write == FinalWriteState::Taken
-            && self.role_error.is_none()
-            && self.targets.iter().all(has_answered)
-            && (!must_agree || reads.windows(2).all(|pair| agree(pair[0], pair[1])))
-            && self.prober.acknowledged.borrow().iter().all(|&value| reads.iter().any(|read| holds(read, value)))
+        let is_missing = |&value: &i64| !reads.iter().any(|read| holds(read, value));
+        let reason = if self.write != FinalWriteState::Taken {
+            "no target has taken a write"
+        } else if self.role_error.is_some() {
+            "the targets' roles are unclear"
+        } else if self.prober.acknowledged.borrow().iter().any(is_missing) {
+            "acknowledged writes are missing"
+        } else if context.keys.replicated != Some(false) && !reads.windows(2).all(|pair| agree(pair[0], pair[1])) {
+            "the replicas disagree"
+        } else {
+            return None;
+        };
+        Some(reason.into())
     }
 }
 
