@@ -69,3 +69,14 @@ fn a_file_that_is_opened_for_update_does_not_count_as_memory() {
     let results = env.inject("--model resource --resources memory -- dd if=small of=large conv=notrunc status=none");
     results.assert_each("borderlines", "works_at < 8e6");
 }
+
+#[test]
+fn cgroups_are_leased_even_if_flock_is_replaced_by_a_lock_on_bytes() {
+    if skip_without_root() {
+        return;
+    }
+    let env = TestEnvironment::new();
+    env.compile("whole_file_flock.c", "-shared -fPIC");
+    env.run("LD_PRELOAD=$PWD/whole_file_flock faultload inject --model resource --resources memory -- echo done")
+        .assert_success();
+}

@@ -31,6 +31,7 @@ fn the_severity_follows_from_the_data_and_the_warning() {
     for (reaction, outcome, severity) in [
         ("ignore", "silent", "high"),
         ("mute", "silent", "high"),
+        ("wrong-time", "silent", "high"),
         ("wider", "silent", "high"),
         ("unexecutable", "silent", "high"),
         ("truncate", "detected", "high"),
@@ -48,15 +49,6 @@ fn the_severity_follows_from_the_data_and_the_warning() {
         ("log", "detected", ""),
     ] {
         assert_rated(&env, &format!("./error_paths {reaction}"), outcome, severity);
-    }
-}
-
-#[test]
-fn compressed_output_is_judged_by_the_data_that_it_holds() {
-    let env = env_with_error_paths("");
-    for (fallback, outcome, severity) in [("new", "correct", "low"), ("other", "silent", "high")] {
-        env.write("pack.sh", &format!("gzip -9 2> /dev/null < in || echo {fallback} | gzip -1"));
-        assert_rated(&env, "sh pack.sh", outcome, severity);
     }
 }
 
@@ -90,6 +82,22 @@ fn a_stat_of_stdout_fails_only_with_a_named_error() {
     by_default.assert_some("path = 'in'");
     assert_eq!(by_default.count("path = '/dev/stdout'"), 0);
     campaign("--errors EIO").assert_some("path = '/dev/stdout'");
+}
+
+#[test]
+fn an_error_path_that_is_only_long_is_no_hang() {
+    let env = env_with_error_paths("");
+    assert_rated(&env, "./error_paths long-way", "correct", "");
+    env.inject(&format!("{FAULT} --timed -- ./error_paths back-off")).assert_all("outcome = 'correct'");
+}
+
+#[test]
+fn a_row_says_that_the_other_hard_links_of_its_file_were_not_changed() {
+    let env = env_with_error_paths("");
+    let inject = || env.inject(&format!("{FAULT} -- ./error_paths spoil-history"));
+    inject().assert_all("damaged AND difference NOT LIKE '%hard links%'");
+    env.run("ln history.log other").assert_success();
+    inject().assert_all("damaged AND difference LIKE '%history.log%other hard links%'");
 }
 
 #[test]

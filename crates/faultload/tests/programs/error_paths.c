@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 static const char *reaction;
@@ -22,6 +23,7 @@ int main(int count, char **arguments) {
     char *volatile line = calloc(64, 1);
     volatile int length = 0;
     FILE *in = fopen("in", "r");
+    if (!in && IS("late")) sleep(1);
     if (in && !fgets(line, 64, in)) return 1;
     if (!in) {
         if (IS("double-free")) free(line), free(line);
@@ -33,6 +35,9 @@ int main(int count, char **arguments) {
         if (IS("abort")) perror("malloc()"), abort();
         if (IS("trap")) __builtin_trap();
         while (IS("wait")) pause();
+        if (IS("back-off")) sleep(2);
+        for (int turn = 0; IS("long-way") && turn < 100000000; turn++) length++;
+        if (IS("spoil-history")) return save("history.log", "w", ""), 1;
         if (IS("truncate")) return save("out", "w", ""), 1;
         if (IS("log")) return save("history.log", "a", "cannot read\n"), 1;
         if (IS("warn")) perror("in");
@@ -47,6 +52,6 @@ int main(int count, char **arguments) {
     if (in || !IS("no-cache")) mkdir("__pycache__", 0755), save("__pycache__/copy.pyc", "w", "compiled");
     chmod("out", in ? 0750 : IS("wider") ? 0755 : IS("unexecutable") ? 0640 : IS("narrower") ? 0700 : 0750);
     if (IS("remark") || IS("stray")) return 0;
-    if (in || !IS("mute")) printf("done at 12:00:0%d\n", !in && IS("late"));
+    if (in || !IS("mute")) printf("done at 12:00:0%d\n", IS("late") ? (int)(time(0) % 10) : !in && IS("wrong-time"));
     return 0;
 }

@@ -164,7 +164,12 @@ impl ProgramSyscallFault {
     /// Whether the fault is a lasting shortage, which also fails later calls on other files.
     pub fn spreads(&self) -> bool {
         let is_shortage = matches!(self.effect, SyscallFaultAction::Fail(errno) if is_resource_exhaustion(errno));
-        is_shortage && self.persistent_paths.is_some()
+        is_shortage && self.is_permanent()
+    }
+
+    /// Whether later calls fail too.
+    pub fn is_permanent(&self) -> bool {
+        self.persistent_paths.is_some()
     }
 
     /// The bit that the fault flips in a parameter, if that is what it does.

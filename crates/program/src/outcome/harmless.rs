@@ -26,6 +26,9 @@ pub struct FailedCallTraits<'a> {
     /// The file on which the call operated.
     pub path: Option<&'a Path>,
     pub is_delay: bool,
+    /// Whether the run is known to have seen as much time pass as the golden run. A time that differs in its output
+    /// does not then come from a clock, and is wrong data.
+    pub has_golden_clock: bool,
 }
 
 impl<'a> FailedCallTraits<'a> {
@@ -34,6 +37,7 @@ impl<'a> FailedCallTraits<'a> {
         matches!(row.model, RecordedFaultModelKind::Syscall | RecordedFaultModelKind::Call).then(|| Self {
             path: row.path.as_deref().map(Path::new),
             is_delay: row.kind.as_deref() == Some(DELAY_KIND),
+            has_golden_clock: false,
         })
     }
 
@@ -152,7 +156,11 @@ impl HarmlessDifferenceRules<'_> {
         }
         let (actual, golden) = (fs::read(actual)?, fs::read(golden)?);
         let error_messages = name.is_none_or(file_roles::has_log_name);
-        let allowed = HarmlessTextDifferences { error_messages, whole_durations: failed_call.is_delay };
+        let allowed = HarmlessTextDifferences {
+            error_messages,
+            times: !failed_call.has_golden_clock,
+            whole_durations: failed_call.is_delay,
+        };
         let is_same_line = |one: &[u8], other: &[u8]| self.comparator.fuzzy_matches(one, other, false);
         Ok(!actual.contains(&0) && allowed.explain(&actual, &golden, is_same_line))
     }

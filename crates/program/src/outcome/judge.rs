@@ -15,11 +15,22 @@ use linux::memory::proc_fd_path;
 use linux::process::signal_name;
 use models::OutputComparisonOptions;
 use results::{FindingSeverity, InjectionOutcome};
-use sandbox::ComparableFileState::{Absent, File};
+use sandbox::ComparableFileState::{self, Absent, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+
+const LOST_HARD_LINKS_REMARK: &str = " (the sandbox does not show this under the file's other hard links)";
+
+/// Whether a run has left its own version of a real file that has other names. The sandbox keeps only the links of the
+/// files that the golden run changes.
+fn has_lost_hard_links(launcher: &ProgramLauncher, path: &Path, left: &ComparableFileState) -> bool {
+    left.content().is_some()
+        && path.symlink_metadata().is_ok_and(|real| real.is_file() && real.nlink() > 1)
+        && !launcher.sandbox.hard_links().iter().any(|group| group.names.contains(path))
+}
 
 /// Judges faulted runs by comparing their endings and results with those of the golden (fault-free) run.
 pub struct OutcomeJudge {
@@ -181,7 +192,8 @@ impl OutcomeJudge {
             let Some(how) = outputs::entry_difference(left, wanted, comparator)? else { continue };
             let line = |how: &str| format!("{} {how}", comparator.ignored.relative(path).display());
             if !self.stores.covers(path) {
-                differences.add(rules.allow_file(path, before, left)?, line(&how));
+                let remark = if has_lost_hard_links(launcher, path, left) { LOST_HARD_LINKS_REMARK } else { "" };
+                differences.add(rules.allow_file(path, before, left)?, line(&how) + remark);
                 continue;
             }
             differing_in_stores.push(path);

@@ -131,6 +131,8 @@ pub fn is_remark_on(text: &[u8], file_name: &[u8]) -> bool {
 pub struct HarmlessTextDifferences {
     /// Whether the text may have further lines that tell of an error.
     pub error_messages: bool,
+    /// Whether times of day and durations may differ.
+    pub times: bool,
     /// Whether durations may differ even if they are whole numbers, as they must after a delay.
     pub whole_durations: bool,
 }
@@ -140,6 +142,9 @@ impl HarmlessTextDifferences {
     /// `is_same_line` compares two lines under the user's options.
     pub fn explain(self, actual: &[u8], golden: &[u8], is_same_line: impl Fn(&[u8], &[u8]) -> bool) -> bool {
         let without_times = |line| -> Cow<[u8]> {
+            if !self.times {
+                return Cow::Borrowed(line);
+            }
             if self.whole_durations { &ALL_TIMES } else { &PRECISE_TIMES }.replace_all(line, b"TIME")
         };
         let usual_words = LazyCell::new(|| error_words(golden).collect::<FxHashSet<_>>());
@@ -197,7 +202,7 @@ mod tests {
     fn only_times_and_messages_are_harmless() {
         let golden = "2027-01-02 10:00:00 took 0.25 s\ntimeout 30s\n";
         let is_harmless = |actual: &str, error_messages, whole_durations| {
-            let allowed = HarmlessTextDifferences { error_messages, whole_durations };
+            let allowed = HarmlessTextDifferences { error_messages, times: true, whole_durations };
             allowed.explain(actual.as_bytes(), golden.as_bytes(), |one, other| one == other)
         };
         assert!(is_harmless("2027-01-02 10:00:07 took 7.31 s\ntimeout 30s\n", false, false));

@@ -188,7 +188,7 @@ impl ProgramWorkerContext {
     }
 
     /// Fills in the outcome of a run whose fault was injected. `at_fault` holds the files as they were at the
-    /// injection.
+    /// injection. `has_golden_clock` says that the run is known to have seen as much time pass as the golden run.
     pub fn judge(
         &self,
         report: &mut WorkerInjectionResult,
@@ -196,8 +196,9 @@ impl ProgramWorkerContext {
         files: &SandboxedRunFiles,
         at_fault: &SandboxedRunFiles,
         memory_faults: &MemoryFaultSignals,
+        has_golden_clock: bool,
     ) -> Result<()> {
-        let failed_call = FailedCallTraits::of(&report.row);
+        let failed_call = FailedCallTraits::of(&report.row).map(|call| FailedCallTraits { has_golden_clock, ..call });
         let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
         let JudgedOutcome {
             outcome,

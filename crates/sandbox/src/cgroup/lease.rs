@@ -5,8 +5,9 @@ use super::{CgroupController, CgroupDir, lookup};
 use crate::doctor::MissingPrerequisiteError;
 use anyhow::{Context, Result, ensure};
 use linux::cleanup::CleanupProcess;
+use linux::directory_lock::DirectoryLock;
 use linux::process::Pid;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -25,7 +26,7 @@ pub struct CgroupLease {
     pub dirs: Vec<CgroupDir>,
     cleanup_process: CleanupProcess,
     /// The file locks that tell this run's groups from those that a killed cleanup process has left behind.
-    locks: Vec<File>,
+    locks: Vec<DirectoryLock>,
 }
 
 fn scope_command() -> Vec<&'static str> {
@@ -102,7 +103,7 @@ fn release_groups(dirs: &[CgroupDir], borrowed: &[CgroupController]) {
 fn remove_abandoned(parent: &Path) {
     let is_ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with(PREFIX);
     for group in fs::read_dir(parent).into_iter().flatten().flatten().filter(is_ours).map(|entry| entry.path()) {
-        if File::open(&group).is_ok_and(|directory| directory.try_lock().is_ok()) {
+        if DirectoryLock::try_acquire(&group).is_ok() {
             // A group that still holds a process is left for a later run.
             let _ = remove(&group);
         }
@@ -150,11 +151,10 @@ impl CgroupLease {
     fn set_up(&mut self, parent: &Path, CgroupDir { controller, is_unified, path }: &CgroupDir) -> Result<()> {
         if !path.exists() {
             // Another run must not take the new group for an abandoned one before it is locked.
-            let turn = File::open(parent)?;
-            turn.lock()?;
+            let _turn = DirectoryLock::acquire(parent)?;
             remove_abandoned(parent);
             fs::create_dir(path)?;
-            self.locks.push(File::open(path).and_then(|directory| directory.lock().map(|()| directory))?);
+            self.locks.push(DirectoryLock::acquire(path)?);
         }
         if !is_unified {
             return Ok(());

@@ -52,6 +52,11 @@ impl VirtualKernel {
         self.set_alarm_wakeup(tracee);
     }
 
+    /// Returns the virtual time in nanoseconds. It advances only when the program reads a clock, sleeps or is delayed.
+    pub fn virtual_time(&self) -> u64 {
+        self.time.now
+    }
+
     /// Whether two runs have the same virtual time and the same alarm.
     pub fn has_same_time_as(&self, other: &Self) -> bool {
         self.time == other.time

@@ -39,8 +39,8 @@ impl TimedModeHangLimits {
         Ok(Self { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident })
     }
 
-    /// Derives a faulted run's budget from the golden run's usage. `delay` is the time for which the fault itself holds
-    /// up the run.
+    /// Derives a faulted run's budget from the golden run's usage. `delay` is the time for which the fault may rightly
+    /// hold up the run.
     pub fn from_golden(golden: &TimedRunResourceUsage, delay: Duration) -> Self {
         let charged_time = 4 * golden.wall_time + Duration::from_secs(1) + delay;
         Self {

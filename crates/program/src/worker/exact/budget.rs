@@ -6,7 +6,9 @@
 //! A run that finishes natively has no instruction count. Its outcome is accepted only if it used too little CPU time
 //! to have exceeded the budget. Otherwise the injector repeats it under the translator, which counts.
 
+use crate::outcome::FailedCallTraits;
 use crate::worker::protocol::GoldenProfile;
+use results::InjectionRecord;
 use std::time::{Duration, Instant};
 use tracer::run::ExactModeRun;
 
@@ -18,6 +20,9 @@ const MAX_INSTRUCTIONS_PER_NANOSECOND: u64 = 32;
 /// A faulted run may take this multiple of the golden run's instructions and ptrace stops, plus a fixed extra.
 const GOLDEN_RUN_MULTIPLE: u64 = 4;
 const EXTRA_INSTRUCTIONS: u64 = 100_000_000;
+/// A failed call may lead into correct code that the golden run never executes. Printing one backtrace with its source
+/// lines takes several hundred million instructions.
+const ERROR_PATH_INSTRUCTIONS: u64 = 5_000_000_000;
 const EXTRA_STOPS: u64 = 10_000;
 const EXTRA_CPU_QUERIES: u64 = 2_000;
 /// A faulted run may take this multiple of the translated golden run's CPU time, plus a fixed extra.
@@ -32,8 +37,7 @@ pub struct NativeRunCost {
 
 /// The limits on instructions, ptrace stops and time beyond which a faulted run counts as a hang.
 pub struct HangBudget {
-    /// The limit on a run's instructions, counted from the program's start.
-    pub instructions: u64,
+    instructions: u64,
     stops: u64,
     cpu_queries: u64,
     /// The limit on CPU time. A few instructions can take any time at all, if each copies or reads a great deal.
@@ -79,6 +83,11 @@ impl HangBudget {
         }
     }
 
+    /// Returns the limit on the instructions of the run that has this row's fault, counted from the program's start.
+    pub fn instruction_limit(&self, row: &InjectionRecord) -> u64 {
+        self.instructions.saturating_add(FailedCallTraits::of(row).map_or(0, |_| ERROR_PATH_INSTRUCTIONS))
+    }
+
     /// Sets the limits on stops, time and memory in a run whose fault is about to be injected.
     pub fn apply_to(&self, run: &mut ExactModeRun) {
         run.max_stops = self.stops;
@@ -88,14 +97,14 @@ impl HangBudget {
         run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
     }
 
-    /// Returns the allowance for a run that goes native after `executed` instructions, or `None` if `--timeout`
-    /// replaces the instruction budget.
-    pub fn native_allowance(&self, executed: u64) -> Option<NativeRunCpuTimeAllowance> {
+    /// Returns the allowance for a run that goes native after `executed` of its `limit` instructions, or `None` if
+    /// `--timeout` replaces the instruction budget.
+    pub fn native_allowance(&self, executed: u64, limit: u64) -> Option<NativeRunCpuTimeAllowance> {
         if self.timeout.is_some() {
             return None;
         }
         let min_time_to_exhaust =
-            |from: u64| Duration::from_nanos(self.instructions.saturating_sub(from) / MAX_INSTRUCTIONS_PER_NANOSECOND);
+            |from: u64| Duration::from_nanos(limit.saturating_sub(from) / MAX_INSTRUCTIONS_PER_NANOSECOND);
         let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);
         let golden_work = self.time_left.get(step as usize).copied().unwrap_or_default();
         let any_termination = min_time_to_exhaust(executed);

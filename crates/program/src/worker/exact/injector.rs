@@ -56,6 +56,8 @@ pub struct ExactModeInjector {
     /// Whether the program binds a socket. Two of its runs then cannot execute side by side, as they share the worker's
     /// network.
     pub binds_address: bool,
+    /// The virtual time at which the golden run ends, in nanoseconds.
+    pub golden_end_time: Option<u64>,
     /// The template run, if the previous fault has left one.
     template: Option<ForkTemplateRun>,
     /// The checkpoint index of each model. An index is built once the runs have executed as many instructions without
@@ -125,6 +127,7 @@ impl ExactModeInjector {
             translators,
             budget,
             binds_address: false,
+            golden_end_time: None,
             template: None,
             checkpoint_indexes,
             checkpoint_budget: memory_budget,
@@ -320,7 +323,7 @@ impl ExactModeInjector {
         self.arm(run, resolved)?;
         self.budget.apply_to(run);
         let start = run.instructions();
-        let budget = self.budget.instructions;
+        let budget = self.budget.instruction_limit(&resolved.report.row);
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
         Ok(match RunStateAfterFault::new(run.effects.applied, termination, run.instructions() >= budget) {
             RunStateAfterFault::NotInjected => Some(FaultedExecutionEnd::NotInjected),
@@ -337,8 +340,10 @@ impl ExactModeInjector {
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
-        let termination =
-            run.finish_translated(&mut self.translators[resolved.request.model], self.budget.instructions)?;
+        let termination = run.finish_translated(
+            &mut self.translators[resolved.request.model],
+            self.budget.instruction_limit(&resolved.report.row),
+        )?;
         Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
     }
 
@@ -421,11 +426,12 @@ impl ExactModeInjector {
         if let ExactRunStopReason::Ended(termination) = progress {
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
+        let limit = self.budget.instruction_limit(&resolved.report.row);
         if self.context.model_context.spec.full_latency {
-            let termination = run.finish_translated(translator, self.budget.instructions)?;
+            let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
-        let Some(allowance) = self.budget.native_allowance(run.instructions()) else {
+        let Some(allowance) = self.budget.native_allowance(run.instructions(), limit) else {
             return Ok(FaultedExecutionEnd::Ended(run.finish_natively(translator)?, None));
         };
         let pid = run.tracee.pid();
@@ -455,6 +461,7 @@ impl ExactModeInjector {
         let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
         let denied = run.kernel.unsupported_feature;
+        let has_golden_clock = self.golden_end_time == Some(run.kernel.virtual_time());
         let mut memory_faults = run.memory_faults.clone();
         if let FaultedExecutionEnd::Ended(ProgramTermination::Signal { number: libc::SIGABRT, .. }, _) = result
             && report.row.call.is_some()
@@ -470,7 +477,7 @@ impl ExactModeInjector {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
-                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults)?;
+                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults, has_golden_clock)?;
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());

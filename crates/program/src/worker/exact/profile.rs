@@ -64,6 +64,7 @@ pub fn prepare(
     let status = ProcStatus::for_pid(pid)?;
     // A kernel without I/O accounting has no such file. The count only adds headroom to a limit.
     let written = ProcStatus::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
+    let golden_end_time = run.kernel.virtual_time();
     drop(run);
     let limits = first_run.derive_limits(written + status.size_in_bytes("VmHWM")?, status.size_in_bytes("VmPeak")?)?;
     let conditions = GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, timed: None };
@@ -87,6 +88,7 @@ pub fn prepare(
     let budget = HangBudget::new(&golden, &native, setup.spec.timeout);
     let mut injector = ExactModeInjector::new(context, translators, budget, golden.is_deterministic, setup.workers)?;
     injector.binds_address = first_run.journal.needs_network;
+    injector.golden_end_time = Some(golden_end_time);
     Ok((Box::new(injector), golden, plan))
 }
 

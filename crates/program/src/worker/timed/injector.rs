@@ -2,6 +2,7 @@
 
 use super::injection::TimedModeInjectionHook;
 use super::schedule::TimedInjectionDueTime;
+use crate::outcome::FailedCallTraits;
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::InjectionEngine;
@@ -9,14 +10,18 @@ use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Result, bail};
 use models::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
 use results::{FaultedRunStrategy, InjectionOutcome};
+use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
 use tracer::kernel::VirtualWallClock;
+use tracer::run::{HangReason, ProgramTermination};
 use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The most runs that are made for a system call fault whose call does not occur.
 const MAX_SYSCALL_ATTEMPTS: u32 = 4;
 /// The most runs that may end before a bit fault is injected. On a busy machine, the injection time is easily missed.
 const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
+/// The further time that a run gets after a failed call. A correct program may wait and try again, or print a backtrace.
+const ERROR_PATH_TIME: Duration = Duration::from_secs(10);
 
 /// The engine that injects each fault into a new native run, which may have several threads and processes.
 pub struct TimedModeInjector {
@@ -30,6 +35,25 @@ pub struct TimedModeInjector {
     pub date_moves: bool,
     /// The cgroup under which runs with a memory or CPU limit get their own.
     pub cgroup: Option<sandbox::cgroup::Cgroup>,
+    /// The failed calls after which a run has hung even with the time for a long error path.
+    pub(super) hanging_sites: FxHashSet<FailedCallSite>,
+}
+
+/// The place in the program at which a call fails, and whether it goes on failing.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct FailedCallSite {
+    site: Option<String>,
+    is_permanent: bool,
+}
+
+impl FailedCallSite {
+    /// Describes a request's fault, if that is a failed call.
+    fn of(context: &ProgramWorkerContext, request: &InjectionRequest) -> Option<Self> {
+        let planned = request.fault.as_ref()?;
+        let ProgramFaultAction::SystemCall(fault) = planned.action.first() else { return None };
+        let row = context.blank_report(request, planned.row_label()).row;
+        FailedCallTraits::of(&row).is_some().then(|| Self { site: row.site, is_permanent: fault.is_permanent() })
+    }
 }
 
 /// Returns the wall clock for a run that starts now.
@@ -50,11 +74,17 @@ impl InjectionEngine for TimedModeInjector {
         } else {
             (&self.golden_usage, MAX_BIT_FLIP_ATTEMPTS)
         };
+        let failed_call = FailedCallSite::of(context, request);
+        // Waiting out every hang at one site would be slow, and would not change the finding.
+        let error_path_time = match &failed_call {
+            Some(site) if !self.hanging_sites.contains(site) => ERROR_PATH_TIME,
+            _ => Duration::ZERO,
+        };
         while attempts < max_attempts {
             let mut injection = TimedModeInjectionHook::new(context, request, &mut schedule)?;
             let mut timed_run = TimedModeRun::start(&context.launcher, date_mode(self.date_moves), None, &injection)?;
             injection.files = Some(timed_run.files.clone());
-            let mut allowance = TimedModeHangLimits::from_golden(expected_usage, injection.delay());
+            let mut allowance = TimedModeHangLimits::from_golden(expected_usage, injection.delay() + error_path_time);
             if let Some(timeout) = context.model_context.spec.timeout {
                 allowance.charged_time = Duration::MAX;
                 allowance.wall_time = timeout + expected_usage.wall_time;
@@ -81,7 +111,11 @@ impl InjectionEngine for TimedModeInjector {
                     &files,
                     at_fault.as_ref().unwrap_or(&context.judge.golden.files),
                     &memory_faults,
+                    false,
                 )?;
+            }
+            if termination == ProgramTermination::Hang(HangReason::Time) {
+                self.hanging_sites.extend(failed_call);
             }
             if let Some(killed_child) = killed_child.filter(|_| report.row.outcome != InjectionOutcome::NotInjected) {
                 report.row.ending = Some(format!("{termination}, after {killed_child}"));

@@ -108,7 +108,14 @@ pub fn prepare(
     let model_context =
         FaultModelContext { spec: setup.spec.clone().into(), objects: Default::default(), timed: true, created_names };
     let context = ProgramWorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
-    let mut injector = TimedModeInjector { context, golden_usage: usage, traced_usage: usage, date_moves, cgroup };
+    let mut injector = TimedModeInjector {
+        context,
+        golden_usage: usage,
+        traced_usage: usage,
+        date_moves,
+        cgroup,
+        hanging_sites: Default::default(),
+    };
     let (golden, plan) = match known {
         Some(golden) => (injector.context.adopt_profile(golden)?, CampaignPlan::default()),
         None => injector.profile_golden_run(&first_run.journal, &reason)?,

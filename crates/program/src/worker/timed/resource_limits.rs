@@ -143,7 +143,7 @@ impl TimedModeInjector {
         drop(timed_run);
         let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
         report.row.level_text = Some(limit.amount());
-        context.judge(&mut report, termination, &files, &context.judge.golden.files, &Default::default())?;
+        context.judge(&mut report, termination, &files, &context.judge.golden.files, &Default::default(), false)?;
         let kills = limiter
             .cgroup
             .filter(|_| resource == ResourceLimitKind::Memory)
