@@ -7,7 +7,6 @@
 #![forbid(unsafe_code)]
 
 mod coordinator;
-mod outcome;
 mod plan;
 mod redaction;
 mod worker;

@@ -3,13 +3,13 @@
 use super::first_run::FirstGoldenRun;
 use super::protocol::{GoldenProfile, GoldenRunConditions, WorkerInjectionResult, WorkerSetup};
 use super::{first_run, limitations, related_files, row, sanitizers};
-use crate::outcome::{
-    EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand,
-    RunStdoutAndFileChanges,
-};
 use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
+use outcome::{
+    EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand,
+    RunStdoutAndFileChanges,
+};
 use results::InjectionOutcome;
 use std::time::Duration;
 use tracer::SerializableOsString;

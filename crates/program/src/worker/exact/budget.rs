@@ -6,8 +6,8 @@
 //! A run that finishes natively has no instruction count. Its outcome is accepted only if it used too little CPU time
 //! to have exceeded the budget. Otherwise the injector repeats it under the translator, which counts.
 
-use crate::outcome::FailedCallTraits;
 use crate::worker::protocol::GoldenProfile;
+use outcome::FailedCallTraits;
 use results::InjectionRecord;
 use std::time::{Duration, Instant};
 use tracer::run::ExactModeRun;

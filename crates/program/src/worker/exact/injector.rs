@@ -18,7 +18,6 @@ use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
 use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
-use crate::outcome::RunStateAfterFault;
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::protocol::WorkerInjectionResult;
@@ -30,6 +29,7 @@ use models::{
     CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
     ProgramFaultAction, ProgramFaultModel, SeededRng,
 };
+use outcome::RunStateAfterFault;
 use results::{FaultedRunStrategy, FindingSeverity, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
 use tracer::backtrace::CodeLocation;

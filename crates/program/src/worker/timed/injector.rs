@@ -2,13 +2,13 @@
 
 use super::injection::TimedModeInjectionHook;
 use super::schedule::TimedInjectionDueTime;
-use crate::outcome::FailedCallTraits;
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::InjectionEngine;
 use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Result, bail};
 use models::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
+use outcome::FailedCallTraits;
 use results::{FaultedRunStrategy, InjectionOutcome};
 use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};

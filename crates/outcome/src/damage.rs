@@ -1,8 +1,8 @@
 //! The marks `leaked` and `damaged`: the harm that a run did before it crashed, hung or reported an error.
 
-use super::OutputComparator;
-use super::outputs::ProgramOutputPaths;
-use super::stores::ContentJudgedStores;
+use crate::OutputComparator;
+use crate::outputs::ProgramOutputPaths;
+use crate::stores::ContentJudgedStores;
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 use sandbox::content::FileContentComparison;

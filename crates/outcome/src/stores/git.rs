@@ -2,7 +2,7 @@
 //! those need is sound. The reading is done by git itself, inside the sandbox.
 
 use super::condition::{DataStoreAssessment, DataStoreCondition};
-use crate::outcome::shell::SandboxedShellCommand;
+use crate::shell::SandboxedShellCommand;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use sha1::{Digest, Sha1};

@@ -8,6 +8,8 @@
 //! databases and repositories by their content. With the warnings that [`messages`] finds and the reports that
 //! [`memory_errors`] recognises, this gives the run its severity as a finding.
 
+#![forbid(unsafe_code)]
+
 mod check;
 mod classification;
 mod comparison;

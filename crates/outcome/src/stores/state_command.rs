@@ -1,9 +1,9 @@
 //! `--state`: the output of a command of the user's stands for the data in the files.
 
 use super::condition::{DataStoreAssessment, DataStoreCondition};
-use crate::outcome::comparison::OutputComparator;
-use crate::outcome::outputs::content_difference;
-use crate::outcome::shell::{SandboxedShellCommand, ShellCommandOutput};
+use crate::comparison::OutputComparator;
+use crate::outputs::content_difference;
+use crate::shell::{SandboxedShellCommand, ShellCommandOutput};
 use anyhow::{Result, bail};
 use linux::memory::{anonymous_file, proc_fd_path};
 use std::time::{Duration, Instant};

@@ -1,7 +1,7 @@
 //! A run's results, and how they differ from the golden run's.
 
-use super::OutputComparator;
-use super::numbers::NumericErrorSize;
+use crate::OutputComparator;
+use crate::numbers::NumericErrorSize;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use sandbox::content::FileContentComparison;

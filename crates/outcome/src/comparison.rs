@@ -1,6 +1,6 @@
 //! The rules by which two outputs count as the same: `--ignore`, `--mask` and `--tolerance`.
 
-use super::numbers::{
+use crate::numbers::{
     NUMBER_PATTERN, NumberArrayLayout, NumericErrorSize, OutputNumberFormat, OutputNumberFormats, ToleranceGap,
     parse_number,
 };

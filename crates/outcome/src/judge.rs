@@ -1,15 +1,15 @@
 //! Gathers the evidence about a faulted run, and judges it against the golden run.
 
-use super::classification::{InjectionOutcomeEvidence, RunDataCondition};
-use super::compressed::SandboxedDecompressor;
-use super::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssessor};
-use super::file_roles::{self, ProgramFileRoles};
-use super::harmless::{self, FailedCallTraits, HarmlessDifferenceRules};
-use super::memory_errors::MemoryErrorReport;
-use super::numbers::NumericErrorSize;
-use super::outputs::{self, ProgramOutputPaths};
-use super::stores::{ContentJudgedStores, DataStateCommand, DataStoreCondition};
-use super::{OutputCheckCommand, OutputComparator, RunStdoutAndFileChanges, guard_reports, messages};
+use crate::classification::{InjectionOutcomeEvidence, RunDataCondition};
+use crate::compressed::SandboxedDecompressor;
+use crate::damage::{FailedRunHarmFlags, FileModificationOrder, OutcomeMarkAssessor};
+use crate::file_roles::{self, ProgramFileRoles};
+use crate::harmless::{self, FailedCallTraits, HarmlessDifferenceRules};
+use crate::memory_errors::MemoryErrorReport;
+use crate::numbers::NumericErrorSize;
+use crate::outputs::{self, ProgramOutputPaths};
+use crate::stores::{ContentJudgedStores, DataStateCommand, DataStoreCondition};
+use crate::{OutputCheckCommand, OutputComparator, RunStdoutAndFileChanges, guard_reports, messages};
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use linux::process::signal_name;

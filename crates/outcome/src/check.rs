@@ -1,6 +1,6 @@
 //! `--check`: a command of the user's decides whether a run's results are right.
 
-use super::shell::{SandboxedShellCommand, ShellCommandOutput};
+use crate::shell::{SandboxedShellCommand, ShellCommandOutput};
 use anyhow::{Result, bail};
 use linux::memory::proc_fd_path;
 use sandbox::OverlayTree;

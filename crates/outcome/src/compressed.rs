@@ -1,8 +1,8 @@
 //! Compares compressed outputs by what they decompress to. A compressor that cannot learn its input's size, or cannot
 //! start a thread, rightly encodes the same data in other bytes.
 
-use super::comparison::OutputComparator;
-use super::shell::SandboxedShellCommand;
+use crate::comparison::OutputComparator;
+use crate::shell::SandboxedShellCommand;
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use std::fs::File;
@@ -40,7 +40,13 @@ pub struct SandboxedDecompressor<'a> {
 impl SandboxedDecompressor<'_> {
     /// Whether two files are sound, are in the same compressed format, and hold the same data. They do not count as the
     /// same if the format's program is not installed. `name` is the path that the program wrote, or `None` for stdout.
-    pub fn hold_same_data(self, actual: &Path, golden: &Path, name: Option<&Path>, comparator: &OutputComparator) -> Result<bool> {
+    pub fn hold_same_data(
+        self,
+        actual: &Path,
+        golden: &Path,
+        name: Option<&Path>,
+        comparator: &OutputComparator,
+    ) -> Result<bool> {
         let Some(program) = decompressor_for(golden, name)? else { return Ok(false) };
         if decompressor_for(actual, name)? != Some(program) {
             return Ok(false);

@@ -1,10 +1,10 @@
 //! Decides which differences from the golden results leave the data right, so that they are a low finding at most.
 
-use super::comparison::OutputComparator;
-use super::compressed::SandboxedDecompressor;
-use super::file_roles::{self, ProgramFileRoles};
-use super::messages::{self, HarmlessTextDifferences};
-use super::outputs::ProgramOutputPaths;
+use crate::comparison::OutputComparator;
+use crate::compressed::SandboxedDecompressor;
+use crate::file_roles::{self, ProgramFileRoles};
+use crate::messages::{self, HarmlessTextDifferences};
+use crate::outputs::ProgramOutputPaths;
 use anyhow::Result;
 use results::{InjectionRecord, RecordedFaultModelKind};
 use sandbox::ComparableFileState::{self, Absent, Directory, File};
@@ -127,7 +127,8 @@ impl HarmlessDifferenceRules<'_> {
     /// Whether the golden run puts an empty lock file below a directory, and no other file but caches.
     fn is_made_for_locks(&self, directory: &Path) -> bool {
         let below = self.golden.changes.iter().filter(|(path, _)| path.starts_with(directory));
-        let mut files = below.filter(|(path, change)| !change.after.is_directory() && !self.roles.is_cache(path)).peekable();
+        let mut files =
+            below.filter(|(path, change)| !change.after.is_directory() && !self.roles.is_cache(path)).peekable();
         files.peek().is_some()
             && files.all(|(path, change)| change.after.content().is_some_and(|content| is_empty_lock(path, content)))
     }

@@ -1,7 +1,7 @@
 //! Tells the files that hold a program's data from those that it only keeps for its own use: caches, locks and
 //! temporary files.
 
-use super::outputs::ProgramOutputPaths;
+use crate::outputs::ProgramOutputPaths;
 use rustc_hash::FxHashSet;
 use sandbox::ComparableFileState;
 use std::ffi::OsStr;
