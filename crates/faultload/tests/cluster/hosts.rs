@@ -336,7 +336,7 @@ fn mistakes_about_hosts_are_found_before_anything_starts() {
         ("host = 'c'", "[hosts]\nssh = ['a', 'b']", "there is no host c"),
         ("", "[hosts]\nssh = 'a a'", "a is there twice"),
         ("", "[hosts]\nssh = '-oProxyCommand=x'", "options go in ssh_options"),
-        ("", "[hosts]\nssh = '$HOSTS'", "has no value"),
+        ("", "[hosts]\nssh = '$HOSTS'", "$HOSTS is not set"),
         ("", "[hosts]\nssh = 'a'\nuse = 2", "use is from 1"),
         ("memory = 'much'", "[hosts]\nssh = 'a'", "line 4: much is not a size"),
         ("cpu = 2", "", "only helps to choose among [hosts]"),
