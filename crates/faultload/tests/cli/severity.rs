@@ -221,7 +221,7 @@ fn the_terminal_and_the_reports_begin_with_the_high_findings_and_nothing_says_pa
     let summary = env.run(&format!("faultload inject {options} -- ./error_paths double-free")).assert_success().stdout;
     let report = |format| env.run(&format!("faultload report ../results/r.db --format {format}")).stdout;
     for text in [summary, report("md"), report("html"), report("junit")] {
-        assert_contains_all(&text, &["high: ", "paths.c:24", "double free detected"]);
+        assert_contains_all(&text, &["high: ", "paths.c:25", "double free detected"]);
         let position = |piece| text.find(piece).unwrap_or(text.len());
         assert!(position("high: ") < position("same exit status"), "{text}");
     }

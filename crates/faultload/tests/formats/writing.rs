@@ -41,7 +41,10 @@ fn resuming_upgrades_the_file_and_gives_the_rows_of_an_unbroken_campaign() {
         let env = with_old_files();
         env.compile("tally.c", "");
         let inject = format!("faultload inject --out old.db --model {models} -- ./tally");
-        env.run(&format!("{inject} && mv old.db new.db")).assert_success();
+        // A campaign of format 1 has bit faults in the loader too, and keeps them when it resumes.
+        let loader = if models.starts_with("reg") { "--loader" } else { "" };
+        env.run(&format!("faultload inject --out old.db --model {models} {loader} -- ./tally && mv old.db new.db"))
+            .assert_success();
         let last_id = env.results("new.db").count("1") as u32 - 2;
         store_as_format_1(&env, last_id);
         clear_underivable_columns(&env, last_id);

@@ -34,7 +34,7 @@ fn a_run_that_could_not_start_says_why() {
     assert_eq!(run["verdict"], "unfinished");
     assert_contains_all(&run["finding"].to_string(), &["never began"]);
     let cases = env.run("faultload report broken.db --format junit").assert_success().stdout;
-    assert_contains_all(&cases, &[r#"failures="0" errors="1""#, "no licence"]);
+    assert_contains_all(&cases, &[r#"failures="0" errors="2""#, "The run could not start", "no licence"]);
 }
 
 #[test]

@@ -98,7 +98,12 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
     {
         let run = |action, direction, statement| {
             let matching = json!({ "statement": statement });
-            proxy.set_rule(json!({ "action": action, "direction": direction, "match": matching, "share": 0.2 }));
+            let mut rule = json!({ "action": action, "direction": direction, "match": matching, "share": 0.2 });
+            if (action, direction) == ("error", "out") {
+                // pgbench counts a serialization failure, but gives up at the default error of an unknown outcome.
+                rule["code"] = json!("40001");
+            }
+            proxy.set_rule(rule);
             let report = database.client("pgbench", &format!("-n -c 2 -t 100 -M {options}")).assert_success().stdout;
             let failed = report.lines().find_map(|line| line.strip_prefix("number of failed transactions: "));
             let (failed, hits) =

@@ -47,7 +47,7 @@ fn a_workload_that_cannot_keep_up_says_so() {
     assert_contains_all(&run.stdout, &["could not keep up"]);
     results.assert_each("summary", "NOT kept_up AND abs(operations + unsent - 9000000) < 10");
     let faults = "[[faults]]\nkind = 'pause'\ntarget = 'web'\nfor = '0.5s'";
-    let slow = env.experiment(1.0, &format!("{}{HTTP}connections = 2\n{faults}", web(1)));
+    let slow = env.experiment(1.0, &format!("{}{HTTP}{LONG_TIMEOUT}connections = 2\n{faults}", web(1)));
     slow.assert_each("summary", "unsent = 0 AND p99_ms > 300");
 }
 
