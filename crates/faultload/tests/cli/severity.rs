@@ -57,7 +57,7 @@ fn a_failed_lookup_excuses_other_content_but_not_a_missing_update() {
     let env = env_with_error_paths("");
     for (fallback, severity) in [("echo 0 > out", "low"), ("true", "high")] {
         let lookup = "cat /etc/nsswitch.conf /etc/passwd > /dev/null 2>&1";
-        env.write("owner.sh", &format!("if {lookup}; then echo root > out; else {fallback}; fi"));
+        env.write("owner.sh", format!("if {lookup}; then echo root > out; else {fallback}; fi"));
         let campaign = env.inject("--model syscall --calls open --path /etc/passwd --errors EIO -- sh owner.sh");
         campaign.assert_all(&format!("severity = '{severity}'"));
     }
@@ -69,7 +69,7 @@ fn a_missing_directory_is_harmless_only_if_it_was_to_hold_nothing_but_a_lock() {
     for (action, outcome, severity) in
         [("touch a/b/lock", "correct", "low"), ("touch a/b/lock a/data", "silent", "high"), ("true", "silent", "high")]
     {
-        env.write("lock.sh", &format!("cat in > /dev/null 2>&1 && mkdir -p a/b && {action}; echo new > out"));
+        env.write("lock.sh", format!("cat in > /dev/null 2>&1 && mkdir -p a/b && {action}; echo new > out"));
         assert_rated(&env, "sh lock.sh", outcome, severity);
     }
 }
