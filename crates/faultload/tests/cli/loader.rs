@@ -22,7 +22,10 @@ fn only_the_option_or_its_name_puts_faults_into_the_loader() {
 #[test]
 fn the_start_of_a_statically_linked_program_counts_as_the_loader() {
     let env = TestEnvironment::new();
-    env.write("big.c", "#include <stdlib.h>\nint main(void) { for (int i = 0; i < 4; i++) *(char *)malloc(99999) = 1; }");
+    env.write(
+        "big.c",
+        "#include <stdlib.h>\nint main(void) { for (int i = 0; i < 4; i++) *(char *)malloc(99999) = 1; }",
+    );
     env.run("cc -g -static big.c -o big").assert_success();
     let campaign = |options: &str| env.inject(&format!("--model syscall --calls brk {options} -- ./big"));
     let by_default = campaign("");

@@ -125,8 +125,9 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 if HAS_RESTARTED and BUG != "restarts-empty":
-    for line in open("journal"):
-        apply(*json.loads(line))
+    with open("journal") as journal:
+        for line in journal:
+            apply(*json.loads(line))
 open("journal", "a").close()
 threading.Thread(target=Server(("", 8080), HttpHandler).serve_forever, daemon=True).start()
 Server(("", 6379), RedisHandler).serve_forever()
