@@ -17,14 +17,14 @@ fn each_node_has_its_own_name_address_files_and_processes() {
             env.drop_root();
         }
         // a-2 starts later, so that it would see a-1's sleep if they shared their processes.
-        let nodes = r#"vars = { GREETING = "it's $HOME" }
+        let nodes = r#"vars = { GREETING = "it's $PRICE" }
             [nodes.a]
             count = 2
             setup = ['echo $NODE > own', 'echo $NODE >> $EXPERIMENT_DIR/shared']
             command = 'sleep 0.$NODE_INDEX; . $EXPERIMENT_DIR/node.sh'
             ready = { log = 'asleep' }"#;
         let results = env.experiment(0.2, nodes);
-        assert_eq!(results.log_of("a-2"), "a-2 2 a-2 it's $HOME a-2 a-2 0 asleep");
+        assert_eq!(results.log_of("a-2"), "a-2 2 a-2 it's $PRICE a-2 a-2 0 asleep");
         assert!(!env.path("shared").exists());
     }
 }

@@ -20,7 +20,7 @@ pub fn looks_like_text(start: &[u8]) -> bool {
     let is_control = |&byte: &u8| byte < b' ' && !b"\t\n\r\x0b\x0c\x07\x08\x1b".contains(&byte);
     // Text in Latin-1 has a few bytes that are not UTF-8, and binary data has many.
     let invalid: usize = start.utf8_chunks().map(|chunk| chunk.invalid().len()).sum();
-    !start.iter().any(is_control) && 8 * invalid <= start.len()
+    !start.iter().any(is_control) && 8 * invalid < start.len().max(1)
 }
 
 /// Measures the errors of the numbers in a text. Returns `None` if the texts differ in more than their numbers and the

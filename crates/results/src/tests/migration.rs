@@ -12,7 +12,7 @@ fn altered_campaign(sql: &str) -> TempResultsFile {
 
 const WITHOUT_LATER_ADDITIONS: &str = "DROP VIEW injections; DROP VIEW routes; DROP VIEW facts; DROP TABLE fact;
     ALTER TABLE injection DROP COLUMN bit; UPDATE injection SET fault = 'rax bit 3';
-    CREATE VIEW injections AS SELECT id, model, fault, outcome, variant FROM injection;";
+    CREATE VIEW injections AS SELECT id, model, fault, instruction, outcome, ending, variant FROM injection;";
 
 #[test]
 fn a_current_file_reads_a_missing_column_as_null_and_a_missing_view_as_empty() {
