@@ -1,22 +1,30 @@
-//! A model of what a file system keeps after a power loss. It lives in memory and does no I/O.
+//! A model of what a file system keeps after a power loss. It opens no files.
 //!
-//! [`PowerLossMemoryFileSystem`] holds files and directories, and remembers what each was when it was last synced. It
-//! promises no more than POSIX does:
+//! [`FileSystem`] names the sets of rules: those of ext4, xfs and btrfs, and what POSIX alone promises. They are
+//! applied in two ways:
 //!
-//! - Syncing a file saves its bytes and its size, but not its name.
-//! - Syncing a directory saves its entries, but not the content of the files that they name.
-//! - An unsynced write is lost. If writes tear, each 512-byte sector and the size are either old or new.
-//! - Unsynced changes to directories are all kept, or all undone, as the [`PowerLossOptions`] says.
-//! - Permissions, owners and times always survive.
+//! - For a program, a [`DiskTrace`] records one run, and a [`CrashModel`] lists the states that a power loss at any
+//!   moment of it could leave.
+//! - For a service, a [`PowerLossMemoryFileSystem`] holds the live files, and goes back to one such state on request.
+//!
+//! docs/disk-model.md states the rules, and how they were checked against real kernels.
 
 #![forbid(unsafe_code)]
 
-mod block;
-mod content;
-mod file_system;
-mod power_loss;
+mod crash;
+mod rules;
+mod spool;
+mod trace;
+mod volume;
 
-pub use block::{BLOCK_SIZE, ByteRangeInDiskBlock, split_into_blocks};
-pub use content::{SECTOR_SIZE, SimulatedDiskFileContent};
-pub use file_system::{FileOwner, FsResult, FuseInode, MAX_NAME_BYTES, PowerLossMemoryFileSystem, ROOT_INODE};
-pub use power_loss::{PowerLossOptions, PowerLossReport};
+pub use crash::{
+    ContentDigest, Coverage, CrashModel, CrashState, DiskTree, Exploration, ExploreOptions, Extent, ExtentSource,
+    FileContent, Loss, LostOperation, TreeEntry,
+};
+pub use rules::{BLOCK_SIZE, FileSystem, FileSystemSet, SECTOR_SIZE};
+pub use spool::{Spool, SpoolRange};
+pub use trace::{DiskOperation, DiskTrace, EntryName, FileId, FileKind, SyncScope, TraceError};
+pub use volume::{
+    ByteRangeInDiskBlock, FileOwner, FsResult, FuseInode, MAX_NAME_BYTES, PowerLossMemoryFileSystem, PowerLossOptions,
+    PowerLossReport, ROOT_INODE, SimulatedDiskFileContent, split_into_blocks,
+};

@@ -2,9 +2,9 @@
 //!
 //! Permissions and file types are not checked here: the caller, usually the kernel, has done that before it asks.
 
-use crate::block::BLOCK_SIZE;
-use crate::content::SimulatedDiskFileContent;
-use crate::power_loss::{PowerLossOptions, PowerLossReport};
+use super::content::SimulatedDiskFileContent;
+use super::power_loss::{PowerLossOptions, PowerLossReport};
+use crate::rules::BLOCK_SIZE;
 use libc::{
     EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, ESTALE, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFMT,
 };

@@ -1,11 +1,9 @@
 //! The bytes of one file, and what they were when the file was last synced.
 
-use crate::block::{BLOCK_SIZE, DiskBlockBuffer, split_into_blocks};
+use super::block::{DiskBlockBuffer, split_into_blocks};
+use crate::rules::{BLOCK_SIZE, SECTOR_SIZE};
 use rng::SeededRng;
 use std::collections::BTreeMap;
-
-/// The number of bytes that a disk writes atomically: a power loss never tears a sector.
-pub const SECTOR_SIZE: usize = 512;
 
 /// The data of a sparse file, with enough of its history to return to its last sync.
 #[derive(Default)]

@@ -3,12 +3,11 @@
 //! Blocks are cut from large batches of memory and reused, since touching fresh memory a page at a time costs more than
 //! the write itself.
 
+use crate::rules::BLOCK_SIZE;
 use memmap2::{Advice, MmapMut};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The number of bytes in a block, the unit in which files take space.
-pub const BLOCK_SIZE: u64 = 4096;
 const BATCH_BYTES: usize = 4 << 20;
 
 /// The part of a byte range of a file that lies in one block.
