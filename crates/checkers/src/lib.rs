@@ -8,6 +8,7 @@ mod algorithm;
 mod counterexample;
 mod history;
 pub mod jepsen;
+mod level;
 mod limits;
 mod linearizability;
 mod normalized;
@@ -19,6 +20,7 @@ mod zones;
 
 pub use counterexample::LinearizabilityCounterexample;
 pub use history::{HistoryRegisterAction, RegisterOperation, RegisterValue};
+pub use level::{ConsistencyLevel, TransactionOrdering};
 pub use limits::ExceededCheckerLimit;
 pub use linearizability::{LinearizabilityTimeLimit, MultiRegisterCheckResult, check_registers, find_violation};
 pub use set::{SetCheckResult, SetInsertOperation, SetInsertOutcome, check_set};

@@ -149,6 +149,7 @@ fn experiment(path: &Path, rng: &mut ChaCha8Rng) -> Result<()> {
             outcome: if mode.is_some() { service::OperationOutcome::Failed } else { service::OperationOutcome::Ok },
             mode,
             action: OperationAction::Request(number),
+            data: Default::default(),
             detail: mode.map(|_| "connection refused".into()),
         }))?;
         if number % 50 < 5 {

@@ -47,6 +47,7 @@ fn operations(has_stale_read: bool) -> Vec<ServiceEventRecord> {
             outcome: if is_ok { OperationOutcome::Ok } else { OperationOutcome::Failed },
             mode: (!is_ok).then_some(OperationFailureMode::Error),
             action,
+            data: Default::default(),
             detail: (!is_ok).then(|| MARKUP.into()),
         }));
     }

@@ -50,6 +50,7 @@ impl MadeUpRun {
             outcome,
             mode,
             action: OperationAction::Request(0),
+            data: Default::default(),
             detail: None,
         })
     }

@@ -1,7 +1,7 @@
 //! The words for safety violations.
 
 use digest::run::RunReport;
-use humanize::{format_seconds, pluralize, sanitize_line, sanitize_text};
+use humanize::{format_count, format_seconds, pluralize, sanitize_line, sanitize_text};
 use results::service::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 
 const MAX_VALUE_CHARS: usize = 200;
@@ -17,6 +17,9 @@ fn counted_clause(measure: SafetyMeasure, count: f64) -> String {
         SafetyMeasure::FailedWritesPresent => format!("kept {} that it had reported as failed", counted("write")),
         SafetyMeasure::Wrong => format!("gave {}", counted("wrong answer")),
         SafetyMeasure::Violations => format!("broke its data's rules in {}", counted("row")),
+        SafetyMeasure::Anomalies if count == 1.0 => "showed 1 anomaly".into(),
+        SafetyMeasure::Anomalies => format!("showed {} anomalies", format_count(count)),
+        SafetyMeasure::ReorderedMessages => format!("delivered {} out of order", counted("message")),
         SafetyMeasure::Linearizable
         | SafetyMeasure::DivergedReplicas
         | SafetyMeasure::Verified
@@ -34,6 +37,8 @@ pub(super) fn plain_clause(measure: SafetyMeasure, is_plural: bool) -> &'static 
         SafetyMeasure::Wrong => "gave wrong answers",
         SafetyMeasure::Linearizable if is_plural => "were not linearizable",
         SafetyMeasure::Linearizable => "was not linearizable",
+        SafetyMeasure::Anomalies => "showed anomalies",
+        SafetyMeasure::ReorderedMessages => "delivered messages out of order",
         SafetyMeasure::Violations => "broke an invariant",
         SafetyMeasure::DivergedReplicas => "had replicas that diverged",
         SafetyMeasure::Verified => "failed the verify command",

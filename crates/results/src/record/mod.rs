@@ -2,5 +2,7 @@
 
 pub mod campaign;
 pub mod final_state;
+pub mod operation_columns;
+pub mod operation_data;
 pub mod safety;
 pub mod service;

@@ -21,6 +21,10 @@ pub enum SafetyMeasure {
     Wrong,
     /// The history of a register is not linearizable.
     Linearizable,
+    /// The history has anomalies that its check forbids, such as a cycle of transactions or a wrong total.
+    Anomalies,
+    /// A queue delivered messages after others that were enqueued later.
+    ReorderedMessages,
     /// Rows of the service's data break an invariant.
     Violations,
     /// Replicas still disagree after the time that they have to settle.
@@ -33,13 +37,15 @@ pub enum SafetyMeasure {
 
 impl SafetyMeasure {
     /// Every safety measure, in the order in which reports list them.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::LostWrites,
         Self::UnexpectedValues,
         Self::DuplicatedValues,
         Self::FailedWritesPresent,
         Self::Wrong,
         Self::Linearizable,
+        Self::Anomalies,
+        Self::ReorderedMessages,
         Self::Violations,
         Self::DivergedReplicas,
         Self::Verified,

@@ -1,6 +1,7 @@
 //! The data that a service experiment records while it runs.
 
 use super::final_state::{FinalStateRecord, VerifyCommandRecord};
+use super::operation_data::{HistoryCheckParameters, OperationData};
 use super::safety::SafetyViolation;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -76,18 +77,36 @@ pub enum OperationAction {
     Write { key: i64, value: i64 },
     /// Reads a register. The value is `None` if the register was empty or the read failed.
     Read { key: i64, value: Option<i64> },
+    /// Writes the new value `to` to a register if it holds `from`. `swapped` is false once the service has answered
+    /// that it does not.
+    Cas { key: i64, from: Option<i64>, to: i64, swapped: bool },
+    /// A transaction on lists, whose steps are in [`OperationData::Steps`].
+    Transaction { number: u64, writes: bool },
+    /// Moves money between two accounts. The amount is 0 if the service answered that the funds were too low.
+    Transfer { from: i64, to: i64, amount: i64 },
+    /// Reads every account in one transaction. The answer is in [`OperationData::Balances`].
+    ReadBalances,
+    /// Adds to the counter.
+    Increment(i64),
+    /// Reads the counter. The count is `None` if the read failed.
+    ReadCounter(Option<i64>),
+    /// Sends a message to a queue. No two messages of a run have the same value.
+    Enqueue { key: i64, value: i64 },
+    /// Takes up to `limit` messages from a queue. The answer is in [`OperationData::Messages`].
+    Dequeue { key: i64, limit: u32 },
 }
 
 impl OperationAction {
-    /// The operation's values in the columns `action`, `key` and `value`.
-    pub(crate) fn columns(self) -> (&'static str, Option<i64>, Option<i64>) {
-        match self {
-            Self::Request(number) => ("request", Some(number as i64), None),
-            Self::Custom { name, number, mark } => (name, Some(number as i64), mark),
-            Self::Add(value) => ("add", None, Some(value)),
-            Self::Write { key, value } => ("write", Some(key), Some(value)),
-            Self::Read { key, value } => ("read", Some(key), value),
-        }
+    /// Whether the operation changes nothing in the service, whatever its outcome.
+    pub fn is_read_only(self) -> bool {
+        matches!(
+            self,
+            Self::Read { .. }
+                | Self::Custom { mark: None, .. }
+                | Self::Transaction { writes: false, .. }
+                | Self::ReadBalances
+                | Self::ReadCounter(_)
+        )
     }
 }
 
@@ -100,6 +119,14 @@ pub enum ConsistencyCheckKind {
     Set,
     /// The reads and writes of each register must be linearizable.
     Register,
+    /// Transactions on lists must have no anomaly that the claimed consistency level forbids.
+    Append,
+    /// Every read of all accounts must show the same total.
+    Bank,
+    /// Every read of a counter must be a sum that the increments allow.
+    Counter,
+    /// Every acknowledged message must be delivered once, and in order.
+    Queue,
 }
 
 /// One operation of the workload: a row of the `operations` view.
@@ -115,6 +142,7 @@ pub struct WorkloadOperationRow {
     pub outcome: OperationOutcome,
     pub mode: Option<OperationFailureMode>,
     pub action: OperationAction,
+    pub data: OperationData,
     /// The error message, or what was wrong with the answer.
     pub detail: Option<String>,
 }
@@ -129,6 +157,7 @@ pub struct FinalOperationRecord {
     pub node: String,
     pub outcome: OperationOutcome,
     pub action: OperationAction,
+    pub data: OperationData,
     /// The error message, or what was wrong with the answer.
     pub detail: Option<String>,
 }
@@ -266,6 +295,7 @@ pub enum ServiceEventRecord {
     },
     /// The key and the value of each register that was not empty before the run.
     InitialRegisters(Vec<(i64, i64)>),
+    CheckParameters(HistoryCheckParameters),
     FinalOperation(FinalOperationRecord),
     FinalState(FinalStateRecord),
     Verification(VerifyCommandRecord),

@@ -20,14 +20,15 @@ CREATE TABLE service (
     failed_writes_present INTEGER, diverged_replicas INTEGER, unresponsive_nodes INTEGER, verified INTEGER,
     verdict TEXT NOT NULL DEFAULT 'inconclusive', requires_faults INTEGER NOT NULL DEFAULT 0,
     recovery_s REAL, recovery_status TEXT, recovery_min_s REAL,
-    p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER
+    p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER,
+    anomalies INTEGER, reordered_messages INTEGER, consistency TEXT
 );
 CREATE TABLE measure (variant TEXT, name TEXT, value NUMERIC, PRIMARY KEY (variant, name));
 CREATE TABLE contagion (variant TEXT NOT NULL, fault INTEGER NOT NULL, node TEXT NOT NULL, sign TEXT NOT NULL, time_s REAL NOT NULL);
 CREATE TABLE node (variant TEXT, node TEXT, node_group TEXT, site TEXT, address TEXT, PRIMARY KEY (variant, node));
 CREATE TABLE operation (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL, start_s REAL NOT NULL, sent_s REAL, latency_ms REAL NOT NULL, node TEXT,
-    outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT
+    outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, data TEXT
 );
 CREATE TABLE violation (operation INTEGER PRIMARY KEY);
 CREATE TABLE sample (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NULL, sensor TEXT NOT NULL, value NUMERIC);
@@ -66,7 +67,7 @@ CREATE VIEW safety_violations AS
 SELECT measure, node, count, sample, first_s, last_s, detail, source AS allowed_by, variant
 FROM safety_violation LEFT JOIN allowance USING (variant, measure) ORDER BY safety_violation.rowid;
 CREATE VIEW operations AS
-SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant FROM operation;
+SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant, data FROM operation;
 CREATE VIEW samples AS
 SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM sample JOIN service USING (variant);
 CREATE VIEW logs AS
@@ -93,7 +94,7 @@ const FINAL_PHASE_TABLES: &str = "
 CREATE TABLE initial_register (variant TEXT NOT NULL, key INTEGER NOT NULL, value INTEGER NOT NULL);
 CREATE TABLE final_operation (
     id INTEGER PRIMARY KEY, sent_s REAL NOT NULL, ended_s REAL NOT NULL, node TEXT NOT NULL, outcome TEXT NOT NULL,
-    action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, variant TEXT NOT NULL
+    action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, variant TEXT NOT NULL, data TEXT
 );
 CREATE TABLE final_state (variant TEXT PRIMARY KEY, replicated INTEGER, settle_s REAL NOT NULL, write_error TEXT, role_error TEXT);
 CREATE TABLE final_node (
@@ -103,7 +104,13 @@ CREATE TABLE final_node (
 CREATE TABLE final_read (node_id INTEGER NOT NULL, key INTEGER, value);
 CREATE INDEX final_read_by_node ON final_read (node_id);
 CREATE TABLE verification (node TEXT NOT NULL, outcome TEXT NOT NULL, ending TEXT NOT NULL, output TEXT NOT NULL, variant TEXT NOT NULL);
+CREATE TABLE check_parameters (variant TEXT PRIMARY KEY, parameters TEXT NOT NULL);
+CREATE TABLE anomaly (
+    name TEXT NOT NULL, count INTEGER NOT NULL, forbidden INTEGER NOT NULL, explanation TEXT NOT NULL, example TEXT NOT NULL,
+    variant TEXT NOT NULL
+);
 
+CREATE VIEW anomalies AS SELECT * FROM anomaly ORDER BY rowid;
 CREATE VIEW final_operations AS SELECT * FROM final_operation ORDER BY id DESC;
 CREATE VIEW final_nodes AS
 SELECT node, status, is_target, iif(read_s NOTNULL, (SELECT count(value) FROM final_read WHERE node_id = id), NULL) AS count,
@@ -112,9 +119,10 @@ FROM final_node;
 CREATE VIEW final_reads AS SELECT node, key, value, read_s, variant FROM final_node JOIN final_read ON node_id = id;
 CREATE VIEW verifications AS SELECT * FROM verification;
 CREATE VIEW counterexample AS
-SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant
+SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant,
+    data ->> 'from' AS expected
 FROM violation JOIN operation ON id = violation.operation
-UNION ALL SELECT id, sent_s, iif(outcome = 'ok', ended_s, NULL), node, action, key, value, outcome, variant
+UNION ALL SELECT id, sent_s, iif(outcome = 'ok', ended_s, NULL), node, action, key, value, outcome, variant, data ->> 'from'
 FROM violation JOIN final_operation ON id = violation.operation;
 ";
 
@@ -142,7 +150,7 @@ fn summary_view(measures: &[&str]) -> String {
             recovery_s,
             (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant,
             unexpected_values, duplicated_values, failed_writes_present, diverged_replicas, unresponsive_nodes, verified,
-            verdict, recovery_status, recovery_min_s
+            verdict, recovery_status, recovery_min_s, anomalies, reordered_messages, consistency
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
             FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
     )

@@ -3,6 +3,7 @@
 use crate::record::final_state::{
     FinalNodeRecord, FinalStateRecord, NodeWorkloadData, StoredWorkloadValue, VerifyCommandRecord,
 };
+use crate::record::operation_columns::OperationColumns;
 use crate::record::service::FinalOperationRecord;
 use rusqlite::types::{Assign, FromSql, FromSqlResult, ValueRef};
 use rusqlite::{Connection, Result, ToSql, params};
@@ -37,10 +38,10 @@ pub(super) fn store_final_operation(
     variant: &str,
     operation: &FinalOperationRecord,
 ) -> Result<()> {
-    let FinalOperationRecord { sent_s, ended_s, node, outcome, action, detail } = operation;
-    let (action, key, value) = action.columns();
-    let sql = "INSERT INTO final_operation VALUES ((SELECT ifnull(min(id), 0) - 1 FROM final_operation), ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-    let row = params![sent_s, ended_s, node, outcome.name(), action, key, value, detail, variant];
+    let FinalOperationRecord { sent_s, ended_s, node, outcome, action, data, detail } = operation;
+    let OperationColumns { action, key, value, data } = OperationColumns::encode(*action, data);
+    let sql = "INSERT INTO final_operation VALUES ((SELECT ifnull(min(id), 0) - 1 FROM final_operation), ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+    let row = params![sent_s, ended_s, node, outcome.name(), action, key, value, detail, variant, data];
     connection.prepare_cached(sql)?.execute(row).map(drop)
 }
 

@@ -31,6 +31,8 @@ pub(crate) struct ServiceRunFindings {
 struct ServiceCheckResults {
     finished: bool,
     has_check: bool,
+    /// Whether the check counted anomalies, which no file of format 1 has.
+    has_anomaly_count: bool,
     lost_writes: Option<u64>,
     linearizable: Option<bool>,
     violations: Option<u64>,
@@ -51,9 +53,13 @@ struct SafetyViolationRow {
 impl ResultsFile {
     pub(crate) fn service_findings(&self, variant: &str) -> Result<ServiceRunFindings> {
         let connection = &self.connection;
-        let sql = "SELECT finished, checks NOTNULL AS has_check, lost_writes, linearizable, violations
-            FROM service WHERE variant = ?";
-        let results: ServiceCheckResults = connection.row(sql, [variant])?;
+        let counts_anomalies = connection.table_exists(None, "anomaly")?;
+        let anomalies = if counts_anomalies { "anomalies" } else { "NULL" };
+        let sql = format!(
+            "SELECT finished, checks NOTNULL AS has_check, {anomalies} NOTNULL AS has_anomaly_count, lost_writes,
+                linearizable, violations FROM service WHERE variant = ?"
+        );
+        let results: ServiceCheckResults = connection.row(&sql, [variant])?;
         let records_verdicts = connection.table_exists(None, "allowance")?;
         let effect = if records_verdicts { "effect" } else { "iif(fails, 'fails', 'none')" };
         let sql = format!("SELECT note, {effect} FROM note WHERE variant = ? AND {effect} != 'none' ORDER BY rowid");
@@ -78,7 +84,10 @@ impl ResultsFile {
         Ok(ServiceRunFindings {
             reached_end: results.finished,
             missed_every_fault: records_verdicts && connection.row(sql, (variant, has_failed_fault))?,
-            lacks_check_result: results.has_check && results.lost_writes.is_none() && results.linearizable.is_none(),
+            lacks_check_result: results.has_check
+                && !results.has_anomaly_count
+                && results.lost_writes.is_none()
+                && results.linearizable.is_none(),
             allowances: self.allowances(variant)?,
             undecided_expectations: self.undecided_expectations(variant)?,
             notes,

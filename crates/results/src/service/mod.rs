@@ -19,6 +19,7 @@ pub use crate::record::final_state::{
     FinalNodeRecord, FinalNodeStatus, FinalStateRecord, NodeWorkloadData, StoredWorkloadValue, VerifyCommandOutcome,
     VerifyCommandRecord,
 };
+pub use crate::record::operation_data::{HistoryCheckParameters, OperationData, TransactionStep};
 pub use crate::record::safety::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 pub use crate::record::service::{
     ConsistencyCheckKind, FinalOperationRecord, NoteEffect, OperationAction, OperationFailureMode, OperationOutcome,
@@ -26,6 +27,7 @@ pub use crate::record::service::{
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;
 pub use allowances::{SafetyAllowanceSource, SafetyAllowances, ServiceVerdictRules};
+pub use checkers::ConsistencyLevel;
 pub(crate) use findings::ServiceRunFindings;
 pub use recorder::ExperimentRecorderHandle;
 pub use recovery::RecoveryStatus;

@@ -60,6 +60,7 @@ impl ServiceEventRecord {
             | Self::MeasuredSeconds(_)
             | Self::WorkloadPace { .. }
             | Self::InitialRegisters(_)
+            | Self::CheckParameters(_)
             | Self::Violations(_)
             | Self::RemoteHost(_)
             | Self::Finished => {}

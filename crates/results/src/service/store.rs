@@ -3,6 +3,7 @@
 use super::final_store::{store_final_operation, store_final_state, store_initial_registers, store_verification};
 use super::redaction::redact_json_text;
 use crate::file::ResultsFile;
+use crate::record::operation_columns::OperationColumns;
 use crate::record::safety::{SafetyMeasure, SafetyViolation};
 use crate::record::service::{
     NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata,
@@ -111,6 +112,10 @@ impl VariantResultsWriter<'_> {
                 params![unsent as i64, kept_up, variant],
             ),
             ServiceEventRecord::InitialRegisters(values) => store_initial_registers(self.connection, variant, &values),
+            ServiceEventRecord::CheckParameters(parameters) => self.execute(
+                "REPLACE INTO check_parameters VALUES (?, ?)",
+                params![variant, serde_json::json!(parameters).to_string()],
+            ),
             ServiceEventRecord::FinalOperation(record) => store_final_operation(self.connection, variant, &record),
             ServiceEventRecord::FinalState(state) => store_final_state(self.connection, variant, &state),
             ServiceEventRecord::Verification(record) => store_verification(self.connection, variant, &record),
@@ -128,9 +133,9 @@ impl VariantResultsWriter<'_> {
     }
 
     fn store_operation(&self, operation: &WorkloadOperationRow) -> rusqlite::Result<()> {
-        let (action, key, value) = operation.action.columns();
+        let OperationColumns { action, key, value, data } = OperationColumns::encode(operation.action, &operation.data);
         self.execute(
-            "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
                 self.variant,
                 operation.start_s,
@@ -143,6 +148,7 @@ impl VariantResultsWriter<'_> {
                 key,
                 value,
                 operation.detail,
+                data,
             ],
         )
     }

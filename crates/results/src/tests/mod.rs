@@ -93,6 +93,7 @@ fn operation(
         outcome,
         mode,
         action,
+        data: Default::default(),
         detail: None,
     })
 }

@@ -146,6 +146,7 @@ fn a_replica_that_cannot_be_read_does_not_excuse_what_the_others_lack() {
         node: "b".into(),
         outcome: Ok,
         action: Add(1000),
+        data: Default::default(),
         detail: None,
     });
     let records = [last_write].into_iter().chain(ending(None, [set("a", &[1, 2]), unread("b", Unreadable)]));
@@ -215,7 +216,15 @@ fn a_read_of_a_failed_write_or_of_a_value_that_nobody_wrote_is_named() {
 fn final_reads_of_registers_join_the_history_and_must_agree() {
     let judge = |value, on_replica: i64| {
         let (sent_s, ended_s, action) = (11.0, 11.1, Read { key: 0, value });
-        let read = FinalOperationRecord { sent_s, ended_s, node: "a".into(), outcome: Ok, action, detail: None };
+        let read = FinalOperationRecord {
+            sent_s,
+            ended_s,
+            node: "a".into(),
+            outcome: Ok,
+            action,
+            data: Default::default(),
+            detail: None,
+        };
         let nodes = [("a", value), ("b", Some(on_replica))]
             .map(|(name, value)| holding(name, NodeWorkloadData::Registers(vec![(0, value.map(Number))])));
         let records = [ServiceEventRecord::FinalOperation(read)].into_iter().chain(ending(None, nodes));

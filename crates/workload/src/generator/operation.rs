@@ -54,8 +54,7 @@ pub struct OperationFailure {
 pub fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<OperationFailure> {
     use OperationOutcome::{Failed, Unknown, Wrong};
     // An operation that only reads has changed nothing, whatever its error.
-    let is_read_only = matches!(action, OperationAction::Read { .. } | OperationAction::Custom { mark: None, .. });
-    let in_doubt = if is_read_only { Failed } else { Unknown };
+    let in_doubt = if action.is_read_only() { Failed } else { Unknown };
     let (outcome, mode, detail) = match end {
         OperationAttemptEnd::Answered(WorkloadOperationResult::Success | WorkloadOperationResult::Value(_)) => {
             return None;
@@ -210,6 +209,7 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         outcome: failure.as_ref().map_or(OperationOutcome::Ok, |failure| failure.outcome),
         mode: failure.as_ref().map(|failure| failure.mode),
         action,
+        data: Default::default(),
         detail: failure.map(|failure| failure.detail),
     }));
     generator.in_flight.update(|count| count - 1);

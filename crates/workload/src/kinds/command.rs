@@ -162,6 +162,7 @@ impl WorkloadProtocolDriver for CommandWorkloadDriver {
             OperationAction::Add(value) => json!({"f": "add", "value": value}),
             OperationAction::Write { key, value } => json!({"f": "write", "key": key, "value": value}),
             OperationAction::Read { key, .. } => json!({"f": "read", "key": key}),
+            _ => return Err(io::ErrorKind::Unsupported.into()),
         };
         let CommandClientReply { r#type, value, error } = client.call(request).await?;
         let reason = || error.unwrap_or("the client gave no reason".into());

@@ -142,7 +142,7 @@ impl WorkloadProtocolDriver for EtcdDriver {
             OperationAction::Read { key, .. } => {
                 ("range", json!({"key": register(key), "serializable": self.has_serializable_reads}))
             }
-            OperationAction::Request(_) | OperationAction::Custom { .. } => {
+            _ => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         };

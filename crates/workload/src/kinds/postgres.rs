@@ -106,7 +106,7 @@ impl WorkloadProtocolDriver for PostgresDriver {
                 "INSERT INTO faultload_register VALUES ({key}, {value}) ON CONFLICT (key) DO UPDATE SET value = {value}"
             ),
             OperationAction::Read { key, .. } => format!("SELECT value FROM faultload_register WHERE key = {key}"),
-            OperationAction::Request(_) | OperationAction::Custom { .. } => {
+            _ => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         };

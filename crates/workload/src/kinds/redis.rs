@@ -180,7 +180,7 @@ impl WorkloadProtocolDriver for RedisDriver {
             OperationAction::Add(value) => call(stream, &["SADD", SET_KEY, &value.to_string()]).await?,
             OperationAction::Write { key, value } => call(stream, &["SET", &register(key), &value.to_string()]).await?,
             OperationAction::Read { key, .. } => call(stream, &["GET", &register(key)]).await?,
-            OperationAction::Request(_) | OperationAction::Custom { .. } => {
+            _ => {
                 return Err(io::ErrorKind::Unsupported.into());
             }
         };

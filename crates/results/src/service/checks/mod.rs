@@ -38,7 +38,7 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
         (Some(ConsistencyCheckKind::Set), Some(final_state)) => set::check(&findings, final_state)?,
         // A run that was cut short has no record of the writes that were in flight.
         (Some(ConsistencyCheckKind::Register), _) if run.finished => registers::check(&findings, final_state.as_ref())?,
-        (Some(ConsistencyCheckKind::Set | ConsistencyCheckKind::Register) | None, _) => {}
+        _ => {}
     }
     if let Some(final_state) = &final_state {
         responsiveness::check(&findings, final_state)?;

@@ -77,7 +77,7 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
         let (outcome, detail) = classify(end, action).map(|failure| (failure.outcome, failure.detail)).unzip();
         let node = self.generator.pools[node].name.to_string();
         let outcome = outcome.unwrap_or(OperationOutcome::Ok);
-        FinalOperationRecord { sent_s, ended_s: self.now_s(), node, outcome, action, detail }
+        FinalOperationRecord { sent_s, ended_s: self.now_s(), node, outcome, action, data: Default::default(), detail }
     }
 
     /// Adds an operation to the history.
