@@ -37,3 +37,8 @@ impl<T> Deref for TypedRowWithJson<T> {
 pub fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(column: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(column)?.unwrap_or_default())
 }
+
+/// Reads a column that holds JSON.
+pub fn from_json_text<'de, D: Deserializer<'de>, T: DeserializeOwned>(column: D) -> Result<T, D::Error> {
+    serde_json::from_str(&String::deserialize(column)?).map_err(serde::de::Error::custom)
+}

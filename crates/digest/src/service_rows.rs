@@ -1,10 +1,10 @@
 //! The rows of a service experiment's views.
 
 use super::mechanisms::MAX_MECHANISMS;
-use super::rows::{TypedRowWithJson, null_as_default};
+use super::rows::{TypedRowWithJson, from_json_text, null_as_default};
 use anyhow::Result;
 use results::ResultsFile;
-use results::service::{OperationFailureMode, RecoveryStatus};
+use results::service::{AnomalyExample, OperationFailureMode, RecoveryStatus};
 use serde::{Deserialize, Serialize};
 
 /// What one firing of a fault did to one node: a row of the `faults` view.
@@ -105,17 +105,31 @@ pub struct CounterexampleOperation {
     pub key: i64,
     /// The value that was written or read. It is `None` for a read of an empty register.
     pub value: Option<i64>,
+    /// The value that a compare-and-set expected. It is `None` if that was an empty register.
+    pub expected: Option<i64>,
     pub sent_s: f64,
     /// When the answer came, or `None` if none did.
     pub answered_s: Option<f64>,
 }
 
-/// Whether an operation read a register or wrote to it.
+/// What an operation did to a register.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum HistoryOperationKind {
     Read,
     Write,
+    Cas,
+}
+
+/// All cases of one kind of anomaly in a history: a row of the `anomalies` view.
+#[derive(Serialize, Deserialize)]
+pub struct HistoryAnomalyRow {
+    pub name: String,
+    pub count: f64,
+    /// Whether the anomaly breaks the check, or is one that the claimed consistency level permits.
+    pub forbidden: bool,
+    #[serde(deserialize_with = "from_json_text")]
+    pub example: AnomalyExample,
 }
 
 /// The first sign that a fault affected a node that it was not injected into: a row of the `spread` view.
@@ -218,6 +232,8 @@ pub struct ServiceReportTables {
     pub phases: Vec<TypedRowWithJson<FaultPhaseRow>>,
     /// The proof that the history is not linearizable, in the order of sending. It is empty if there is none.
     pub counterexample: Vec<TypedRowWithJson<CounterexampleOperation>>,
+    /// The anomalies of the history, starting with the forbidden ones.
+    pub anomalies: Vec<HistoryAnomalyRow>,
     pub spread: Vec<TypedRowWithJson<CrossNodeSpreadRow>>,
     pub measures: Vec<UserMeasureRow>,
     pub detections: Vec<GuardDetectionCountRow>,
@@ -237,6 +253,7 @@ impl ServiceReportTables {
                 "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s",
             )?,
             counterexample: TypedRowWithJson::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
+            anomalies: file.rows("SELECT * FROM anomalies")?,
             spread: TypedRowWithJson::read_all(file, "SELECT * FROM spread")?,
             measures: UserMeasureRow::read_all(file)?,
             detections: GuardDetectionCountRow::read_all(file)?,

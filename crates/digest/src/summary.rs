@@ -139,6 +139,11 @@ pub struct ServiceRunSummary {
     /// How many acknowledged writes were missing at the end.
     pub lost_writes: Option<f64>,
     pub linearizable: Option<bool>,
+    /// How many anomalies of the history its check forbids.
+    pub anomalies: Option<f64>,
+    /// The strongest consistency levels that the transactions satisfy, separated by commas.
+    pub consistency: Option<String>,
+    pub reordered_messages: Option<f64>,
     /// How many rows broke the consistency rules of the workload's data.
     pub violations: Option<f64>,
     /// How many firings of faults were applied, not counting repairs.

@@ -148,6 +148,7 @@ fn add_service_detail(object: &mut Json, ServiceRunReport { timeline, tables }: 
     object["faults"] = all_columns(&timeline.faults);
     object["phases"] = all_columns(&tables.phases);
     object["counterexample"] = all_columns(&tables.counterexample);
+    object["anomalies"] = json!(tables.anomalies);
     object["spread"] = all_columns(tables.earliest_spread());
     object["detections"] = json!(tables.detections);
     object["timeline"] = timeline.buckets().iter().map(bucket_json).collect();

@@ -1,6 +1,7 @@
 //! The JUnit XML report for CI. Each run is a test suite, and each thing that decides its verdict is a test case.
 
 use crate::headline::run_headline;
+use crate::report_tables::anomalies::anomaly_paragraphs;
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::run::reproduction_info;
 use crate::results_report::ResultsReport;
@@ -68,7 +69,11 @@ fn service_verdict_cases(run: &RunReport) -> Vec<JunitCase> {
     for measure in SafetyMeasure::ALL {
         let is_about = |reason: &&VerdictReason| reason.violation.as_ref().is_some_and(|it| it.measure == measure);
         let violations: Vec<_> = reasons.iter().filter(is_about).collect();
-        let text = violations.iter().map(|reason| &*reason.text).collect::<Vec<_>>().join("\n");
+        let mut paragraphs: Vec<_> = violations.iter().map(|reason| reason.text.clone()).collect();
+        if let (SafetyMeasure::Anomalies, Some(detail)) = (measure, run.service().and_then(|it| it.detail.as_ref())) {
+            paragraphs.extend(anomaly_paragraphs(&detail.tables.anomalies));
+        }
+        let text = paragraphs.join("\n");
         let result = match violations.first().map(|reason| reason.kind) {
             Some(VerdictReasonKind::Allowed) => JunitCaseResult::Skipped(format!("Allowed: {text}")),
             Some(_) => JunitCaseResult::Failed(text),

@@ -26,6 +26,7 @@ pub use export::{QueryOutputBuilder, to_text};
 pub use format::ReportFormat;
 pub use humanize::{escape_control, pluralize};
 pub use json::summary_json;
+pub use report_tables::anomalies::anomaly_paragraphs;
 pub use results::to_json;
 pub use results_report::{ReportOptions, ResultsReport};
 pub use save::{write_atomically, write_to_stdout};

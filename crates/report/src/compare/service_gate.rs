@@ -33,8 +33,14 @@ const GATED_MEASURES: [GatedMeasure; 9] = [
 ];
 
 /// The checks that a run must make if the baseline does. Every other safety measure comes with one of these.
-const REQUIRED_CHECKS: [SafetyMeasure; 4] =
-    [SafetyMeasure::LostWrites, SafetyMeasure::Linearizable, SafetyMeasure::Violations, SafetyMeasure::Verified];
+const REQUIRED_CHECKS: [SafetyMeasure; 6] = [
+    SafetyMeasure::LostWrites,
+    SafetyMeasure::Linearizable,
+    SafetyMeasure::Anomalies,
+    SafetyMeasure::ReorderedMessages,
+    SafetyMeasure::Violations,
+    SafetyMeasure::Verified,
+];
 /// The faults of two runs count as the same if they began no further apart than this.
 const SAME_START_S: f64 = 0.5;
 

@@ -1,5 +1,6 @@
 //! Renders a report as one self-contained HTML file. The `maud` templates escape all text that is put into them.
 
+mod anomalies;
 mod campaign;
 mod charts;
 mod document;

@@ -1,5 +1,6 @@
 //! The charts and tables of a service experiment.
 
+use super::anomalies::anomalies_section;
 use super::charts::css_span;
 use super::page::{scrollable, section, table};
 use super::timeline;
@@ -82,6 +83,7 @@ pub fn sections(service: &ServiceRunResults, detail: &ServiceRunReport) -> Marku
     };
     html! {
         (counterexample_section(&detail.tables))
+        (anomalies_section(&detail.tables))
         (section("Timeline", "", timeline::chart_with_logs(&detail.timeline)))
         (section("Faults", "", faults))
         (section("Before, during and after", "", table("Phases", &tables::phases(service, &detail.tables))))

@@ -1,5 +1,6 @@
 //! The tables and figures that several formats share, as plain text that each format then lays out.
 
+pub mod anomalies;
 pub mod campaign;
 pub mod run;
 pub mod service;

@@ -86,6 +86,16 @@ fn service_key_figures(service: &ServiceRunResults) -> Vec<ReportKeyFigure> {
     if let Some(violations) = summary.violations {
         figures.push(ReportKeyFigure::harm_count("violations", violations, "of the data's rules"));
     }
+    if let Some(anomalies) = summary.anomalies {
+        let remark = summary
+            .consistency
+            .as_ref()
+            .map_or("in its reads".into(), |levels| format!("holds: {}", sanitize_line(levels, 200)));
+        figures.push(ReportKeyFigure::harm_count("anomalies", anomalies, &remark));
+    }
+    if let Some(messages) = summary.reordered_messages {
+        figures.push(ReportKeyFigure::harm_count("out of order", messages, "messages"));
+    }
     if let Some(is_linearizable) = summary.linearizable {
         let figure =
             ReportKeyFigure::new("linearizable", if is_linearizable { "yes" } else { "no" }.into(), "by its history");

@@ -113,12 +113,14 @@ pub struct CounterexampleOperationText {
 
 pub fn describe_operation(operation: &CounterexampleOperation) -> CounterexampleOperationText {
     let time = |seconds: f64| format!("{seconds:.4} s");
-    let value = operation.value.map_or("nothing".into(), |value| value.to_string());
+    let format_value = |value: Option<i64>| value.map_or("nothing".into(), |value| value.to_string());
+    let value = format_value(operation.value);
     CounterexampleOperationText {
         node: escape_control(&operation.node),
         action: match operation.action {
             HistoryOperationKind::Read => format!("read gave {value}"),
             HistoryOperationKind::Write => format!("write {value}"),
+            HistoryOperationKind::Cas => format!("cas {} to {value}", format_value(operation.expected)),
         },
         sent: time(operation.sent_s),
         answered: operation.answered_s.map_or("no answer".into(), time),

@@ -1,5 +1,6 @@
 //! The terminal summary of one run of a service experiment.
 
+use crate::report_tables::anomalies::anomaly_paragraphs;
 use crate::report_tables::service::{
     CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
 };
@@ -27,6 +28,7 @@ pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRunResults
         faults(&service.firings, &tables),
         detections(&tables),
         counterexample(&tables),
+        anomaly_paragraphs(&tables.anomalies).join("\n"),
         notes(run),
     ])
 }
@@ -79,6 +81,15 @@ fn workload_figures(summary: &ServiceRunSummary, tables: &ServiceReportTables) -
     }
     if let Some(is_linearizable) = summary.linearizable {
         add("linearizable", if is_linearizable { "yes" } else { "NO" }.into());
+    }
+    if let Some(anomalies) = summary.anomalies {
+        add("anomalies", format!("{} that the check forbids", format_count(anomalies)));
+    }
+    if let Some(levels) = &summary.consistency {
+        add("strongest level", escape_control(levels));
+    }
+    if let Some(messages) = summary.reordered_messages {
+        add("out of order", pluralize(messages, "message"));
     }
     if let Some(violations) = summary.violations {
         add("violations", format!("{} of the data's rules", format_count(violations)));

@@ -9,6 +9,7 @@ mod findings;
 mod history;
 mod lost_write_causes;
 mod measures;
+mod operations;
 mod recorder;
 mod recovery;
 mod redaction;
@@ -27,7 +28,8 @@ pub use crate::record::service::{
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;
 pub use allowances::{SafetyAllowanceSource, SafetyAllowances, ServiceVerdictRules};
-pub use checkers::ConsistencyLevel;
+pub use checkers::{AnomalyExample, ConsistencyLevel, DependencyKind, HistoryOutcome};
 pub(crate) use findings::ServiceRunFindings;
+pub use operations::RecordedOperation;
 pub use recorder::ExperimentRecorderHandle;
 pub use recovery::RecoveryStatus;

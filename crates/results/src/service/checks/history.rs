@@ -14,6 +14,9 @@ pub struct CheckedOperationRow<'a> {
     pub id: i64,
     pub node: Option<&'a str>,
     pub is_read: bool,
+    pub is_cas: bool,
+    /// The value that a compare-and-set expected.
+    pub expected: Option<i64>,
     pub key: Option<i64>,
     pub value: Option<i64>,
     pub outcome: OperationOutcome,
@@ -38,7 +41,8 @@ pub fn for_each_operation(
     variant: &str,
     mut visit: impl FnMut(CheckedOperationRow),
 ) -> Result<()> {
-    let columns = "id, node, action = 'read' AS is_read, key, value, outcome";
+    let columns = "id, node, action = 'read' AS is_read, key, value, outcome, action = 'cas' AS is_cas,
+        iif(action = 'cas', data ->> 'from', NULL) AS expected";
     let condition = "variant = ?1 AND (action = 'read' OR value NOTNULL)";
     let sql = format!(
         "SELECT {columns}, {IS_ACKNOWLEDGED_SQL} AS is_acknowledged, ifnull(sent_s, start_s) AS sent_s,

@@ -3,17 +3,23 @@
 //! The algorithms are in the `checkers` crate. A measure that could not be checked stays NULL and is never taken to be
 //! zero, and a note then makes the run inconclusive.
 
+mod anomalies;
+mod append;
 mod final_state;
 mod findings;
 mod history;
+mod queue;
 mod registers;
 mod responsiveness;
 mod set;
+mod totals;
 mod verification;
 
+use crate::record::operation_data::HistoryCheckParameters;
 use crate::record::service::ConsistencyCheckKind;
 use crate::rows::SqliteTypedQueryExt;
 use anyhow::Result;
+use checkers::{BankRules, QueueRules};
 use final_state::StoredFinalState;
 use findings::CheckFindingsWriter;
 use rusqlite::Connection;
@@ -38,6 +44,7 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
         (Some(ConsistencyCheckKind::Set), Some(final_state)) => set::check(&findings, final_state)?,
         // A run that was cut short has no record of the writes that were in flight.
         (Some(ConsistencyCheckKind::Register), _) if run.finished => registers::check(&findings, final_state.as_ref())?,
+        (Some(_), _) if run.finished => check_with_parameters(&findings, final_state.as_ref())?,
         _ => {}
     }
     if let Some(final_state) = &final_state {
@@ -47,4 +54,25 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
         verification::check(&findings)?;
     }
     Ok(())
+}
+
+/// Makes the check whose parameters the workload has recorded, if it has.
+fn check_with_parameters(findings: &CheckFindingsWriter, state: Option<&StoredFinalState>) -> Result<()> {
+    let sql = "SELECT parameters FROM check_parameters WHERE variant = ?";
+    let Some(parameters) = findings.connection.optional_row::<String>(sql, [findings.variant])? else { return Ok(()) };
+    match serde_json::from_str(&parameters)? {
+        HistoryCheckParameters::Append { consistency } => append::check(findings, state, consistency)?,
+        HistoryCheckParameters::Bank { accounts, total, negative_balances } => {
+            let rules = BankRules { accounts, total: total.into(), allows_negative_balances: negative_balances };
+            totals::check_bank(findings, &rules)?;
+        }
+        HistoryCheckParameters::Counter { initial } => totals::check_counter(findings, state, initial)?,
+        HistoryCheckParameters::Queue { ordered, redelivers } => {
+            let rules = QueueRules { is_ordered: ordered, redelivers };
+            return state.map_or(Ok(()), |state| queue::check(findings, state, rules));
+        }
+    }
+    state
+        .filter(|state| state.has_replicas())
+        .map_or(Ok(()), |state| registers::check_agreement(findings, state, "key"))
 }

@@ -47,7 +47,11 @@ impl RecordedRegisterHistory {
             if row.outcome == OperationOutcome::Failed {
                 return;
             }
-            HistoryRegisterAction::Write(row.value)
+            if row.is_cas {
+                HistoryRegisterAction::Cas { from: row.expected, to: row.value }
+            } else {
+                HistoryRegisterAction::Write(row.value)
+            }
         };
         let nanoseconds = |seconds: f64| (seconds * NANOSECONDS_PER_SECOND) as u64;
         let completed = is_ok.then(|| nanoseconds(row.ended_s));
@@ -98,7 +102,7 @@ pub fn check(findings: &CheckFindingsWriter, final_state: Option<&StoredFinalSta
     }
     check_linearizability(findings, &registers)?;
     match final_state {
-        Some(state) if state.has_replicas() => check_agreement(findings, state),
+        Some(state) if state.has_replicas() => check_agreement(findings, state, "register"),
         _ => Ok(()),
     }
 }
@@ -140,8 +144,9 @@ fn store_counterexample(
     let describe = |operation: RegisterOperation| match operation.action {
         HistoryRegisterAction::Read(None) => "read nothing".into(),
         HistoryRegisterAction::Read(Some(value)) => format!("read {value}"),
-        HistoryRegisterAction::Write(value) | HistoryRegisterAction::Cas { to: value, .. } => {
-            format!("write {}", value.unwrap_or_default())
+        HistoryRegisterAction::Write(value) => format!("write {}", value.unwrap_or_default()),
+        HistoryRegisterAction::Cas { from, to } => {
+            format!("cas {} to {}", from.map_or("nothing".into(), |from| from.to_string()), to.unwrap_or_default())
         }
     };
     let has_final_operation = counterexample.operations.iter().any(|&index| register.ids[index] < 0);
@@ -154,8 +159,8 @@ fn store_counterexample(
     })
 }
 
-/// Stores how many replicas ended with other contents than those that most of them have.
-fn check_agreement(findings: &CheckFindingsWriter, state: &StoredFinalState) -> Result<()> {
+/// Stores how many replicas ended with other contents than those that most of them have. `noun` is the word for a key.
+pub fn check_agreement(findings: &CheckFindingsWriter, state: &StoredFinalState, noun: &str) -> Result<()> {
     let nodes: Vec<_> = state.nodes_with(FinalNodeStatus::Answered).collect();
     let reads = nodes.iter().map(|node| node.registers(findings.connection)).collect::<Result<Vec<_>>>()?;
     let differing_from = |reference| reads.iter().filter(|&read| read != reference).count();
@@ -168,9 +173,9 @@ fn check_agreement(findings: &CheckFindingsWriter, state: &StoredFinalState) -> 
             Some((_, Some(value))) => format!("{} has {value}", node.node),
             _ => format!("{} has nothing", node.node),
         });
-        state.describe_divergence(&format!("{} in register {}", list_nodes(contents), reads[0][position].0))
+        state.describe_divergence(&format!("{} in {noun} {}", list_nodes(contents), reads[0][position].0))
     };
-    let keys = disputed.iter().map(|&position| (format!("register {}", reads[0][position].0), nodes[0].read_s));
+    let keys = disputed.iter().map(|&position| (format!("{noun} {}", reads[0][position].0), nodes[0].read_s));
     findings.set_count(SafetyViolation {
         count: count as u64,
         detail: disputed.first().copied().map(describe),

@@ -1,0 +1,32 @@
+//! The words with which every format describes the anomalies of a history.
+
+use digest::service_rows::HistoryAnomalyRow;
+use humanize::{format_count, pluralize, sanitize_line};
+
+const MAX_LINE_CHARS: usize = 1000;
+
+/// Names an anomaly, counts it and says what it means.
+pub fn anomaly_title(anomaly: &HistoryAnomalyRow) -> String {
+    let HistoryAnomalyRow { name, count, forbidden, example } = anomaly;
+    let remark = if *forbidden { "" } else { ", which the level permits" };
+    sanitize_line(&format!("{name}, {}{remark}: {}.", pluralize(*count, "time"), example.meaning), MAX_LINE_CHARS)
+}
+
+/// Explains each forbidden anomaly in a paragraph of plain text, and then names those that are permitted.
+pub fn anomaly_paragraphs(anomalies: &[HistoryAnomalyRow]) -> Vec<String> {
+    let paragraph = |anomaly: &HistoryAnomalyRow| {
+        let lines =
+            anomaly.example.lines().into_iter().map(|line| format!("  {}\n", sanitize_line(&line, MAX_LINE_CHARS)));
+        format!("{}\n{}", anomaly_title(anomaly), String::from_iter(lines))
+    };
+    let (forbidden, permitted): (Vec<_>, Vec<_>) = anomalies.iter().partition(|anomaly| anomaly.forbidden);
+    let mut paragraphs: Vec<_> = forbidden.into_iter().map(paragraph).collect();
+    if !permitted.is_empty() {
+        let names: Vec<_> = permitted.iter().map(|it| format!("{} ({})", it.name, format_count(it.count))).collect();
+        paragraphs.push(format!(
+            "Also seen, and permitted at this level: {}.\n",
+            sanitize_line(&names.join(", "), MAX_LINE_CHARS)
+        ));
+    }
+    paragraphs
+}
