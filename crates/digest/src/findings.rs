@@ -4,7 +4,7 @@ use super::code_sites::SimilarFaults;
 use super::rows::{TypedRowWithJson, null_as_default};
 use super::statistics::CampaignStatistics;
 use anyhow::Result;
-use results::{FindingSeverity, InjectionOutcome, ResultsFile};
+use results::{CrashStateCall, FindingSeverity, InjectionOutcome, ResultsFile};
 use serde::Deserialize;
 
 /// The SQL order that puts the most serious faults first. Among those of one severity, a call that was given a bad
@@ -17,7 +17,7 @@ const ORDER_WORST_FIRST: &str = "severity IS 'high' DESC, severity IS 'medium' D
 /// The columns of `injections` that the JSON report gives for each finding.
 const EXAMPLE_COLUMNS: &str = "id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
     kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
-    severity, site, cause";
+    severity, site, cause, calls";
 
 /// A row of the `findings` view: the faults in the calls from one site that ended in the same kind of failure.
 #[derive(Deserialize)]
@@ -29,6 +29,7 @@ struct CallSiteFindingRow {
     /// The distinct kinds of those faults, such as error codes, separated by commas.
     #[serde(deserialize_with = "null_as_default")]
     kinds: String,
+    file_systems: Option<String>,
 }
 
 impl CallSiteFindingRow {
@@ -48,6 +49,10 @@ pub struct CampaignFinding {
     pub faults: u64,
     /// The distinct kinds of those faults, separated by commas. It is empty unless they were injected into calls.
     pub kinds: String,
+    /// The file systems on which a finding of `power-loss` holds, as in `ext4, xfs`.
+    pub file_systems: Option<String>,
+    /// The calls around the example, if that is a crash state.
+    pub calls: Vec<CrashStateCall>,
 }
 
 /// The fault that a report shows as the example of a finding. Text that the fault lacks is empty.
@@ -82,6 +87,8 @@ pub struct FindingExampleFault {
     pub stderr: String,
     #[serde(deserialize_with = "null_as_default")]
     pub backtrace: String,
+    /// The calls around a crash state, as JSON.
+    calls: Option<String>,
 }
 
 /// The most serious findings of a campaign, and how many findings it has in all.
@@ -109,16 +116,17 @@ impl WorstCampaignFindings {
         max_shown: usize,
     ) -> Result<Self> {
         let mut groups = Vec::new();
-        for CallSiteFindingRow { id, faults, kinds } in CallSiteFindingRow::read_all(file, statistics)? {
-            groups.push((SimilarFaults { count: faults, first_id: id }, kinds));
+        for CallSiteFindingRow { id, faults, kinds, file_systems } in CallSiteFindingRow::read_all(file, statistics)? {
+            groups.push((SimilarFaults { count: faults, first_id: id }, kinds, file_systems));
         }
-        groups.extend(outside_calls.into_iter().map(|group| (group, String::new())));
+        groups.extend(outside_calls.into_iter().map(|group| (group, String::new(), None)));
         let total = groups.len();
         let mut shown = Vec::new();
-        for (group, kinds) in groups.into_iter().take(max_shown) {
+        for (group, kinds, file_systems) in groups.into_iter().take(max_shown) {
             let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {}", group.first_id);
-            if let Some(example) = TypedRowWithJson::read_all(file, &sql)?.pop() {
-                shown.push(CampaignFinding { example, faults: group.count, kinds });
+            if let Some(example) = TypedRowWithJson::<FindingExampleFault>::read_all(file, &sql)?.pop() {
+                let calls = example.calls.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
+                shown.push(CampaignFinding { example, faults: group.count, kinds, file_systems, calls });
             }
         }
         Ok(Self { shown, total })

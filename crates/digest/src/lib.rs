@@ -10,6 +10,7 @@
 pub mod borderlines;
 pub mod campaign;
 pub mod code_sites;
+pub mod crash_states;
 pub mod estimate;
 pub mod findings;
 pub mod injection_row;

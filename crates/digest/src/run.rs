@@ -2,6 +2,7 @@
 
 use super::borderlines::{self, ResourceLimitRun};
 use super::campaign::CampaignReportContent;
+use super::crash_states::CrashStateSummary;
 use super::invocation::to_rerun_command;
 use super::rows::TypedRowWithJson;
 use super::service::ServiceRunReport;
@@ -49,6 +50,8 @@ pub struct CampaignRunReport {
     /// The runs of a campaign that limited resources, and otherwise empty. Those limits were chosen by a search and
     /// not drawn at random, so shares of their outcomes would mean nothing.
     pub borderlines: Vec<ResourceLimitRun>,
+    /// The counts of states, if the campaign explores crashes.
+    pub crash_states: Option<CrashStateSummary>,
     /// The charts and findings, if [`RunReport::read_detail`] has been called.
     pub detail: Option<CampaignReportContent>,
 }
@@ -156,6 +159,7 @@ impl RunReport {
             CampaignOrServiceDigest::Campaign(Box::new(CampaignRunReport {
                 summary: row.read()?,
                 borderlines: Vec::new(),
+                crash_states: None,
                 detail: None,
             }))
         };
@@ -182,6 +186,7 @@ impl RunReport {
             CampaignOrServiceDigest::Campaign(campaign) => {
                 let notes = campaign.summary.notes.lines();
                 self.notes = notes.map(|note| RunNote { note: note.into(), fails: false, effect: None }).collect();
+                campaign.crash_states = CrashStateSummary::read(file)?;
                 if campaign.summary.faults <= borderlines::MAX_RUNS {
                     campaign.borderlines = ResourceLimitRun::read_all(file)?;
                 }

@@ -141,7 +141,7 @@ pub fn replay(file: &ResultsFile, number: u64) -> Result<ReplayResult> {
         None => Vec::new(),
     };
     let row = machine.source_line_resolver()(row);
-    Ok(ReplayResult { row, instructions_after: None, spread: Vec::new(), differences })
+    Ok(ReplayResult { row, instructions_after: None, spread: Vec::new(), differences, state_directory: None })
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ mod bits;
 mod call_options;
 pub mod calls;
 mod context;
+mod crash_options;
 mod details;
 mod fault;
 mod globs;
@@ -36,7 +37,9 @@ pub use calls::{
     validate_call_options,
 };
 pub use context::{FaultModelContext, LoadedObjectPaths};
+pub use crash_options::CrashOptions;
 pub use details::{FaultHitLocation, MemoryArea, VariableOffset};
+pub use disk::FileSystem;
 pub use fault::{
     CallFaultSequence, EnumeratedModelFaults, EnumeratedProgramFault, FaultDescriptionColumns, LaterCallFault,
     PlannedProgramFault, ProgramFaultAction,
@@ -131,6 +134,7 @@ impl FaultModelName {
             Self::Call => ProgramFaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
             Self::Mutate => ProgramFaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
             Self::Resource => ProgramFaultModel::ResourceLimits,
+            Self::Kill | Self::PowerLoss => anyhow::bail!("--model {} injects nothing into a run", self.name()),
             Self::List => ProgramFaultModel::Enumerated(Rc::new(bits::FaultListModel::new(context))),
         })
     }

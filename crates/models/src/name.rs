@@ -19,6 +19,9 @@ pub enum FaultModelName {
     /// The user's own list of bit faults.
     List,
     Skip,
+    Kill,
+    #[serde(rename = "power-loss")]
+    PowerLoss,
 }
 
 impl FaultModelName {
@@ -34,6 +37,8 @@ impl FaultModelName {
         Self::Call,
         Self::Mutate,
         Self::Resource,
+        Self::Kill,
+        Self::PowerLoss,
     ];
 
     pub fn name(self) -> &'static str {
@@ -49,13 +54,17 @@ impl FaultModelName {
             Self::Mutate => "mutate",
             Self::Resource => "resource",
             Self::List => "listed",
+            Self::Kill => "kill",
+            Self::PowerLoss => "power-loss",
         }
     }
 
     /// Whether a campaign injects every fault of this model by default, instead of a random sample.
     pub fn is_exhaustive(self) -> bool {
         match self {
-            Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List => true,
+            Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List | Self::Kill | Self::PowerLoss => {
+                true
+            }
             Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Skip | Self::Param => false,
         }
     }

@@ -1,6 +1,6 @@
 //! The options of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
-use crate::{BitFaultFileEntry, BusPinKind, FaultModelName, ResourceLimitKind};
+use crate::{BitFaultFileEntry, BusPinKind, CrashOptions, FaultModelName, ResourceLimitKind};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -37,6 +37,8 @@ pub struct ProgramCampaignSpec {
     pub persistence: Option<FaultPersistence>,
     pub bits: BitFaultOptions,
     pub calls: CallFaultOptions,
+    #[serde(default, skip_serializing_if = "CrashOptions::is_default")]
+    pub crash: CrashOptions,
     /// The resources that the `resource` model limits. If it is empty, the model limits each in turn.
     pub resources: Vec<ResourceLimitKind>,
     #[serde(rename = "judging")] // This is the name stored in results files.

@@ -34,6 +34,7 @@ impl ProgramCampaignSpec {
                 "resource chooses its own runs; leave out other models, -n, --margin and --persistence"
             )
         );
+        self.validate_crash_options()?;
         self.validate_server()?;
         self.validate_options_apply()?;
         Ok(validate_call_options(self)?)

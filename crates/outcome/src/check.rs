@@ -24,6 +24,16 @@ impl OutputCheckCommand {
         actual: &SandboxedRunFiles,
         golden: &SandboxedRunFiles,
     ) -> Result<Option<String>> {
+        self.run_in(launcher, &actual.copy(true)?, golden)
+    }
+
+    /// Runs the command like [`Self::run`], in files that it may change.
+    pub fn run_in(
+        &self,
+        launcher: &ProgramLauncher,
+        scratch: &SandboxedRunFiles,
+        golden: &SandboxedRunFiles,
+    ) -> Result<Option<String>> {
         let command = SandboxedShellCommand {
             script: &self.command,
             arguments: &[],
@@ -35,7 +45,7 @@ impl OutputCheckCommand {
             reads_run_stdout: true,
             timeout: self.timeout,
         };
-        let ShellCommandOutput { status, last_message: message, .. } = command.run(launcher, &actual.copy(true)?)?;
+        let ShellCommandOutput { status, last_message: message, .. } = command.run(launcher, scratch)?;
         match status.map(|status| (status.code(), status)) {
             Some((Some(0), _)) => Ok(None),
             Some((Some(1), _)) => Ok(Some(message)),

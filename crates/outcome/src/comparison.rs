@@ -114,9 +114,14 @@ impl OutputComparator {
         Ok(self.fuzzy_matches(&actual[..whole_lines], &golden, true))
     }
 
+    /// Whether there are masks or a tolerance.
+    pub fn is_fuzzy(&self) -> bool {
+        !self.masks.is_empty() || self.tolerance.is_some()
+    }
+
     /// Whether masks or a tolerance could excuse a difference.
     fn allows_fuzzy_match(&self, comparison: FileContentComparison) -> bool {
-        (!self.masks.is_empty() || self.tolerance.is_some()) && !is_runaway(comparison)
+        self.is_fuzzy() && !is_runaway(comparison)
     }
 
     fn masked(&self, text: &[u8]) -> Vec<u8> {

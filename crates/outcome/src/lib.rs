@@ -29,9 +29,15 @@ mod stores;
 pub use check::OutputCheckCommand;
 pub use classification::RunStateAfterFault;
 pub use comparison::OutputComparator;
+pub use file_roles::{ProgramFileRoles, has_lock_name, has_log_name, has_temporary_name};
 pub use harmless::FailedCallTraits;
 pub use judge::{EndedFaultedRun, JudgedGoldenRun, JudgedOutcome, OutcomeJudge};
 pub use outputs::RunStdoutAndFileChanges;
+pub use shell::{SandboxedShellCommand, ShellCommandOutput};
+pub use stores::{
+    BLIND_STATE_NOTE, ContentJudgedStores, DataStoreAssessment, DataStoreCondition, DataStoreReading,
+    ensure_state_is_usable, state_difference,
+};
 
 use anyhow::Result;
 

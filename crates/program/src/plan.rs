@@ -1,8 +1,10 @@
 //! Decides which fault each id of a campaign stands for. The faults that models list come first, and the faults that
 //! are drawn at random follow them. A random fault depends only on the seed and its id, so it need not be stored.
 
+use crash::CrashPlan;
 use models::{EnumeratedProgramFault, PlannedProgramFault, ProgramCampaignSpec, SeededRng};
 use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
 /// The number of faults that the non-exhaustive models share when the user gives no number.
 const DEFAULT_FAULTS: u64 = 1000;
@@ -41,6 +43,9 @@ pub struct CampaignPlan {
     /// The faults that were chosen from the models' lists, each with the index of its model.
     listed: Vec<(usize, EnumeratedProgramFault)>,
     drawn: Vec<SampledFaultModel>,
+    /// The recorded run and its states, which take the place of faults for the models `kill` and `power-loss`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub crash: Option<Arc<CrashPlan>>,
 }
 
 /// A fault model that takes part in a campaign's random draws.
@@ -134,6 +139,15 @@ impl CampaignPlan {
         plan
     }
 
+    pub fn of_crash_states(plan: CrashPlan) -> Self {
+        Self { total: plan.state_count(), crash: Some(plan.into()), ..Self::default() }
+    }
+
+    /// What the plans of two shards must agree on.
+    pub fn identity(&self) -> serde_json::Value {
+        self.crash.as_ref().map_or_else(|| serde_json::json!(self), |plan| serde_json::json!(plan.identity()))
+    }
+
     /// Says for each model that sweeps calls what share of them the plan covers, unless it covers all.
     pub fn sampling_notes(&self, spec: &ProgramCampaignSpec) -> Vec<String> {
         let note = |(index, &(model, _))| {
@@ -147,6 +161,9 @@ impl CampaignPlan {
     pub fn request_for(&self, id: u64) -> InjectionRequest {
         if let Some((model, EnumeratedProgramFault { moment, fault })) = self.listed.get(id as usize - 1).cloned() {
             return InjectionRequest { id, model, moment, later_moments: Vec::new(), fault: Some(fault) };
+        }
+        if self.crash.is_some() {
+            return InjectionRequest { id, model: 0, moment: id, later_moments: Vec::new(), fault: None };
         }
         let mut rng = SeededRng::new(self.seed, id);
         let chosen = rng.choose_weighted(&self.drawn, |model| model.weight);

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use models::ProgramCampaignSpec;
 use regex::{Captures, Regex};
-use results::InjectionRecord;
+use results::{FaultedRunStrategy, InjectionRecord};
 use secrets::{KnownSecrets, REDACTED, SecretRedactor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -122,12 +122,20 @@ impl CampaignSecrets {
         self.output_redactor.redact(text).into_owned()
     }
 
+    /// Whether these bytes hold a secret.
+    pub fn is_in(&self, bytes: &[u8]) -> bool {
+        let mut masked = bytes.to_vec();
+        self.output_redactor.mask_bytes(&mut masked);
+        masked != bytes
+    }
+
     /// Replaces every secret in the columns of a row that can hold what the program printed or named, and in the
     /// sentences that describe the run's `differences` from the golden run.
     pub fn redact_row(&self, row: &mut InjectionRecord, differences: &mut [String]) {
         row.stderr = row.stderr.as_deref().map(|stderr| self.without_environment_dump(stderr));
         // The description of a fault has text from the program only if it names a file.
-        let fault = row.path.is_some().then_some(&mut row.fault);
+        let fault = (row.path.is_some() || row.route == FaultedRunStrategy::Recorded).then_some(&mut row.fault);
+        let calls = row.calls.iter_mut().flatten().map(|call| &mut call.call);
         let columns = [
             &mut row.stderr,
             &mut row.difference,
@@ -137,7 +145,7 @@ impl CampaignSecrets {
             &mut row.lost_file,
             &mut row.cause,
         ];
-        for text in columns.into_iter().flatten().chain(fault).chain(differences) {
+        for text in columns.into_iter().flatten().chain(fault).chain(calls).chain(differences) {
             self.output_redactor.redact_in_place(text);
         }
     }

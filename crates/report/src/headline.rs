@@ -11,6 +11,13 @@ use results::service::RecoveryStatus;
 
 fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     let summary = &campaign.summary;
+    if let Some(states) = &campaign.crash_states {
+        let bad = if summary.silent > 0.0 { format_count(summary.silent) } else { "None".into() };
+        let (all, event) = (pluralize(summary.faults, "state"), states.event());
+        let sentence = format!("{bad} of {all} in which {event} can leave the files of {program} lose or damage data");
+        let has_findings = summary.findings_by_severity().any(|(_, count)| count > 0.0);
+        return if has_findings { format!("Findings: {}. {sentence}", describe_severities(summary)) } else { sentence };
+    }
     let Some(silent_share) = summary.share(summary.silent) else {
         return format!("No fault was injected into {program}");
     };

@@ -100,6 +100,8 @@ fn finding_json(run: &RunReport, finding: &CampaignFinding) -> Json {
     let mut object = Json::from(finding.example.columns.clone());
     object["faults"] = finding.faults.into();
     object["kinds"] = finding.kinds.clone().into();
+    object["file_systems"] = json!(finding.file_systems);
+    object["calls"] = json!(finding.calls);
     object["replay"] = run.replay_command(finding.example.id).into();
     object
 }

@@ -120,14 +120,18 @@ fn finding_paragraph(run: &RunReport, finding: &CampaignFinding) -> String {
     let remarks = [&ending, &example.difference, &stderr, &similar_faults].into_iter().flat_map(|text| text.lines());
     let comments: String =
         remarks.take(MAX_FINDING_REMARKS).map(|remark| format!("# {}\n", sanitize_line(remark, 300))).collect();
-    title + &fenced("sh", &(comments + &run.replay_command(example.id)))
+    let drawing: String =
+        report_tables::crash::draw_as_text(&finding.calls).iter().map(|line| format!("# {line}\n")).collect();
+    title + &fenced("sh", &(comments + &drawing + &run.replay_command(example.id)))
 }
 
 fn campaign_detail(run: &RunReport, campaign: &CampaignRunReport, detail: &CampaignReportContent) -> String {
     use report_tables::campaign::{borderlines, coverage, functions, outcomes, outcomes_by_group};
     let injected = campaign.summary.injected();
     let mut text = String::new();
-    if campaign.borderlines.is_empty() && injected > 0.0 {
+    if let Some(states) = &campaign.crash_states {
+        text += &table(&report_tables::crash::states(states));
+    } else if campaign.borderlines.is_empty() && injected > 0.0 {
         text += &table(&outcomes(&campaign.summary, run.is_machine()));
         for (column, groups) in detail.statistics.breakdowns() {
             text += &table(&outcomes_by_group(column, groups));

@@ -33,6 +33,7 @@ pub use record::campaign::{
     CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome,
     InjectionRecord, MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
 };
+pub use record::crash::{CallPersistence, CrashStateCall, FILE_SYSTEM_NAMES};
 pub use rows::{HexAddress, SqlRowReader};
 pub use series::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 pub use statistics::faults_for_margin;

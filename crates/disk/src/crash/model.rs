@@ -11,6 +11,7 @@ use crate::rules::FileSystem;
 use crate::spool::Spool;
 use crate::trace::{DiskOperation, DiskTrace};
 use std::io;
+use std::ops::RangeInclusive;
 
 /// The most pieces in which a write reaches the disk, unless the caller asks for more.
 const DEFAULT_MAX_PIECES: usize = 3;
@@ -76,10 +77,10 @@ impl<'a> CrashModel<'a> {
         self.with_causes(state, crash_point, |operation| operation < crash_point)
     }
 
-    /// Returns the state in which the operation at `index`, and what was lost only because of it, reached the disk
+    /// Returns the state in which the operations at `indices`, and what was lost only because of them, reached the disk
     /// after all. Its `file_systems` are not worked out again.
-    pub fn without_cause(&mut self, state: &CrashState, index: usize) -> CrashState {
-        self.with_causes(state, state.crash_point, |operation| operation != index)
+    pub fn without_causes(&mut self, state: &CrashState, indices: RangeInclusive<usize>) -> CrashState {
+        self.with_causes(state, state.crash_point, |operation| !indices.contains(&operation))
     }
 
     /// Returns a state that has only those causes of another whose operations are kept.

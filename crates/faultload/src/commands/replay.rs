@@ -18,6 +18,9 @@ pub struct ReplayArgs {
     /// Open gdb, stopped at the faulted instruction
     #[arg(long, conflicts_with = "json")]
     gdb: bool,
+    /// For kill and power-loss, the new directory that gets the files of the state [default: one in $TMPDIR]
+    #[arg(long, value_name = "DIRECTORY", conflicts_with = "gdb")]
+    into: Option<PathBuf>,
     /// Print the injection as JSON
     #[arg(long)]
     json: bool,
@@ -43,7 +46,11 @@ impl ReplayArgs {
             program::debug(&file, number, || eprintln!("fault {}: {fault}", self.id))?;
             return Ok(CliExitStatus::Success);
         }
-        let mut replayed = if is_machine { machine::replay(&file, number)? } else { program::replay(&file, number)? };
+        ensure!(!is_machine || self.into.is_none(), "--into is for programs, and this is a campaign on a machine");
+        let mut replayed = match is_machine {
+            true => machine::replay(&file, number)?,
+            false => program::replay(&file, number, self.into.as_deref())?,
+        };
         replayed.row.id = self.id;
         if self.json {
             print_json(&json!(replayed))?;

@@ -10,7 +10,7 @@ mod sqlite;
 mod state_command;
 
 pub use condition::{DataStoreAssessment, DataStoreCondition};
-pub use state_command::DataStateCommand;
+pub use state_command::{DataStateCommand, ensure_state_is_usable, state_difference};
 
 use super::comparison::OutputComparator;
 use anyhow::Result;
@@ -22,6 +22,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
+
+pub const BLIND_STATE_NOTE: &str =
+    "The output of --state is the same before and after the golden run, so it cannot show a lost change.";
+
+/// What a database or a repository holds in one set of files.
+pub struct DataStoreReading {
+    pub assessment: DataStoreAssessment,
+    /// For a sound database, a number that only the same content has.
+    pub fingerprint: Option<u64>,
+}
 
 /// The content of a database or a repository before and after the golden run.
 enum GoldenStoreContent {
@@ -50,9 +60,7 @@ pub struct ContentJudgedStores {
 impl ContentJudgedStores {
     /// Lets the command of `--state` stand for all files.
     pub fn from_state_command(state: DataStateCommand, comparator: &OutputComparator) -> Result<Self> {
-        let blind =
-            "The output of --state is the same before and after the golden run, so it cannot show a lost change.";
-        let notes = Vec::from_iter((!state.sees_golden_change(comparator)?).then(|| blind.into()));
+        let notes = Vec::from_iter((!state.sees_golden_change(comparator)?).then(|| BLIND_STATE_NOTE.into()));
         Ok(Self { state: Some(state), notes, ..Self::default() })
     }
 
@@ -97,7 +105,7 @@ impl ContentJudgedStores {
     }
 
     /// Returns the path of the database or the repository that a file is a part of.
-    fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
+    pub fn store_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         let content_at = |store: &Path| self.stores.get(store).map(|store| &store.content);
         let database = sqlite::database_of(path);
         if let Some(GoldenStoreContent::Sqlite { .. }) = content_at(database) {
@@ -105,6 +113,11 @@ impl ContentJudgedStores {
         }
         let repository = path.ancestors().find(|up| matches!(content_at(up), Some(GoldenStoreContent::Git { .. })))?;
         git::is_managed_file(path.strip_prefix(repository).ok()?).then_some(repository)
+    }
+
+    /// Lists the paths of the stores, each with whether it is a database.
+    pub fn paths(&self) -> impl Iterator<Item = (&Path, bool)> {
+        self.stores.iter().map(|(path, store)| (&**path, matches!(store.content, GoldenStoreContent::Sqlite { .. })))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -156,24 +169,26 @@ impl ContentJudgedStores {
         if !paths.is_empty() {
             let scratch = files.copy(true)?;
             for path in paths {
-                add(comparator.ignored.relative(path), self.assess_store(launcher, &scratch, path)?);
+                add(comparator.ignored.relative(path), self.read_store(launcher, &scratch, path)?.assessment);
             }
         }
         Ok(assessments)
     }
 
-    fn assess_store(
+    /// Reads and judges the store at `path` in files that its recovery may change.
+    pub fn read_store(
         &self,
         launcher: &ProgramLauncher,
         scratch: &SandboxedRunFiles,
         path: &Path,
-    ) -> Result<DataStoreAssessment> {
-        let store = &self.stores[path];
+    ) -> Result<DataStoreReading> {
+        let (store, mut fingerprint) = (&self.stores[path], None);
         let outer_path = scratch.tree.outer_path(path);
         let assessment = match &store.content {
             // A link in the run's files would lead out of its tree.
             _ if !scratch.tree.resolve(path).is_ok_and(|resolved| resolved == path) => Err("is missing".into()),
             GoldenStoreContent::Sqlite { old, new } => SqliteDatabaseContent::read(&outer_path)
+                .inspect(|actual| fingerprint = actual.fingerprint(old, new))
                 .map(|actual| actual.assess(old, new))
                 .map_err(|error| format!("is corrupt: {error}")),
             GoldenStoreContent::Git { old, new } => GitRepositoryContent::read(launcher, scratch, path, self.timeout)?
@@ -185,7 +200,7 @@ impl ContentJudgedStores {
         if !store.existed {
             assessment.condition = assessment.condition.min(DataStoreCondition::Recoverable);
         }
-        Ok(assessment)
+        Ok(DataStoreReading { assessment, fingerprint })
     }
 
     /// Whether the golden run changes the content of a git repository.

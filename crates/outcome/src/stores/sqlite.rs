@@ -93,6 +93,12 @@ impl SqliteDatabaseContent {
         Ok(())
     }
 
+    /// Returns a number that only the same rows give, unless the integrity check has a complaint of its own here.
+    pub fn fingerprint(&self, old: &Self, new: &Self) -> Option<u64> {
+        let is_sound = self.complaint.is_none() || [&old.complaint, &new.complaint].contains(&&self.complaint);
+        is_sound.then(|| self.rows.iter().fold(0, |sum: u64, (row, &count)| sum.wrapping_add(row.wrapping_mul(count))))
+    }
+
     /// Counts the rows of `other` that this database lacks.
     fn rows_lacking_from(&self, other: &Self) -> u64 {
         other.rows.iter().map(|(row, &count)| count.saturating_sub(self.rows.get(row).copied().unwrap_or(0))).sum()

@@ -53,7 +53,7 @@ fn initial_files(launcher: &ProgramLauncher, timeout: Duration) -> Result<Sandbo
 }
 
 /// Describes how one state differs from another, if it does.
-fn difference(
+pub fn state_difference(
     actual: &ShellCommandOutput,
     wanted: &ShellCommandOutput,
     comparator: &OutputComparator,
@@ -64,6 +64,29 @@ fn difference(
         Some(_) => content_difference(&proc_fd_path(&actual.stdout), &proc_fd_path(&wanted.stdout), comparator)?
             .map(|how| format!("has output that {how}")),
     })
+}
+
+/// Fails unless the command has ended before the golden run, succeeds after it, and then repeats its output.
+pub fn ensure_state_is_usable(
+    old: &ShellCommandOutput,
+    new: &ShellCommandOutput,
+    run_again: impl FnOnce() -> Result<ShellCommandOutput>,
+    timeout: Duration,
+    comparator: &OutputComparator,
+) -> Result<()> {
+    match old.status.and(new.status) {
+        None => bail!("--state did not end within {timeout:?}; allow it more with --golden-timeout"),
+        Some(status) if !status.success() => {
+            bail!("--state must succeed after the golden run, but ended with {status}{}", new.last_message)
+        }
+        Some(_) => {}
+    }
+    if let Some(how) = state_difference(&run_again()?, new, comparator)? {
+        bail!(
+            "--state must give the same output for the same files, but the second time it {how}; leave that out, or use --mask"
+        );
+    }
+    Ok(())
 }
 
 impl DataStateCommand {
@@ -77,25 +100,13 @@ impl DataStateCommand {
     ) -> Result<Self> {
         let old = run(script, timeout, launcher, &initial_files(launcher, timeout)?)?;
         let new = run(script, timeout, launcher, golden)?;
-        match old.status.and(new.status) {
-            None => bail!("--state did not end within {timeout:?}; allow it more with --golden-timeout"),
-            Some(status) if !status.success() => {
-                bail!("--state must succeed after the golden run, but ended with {status}{}", new.last_message)
-            }
-            Some(_) => {}
-        }
-        let again = run(script, timeout, launcher, golden)?;
-        if let Some(how) = difference(&again, &new, comparator)? {
-            bail!(
-                "--state must give the same output for the same files, but the second time it {how}; leave that out, or use --mask"
-            );
-        }
+        ensure_state_is_usable(&old, &new, || run(script, timeout, launcher, golden), timeout, comparator)?;
         Ok(Self { script: script.into(), timeout, old, new })
     }
 
     /// Whether the golden run makes any difference to the command's output.
     pub fn sees_golden_change(&self, comparator: &OutputComparator) -> Result<bool> {
-        Ok(difference(&self.old, &self.new, comparator)?.is_some())
+        Ok(state_difference(&self.old, &self.new, comparator)?.is_some())
     }
 
     /// Runs the command on a copy of a faulted run's files, and compares its output with both states.
@@ -106,8 +117,10 @@ impl DataStateCommand {
         comparator: &OutputComparator,
     ) -> Result<DataStoreAssessment> {
         let actual = run(&self.script, self.timeout, launcher, files)?;
-        let Some(how) = difference(&actual, &self.new, comparator)? else { return Ok(DataStoreAssessment::EXPECTED) };
-        Ok(match difference(&actual, &self.old, comparator)? {
+        let Some(how) = state_difference(&actual, &self.new, comparator)? else {
+            return Ok(DataStoreAssessment::EXPECTED);
+        };
+        Ok(match state_difference(&actual, &self.old, comparator)? {
             None => DataStoreAssessment::new(DataStoreCondition::Recoverable, "still gives the old state"),
             Some(_) => DataStoreAssessment::new(
                 DataStoreCondition::Destroyed,

@@ -185,11 +185,12 @@ impl CampaignBackend for ProgramCampaignBackend {
     }
 
     fn injector(
-        golden_run: GoldenRunWithResources,
+        mut golden_run: GoldenRunWithResources,
         manifest: ProgramCampaignManifest,
     ) -> Result<ProgramCampaignInjector> {
         // The stored plan is the one that counts, since in timed mode no two golden runs list quite the same calls.
-        let plan = redaction::reveal(&manifest.plan, &golden_run.profiled.setup.spec.variables)?;
+        let mut plan = redaction::reveal(&manifest.plan, &golden_run.profiled.setup.spec.variables)?;
+        golden_run.profiled.adopt_crash_plan(&mut plan)?;
         Ok(ProgramCampaignInjector::new(golden_run, plan))
     }
 }

@@ -3,11 +3,13 @@
 use super::inputs::GoldenRunInputFingerprints;
 use super::workers::{self, WorkerHandle};
 use crate::plan::CampaignPlan;
-use crate::worker::protocol::{GoldenProfile, WorkerSetup};
-use anyhow::{Result, anyhow};
+use crate::worker::protocol::{GoldenProfile, WorkerRequest, WorkerSetup};
+use anyhow::{Context, Result, anyhow};
 use models::{ProgramCampaignSpec, ResourceLimitKind};
 use sandbox::cgroup::{CgroupDir, CgroupLease};
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 /// The CPU cores and cgroups that a campaign's workers run on.
 pub struct WorkerResources {
@@ -41,6 +43,11 @@ fn acquire_cgroup_lease(spec: &ProgramCampaignSpec) -> Result<Option<CgroupLease
     Ok(Some(lease))
 }
 
+/// Returns a descriptor of the spool for a worker, if there is a spool.
+pub fn share_spool(spool: Option<&File>) -> Result<Option<OwnedFd>> {
+    Ok(spool.map(File::try_clone).transpose()?.map(OwnedFd::from))
+}
+
 /// A program's golden run, with the worker that made it and is ready to inject faults.
 pub struct GoldenRunWithWorker {
     pub worker: WorkerHandle,
@@ -48,17 +55,30 @@ pub struct GoldenRunWithWorker {
     pub profile: GoldenProfile,
     pub plan: CampaignPlan,
     pub inputs: GoldenRunInputFingerprints,
+    /// The temporary file with the bytes that a recorded run has written, if the campaign explores crashes.
+    pub spool: Option<File>,
 }
 
 impl GoldenRunWithWorker {
     /// Starts a worker on the first core, and has it make the golden run. The worker can later serve gdb on
     /// `debugger_socket`.
     pub fn make(setup: WorkerSetup, resources: &WorkerResources, debugger_socket: Option<OwnedFd>) -> Result<Self> {
-        let mut worker = WorkerHandle::start(debugger_socket)?;
+        let spool = setup.spec.explores_crashes().then(tempfile::tempfile).transpose();
+        let spool = spool.context("cannot make a temporary file in $TMPDIR")?;
+        let mut worker = WorkerHandle::start(share_spool(spool.as_ref())?.or(debugger_socket))?;
         let (profile, plan) = worker.connection.prepare(&setup, None, resources.cores[0])?;
         let inputs =
             GoldenRunInputFingerprints::read(profile.inputs.iter().chain([&setup.program]), &profile.related_files)?;
-        Ok(Self { worker, setup, profile, plan, inputs })
+        Ok(Self { worker, setup, profile, plan, inputs, spool })
+    }
+
+    /// If the campaign explores crashes, makes the stored `plan` use this run's spool, and has the worker adopt it.
+    pub fn adopt_crash_plan(&mut self, plan: &mut CampaignPlan) -> Result<()> {
+        let (Some(stored), Some(fresh), Some(spool)) = (&mut plan.crash, self.plan.crash.take(), &self.spool) else {
+            return Ok(());
+        };
+        Arc::make_mut(stored).move_to_spool(&fresh, spool)?;
+        self.worker.connection.request(&WorkerRequest::AdoptCrashPlan(stored.clone())).map(drop)
     }
 }
 

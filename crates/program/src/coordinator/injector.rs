@@ -1,6 +1,6 @@
 //! Injects a program's faults by sending them to sandboxed worker processes.
 
-use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources};
+use super::golden_run::{GoldenRunWithResources, GoldenRunWithWorker, WorkerResources, share_spool};
 use super::inputs::GoldenRunInputFingerprints;
 use super::locations;
 use super::workers::{WorkerConnection, WorkerHandle, WorkerProcess};
@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use campaign::{CampaignFaultInjector, CampaignWorkerPool};
 use results::InjectionRecord;
 use stacks::Symbolizer;
+use std::fs::File;
 use std::iter;
 
 /// Faults go out in passes of this many for each worker, and each pass is sorted by injection point. A worker then
@@ -28,6 +29,7 @@ pub struct ProgramCampaignInjector {
     profile: GoldenProfile,
     plan: CampaignPlan,
     inputs: GoldenRunInputFingerprints,
+    spool: Option<File>,
     /// The cores and cgroups. They are the last field, so that they are released after the worker has ended.
     resources: WorkerResources,
 }
@@ -41,9 +43,11 @@ pub struct PooledWorker {
 
 impl ProgramCampaignInjector {
     pub(super) fn new(golden_run: GoldenRunWithResources, plan: CampaignPlan) -> Self {
-        let GoldenRunWithResources { profiled: GoldenRunWithWorker { worker, setup, profile, inputs, .. }, resources } =
-            golden_run;
-        Self { first_worker: Some(worker), setup, profile, plan, inputs, resources }
+        let GoldenRunWithResources {
+            profiled: GoldenRunWithWorker { worker, setup, profile, inputs, spool, .. },
+            resources,
+        } = golden_run;
+        Self { first_worker: Some(worker), setup, profile, plan, inputs, spool, resources }
     }
 }
 
@@ -61,7 +65,7 @@ impl CampaignFaultInjector for ProgramCampaignInjector {
         };
         add(self.first_worker.take().context("the workers have been started already")?, None);
         for &core in self.resources.cores.iter().take(fault_count as usize).skip(1) {
-            add(WorkerHandle::start(None)?, Some(core));
+            add(WorkerHandle::start(share_spool(self.spool.as_ref())?)?, Some(core));
         }
         Ok(pool)
     }
@@ -69,6 +73,9 @@ impl CampaignFaultInjector for ProgramCampaignInjector {
     fn prepare_worker(&self, worker: &mut PooledWorker) -> Result<()> {
         if let Some(core) = worker.prepare_on_core {
             worker.connection.prepare(&self.setup, Some(&self.profile), core)?;
+            if let Some(plan) = &self.plan.crash {
+                worker.connection.request(&WorkerRequest::AdoptCrashPlan(plan.clone()))?;
+            }
         }
         Ok(())
     }

@@ -1,13 +1,16 @@
 //! Turns the stack in a worker's report into a function, a source line and a backtrace.
 
 use crate::worker::protocol::WorkerInjectionResult;
-use results::{InjectionRecord, RecordedFaultModelKind};
+use results::{FaultedRunStrategy, InjectionRecord, RecordedFaultModelKind};
 use stacks::{SymbolizedFrame, Symbolizer};
 
 /// Returns the report's row with its code location filled in. A faulted call is attributed to the innermost frame of
 /// the program's own code, and also gets a backtrace.
 pub fn row_with_location(report: &WorkerInjectionResult, symbolizer: &mut Symbolizer) -> InjectionRecord {
     let mut row = report.row.clone();
+    if row.route == FaultedRunStrategy::Recorded {
+        return row;
+    }
     if row.call.is_none() {
         if let Some(location) = report.frames.first().and_then(|frame| frame.native()) {
             set_location(&mut row, &symbolizer.instruction(location));

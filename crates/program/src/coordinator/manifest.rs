@@ -140,7 +140,7 @@ impl CampaignManifest for ProgramCampaignManifest {
             ),
             CampaignIdentityField::single(
                 "their golden runs offer different faults; --on gives all shards one list",
-                json!(plan),
+                plan.identity(),
             ),
         ]);
         fields

@@ -5,12 +5,12 @@ use super::locations;
 use super::manifest::ProgramCampaignManifest;
 use super::workers::WorkerHandle;
 use crate::worker::protocol::WorkerRequest;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use campaign::CampaignManifest;
 use linux::memory::ReadOnlyFileMmap;
 use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
 use stacks::Symbolizer;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
@@ -40,10 +40,13 @@ fn repeat_golden_run(
     Ok(GoldenRunWithResources { profiled, resources })
 }
 
-/// Injects fault `id` of the selected variant again, and traces how the fault spreads through the run.
-pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
-    let manifest = ProgramCampaignManifest::load(file)?.revealed(&Default::default())?;
+/// Injects fault `id` of the selected variant again, and traces how the fault spreads through the run. For a crash
+/// state, it judges the state again and writes its files into the directory `target`, or else into a new temporary one.
+pub fn replay(file: &ResultsFile, id: u64, target: Option<&Path>) -> Result<ReplayResult> {
+    let mut manifest = ProgramCampaignManifest::load(file)?.revealed(&Default::default())?;
+    ensure!(target.is_none() || manifest.spec.explores_crashes(), "--into is for the models kill and power-loss");
     let mut golden_run = repeat_golden_run(file, &manifest, None)?;
+    golden_run.profiled.adopt_crash_plan(&mut manifest.plan)?;
     let request = WorkerRequest::Replay(manifest.plan.request_for(id));
     let report = *golden_run.profiled.worker.connection.request_report(&request)?;
     let mut symbolizer = Symbolizer::default();
@@ -59,7 +62,31 @@ pub fn replay(file: &ResultsFile, id: u64) -> Result<ReplayResult> {
         instructions_after: report.instructions,
         spread: divergences.collect(),
         differences: report.differences,
+        state_directory: export_crash_state(&manifest, &golden_run.profiled, id, target)?,
     })
+}
+
+/// Writes the files of crash state `id` into a directory, and returns its path. Other faults have no such files.
+fn export_crash_state(
+    manifest: &ProgramCampaignManifest,
+    golden_run: &GoldenRunWithWorker,
+    id: u64,
+    target: Option<&Path>,
+) -> Result<Option<String>> {
+    let Some((plan, spool)) = manifest.plan.crash.as_ref().zip(golden_run.spool.as_ref()) else { return Ok(None) };
+    let target = match target {
+        Some(target) => {
+            let name = target.display();
+            let is_empty = fs::create_dir_all(target).and_then(|()| Ok(fs::read_dir(target)?.next().is_none()));
+            let is_empty = is_empty.with_context(|| format!("--into: cannot make the directory {name}"))?;
+            ensure!(is_empty, "--into: {name} is not empty; name a new directory");
+            target.to_owned()
+        }
+        None => tempfile::Builder::new().prefix("faultload-state-").tempdir()?.keep(),
+    };
+    let hidden: Vec<_> = golden_run.setup.hidden.iter().map(|path| path.path().to_owned()).collect();
+    plan.export(id, spool, manifest.spec.directory.path(), &hidden, &target.canonicalize()?)?;
+    Ok(Some(target.display().to_string()))
 }
 
 /// Runs gdb on the terminal, attached to a run that is stopped at the instruction of fault `id`. `announce` is called
@@ -69,6 +96,7 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let directory = tempfile::tempdir()?;
     let socket = directory.path().join("gdb");
     let manifest = ProgramCampaignManifest::load(file)?.revealed(&Default::default())?;
+    ensure!(!manifest.spec.explores_crashes(), "--gdb has no run to stop in a crash state; replay without it");
     if let Some(reason) = manifest.timed_mode_reason() {
         bail!("--gdb needs the instruction clock, but {reason}; replay without it");
     }

@@ -34,14 +34,15 @@ pub fn assign_cores(wanted: Option<usize>) -> Result<Vec<usize>> {
 }
 
 impl WorkerHandle {
-    /// Starts a worker process, which dies with the calling thread even if that thread is killed.
-    pub fn start(debugger_socket: Option<OwnedFd>) -> Result<Self> {
+    /// Starts a worker process, which dies with the calling thread even if that thread is killed. Its `stdout` is the
+    /// socket on which it can serve gdb, or the spool of a recorded run.
+    pub fn start(stdout: Option<OwnedFd>) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let child = Command::new("/proc/self/exe")
             .arg0("faultload")
             .arg(WORKER_COMMAND)
             .stdin(OwnedFd::from(theirs))
-            .stdout(debugger_socket.map_or(Stdio::null(), Stdio::from))
+            .stdout(stdout.map_or(Stdio::null(), Stdio::from))
             // Ctrl-C is for the coordinator, which first commits what it has.
             .process_group(0)
             .spawn();

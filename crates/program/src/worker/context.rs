@@ -12,7 +12,6 @@ use outcome::{
 };
 use results::InjectionOutcome;
 use std::time::Duration;
-use tracer::SerializableOsString;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 
@@ -90,7 +89,6 @@ impl ProgramWorkerContext {
         {
             bail!("--check must pass on the golden run, but exits 1{message}");
         }
-        let inputs = journal.objects.iter().chain(&journal.opened).chain(&self.launcher.stdin);
         let tolerance_gap = self.judge.comparator.tolerance_gap()?;
         let mut notes = self.golden_notes(journal)?;
         notes.extend(tolerance_gap.iter().map(|gap| format!("--tolerance {}.", gap.reason)));
@@ -102,10 +100,7 @@ impl ProgramWorkerContext {
             tolerance_refusal: tolerance_gap.as_ref().filter(|gap| gap.is_refused).map(|gap| gap.reason.clone()),
             digest: Some(self.digest(&self.judge.golden)?),
             is_deterministic: true,
-            inputs: inputs
-                .filter(|path| path.is_file() && !path.starts_with("/sys"))
-                .map(SerializableOsString::new)
-                .collect(),
+            inputs: FirstGoldenRun::input_files(journal, &self.launcher),
             related_files: related_files::find(
                 &self.model_context.spec,
                 &self.launcher,

@@ -15,6 +15,7 @@ use std::rc::Rc;
 use std::time::Duration;
 use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
 use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use tracer::timed::TimedModeRun;
 use tracer::{SerializableOsString, ServerCommands, quote_last_lines};
 
 /// The most times that the first golden run is started, each time with more writable paths.
@@ -163,6 +164,18 @@ fn keep_hard_links(sandbox: &mut SandboxFileViewFactory, run: &FirstGoldenRun) -
 }
 
 impl FirstGoldenRun {
+    /// Takes the results of a run in timed mode that has ended.
+    pub fn of_timed_run(run: &mut TimedModeRun, termination: ProgramTermination) -> Self {
+        let journal = run.access_log.take().unwrap_or_default();
+        Self { termination, files: run.files.clone(), memory_faults: run.memory_faults.clone(), journal }
+    }
+
+    /// Lists the real files that a run with this log has read.
+    pub fn input_files(journal: &GoldenSandboxAccessLog, launcher: &ProgramLauncher) -> Vec<SerializableOsString> {
+        let inputs = journal.objects.iter().chain(&journal.opened).chain(&launcher.stdin);
+        inputs.filter(|path| path.is_file() && !path.starts_with("/sys")).map(SerializableOsString::new).collect()
+    }
+
     /// Fails if the run has a server that did not become ready.
     pub fn ensure_server_started(&self) -> Result<()> {
         self.journal.server_error.clone().map_or(Ok(()), |error| Err(error.into()))

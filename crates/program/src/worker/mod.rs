@@ -4,6 +4,7 @@
 //! not allow exact mode.
 
 mod context;
+mod crash;
 mod engine;
 mod exact;
 mod first_run;
@@ -101,6 +102,9 @@ fn serve_requests(
     let mut engine = match first {
         Some(WorkerRequest::Prepare { setup, golden, core }) => {
             process::pin_to_core(core)?;
+            if setup.spec.explores_crashes() {
+                return crash::serve(sandbox, *setup, golden.map(|golden| *golden), secrets, channel);
+            }
             let (engine, mut golden, plan) = prepare(sandbox, cgroup, *setup, golden.map(|golden| *golden))?;
             golden.notes = golden.notes.iter().map(|note| secrets.redact(note)).collect();
             channel.send(&WorkerReply::Prepared((golden, plan).into()))?;
@@ -116,7 +120,9 @@ fn serve_requests(
             }
             WorkerRequest::Replay(request) => WorkerReply::Injected(engine.replay(&request)?.into()),
             WorkerRequest::Debug(request) => engine.debug(&request).map(|()| WorkerReply::Done)?,
-            WorkerRequest::Prepare { .. } | WorkerRequest::Probe => bail!("the worker is prepared already"),
+            WorkerRequest::Prepare { .. } | WorkerRequest::Probe | WorkerRequest::AdoptCrashPlan(_) => {
+                bail!("the worker is prepared already")
+            }
         };
         if let WorkerReply::Injected(report) = &mut reply {
             secrets.redact_row(&mut report.row, &mut report.differences);

@@ -2,10 +2,12 @@
 //! worker's stdin, and every request gets one reply.
 
 use crate::plan::{CampaignPlan, InjectionRequest};
+use crash::CrashPlan;
 use models::ProgramCampaignSpec;
 use results::{GoldenRunCost, InjectionRecord};
 use serde::{Deserialize, Serialize};
 use stacks::StackFrame;
+use std::sync::Arc;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::backtrace::CodeLocation;
@@ -100,6 +102,8 @@ pub enum WorkerRequest {
     /// Pins the worker to a core and prepares it, as its first request. If no golden profile is given, the worker makes
     /// one and plans the campaign.
     Prepare { setup: Box<WorkerSetup>, golden: Option<Box<GoldenProfile>>, core: usize },
+    /// Gives a prepared worker the recorded run and the crash states that it is to judge.
+    AdoptCrashPlan(Arc<CrashPlan>),
     /// Injects one fault, with any shortcut that the campaign allows.
     Inject(InjectionRequest),
     /// Injects one fault in a run of its own, and reports where that run first diverges from the golden run.
@@ -121,7 +125,7 @@ pub enum WorkerReply {
     Probed(Vec<String>),
     /// The worker exits after its trial of the program's standard input.
     TriedStdin { is_read: bool },
-    /// The gdb session has ended.
+    /// The gdb session has ended, or the plan has been adopted.
     Done,
     /// The worker exits because of the error that this message describes.
     Failed(String),

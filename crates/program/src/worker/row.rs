@@ -58,6 +58,8 @@ fn stored_model(model: FaultModelName) -> RecordedFaultModelKind {
         FaultModelName::Call => RecordedFaultModelKind::Call,
         FaultModelName::Mutate => RecordedFaultModelKind::Mutate,
         FaultModelName::Resource => RecordedFaultModelKind::Resource,
+        FaultModelName::Kill => RecordedFaultModelKind::Kill,
+        FaultModelName::PowerLoss => RecordedFaultModelKind::PowerLoss,
         FaultModelName::List => RecordedFaultModelKind::List,
     }
 }

@@ -7,6 +7,7 @@ use super::charts::{
 use super::findings::{findings, source_listing};
 use super::page::{section, table, table_with_charts};
 use crate::report_tables::campaign as tables;
+use crate::report_tables::crash;
 use digest::campaign::CampaignReportContent;
 use digest::mechanisms::{BUCKETS_PER_DECADE, DetectionMechanismStats, decade_latency};
 use digest::outcome_counts::OUTCOMES;
@@ -201,7 +202,10 @@ pub fn sections(run: &RunReport, campaign: &CampaignRunReport, detail: &Campaign
     let leads_with_findings = detail.statistics.has_calls;
     html! {
         @if leads_with_findings { (findings(run, &detail.findings)) }
-        @if !campaign.borderlines.is_empty() {
+        @if let Some(states) = &campaign.crash_states {
+            @let remark = format!("The distinct states that {} can leave. Their shares are no probabilities.", states.event());
+            (section("States", &remark, table("States", &crash::states(states))))
+        } @else if !campaign.borderlines.is_empty() {
             @let borderlines = table("Borderlines", &tables::borderlines(&campaign.borderlines));
             (section("Borderlines", "Where the program begins to fail as each resource runs short.", borderlines))
         } @else if campaign.summary.injected() > 0.0 {

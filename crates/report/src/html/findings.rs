@@ -2,12 +2,14 @@
 
 use super::page::{copyable, scrollable, section};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
+use crate::report_tables::crash::{self, CrashDrawingLine};
 use digest::findings::{CampaignFinding, WorstCampaignFindings};
 use digest::run::RunReport;
 use digest::sources::AnnotatedSourceFile;
 use humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
 use maud::{Markup, html};
 use results::InjectionOutcome::Silent;
+use results::{CallPersistence, CrashStateCall};
 
 /// How many findings are shown at once. The others are in a collapsed section.
 const EXPANDED_FINDINGS: usize = 5;
@@ -42,6 +44,36 @@ fn split_carriage_returns(text: &str) -> String {
     text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>().join("\n")
 }
 
+/// Draws the calls around a crash state in their order, each with a box that is as full as the call is on the disk.
+fn crash_drawing(calls: &[CrashStateCall]) -> Markup {
+    let class = |persistence| match persistence {
+        CallPersistence::OnDisk => "saved",
+        CallPersistence::Torn => "torn",
+        CallPersistence::Lost => "unsaved",
+        CallPersistence::Returned => "returned",
+        CallPersistence::NotMade => "unmade",
+    };
+    html! {
+        @if !calls.is_empty() {
+            ol.calls aria-label="The calls around the crash, and which of them had reached the disk" {
+                @for line in crash::drawing_lines(calls) {
+                    @match line {
+                        CrashDrawingLine::Call(call) => li.(class(call.persistence)).blamed[call.is_blamed] {
+                            span.fate { i {} (crash::persistence_label(call.persistence)) }
+                            span {
+                                code { (sanitize_line(&call.call, 200)) } " "
+                                small { (sanitize_line(call.place.as_deref().unwrap_or_default(), 100)) }
+                            }
+                        },
+                        CrashDrawingLine::Gap(count) => li.skipped { span {} span { (crash::describe_gap(count)) } },
+                        CrashDrawingLine::Crash => li.cut { "the crash" },
+                    }
+                }
+            }
+        }
+    }
+}
+
 fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
     let CampaignFindingDescription { title, outcome, ending, similar_faults, .. } = describe_finding(finding);
     let example = &finding.example;
@@ -60,12 +92,13 @@ fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
             }
             dl.facts {
                 (fact("fault", "fault", &example.fault))
-                (fact("against golden", "difference", &example.difference))
+                (fact(if finding.calls.is_empty() { "against golden" } else { "then" }, "difference", &example.difference))
                 (fact("ending", "ending", &ending))
                 (fact(if run.is_machine() { "kernel" } else { "stderr" }, "stderr", &example.stderr))
                 (fact("backtrace", "backtrace", &example.backtrace))
                 @if !similar_faults.is_empty() { dt { "also" } dd { (similar_faults) } }
             }
+            (crash_drawing(&finding.calls))
             (copyable("the replay command", &run.replay_command(example.id)))
         }
     }

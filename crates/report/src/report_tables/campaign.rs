@@ -127,7 +127,7 @@ pub fn borderlines(runs: &[ResourceLimitRun]) -> ReportTable {
 pub struct CampaignFindingDescription {
     /// The finding's severity and the place at which the fault was injected, as in `high: save.c:12, in save`.
     pub title: String,
-    /// The outcome with its marks.
+    /// The outcome with its marks. For a crash state, the file systems on which the finding holds.
     pub outcome: String,
     /// How the run ended, with what caught it if it crashed.
     pub ending: String,
@@ -159,7 +159,8 @@ fn describe_similar_faults(faults: u64, kinds: &str) -> String {
     if kinds.is_empty() { count } else { format!("{count}: {}", space_commas(kinds)) }
 }
 
-pub fn describe_finding(CampaignFinding { example, faults, kinds }: &CampaignFinding) -> CampaignFindingDescription {
+pub fn describe_finding(finding: &CampaignFinding) -> CampaignFindingDescription {
+    let CampaignFinding { example, faults, kinds, file_systems, calls } = finding;
     let place = match (&*example.function, &*example.file) {
         ("", "") => format!("{} {}", file_name(&example.object), example.address),
         (function, "") => format!("{function} ({})", file_name(&example.object)),
@@ -168,9 +169,18 @@ pub fn describe_finding(CampaignFinding { example, faults, kinds }: &CampaignFin
     };
     let severity = example.severity.map(|severity| format!("{}: ", severity.name())).unwrap_or_default();
     let cause = if example.ending.contains(&example.cause) { String::new() } else { format!(" ({})", example.cause) };
-    let similar_faults = if *faults > 1 { describe_similar_faults(*faults, kinds) } else { String::new() };
+    let similar_faults = match *faults {
+        ..=1 => String::new(),
+        states if !calls.is_empty() => format!("{} states show this", format_count(states as f64)),
+        faults => describe_similar_faults(faults, kinds),
+    };
+    let outcome = match file_systems {
+        Some(names) => super::crash::describe_file_systems(&sanitize_line(names, 60)),
+        None if !calls.is_empty() => "on any file system".into(),
+        None => outcome_with_marks(example.outcome, example.leaked, example.damaged),
+    };
     CampaignFindingDescription {
-        outcome: outcome_with_marks(example.outcome, example.leaked, example.damaged),
+        outcome,
         title: severity + &sanitize_line(place.trim(), 300),
         ending: sanitize_line(&format!("{}{cause}", example.ending), 300),
         stderr: stderr_excerpt(example),

@@ -2,6 +2,7 @@
 
 pub mod anomalies;
 pub mod campaign;
+pub mod crash;
 pub mod run;
 pub mod service;
 mod table;

@@ -4,6 +4,7 @@ use super::coverage;
 use crate::report_tables::campaign::{
     CampaignFindingDescription, borderline_rows, describe_finding, describe_severities,
 };
+use crate::report_tables::crash;
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
 use digest::borderlines::ResourceLimitRun;
@@ -33,8 +34,15 @@ const NOTABLE_SLOW_SHARE: f64 = 0.05;
 /// Returns the sections of the summary in order. Those that do not apply to the campaign are empty.
 pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunReport) -> Result<Vec<String>> {
     let summary = &campaign.summary;
-    let mut sections = vec![heading(run, summary)];
-    if campaign.borderlines.is_empty() {
+    let mut sections = vec![heading(run, summary, if campaign.crash_states.is_some() { "states" } else { "faults" })];
+    if let Some(states) = &campaign.crash_states {
+        let statistics = CampaignStatistics::read(file)?;
+        sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
+        let rows = [crash::STATE_COLUMNS.map(String::from).into()].into_iter().chain(crash::state_rows(states));
+        sections.push(titled_table(&format!("States that {} can leave", states.event()), rows.collect(), |column| {
+            column > 0
+        }));
+    } else if campaign.borderlines.is_empty() {
         let statistics = CampaignStatistics::read(file)?;
         sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
         sections.push(outcomes(summary));
@@ -50,9 +58,10 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunRepor
     Ok(sections)
 }
 
-fn heading(run: &RunReport, summary: &CampaignSummary) -> String {
+/// `rows` says what the rows of the campaign are, in the plural.
+fn heading(run: &RunReport, summary: &CampaignSummary, rows: &str) -> String {
     let mut heading = format!(
-        "{}\n{} faults, seed {}",
+        "{}\n{} {rows}, seed {}",
         escape_control(&summary.command),
         format_count(summary.faults),
         escape_control(&run.common.seed)
@@ -62,11 +71,11 @@ fn heading(run: &RunReport, summary: &CampaignSummary) -> String {
     }
     let seconds = run.common.seconds;
     if seconds > 0.0 {
-        heading += &format!("; {seconds:.1} s, {:.1} faults a second", summary.faults / seconds);
+        heading += &format!("; {seconds:.1} s, {:.1} {rows} a second", summary.faults / seconds);
     }
     if !run.verdict.is_finished() {
         heading += &format!(
-            "\nUnfinished: {} faults are still to come, and these lean to the start of the run.",
+            "\nUnfinished: {} {rows} are still to come, and these lean to the start of the run.",
             format_count(summary.planned - summary.faults)
         );
     }
@@ -163,7 +172,7 @@ fn finding_paragraph(finding: &CampaignFinding) -> String {
     let mut lines = vec![format!("{outcome}: {} (fault {})", example.fault, example.id), harm.join("; ")];
     lines.extend(stderr.iter().map(|line| format!("stderr: {line}")));
     if example.severity != Some(FindingSeverity::Low) {
-        lines.extend(stderr.is_empty().then(|| "nothing on stderr".into()));
+        lines.extend((stderr.is_empty() && finding.calls.is_empty()).then(|| "nothing on stderr".into()));
         lines.extend(Some(similar_faults).filter(|text| !text.is_empty()));
         lines.extend(example.backtrace.lines().take(MAX_FRAMES).map(|frame| format!("  at {frame}")));
     }

@@ -1,5 +1,6 @@
 //! The description of one injection that `faultload replay` prints.
 
+use crate::report_tables::crash;
 use crate::text_table::align_columns;
 use digest::outcome_counts::outcome_with_marks;
 use humanize::{escape_control, format_count};
@@ -32,7 +33,8 @@ fn read_source_line(path: &str, number: u32) -> Option<String> {
 }
 
 /// Describes a replayed injection in full: the fault, its place, its outcome, and how the run left the golden run.
-pub fn describe_injection(ReplayResult { row, instructions_after, spread, differences }: &ReplayResult) -> String {
+pub fn describe_injection(replayed: &ReplayResult) -> String {
+    let ReplayResult { row, instructions_after, spread, differences, state_directory } = replayed;
     let mut lines = LabelValueTable::default();
     lines.add("fault", [format!("{} ({}): {}", row.id, row.model, row.fault)]);
     lines.add("instruction", row.instruction.map(|number| format_count(number as f64)));
@@ -50,6 +52,8 @@ pub fn describe_injection(ReplayResult { row, instructions_after, spread, differ
     let no_effect = if row.no_effect { ", as it changed nothing" } else { "" };
     lines.add("outcome", [outcome_with_marks(row.outcome, row.leaked, row.damaged) + no_effect]);
     lines.add("severity", row.severity.map(FindingSeverity::name));
+    lines.add("file systems", &row.file_systems);
+    lines.add("calls", crash::draw_as_text(row.calls.as_deref().unwrap_or_default()));
     lines.add("cause", row.cause.iter().filter(|cause| row.ending.as_ref() != Some(cause)));
     lines.add("reported by", &row.mechanism);
     lines.add("ending", &row.ending);
@@ -66,5 +70,6 @@ pub fn describe_injection(ReplayResult { row, instructions_after, spread, differ
     let omitted_note = (omitted > 0).then(|| format!("and {omitted} more"));
     lines.add("output", differences.iter().take(MAX_DIFFERENCES).chain(&omitted_note));
     lines.add("stderr", row.stderr.iter().flat_map(|text| text.lines()));
+    lines.add("files in", state_directory);
     align_columns(&lines.0, |_| false)
 }

@@ -1,5 +1,6 @@
 //! The data that a fault-injection campaign stores: its metadata, and one record for each injected fault.
 
+use super::crash::CrashStateCall;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 use strum::{Display, EnumString, IntoStaticStr};
@@ -88,6 +89,12 @@ pub enum RecordedFaultModelKind {
     List,
     /// A bad block on a machine's disk.
     Disk,
+    /// The files as a kill of the program leaves them.
+    Kill,
+    /// The files as a power loss leaves them.
+    #[serde(rename = "power-loss")]
+    #[strum(serialize = "power-loss")]
+    PowerLoss,
 }
 
 impl RecordedFaultModelKind {
@@ -139,6 +146,8 @@ pub enum FaultedRunStrategy {
     Plain,
     /// The target ran from its start for this fault alone, in timed mode.
     Timed,
+    /// The state was built from the record of one run.
+    Recorded,
 }
 
 impl FaultedRunStrategy {
@@ -274,6 +283,10 @@ pub struct InjectionRecord {
     pub relative_error: Option<f64>,
     /// How many numbers in the outputs differ from the golden ones, if nothing but numbers does.
     pub wrong_numbers: Option<u64>,
+    /// The file systems on which a power loss can leave the state, as in `ext4, xfs`.
+    pub file_systems: Option<String>,
+    /// The calls around a crash state that is a finding, with what has become of each.
+    pub calls: Option<Vec<CrashStateCall>>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.
@@ -287,6 +300,9 @@ pub struct ReplayResult {
     pub spread: Vec<GoldenRunDivergence>,
     /// Each way in which the run's results differ from the golden run's.
     pub differences: Vec<String>,
+    /// The directory to which the files of a crash state have been written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state_directory: Option<String>,
 }
 
 /// The first store, or the first branch, in which a faulted run differs from the golden run.

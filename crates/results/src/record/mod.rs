@@ -1,6 +1,7 @@
 //! The types of the data that runs store in a results file.
 
 pub mod campaign;
+pub mod crash;
 pub mod final_state;
 pub mod operation_columns;
 pub mod operation_data;

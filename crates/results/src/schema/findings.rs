@@ -2,6 +2,8 @@
 //!
 //! A finding is the faults at one site that end in one kind of failure. It has the severity of the worst of them.
 
+use crate::record::crash::FILE_SYSTEM_NAMES;
+
 /// The kind of failure of a row. A crash, an ignored error, and a file that a reported error destroys are three bugs.
 const FAILURE: &str = "iif(outcome IN ('crash', 'hang'), outcome, iif(damaged, 'damage', 'data'))";
 
@@ -76,13 +78,26 @@ pub fn counts() -> String {
     )
 }
 
+/// Builds the expression that lists the file systems on which any state of a finding of `power-loss` can occur.
+fn file_systems() -> String {
+    let names = FILE_SYSTEM_NAMES.map(|name| format!("('{name}')")).join(", ");
+    format!(
+        "iif(file_systems ISNULL, NULL, (SELECT group_concat(column1, ', ') FROM (VALUES {names}) WHERE EXISTS (
+            SELECT 1 FROM injection WHERE severity NOTNULL AND instr(file_systems, column1)
+                AND (variant, {FAILURE}, {SITE}) = (group_variant, failure, group_site)
+        )))"
+    )
+}
+
 /// Builds the `findings` view.
 pub fn view() -> String {
     format!(
         "CREATE VIEW findings AS {}
         SELECT id, faults, outcome, damaged, model, call, path, kinds, function, file, line, backtrace, fault, ending,
-            difference, variant, severity, failure, group_site AS site, stderr, cause, object, address
+            difference, variant, severity, failure, group_site AS site, stderr, cause, object, address,
+            {} AS file_systems
         FROM grouped JOIN injection ON id = example;",
-        grouped()
+        grouped(),
+        file_systems()
     )
 }

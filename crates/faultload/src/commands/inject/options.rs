@@ -7,8 +7,8 @@ use super::values::{
 use anyhow::{Context, Result};
 use clap::Args;
 use models::{
-    BitFaultOptions, BusPinKind, CallFaultOptions, CliOptionError, FaultModelName, FaultPersistence,
-    OutputComparisonOptions, ProgramCampaignSpec, ResourceLimitKind,
+    BitFaultOptions, BusPinKind, CallFaultOptions, CliOptionError, CrashOptions, FaultModelName, FaultPersistence,
+    FileSystem, OutputComparisonOptions, ProgramCampaignSpec, ResourceLimitKind,
 };
 use program::ProgramCampaignBackend;
 use serde::{Deserialize, Deserializer};
@@ -20,17 +20,19 @@ use tracer::{CpuLevel, SerializableOsString};
 const DEFAULT_GOLDEN_TIMEOUT: Duration = Duration::from_secs(30);
 const BIT_FAULTS_HEADING: &str = "Bit faults";
 const CALL_FAULTS_HEADING: &str = "Faults of calls";
+const CRASHES_HEADING: &str = "Power loss";
 const JUDGING_HEADING: &str = "Judging";
 
 /// The options that describe a campaign on a program, from the command line or from a `[program]` table.
 #[derive(Args, Deserialize)]
 #[command(about = None, long_about = None)]
 pub struct ProgramCampaignArgs {
-    /// The fault models: reg, mem, code, bus, skip, syscall, param, call, mutate or resource; several can have weights, as in
-    /// reg:3,mem [default: reg]
+    /// The fault models: reg, mem, code, bus, skip, syscall, param, call, mutate, resource, kill or power-loss; several
+    /// can have weights, as in reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',')]
     model: Vec<WeightedModel>,
-    /// The number of faults to inject [default: 1000, or every site for syscall, call and mutate]
+    /// The number of faults to inject [default: 1000, or every site for syscall, call and mutate; for kill and
+    /// power-loss, up to 10000 states, or 2000 with --check or --state]
     #[arg(short = 'n', value_name = "N", conflicts_with = "margin")]
     count: Option<WholeNumber>,
     /// Inject enough faults to keep each 95% confidence interval within this margin either way, such as 1%
@@ -109,6 +111,13 @@ pub struct ProgramCampaignArgs {
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
     #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
     delay: Option<DurationArg>,
+
+    /// The file systems whose states after a power loss are explored; posix is what POSIX alone promises [default: all]
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CRASHES_HEADING)]
+    filesystem: Vec<CliEnumValue<FileSystem>>,
+    /// Count a result that a power loss can undo after the program has exited as lost data, and not as a low finding
+    #[arg(long, help_heading = CRASHES_HEADING)]
+    durable: bool,
 
     /// Leave these files out when results are compared with the golden (fault-free) run's; repeatable
     #[arg(long, value_name = "GLOB", help_heading = JUDGING_HEADING)]
@@ -252,6 +261,10 @@ impl ProgramCampaignArgs {
                 returns: into_strings(self.returns),
                 loader: faults_loader_calls,
                 delay: self.delay.map(|time| time.0),
+            },
+            crash: CrashOptions {
+                file_systems: self.filesystem.into_iter().map(|name| name.0).collect(),
+                demands_durability: self.durable,
             },
             comparison: OutputComparisonOptions {
                 ignore: self.ignore,

@@ -2,7 +2,7 @@
 //! line and the `[program]` table accept the same values.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser, ValueParserFactory};
-use models::{BusPinKind, FaultModelName, FaultPersistence, ResourceLimitKind};
+use models::{BusPinKind, FaultModelName, FaultPersistence, FileSystem, ResourceLimitKind};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use std::fmt::{self, Display};
@@ -179,6 +179,12 @@ impl OptionEnum for FaultPersistence {
 impl OptionEnum for CpuLevel {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|level| (level.name(), level)).into()
+    }
+}
+
+impl OptionEnum for FileSystem {
+    fn choices() -> Vec<(&'static str, Self)> {
+        Self::ALL.map(|file_system| (file_system.name(), file_system)).into()
     }
 }
 

@@ -9,4 +9,5 @@ mod profile;
 mod resource_limits;
 mod schedule;
 
-pub(super) use profile::prepare;
+pub(super) use injector::date_mode;
+pub(super) use profile::{prepare, run_golden};

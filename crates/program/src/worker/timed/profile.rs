@@ -48,7 +48,7 @@ fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
 }
 
 /// Runs the program natively without a fault, and returns its results and its resource usage.
-fn run_golden(
+pub fn run_golden(
     launcher: &ProgramLauncher,
     date_moves: bool,
     time: Duration,
@@ -58,15 +58,7 @@ fn run_golden(
     let mut timed_run =
         TimedModeRun::start(launcher, date_mode(date_moves), Some(GoldenSandboxAccessLog::default()), hook)?;
     let termination = timed_run.finish(&allowance, hook)?;
-    Ok((
-        FirstGoldenRun {
-            termination,
-            files: timed_run.files.clone(),
-            memory_faults: timed_run.memory_faults.clone(),
-            journal: timed_run.access_log.take().unwrap_or_default(),
-        },
-        timed_run.usage,
-    ))
+    Ok((FirstGoldenRun::of_timed_run(&mut timed_run, termination), timed_run.usage))
 }
 
 /// Makes the golden runs and builds the timed-mode engine. `known` is the golden profile if another worker has made it,
