@@ -12,13 +12,21 @@ use std::time::Duration;
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
 
 /// The first bytes of each compressed format, and the program that decompresses it.
-const FORMATS: [(&[u8], &str); 5] = [
+const FORMATS: [(&[u8], &str); 6] = [
+    (b"PK\x03\x04", "unzip"),
     (b"\x1f\x8b\x08", "gzip"),
     (b"\x28\xb5\x2f\xfd", "zstd"),
     (b"\xfd7zXZ\0", "xz"),
     (b"BZh", "bzip2"),
     (b"\x04\x22\x4d\x18", "lz4"),
 ];
+
+const DECOMPRESS_STREAM: &str = r#"exec "$1" -d -c < "$COMPRESSED""#;
+/// Prints a zip archive's comment, the mode, size and name of each entry, and then their contents. Times and owners are
+/// left out, as they are for files.
+const DECOMPRESS_ZIP: &str = r#"unzip -qz "$COMPRESSED" &&
+    unzip -Z "$COMPRESSED" '*' | sed -E 's/^([^ ]+)( +[^ ]+){2} +([^ ]+)( +[^ ]+){4} /\1 \3 /' &&
+    unzip -p "$COMPRESSED""#;
 
 /// Recognises the format of the content at `path`. Brotli has no magic number, so the output's `name` must tell.
 fn decompressor_for(path: &Path, name: Option<&Path>) -> Result<Option<&'static str>> {
@@ -59,7 +67,7 @@ impl SandboxedDecompressor<'_> {
 
     fn decompress(self, program: &str, path: &Path, scratch: &SandboxedRunFiles) -> Result<Option<File>> {
         let command = SandboxedShellCommand {
-            script: r#"exec "$1" -d -c < "$COMPRESSED""#,
+            script: if program == "unzip" { DECOMPRESS_ZIP } else { DECOMPRESS_STREAM },
             arguments: &[Path::new(program)],
             exposed_paths: &[("COMPRESSED", path.into())],
             reads_run_stdout: false,

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use tracer::objects::{self, CodeLocation};
 
 const MAX_BACKTRACE_LINES: usize = 24;
+/// The frames of a program that leaves all of its work to a library, which are `_start` and `main`.
+const LAUNCHER_FRAMES: usize = 2;
 
 /// Parts of the names of the functions through which buffered streams read and write.
 const BUFFERING_FUNCTIONS: &[&str] = &["_IO_", "basic_filebuf", "__basic_file", "BufWriter", "BufReader", "bufio."];
@@ -119,13 +121,18 @@ pub struct SymbolizedStack {
 impl SymbolizedStack {
     pub(crate) fn new(id: usize, frames: Vec<SymbolizedFrame>) -> Self {
         // Without any frame of the user's, the subject is a stripped program or an installed package.
-        let has_user_code = frames.iter().any(|frame| frame.owner == CodeOwner::User);
-        let last_own = if has_user_code { CodeOwner::User } else { CodeOwner::Dependency };
+        let count = |owner| frames.iter().filter(|frame| frame.owner == owner).count();
+        let last_own = match (count(CodeOwner::User), count(CodeOwner::Program)) {
+            (0, 0..=LAUNCHER_FRAMES) => CodeOwner::Dependency,
+            (0, _) => CodeOwner::Program,
+            _ => CodeOwner::User,
+        };
         let own = (0..frames.len()).filter(|&index| frames[index].owner <= last_own).collect();
         Self { id, frames, own }
     }
 
-    /// The program's own frames, innermost first. They are the user's, or if there are none, all outside the runtime.
+    /// The program's own frames, innermost first. They are the user's, or else a stripped program's. If that only
+    /// starts a library, or there is none, they are all outside the runtime.
     pub fn own_frames(&self) -> impl Iterator<Item = &SymbolizedFrame> + Clone {
         self.own.iter().map(|&index| &self.frames[index])
     }
@@ -155,6 +162,17 @@ impl SymbolizedStack {
     pub(crate) fn is_buffered(&self) -> bool {
         let mut names = self.called_frames().iter().filter_map(|frame| frame.function.as_deref());
         names.any(|name| BUFFERING_FUNCTIONS.iter().any(|part| name.contains(part)))
+    }
+
+    /// Whether a dependency makes the call on behalf of the program's own code.
+    pub(crate) fn is_made_by_dependency(&self) -> bool {
+        self.called_frames().iter().any(|frame| frame.owner == CodeOwner::Dependency)
+    }
+
+    /// Whether the innermost frame outside the runtime is a dependency's, even if that counts as the program's own.
+    pub(crate) fn starts_in_dependency(&self) -> bool {
+        let mut owners = self.frames.iter().map(|frame| frame.owner);
+        owners.find(|&owner| owner != CodeOwner::Runtime) == Some(CodeOwner::Dependency)
     }
 
     /// Whether an interpreter makes the call in order to load a module or a class.

@@ -39,6 +39,7 @@ impl Symbolizer {
         }
         if frames.iter().any(|frame| frame.native().is_none()) {
             adjust_script_owners(&mut symbolized, frames);
+            adjust_main_module_owner(&mut symbolized);
         }
         adjust_rust_entry_owner(&mut symbolized);
         let stack = Rc::new(SymbolizedStack::new(self.stacks.len(), symbolized));
@@ -157,5 +158,27 @@ fn adjust_script_owners(symbolized: &mut [SymbolizedFrame], frames: &[StackFrame
         && script.file.as_deref().and_then(|file| file.rsplit('/').nth(1)) == Some("bin")
     {
         script.owner = CodeOwner::Dependency;
+    }
+}
+
+/// Takes a module of Python's standard library for an installed program, if `python3 -m` runs it.
+fn adjust_main_module_owner(symbolized: &mut [SymbolizedFrame]) {
+    let is_runpy = |file: &str| file == "<frozen runpy>" || file.ends_with("/runpy.py");
+    let mut scripts = symbolized.iter().rev().filter(|frame| frame.code.is_none()).peekable();
+    if scripts.peek().and_then(|frame| frame.function.as_deref()) != Some("_run_module_as_main") {
+        return;
+    }
+    let main = scripts.find(|frame| !frame.file.as_deref().is_some_and(is_runpy));
+    let Some(file) =
+        main.filter(|frame| frame.function.as_deref() == Some("<module>")).and_then(|main| main.file.clone())
+    else {
+        return;
+    };
+    // A package's `__main__.py` stands for the whole package.
+    let module = file.strip_suffix("__main__.py").unwrap_or(&file);
+    for frame in
+        symbolized.iter_mut().filter(|frame| frame.file.as_deref().is_some_and(|file| file.starts_with(module)))
+    {
+        frame.owner = frame.owner.min(CodeOwner::Dependency);
     }
 }

@@ -68,8 +68,15 @@ pub fn print_interruption(file: &ResultsFile) {
     });
 }
 
+/// An expectation that is no SQL condition, and that a command has checked itself.
+pub struct CommandExpectation {
+    pub condition: String,
+    /// What to tell the user, or `None` if the expectation holds.
+    pub failure: Option<String>,
+}
+
 /// Prints every reason against the selected variant's run to stderr, and returns the exit status for its verdict.
-fn announce_verdict(file: &ResultsFile, verdict: &Verdict) -> CliExitStatus {
+fn announce_verdict(file: &ResultsFile, verdict: &Verdict, checked: &[CommandExpectation]) -> CliExitStatus {
     for note in verdict.failing_notes().take(MAX_PRINTED_NOTES) {
         print_error(note);
     }
@@ -82,7 +89,10 @@ fn announce_verdict(file: &ResultsFile, verdict: &Verdict) -> CliExitStatus {
     }
     let in_variant = if file.variant() == DEFAULT_VARIANT { String::new() } else { format!(" in {}", file.variant()) };
     for condition in verdict.failed_expectations() {
-        print_error(&format!("expected {condition}, which does not hold{in_variant}"));
+        match checked.iter().find(|known| known.condition == condition).and_then(|known| known.failure.as_ref()) {
+            Some(failure) => print_error(failure),
+            None => print_error(&format!("expected {condition}, which does not hold{in_variant}")),
+        }
     }
     verdict.into()
 }
@@ -93,18 +103,22 @@ fn announce_verdict(file: &ResultsFile, verdict: &Verdict) -> CliExitStatus {
 pub fn conclude_campaign(
     file: &ResultsFile,
     conditions: &[String],
-    checked: &[CheckedExpectation],
+    checked: &[CommandExpectation],
     should_print: bool,
 ) -> Result<(CliExitStatus, Json)> {
     let mut summary = report::summary_json(file)?;
     if should_print {
         print(report::summary_text(file)?)?;
     }
-    let verdict = file.judge_with(conditions, checked)?;
+    let recorded = |known: &CommandExpectation| CheckedExpectation {
+        condition: known.condition.clone(),
+        held: known.failure.is_none(),
+    };
+    let verdict = file.judge_with(conditions, &checked.iter().map(recorded).collect::<Vec<_>>())?;
     if verdict.is_finished() && !verdict.nothing_injected() {
         summary["expectations"] = json!(verdict.expectations);
     }
-    Ok((announce_verdict(file, &verdict), summary))
+    Ok((announce_verdict(file, &verdict, checked), summary))
 }
 
 /// Prints the summary of the file's selected run of a service experiment, and then `footer` and the verdict.
@@ -124,7 +138,7 @@ pub fn announce_service_verdict(file: &ResultsFile, verdict: &Verdict) -> Result
         for complaint in report::service_verdict_text(file)?.complaints {
             print_error(&complaint);
         }
-        announce_verdict(file, verdict);
+        announce_verdict(file, verdict, &[]);
     }
     Ok(())
 }

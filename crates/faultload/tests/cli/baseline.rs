@@ -32,6 +32,10 @@ fn a_known_finding_passes_after_its_code_has_moved_and_a_new_one_fails() {
     let refusal = inject(&env, "--baseline known").assert_exit_code(1).stderr;
     assert!(refusal.contains("save_second") && !refusal.contains("save_first"), "{refusal}");
     assert_eq!(verdict(), "failed");
+    let (complaint, offered_line) = refusal.split_once('\n').unwrap();
+    assert_contains_all(complaint, &["a new high finding at ", "savers.c:", "this line in known"]);
+    env.write("pasted", written + offered_line);
+    inject(&env, "--baseline pasted").assert_success();
     inject(&env, "--baseline known --update-baseline").assert_success();
     assert_contains_all(
         &fs::read_to_string(env.path("known")).unwrap(),

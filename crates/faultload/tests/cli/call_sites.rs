@@ -70,6 +70,64 @@ fn a_stripped_program_leads_with_its_own_frame_and_keeps_its_bugs_apart() {
 }
 
 #[test]
+fn a_stripped_program_that_drops_all_errors_in_one_place_has_one_finding() {
+    let env = TestEnvironment::new();
+    env.write(
+        "quiet.c",
+        r#"#include <fcntl.h>
+        #include <stdio.h>
+        #include <sys/stat.h>
+        #include <unistd.h>
+        static int save(void) {
+            int fd = access("in", R_OK) ? -1 : creat("new", 0600);
+            return fd < 0 || write(fd, "x", 1) != 1 || close(fd) || chmod("new", 0644) || rename("new", "out");
+        }
+        int main(void) {
+            if (save()) remove("new");
+            if (symlink("out", "link")) return 0;
+        }"#,
+    );
+    env.run("touch in && cc -s quiet.c -o quiet").assert_success();
+    let campaign = env.inject("--model syscall --errors EIO --persistence transient -- ./quiet");
+    assert_eq!(campaign.query_number("SELECT count(DISTINCT site) FROM injections WHERE severity = 'high'"), 5.0);
+    assert_eq!(sites(&campaign), ["quiet: access(in)", "quiet: symlink(link)"]);
+}
+
+#[test]
+fn each_unchecked_call_of_a_library_is_one_finding_whichever_of_its_files_fails() {
+    let env = TestEnvironment::new();
+    env.write(
+        "store.c",
+        r#"#include <fcntl.h>
+        #include <unistd.h>
+        static int data;
+        int store_open(void) { return (data = creat("data", 0644)) < 0; }
+        int store_put(const char *key) {
+            int journal = creat("journal", 0644);
+            return journal < 0 || write(journal, key, 1) != 1 || write(data, key, 1) != 1;
+        }"#,
+    );
+    env.write(
+        "app.c",
+        r#"int store_open(void), store_put(const char *);
+        static void fill(void) {
+            store_put("a");
+            store_put("b");
+        }
+        int main(void) {
+            if (store_open()) return 1;
+            fill();
+        }"#,
+    );
+    env.run("mkdir vendor && cc -shared -fPIC store.c -o vendor/libstore.so").assert_success();
+    for flags in ["-g", "-s"] {
+        env.run(&format!("cc {flags} app.c $PWD/vendor/libstore.so -o app")).assert_success();
+        let campaign = env.inject(&format!("{SWEEP} -- ./app"));
+        assert_eq!(campaign.query_column("SELECT faults FROM findings"), "3 3", "{flags}");
+    }
+}
+
+#[test]
 fn a_sampled_sweep_reaches_every_file_of_a_call_site_and_says_what_it_left_out() {
     let env = TestEnvironment::new();
     env.write(
@@ -114,6 +172,19 @@ fn python_functions_are_told_apart_and_their_files_come_before_the_interpreters_
     );
     campaign.assert_each("about", "notes LIKE '%sweep sampled 4 of % calls%'");
     env.inject(&format!("{options} --in save_b -- /usr/bin/python3 two.py")).assert_all("path = 'b'");
+}
+
+#[test]
+fn a_standard_module_that_python_runs_has_its_own_lines_and_one_finding_for_all_files() {
+    if !skip_without("/usr/bin/python3") {
+        let env = TestEnvironment::new();
+        env.run("mkdir d && touch d/a d/b").assert_success();
+        let sweep = "--model syscall --calls stat --path 'd/?' --errors EIO --persistence permanent";
+        let campaign = env.inject(&format!("{sweep} -- /usr/bin/python3 -IS -m zipfile -c o.zip d"));
+        assert_eq!(campaign.query_number("SELECT count(DISTINCT path) FROM injections WHERE severity = 'high'"), 2.0);
+        assert_eq!(campaign.summary()["high"], 1);
+        campaign.assert_each("findings", "function LIKE '%addToZip' AND file LIKE '%/zipfile%'");
+    }
 }
 
 #[test]

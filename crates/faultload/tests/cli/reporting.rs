@@ -13,7 +13,8 @@ fn environment_with_tally() -> TestEnvironment {
 fn the_summary_has_rates_latency_places_and_commands_that_work() {
     let env = environment_with_tally();
     let finished = env.run("faultload inject --in weigh --out 'my results.db' -- ./tally").assert_success();
-    assert_eq!(finished.stderr, "");
+    // On a busy machine, there is time for a line about the progress.
+    assert!(finished.stderr.lines().all(|line| line.starts_with("after ")), "{finished:?}");
     let pieces =
         ["1,000 faults", "95% interval", "leaked", "damaged", "Detection latency", "weigh (tally)", "tally.c:10"];
     assert_contains_all(&finished.stdout, &pieces);

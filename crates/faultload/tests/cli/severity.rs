@@ -186,6 +186,26 @@ fn compressed_output_is_judged_by_its_data_and_a_file_that_stays_by_its_successo
 }
 
 #[test]
+fn a_zip_archive_is_judged_by_the_names_modes_and_contents_of_its_entries() {
+    if skip_without("zip") || skip_without("unzip") {
+        return;
+    }
+    let env = TestEnvironment::new();
+    env.run("mkdir -p d/empty && seq 300 > d/a && echo 1 > d/b && touch in").assert_success();
+    let archive = "zip -q o.zip d/a d/b d/empty";
+    for (otherwise, outcome, severity) in [
+        ("zip -qX0 o.zip d/a d/b d/empty".to_owned(), "correct", "low"),
+        ("zip -q o.zip d/a d/b".into(), "silent", "high"),
+        (format!("chmod 666 d/b; {archive}; chmod 644 d/b"), "silent", "high"),
+        (format!("echo 2 > d/b; {archive}; echo 1 > d/b"), "silent", "high"),
+        (format!("{archive}; printf XX | dd of=o.zip bs=1 seek=200 conv=notrunc status=none"), "silent", "high"),
+    ] {
+        let command = format!("sh -c 'if cat in 2> /dev/null; then {archive}; else {otherwise}; fi'");
+        assert_rated(&env, &command, outcome, severity);
+    }
+}
+
+#[test]
 fn a_file_that_is_overwritten_in_place_is_one_finding_whichever_call_fails() {
     let env = TestEnvironment::new();
     env.run("echo old > out && echo a > a && echo b > b").assert_success();
@@ -201,6 +221,31 @@ fn a_file_that_is_overwritten_in_place_is_one_finding_whichever_call_fails() {
     let campaign = env.inject("--model syscall --errors EIO -- ./overwrite");
     assert_eq!(campaign.query_number("SELECT count(DISTINCT site) FROM injections WHERE damaged"), 3.0);
     assert_eq!(campaign.query_column("SELECT failure || ':' || path FROM findings"), "damage:out");
+}
+
+#[test]
+fn a_line_that_spoils_an_old_file_both_with_and_without_a_report_is_one_finding() {
+    let env = TestEnvironment::new();
+    let source = r#"#include <stdio.h>
+        int main(void) {
+            FILE *out = fopen("out", "w");
+            if (!out) return 1;
+            fputs("new", out);
+            fclose(out);
+            return puts("saved") < 0 || fflush(stdout);
+        }"#;
+    env.write("save.c", source);
+    env.run("echo old > out && cc -g -o save save.c").assert_success();
+    let campaign = env.inject("--model syscall --calls write -- ./save");
+    campaign.assert_some("damaged AND outcome = 'detected' AND line = 6");
+    assert_eq!(campaign.query_column("SELECT outcome || ':' || failure || ':' || line FROM findings"), "silent:data:6");
+}
+
+#[test]
+fn the_terminal_says_so_if_a_sweep_has_no_findings() {
+    let env = env_with_error_paths("");
+    let summary = env.run(&format!("faultload inject {FAULT} --out ../results/r.db -- ./error_paths recover"));
+    assert_contains_all(&summary.assert_success().stdout, &["Findings, by call site: none"]);
 }
 
 #[test]

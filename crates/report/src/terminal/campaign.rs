@@ -44,7 +44,9 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunRepor
         }));
     } else if campaign.borderlines.is_empty() {
         let statistics = CampaignStatistics::read(file)?;
-        sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
+        if statistics.has_calls {
+            sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
+        }
         sections.push(outcomes(summary));
         sections.extend(statistics.breakdowns().map(|(column, groups)| outcomes_by_group(column, groups)));
         sections.push(ranking("Crashes, by the check that caught them", read_crash_causes(file)?.into_iter()));
@@ -185,7 +187,7 @@ fn findings(summary: &CampaignSummary, WorstCampaignFindings { shown, total }: &
     let serious = shown.iter().take_while(|finding| !is_low(finding)).count();
     let shown = &shown[..shown.len().min(serious + MAX_LOW_FINDINGS)];
     let count = match shown.len() {
-        0 => return String::new(),
+        0 => return "Findings, by call site: none\n".into(),
         all if all == *total => all.to_string(),
         some => format!("the first {some} of {total}, which are all in the view `findings`"),
     };

@@ -2,6 +2,7 @@
 
 use super::columns::{self, ColumnValueRange};
 use super::comparisons::ensure_matching_scales;
+use super::invariants::possible_row_condition;
 use super::percentages::expand_percentages;
 use super::tokens::{SqlToken, SqlTokenKind, tokenize};
 use crate::sqlite::quote_identifier;
@@ -70,8 +71,9 @@ pub fn ensure_can_fail(connection: &Connection, condition: &str) -> Result<()> {
         return Ok(());
     }
     let row: String = candidates.keys().map(|name| format!(", ? AS {}", quote_identifier(name))).collect();
-    let mut statement =
-        connection.prepare(&format!("SELECT ({condition}\n) IS TRUE FROM (SELECT 0{row}) AS summary"))?;
+    let is_possible = possible_row_condition(&ranges, |name| candidates.keys().any(|read| *read == name));
+    let mut statement = connection
+        .prepare(&format!("SELECT NOT ({is_possible}) OR ({condition}\n) IS TRUE FROM (SELECT 0{row}) AS summary"))?;
     for mut remainder in 0..row_count {
         let values = candidates.values().map(|values| {
             let value = &values[remainder % values.len()];
@@ -83,5 +85,7 @@ pub fn ensure_can_fail(connection: &Connection, condition: &str) -> Result<()> {
             return Ok(());
         }
     }
-    bail!("it can never be false, so it would pass every run; counts are 0 or more, and shares lie between 0 and 1")
+    bail!(
+        "it can never be false, so it would pass every run; a count lies between 0 and its total, and a share between 0 and 1"
+    )
 }

@@ -7,6 +7,7 @@
 mod columns;
 mod comparisons;
 mod falsifiability;
+mod invariants;
 mod percentages;
 #[cfg(test)]
 mod tests;

@@ -23,6 +23,28 @@ const LEVEL: &str = "CASE severity WHEN 'high' THEN 0 WHEN 'medium' THEN 1 WHEN 
 pub const SEVERITY_COLUMNS: &str = "iif(unrated, NULL, ifnull(high_findings, 0)) AS high,
     iif(unrated, NULL, ifnull(medium_findings, 0)) AS medium, iif(unrated, NULL, ifnull(low_findings, 0)) AS low";
 
+/// Builds the common table `shared_sites`, which gives one site to all those that seem to have one cause.
+///
+/// Without source code, an error cannot be followed to the place that drops it. If several sites always leave exactly the
+/// same wrong data, they are taken to pass their errors to one such place. Two sites may well do so by chance.
+fn shared_sites() -> String {
+    const MIN_SITES: u32 = 3;
+    format!(
+        "uniform_sites AS (
+            SELECT variant, site, min(level) AS level, min(harm) AS harm FROM in_calls
+            WHERE outcome = 'silent' AND line ISNULL AND NOT spreads
+            GROUP BY variant, site HAVING min(harm) = max(harm) AND min(level) = max(level)
+        ), common_harms AS (
+            SELECT variant, level, harm, min(site) AS site FROM uniform_sites
+            GROUP BY variant, level, harm HAVING count(*) >= {MIN_SITES}
+        ), shared_sites AS (
+            SELECT variant, 'data' AS failure, own.site AS site, min(common.site) AS shared_site
+            FROM uniform_sites AS own JOIN common_harms AS common USING (variant, level)
+            WHERE instr(own.harm, common.harm) = 1 GROUP BY variant, own.site
+        )"
+    )
+}
+
 /// Builds the common table `grouped`, which has a row for each finding.
 ///
 /// A fault that spreads, such as a disk that stays full, may begin at a site that copes with it and then trip a bug
@@ -30,21 +52,29 @@ pub const SEVERITY_COLUMNS: &str = "iif(unrated, NULL, ifnull(high_findings, 0))
 /// row counts towards an established finding that shows the same harm, and keeps its own site only if there is none.
 ///
 /// A program that overwrites a file in place loses it whichever later call fails. The rows that lose one file therefore
-/// share a site, which is that of a call on the file itself if there is one.
+/// share a site, which is that of a call on the file itself if there is one. If that call's line also spoils the file
+/// without a word, the rows belong to that finding.
 ///
 /// A finding's example is the first of its most serious rows. A corrupted parameter makes the least telling one.
 fn grouped() -> String {
     const ID_RANGE: u64 = 1 << 48;
+    const FILE_AND_LINE: &str = "variant, site, path, coalesce(line, address, 0)";
+    let (failure, site) = (format!("ifnull(losing_failure, {FAILURE})"), format!("ifnull(losing_site, {SITE})"));
+    let shared_sites = shared_sites();
     format!(
-        "WITH lost_files AS (
-            SELECT variant AS loser_variant, lost_file AS lost,
-                ifnull(min(iif(path = lost_file, site, NULL)), min(site)) AS losing_site
-            FROM injection WHERE lost_file NOTNULL AND outcome = 'detected' GROUP BY variant, lost_file
+        "WITH losses AS (
+            SELECT variant, lost_file, site, path = lost_file AS is_on_file, path = lost_file AND ({FILE_AND_LINE}) IN (
+                SELECT {FILE_AND_LINE} FROM injection WHERE outcome = 'silent' AND severity = 'high' AND NOT spreads
+            ) AS is_also_silent
+            FROM injection WHERE lost_file NOTNULL AND outcome = 'detected'
+        ), lost_files AS (
+            SELECT variant AS loser_variant, lost_file AS lost, iif(max(is_also_silent), 'data', NULL) AS losing_failure,
+                coalesce(min(iif(is_also_silent, site, NULL)), min(iif(is_on_file, site, NULL)), min(site)) AS losing_site
+            FROM losses GROUP BY variant, lost_file
         ), in_calls AS (
-            SELECT id, variant, model, kind, outcome, cause, ifnull(difference, '') AS harm, {LEVEL} AS level,
-                {FAILURE} AS failure, ifnull(losing_site, {SITE}) AS site, ifnull(site != losing_site, 0) AS is_elsewhere,
-                min(iif(spreads, 4, {LEVEL})) OVER (PARTITION BY variant, {FAILURE}, ifnull(losing_site, {SITE}))
-                    <= {LEVEL} AS established
+            SELECT id, variant, model, kind, outcome, cause, line, spreads, ifnull(difference, '') AS harm, {LEVEL} AS level,
+                {failure} AS failure, {site} AS site, ifnull(site != losing_site, 0) AS is_elsewhere,
+                min(iif(spreads, 4, {LEVEL})) OVER (PARTITION BY variant, {failure}, {site}) <= {LEVEL} AS established
             FROM injection LEFT JOIN lost_files ON (variant, lost_file, outcome) = (loser_variant, lost, 'detected')
             WHERE call NOTNULL AND (severity NOTNULL OR {IS_UNRATED})
         ), known AS (
@@ -60,10 +90,11 @@ fn grouped() -> String {
             FROM in_calls AS own
             UNION ALL
             SELECT id, variant, kind, {FAILURE}, {LEVEL}, 0, {SITE} FROM injection WHERE call ISNULL AND severity NOTNULL
-        ), grouped AS (
-            SELECT variant AS group_variant, failure, site AS group_site, min(level) AS level, count(*) AS faults,
+        ), {shared_sites}, grouped AS (
+            SELECT variant AS group_variant, failure, ifnull(shared_site, site) AS group_site,
+                min(level) AS level, count(*) AS faults,
                 min((8 * level + preference) * {ID_RANGE} + id) % {ID_RANGE} AS example, group_concat(DISTINCT kind) AS kinds
-            FROM attributed GROUP BY variant, failure, site
+            FROM attributed LEFT JOIN shared_sites USING (variant, failure, site) GROUP BY variant, failure, group_site
         )"
     )
 }

@@ -178,7 +178,7 @@ impl CPythonFrames {
         let layout = &self.layout;
         let list = |first, next| successors(first, move |&item| memory.pointer(item, next)).take(MAX_LIST_LENGTH);
         // Python identifies a thread by `pthread_self`, which is the base of its thread-local storage.
-        let thread_id = memory.0.registers.fs_base;
+        let thread_id = memory.0.tracee.registers.fs_base;
         list(memory.pointer(self.runtime, layout.runtime_interpreters), layout.interpreter_next)
             .flat_map(|interpreter| list(memory.pointer(interpreter, layout.interpreter_threads), THREAD_NEXT))
             .filter(|&thread| memory.word(thread, layout.thread_id) == Some(thread_id))

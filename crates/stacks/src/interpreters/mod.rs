@@ -16,7 +16,7 @@ mod v8_heap;
 use crate::frame::ScriptFrame;
 use linux::elf::ElfFile;
 use linux::tracee::Tracee;
-use memory::{FrameSource, ProcessMemory};
+use memory::{FrameSource, ProcessMemory, TraceePageCache};
 use tracer::backtrace::{LoadedElfObject, UnwoundFrame};
 
 /// An interpreter or virtual machine whose frames can be read.
@@ -60,7 +60,8 @@ impl LoadedInterpreter {
 
     /// Returns the interpreted frames of the tracee's thread, innermost first. `native` is its stack of machine code.
     pub fn frames(&mut self, tracee: &Tracee, native: &[UnwoundFrame]) -> Vec<ScriptFrame> {
-        let memory = ProcessMemory(tracee);
+        let pages = TraceePageCache::new(tracee);
+        let memory = ProcessMemory(&pages);
         if self.source.is_none() {
             self.source = self.open(memory);
         }

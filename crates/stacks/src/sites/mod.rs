@@ -6,8 +6,8 @@
 //!    that statement or that caller's line.
 //! 2. If a helper is handed an open file and keeps its errors to itself, the site is that helper. This does not hold for
 //!    a buffered stream, where the line whose call fails is not the one that wrote the data.
-//! 3. All other calls on a file that the program opened share one site: the line that opens it, in the innermost
-//!    function within which all of those calls are made.
+//! 3. All other calls on a file that the program opened itself, and not through a dependency, share one site: the
+//!    line that opens it, in the innermost function within which all of those calls are made.
 //! 4. Any other call's site is its innermost own line, or its file if it has no such line.
 
 mod error_path;

@@ -91,7 +91,11 @@ impl CallSiteTable {
 
         let mut first_calls = BTreeMap::new();
         for (identity, call) in identities.iter().zip(&calls) {
-            first_calls.entry(identity).or_insert(call);
+            // A call on a file says more about its site than one that reads the clock for a temporary name.
+            let first = first_calls.entry(identity).or_insert(call);
+            if first.file.is_none() && call.file.is_some() {
+                *first = call;
+            }
         }
         // Sites that would have the same name are numbered in the order of their code.
         let mut counts = FxHashMap::default();
@@ -203,6 +207,13 @@ impl<'a> CallSiteRules<'a> {
             let mut place = places[frame].clone();
             place.line = Some(line);
             return at(&place);
+        }
+        // One call of a library may use several of its files, and one of its files may serve many unrelated calls.
+        if let CallFileOrigin::OpenedBy(opener) = call.origin
+            && self.stacks[opener].starts_in_dependency()
+            && stack.is_made_by_dependency()
+        {
+            return at(&places[if let Ignored { frame } = end { frame } else { 0 }]);
         }
         if let Some(opening) = self.opening_places(call) {
             let owner = self.position_of(&opening[0].function, call.stack);

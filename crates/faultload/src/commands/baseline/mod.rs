@@ -2,11 +2,12 @@
 
 mod file;
 
+use super::conclusion::CommandExpectation;
 use super::output::print_error;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use file::{BaselineFile, FindingsByIdentity, normalize_blanks};
-use results::{CheckedExpectation, FindingSeverity, ResultsFile};
+use results::{DEFAULT_VARIANT, FindingSeverity, ResultsFile};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -85,7 +86,7 @@ impl FindingBaselines {
 
     /// Compares the findings of the selected variant with the baseline that `options` name, which must be open. Returns
     /// a failed expectation for each new finding, or else one that held. A baseline that is being updated expects nothing.
-    pub fn check(&mut self, options: &BaselineArgs, results: &ResultsFile) -> Result<Vec<CheckedExpectation>> {
+    pub fn check(&mut self, options: &BaselineArgs, results: &ResultsFile) -> Result<Vec<CommandExpectation>> {
         let Some(path) = &options.baseline else { return Ok(Vec::new()) };
         let baseline = self.by_path.get_mut(path).context("the baseline has not been read")?;
         ensure!(
@@ -95,21 +96,27 @@ impl FindingBaselines {
         );
         let sql = "SELECT * FROM findings WHERE severity IN ('high', 'medium') ORDER BY severity = 'medium', id";
         let name = path.display();
+        let finder = if results.variant() == DEFAULT_VARIANT { "the campaign" } else { results.variant() };
         let mut expectations = Vec::new();
         for row in results.rows::<BaselineFindingRow>(sql)? {
             let (identity, severity) = (row.identity(), row.severity);
             if !baseline.file.accepts(&identity, severity) {
                 let place = row.file.zip(row.line).map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
                 let (severity, id) = (severity.name(), row.id);
-                let condition = format!("{name} to list the finding{place} (fault {id}) as `{severity} {identity}`");
-                expectations.push(CheckedExpectation { condition, held: false });
+                expectations.push(CommandExpectation {
+                    condition: format!("`{severity} {identity}` in {name}"),
+                    failure: Some(format!(
+                        "{finder} has a new {severity} finding{place} (fault {id}); mend it, or accept it with this line \
+                        in {name}:\n    {severity} {identity}"
+                    )),
+                });
             }
             baseline.findings.entry(identity).and_modify(|worst| *worst = severity.min(*worst)).or_insert(severity);
         }
         if expectations.is_empty() {
-            expectations.push(CheckedExpectation {
+            expectations.push(CommandExpectation {
                 condition: format!("{name} lists every high and medium finding"),
-                held: true,
+                failure: None,
             });
         }
         Ok(if baseline.is_to_be_updated { Vec::new() } else { expectations })

@@ -1,7 +1,7 @@
 //! Runs a campaign's shards on a cluster, for `inject --on`.
 
 use super::super::print_error;
-use super::progress::{GOLDEN_RUN_MESSAGE, SPINNER_TICK, spinner};
+use super::progress::{GOLDEN_RUN_MESSAGE, spinner, start_showing};
 use anyhow::{Context, Result, ensure};
 use batch::{BatchProgress, ClusterScheduler, KubernetesScheduler, SlurmScheduler};
 use campaign::{CampaignRunConfig, MAX_SHARDS, ShardCollector};
@@ -49,7 +49,7 @@ impl ClusterCampaignArgs {
     ) -> Result<Option<ResultsFile>> {
         let workers = *job.backend.workers.get_or_insert(1);
         let bar = spinner(GOLDEN_RUN_MESSAGE);
-        bar.enable_steady_tick(SPINNER_TICK);
+        let _line_printer = start_showing(&bar);
         let campaign;
         let mut scheduler: Box<dyn ClusterScheduler> = match kind {
             ClusterSchedulerKind::Slurm => {
