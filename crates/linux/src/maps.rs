@@ -20,6 +20,8 @@ pub struct MemoryMapping {
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
+    /// The inode number of the mapped file or of the shared memory, or 0.
+    pub inode: u64,
     /// The path of the mapped file, a label such as `[stack]`, or nothing for anonymous memory.
     pub name: PathBuf,
 }
@@ -38,7 +40,8 @@ impl MemoryMapping {
             executable: execute == b'x',
             shared: share == b's',
             offset: hex(fields.next()?)?,
-            name: OsStr::from_bytes(fields.nth(2).unwrap_or_default().trim_ascii_start()).into(),
+            inode: str::from_utf8(fields.nth(1)?).ok()?.parse().ok()?,
+            name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
         })
     }
 

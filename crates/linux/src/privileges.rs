@@ -74,7 +74,7 @@ pub fn blocked_tracer_syscall() -> Option<&'static str> {
     let tried = [
         ("personality", disable_aslr().and_then(personality::set).is_ok()),
         ("pidfd_getfd", process::duplicate_descriptor(this, any).is_ok()),
-        ("kcmp", process::same_open_file(this, any, any).is_ok()),
+        ("kcmp", process::same_open_file((this, any), (this, any)).is_ok()),
     ];
     tried.into_iter().find_map(|(call, works)| (!works).then_some(call))
 }

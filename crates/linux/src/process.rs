@@ -260,12 +260,13 @@ pub fn duplicate_descriptor(pid: Pid, fd: RawFd) -> io::Result<OwnedFd> {
     new_descriptor(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd)
 }
 
-/// Whether two descriptors of `pid` are duplicates, with one offset between them.
-pub fn same_open_file(pid: Pid, first: RawFd, second: RawFd) -> io::Result<bool> {
+/// Whether two descriptors, each given with its process, are duplicates with one offset between them.
+pub fn same_open_file(first: (Pid, RawFd), second: (Pid, RawFd)) -> io::Result<bool> {
     const KCMP_FILE: i64 = 0;
-    let pid = i64::from(pid.as_raw());
+    let [first_pid, second_pid, first_fd, second_fd] =
+        [first.0.as_raw(), second.0.as_raw(), first.1, second.1].map(i64::from);
     // SAFETY: kcmp takes no pointers for this comparison.
-    let order = unsafe { libc::syscall(libc::SYS_kcmp, pid, pid, KCMP_FILE, i64::from(first), i64::from(second)) };
+    let order = unsafe { libc::syscall(libc::SYS_kcmp, first_pid, second_pid, KCMP_FILE, first_fd, second_fd) };
     Ok(check_errno(order)? == 0)
 }
 

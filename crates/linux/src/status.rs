@@ -22,6 +22,10 @@ impl ProcStatus {
         value.and_then(|value| value.split_whitespace().next()).with_context(|| format!("/proc has no field {field}"))
     }
 
+    pub fn lines(&self) -> std::str::Lines<'_> {
+        self.0.lines()
+    }
+
     pub fn number(&self, field: &str, radix: u32) -> Result<u64> {
         Ok(u64::from_str_radix(self.field(field)?, radix)?)
     }

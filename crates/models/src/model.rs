@@ -51,4 +51,6 @@ pub struct FaultTargetThread<'a> {
     pub mappings: &'a [MemoryMapping],
     /// The stack pointer at the program's start. The arguments and the environment lie above it.
     pub stack_base: u64,
+    /// The stack pointers of the process's other threads, as far as they are known.
+    pub other_stack_pointers: &'a [u64],
 }

@@ -7,23 +7,19 @@ use super::{
 };
 use crate::actions::mutant::CodeMutant;
 use anyhow::Result;
-use linux::maps;
-use linux::maps::MemoryMapping;
 use tracer::objects;
 use tracer::run::{ExactModeRun, ProgramTermination};
-use translator::{CoveredInstruction, DecodedX86Instruction, InstructionCoverage, Translator};
+use translator::{CoveredInstruction, CoveredMapping, DecodedX86Instruction, Translator};
 
 /// The model that emulates software bugs by mutating machine instructions.
 pub struct MutationFaultModel(pub FaultModelContext);
 
 impl MutationFaultModel {
     /// Returns the executed instructions of a mapping that may be mutated: those that `--in` names, or by default the
-    /// user's own code in the executable, as far as debug information and symbols identify it.
+    /// user's own code in an executable, as far as debug information and symbols identify it.
     fn visits_in_scope<'a>(
         &self,
-        coverage: &'a InstructionCoverage,
-        mapping: &MemoryMapping,
-        is_executable: bool,
+        CoveredMapping { mapping, is_executable_file, coverage }: &'a CoveredMapping,
     ) -> Vec<(&'a u64, &'a CoveredInstruction)> {
         let mut visits: Vec<_> = coverage.executed.range(mapping.range.clone()).collect();
         if !self.0.spec.scope.is_empty() {
@@ -31,7 +27,9 @@ impl MutationFaultModel {
             visits.retain(|(address, _)| ranges.iter().any(|range| range.contains(address)));
             return visits;
         }
-        let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| is_executable) else { return Vec::new() };
+        let Some((elf, shift)) = self.0.objects.loaded_at(mapping).filter(|_| *is_executable_file) else {
+            return Vec::new();
+        };
         let has_user_source_line = |address: u64| {
             elf.source_lines(address.wrapping_sub(shift)).first().is_some_and(|line| !stacks::is_runtime_source(line))
         };
@@ -45,6 +43,19 @@ impl MutationFaultModel {
             visits.retain(|(address, _)| symbol(**address).is_some_and(|symbol| symbol.raw_name != "_start"));
         }
         visits
+    }
+
+    /// Leaves out the stripped executables, such as the shell, if a run with several has one that has its symbols.
+    fn prefer_own_executables(&self, covered: &mut Vec<CoveredMapping>) {
+        let has_symbols = |covered: &CoveredMapping| {
+            let elf = self.0.objects.loaded_at(&covered.mapping).filter(|_| covered.is_executable_file);
+            elf.is_some_and(|(elf, _)| {
+                objects::functions_named(&elf, "_start").chain(objects::functions_named(&elf, "main")).count() > 1
+            })
+        };
+        if self.0.spec.scope.is_empty() && covered.iter().any(has_symbols) {
+            covered.retain(has_symbols);
+        }
     }
 }
 
@@ -62,13 +73,12 @@ impl EnumeratedFaultModel for MutationFaultModel {
     ) -> Result<(EnumeratedModelFaults, ProgramTermination)> {
         translator.record_coverage();
         let termination = run.finish_translated(translator, u64::MAX)?;
-        let coverage = translator.take_coverage();
-        let pid = run.tracee.pid();
+        let mut all_covered = translator.take_coverage();
+        self.prefer_own_executables(&mut all_covered);
         let mut faults = Vec::new();
-        let executable = std::fs::read_link(format!("/proc/{pid}/exe"))?;
-        for mapping in maps::read(pid)?.iter().filter(|mapping| mapping.executable) {
-            for (&address, visit) in self.visits_in_scope(&coverage, mapping, mapping.name == executable) {
-                faults.extend(coverage.mutations(visit).into_iter().map(|mutation| {
+        for covered in &all_covered {
+            for (&address, visit) in self.visits_in_scope(covered) {
+                faults.extend(covered.coverage.mutations(visit).into_iter().map(|mutation| {
                     let label = FaultDescriptionColumns {
                         fault: format!("{}: `{}` {}", mutation.kind, visit.instruction, mutation.change),
                         kind: Some(mutation.kind.into()),

@@ -56,6 +56,10 @@ pub struct ProgramCampaignSpec {
     /// The CPU feature level that the program is shown in place of the real processor's.
     #[serde(default)]
     pub cpu: Option<CpuLevel>,
+    /// The number of cores that the program is shown. A campaign of format 1 has `None`, which is one core that `/sys`
+    /// does not know of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cores: Option<u32>,
 }
 
 /// How long a fault lasts: it happens once, recurs at intervals, or stays to the end of the run.
@@ -138,6 +142,7 @@ impl ProgramCampaignSpec {
     /// tolerance only for text.
     pub fn as_in_format_1(&self) -> Self {
         let mut spec = self.clone();
+        spec.cores = spec.cores.filter(|&cores| cores != 1);
         spec.bits.avoids_loader = false;
         spec.comparison.tolerance_covers_arrays = false;
         spec

@@ -92,7 +92,9 @@ impl InjectionOutcomeEvidence {
             ProgramTermination::Exit(_) | ProgramTermination::Signal { number: libc::SIGABRT, .. } => {
                 InjectionOutcome::Detected
             }
-            ProgramTermination::Signal { .. } | ProgramTermination::Unsupported(_) => InjectionOutcome::Crash,
+            ProgramTermination::Signal { .. } | ProgramTermination::Unsupported(_) | ProgramTermination::Spins => {
+                InjectionOutcome::Crash
+            }
             ProgramTermination::Hang(_) => InjectionOutcome::Hang,
         }
     }

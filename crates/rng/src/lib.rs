@@ -18,6 +18,15 @@ pub fn derive_seed(seed: u64, name: &str) -> u64 {
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }
 
+/// Returns number `index` of the sequence that a seed gives, reduced to below `bound`. It serves state that has to be
+/// copied and compared, since a seed and an index are all that it keeps. The sequence is SplitMix64.
+pub fn indexed_below(seed: u64, index: u64, bound: u64) -> u64 {
+    let mut mixed = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    ((u128::from(mixed ^ mixed >> 31) * u128::from(bound)) >> 64) as u64
+}
+
 impl SeededRng {
     /// Creates the generator for stream `id` of a seed.
     pub fn new(seed: u64, id: u64) -> Self {

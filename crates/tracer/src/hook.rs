@@ -91,6 +91,8 @@ impl InjectionHook for () {}
 pub struct CallingThread<'a> {
     /// The thread's number, counted from 1 in order of creation across all processes of the run.
     pub number: u32,
+    /// The number of the thread's process, counted from 1 in order of creation.
+    pub process_number: u32,
     /// A number for the process's address space, which changes with each fork and exec.
     pub image: u64,
     /// The `image` of the process that this one was forked from, or 0 after an exec.
@@ -109,8 +111,8 @@ pub struct ExactRunInjectionContext<'a> {
     pub kernel: &'a mut VirtualKernel,
     pub effects: &'a mut ExactRunFaultEvidence,
     pub caller: CallingThread<'static>,
-    /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
-    pub stack_base: u64,
+    /// The stack pointers of the other threads of the process.
+    pub other_stack_pointers: Vec<u64>,
 }
 
 impl ExactRunInjectionContext<'_> {
@@ -132,16 +134,19 @@ pub enum FaultHookNextAction {
     Done,
     /// The fault needs no further trigger, but still intercepts system calls and breakpoints.
     StayArmed,
-    /// The fault is to be triggered again when this condition is met.
+    /// The fault is to be triggered again when this condition is met, in whichever thread runs then.
     TriggerAgain(TranslatorStopCondition),
+    /// The fault is to be triggered again in the same thread, as soon as that can run and this condition is met. It is
+    /// over if the thread exits first.
+    TriggerInThread(TranslatorStopCondition),
     /// The fault is over, and has left the process in a stop that the run must handle.
     HandleStop(TraceeStop),
 }
 
 impl FaultHookNextAction {
-    /// Asks for another trigger once the run has executed this many more instructions.
+    /// Asks for another trigger in the same thread, once the run has executed this many more instructions.
     pub fn after(instructions: u64, run: &ExactRunInjectionContext) -> Self {
-        Self::TriggerAgain(TranslatorStopCondition::instructions(run.instructions().saturating_add(instructions)))
+        Self::TriggerInThread(TranslatorStopCondition::instructions(run.instructions().saturating_add(instructions)))
     }
 }
 

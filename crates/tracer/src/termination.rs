@@ -16,6 +16,8 @@ pub enum ProgramTermination {
     Hang(HangReason),
     /// A golden run used the named feature, which exact mode cannot follow.
     Unsupported(&'static str),
+    /// A thread of a golden run seems to wait for another by spinning, which needs the preemptive scheduling policy.
+    Spins,
 }
 
 /// Why a run was stopped as a hang: the budget that it passed, or that it was blocked.
@@ -29,6 +31,8 @@ pub enum HangReason {
     Time,
     /// The run waits for something that can never happen.
     Blocked,
+    /// The run has several threads, and all of them do.
+    Deadlock,
     /// The run wrote a file or a stream past the size limit.
     Output,
     Memory,
@@ -68,16 +72,6 @@ impl ProgramTermination {
     pub fn is_memory_fault(self) -> bool {
         matches!(self, Self::Signal { number, .. } if is_memory_signal(number))
     }
-
-    /// The end of a run that receives a signal which it neither catches nor ignores. A stop signal is a hang, since
-    /// nothing will continue the process.
-    pub fn from_unhandled_signal(number: i32, code: i32) -> Self {
-        if matches!(number, SIGSTOP | SIGTSTP | SIGTTIN | SIGTTOU) {
-            Self::Hang(HangReason::Blocked)
-        } else {
-            Self::Signal { number, code }
-        }
-    }
 }
 
 impl fmt::Display for ProgramTermination {
@@ -96,10 +90,12 @@ impl fmt::Display for ProgramTermination {
             Self::Hang(HangReason::CpuQueries) => output.write_str("passed its budget of trapped instructions"),
             Self::Hang(HangReason::Time) => output.write_str("passed its budget of time"),
             Self::Hang(HangReason::Blocked) => output.write_str("waits for what cannot come"),
+            Self::Hang(HangReason::Deadlock) => output.write_str("deadlocked"),
             Self::Hang(HangReason::Output) => output.write_str("passed its budget of output"),
             Self::Hang(HangReason::Memory) => output.write_str("passed its budget of memory"),
             Self::Hang(HangReason::Processes) => output.write_str("passed its budget of processes and threads"),
             Self::Unsupported(what) => write!(output, "used {what}"),
+            Self::Spins => output.write_str("spins"),
         }
     }
 }

@@ -1,13 +1,15 @@
 //! The code cache: memory that is shared with every tracee, and the index of the translated traces in it.
 //!
 //! A direct branch is linked only within its own region, so a region's traces can be entered from outside only through
-//! the lookup table for indirect branches. That table always holds exactly the regions of the process that is about to
+//! a [lookup table](crate::lookup_table). That table always holds exactly the regions of the process that is about to
 //! run, which is how processes with different code can share one cache.
 
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RAX, RCX};
+use crate::generated_code::GeneratedCodeSource;
 use crate::layout::{self, BASE};
-use crate::regions::{CodeRegionId, TranslatableCodeRegion};
+use crate::lookup_table::{self, IndirectEntryStub, LookupTables};
+use crate::regions::{CodeRegionId, MappedCode, TranslatableCodeRegion};
 use crate::trace::{
     CodeCachePlacement, InstrumentationOptions, TranslatedCodeStopPoint, TranslatedTraceExit, TranslatedTraceExitKind,
 };
@@ -16,11 +18,12 @@ use anyhow::{Context, Result};
 use linux::memory::TraceeSharedMemory;
 use linux::tracee::Tracee;
 use rustc_hash::FxHashMap;
-use std::ops::Index;
-use std::rc::Rc;
+use std::ops::{Index, Range};
 
 /// The cache counts as full when less than this is free. It is more than any one trace and its links need.
 const HEADROOM: u64 = 64 << 10;
+/// The most translations that are kept of the different code that has been generated at one address.
+const MAX_VERSIONS: usize = 12;
 
 /// The index of a translated trace in the code cache.
 #[derive(Clone, Copy)]
@@ -36,32 +39,25 @@ pub struct CachedTranslatedTrace {
     pub region: CodeRegionId,
     /// The address of the translated code in the cache.
     pub body: u64,
+    /// The address at which other traces enter this one. For generated code, it leads to `body` through a check.
+    entry: u64,
+    /// The bytes that were translated, if they are generated code.
+    source: Option<GeneratedCodeSource>,
+    /// The translation of the other code that has been generated at the same address, which is tried next.
+    next_version: Option<TranslatedTraceId>,
     pub cost: TraceInstructionCounts,
     /// Whether the tracer must record the memory accesses of the first instruction. Such a trace is never linked to.
     pub needs_tracer: bool,
     /// The address in the program at which the trace starts.
-    start: u64,
+    pub start: u64,
     expired_stub: u64,
     first_exit: u32,
     stop_points: Box<[TranslatedCodeStopPoint]>,
 }
 
-/// A stub that compares an indirect branch's target with one trace's start, and enters the trace if they match.
-#[derive(Clone, Copy)]
-struct IndirectEntryStub {
-    /// The address in the program that the stub matches.
-    native: u64,
-    /// The address of the stub in the cache.
-    address: u64,
-    /// The jump to the next stub of the same lookup table entry, taken if there is no match.
-    next_in_chain: JumpFixup,
-}
-
 /// The memory that holds translated code, shared with the tracees, and the index of the traces in it.
 pub struct CodeCache {
     memory: TraceeSharedMemory,
-    /// The stub for an indirect branch whose target is not in the lookup table. It falls through into `trap_stub`.
-    miss_stub: u64,
     /// The stub that stops the process for the tracer.
     trap_stub: u64,
     /// The end of the permanent stubs, where the first trace starts.
@@ -71,46 +67,46 @@ pub struct CodeCache {
     traces: Vec<CachedTranslatedTrace>,
     exits: Vec<(TranslatedTraceId, TranslatedTraceExit)>,
     /// The trace that starts at each program address, or `None` if the instruction there must be single-stepped.
+    /// For generated code it is the first of the versions.
     by_start: FxHashMap<(CodeRegionId, u64), Option<TranslatedTraceId>>,
-    entries: FxHashMap<CodeRegionId, Vec<IndirectEntryStub>>,
-    active_regions: Rc<[CodeRegionId]>,
+    lookup_tables: LookupTables,
     /// The instrumentation to add to traces that are translated from this point on.
     pub instrumentation: InstrumentationOptions,
 }
 
 impl CodeCache {
     pub fn new() -> Result<Self> {
-        let mut stubs = CodeBuffer::new(layout::CODE);
+        // The first stub is for an indirect branch whose target is not in the lookup table, and falls through.
+        let mut stubs = CodeBuffer::new(lookup_table::MISS_STUB);
         stubs.load(RAX, layout::SPILLED_RAX);
         stubs.load(RCX, layout::SPILL);
         let trap_stub = stubs.current_address();
         stubs.trap_to_tracer();
-        let mut memory = TraceeSharedMemory::new("clock", layout::END - BASE)?;
+        let mut memory = TraceeSharedMemory::new("clock", lookup_table::CACHE_FILE_SIZE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
-        memory.write(
-            layout::LOOKUP_TABLE - BASE,
-            &layout::CODE.to_ne_bytes().repeat(layout::LOOKUP_TABLE_ENTRIES as usize),
-        );
         let stubs_end = stubs.current_address();
         Ok(Self {
             memory,
-            miss_stub: layout::CODE,
             trap_stub,
             stubs_end,
             code_end: stubs_end,
             traces: Vec::new(),
             exits: Vec::new(),
             by_start: FxHashMap::default(),
-            entries: FxHashMap::default(),
-            active_regions: Rc::default(),
+            lookup_tables: LookupTables::default(),
             instrumentation: InstrumentationOptions::default(),
         })
     }
 
-    pub fn map_into(&self, tracee: &mut Tracee) -> Result<()> {
+    /// Maps the cache into a program that has just been loaded, and returns the number of its lookup table.
+    pub fn map_into(&mut self, tracee: &mut Tracee) -> Result<usize> {
+        let executable = std::fs::read_link(format!("/proc/{}/exe", tracee.pid()))?;
+        let number = self.lookup_tables.number_for(executable.file_name().unwrap_or_default(), &mut self.memory);
         let data = (BASE..layout::LOOKUP_TABLE, 0, libc::PROT_WRITE);
-        let code = (layout::LOOKUP_TABLE..layout::END, layout::LOOKUP_TABLE - BASE, libc::PROT_EXEC);
-        tracee.map_shared(self.memory.descriptor(), &[data, code])
+        let table = (layout::LOOKUP_TABLE..layout::CODE, lookup_table::file_offset(number), 0);
+        let code = (layout::CODE..layout::END, layout::CODE - BASE, libc::PROT_EXEC);
+        tracee.map_shared(self.memory.descriptor(), &[data, table, code])?;
+        Ok(number)
     }
 
     /// Reads one of the words that translated code shares with the tracer. [`layout`] lists their addresses.
@@ -146,14 +142,25 @@ impl CodeCache {
         &mut self,
         tracee: &Tracee,
         region: &TranslatableCodeRegion,
+        bounds: &Range<u64>,
         max_length: u8,
     ) -> Result<Option<TranslatedTraceId>> {
         let start = tracee.registers.rip;
-        if let Some(&known) = self.by_start.get(&(region.id, start)) {
+        let first = self.by_start.get(&(region.id, start)).copied();
+        if let Some(known) = first.filter(|_| !region.is_generated()) {
             return Ok(known);
         }
-        let trace = self.push(tracee, region, start, max_length)?;
-        self.by_start.insert((region.id, start), trace);
+        let is_current = |&version: &TranslatedTraceId| {
+            self[version].source.as_ref().is_some_and(|source| source.is_unchanged(tracee, start, bounds))
+        };
+        if let Some(version) = self.versions(first.flatten()).find(is_current) {
+            return Ok(Some(version));
+        }
+        let trace = self.push(tracee, region, bounds, max_length)?;
+        match first.flatten() {
+            Some(first) => trace.into_iter().for_each(|trace| self.add_version(first, trace)),
+            None => drop(self.by_start.insert((region.id, start), trace)),
+        }
         // Exits to existing traces are linked at once, since a link costs less than the ptrace stop that would ask for
         // it.
         for id in trace.map_or(0..0, |trace| self[trace].first_exit..self.exits.len() as u32).map(TranslatedTraceExitId)
@@ -167,16 +174,37 @@ impl CodeCache {
         Ok(trace)
     }
 
+    fn versions(&self, first: Option<TranslatedTraceId>) -> impl Iterator<Item = TranslatedTraceId> {
+        std::iter::successors(first, |&version| self[version].next_version)
+    }
+
+    /// Adds a translation of changed code to the versions that begin with `first`. Other traces link to the first
+    /// version, so the new one is put right after it.
+    fn add_version(&mut self, first: TranslatedTraceId, new: TranslatedTraceId) {
+        if let Some(older) = self[first].next_version.filter(|_| self.versions(Some(first)).count() < MAX_VERSIONS) {
+            self.chain_versions(new, older);
+        }
+        self.chain_versions(first, new);
+    }
+
+    /// Makes execution go on to the version `next` whenever the code of the version `outdated` has changed.
+    fn chain_versions(&mut self, outdated: TranslatedTraceId, next: TranslatedTraceId) {
+        self.traces[outdated.0 as usize].next_version = Some(next);
+        if let Some(jump) = self[outdated].source.as_ref().map(|source| source.if_changed) {
+            self.link_directly(jump, self[outdated].cost.total(), next);
+        }
+    }
+
     /// Translates a temporary trace of only the next `length` instructions, in order to stop at an exact count.
     /// [`pop_partial`](Self::pop_partial) must be called before anything else is added to the cache.
     pub fn push_partial(
         &mut self,
         tracee: &Tracee,
         region: &TranslatableCodeRegion,
+        bounds: &Range<u64>,
         length: u8,
     ) -> Result<TranslatedTraceId> {
-        self.push(tracee, region, tracee.registers.rip, length)?
-            .context("the code changed while it was being translated")
+        self.push(tracee, region, bounds, length)?.context("the code changed while it was being translated")
     }
 
     /// Removes the temporary trace that [`push_partial`](Self::push_partial) added.
@@ -191,9 +219,10 @@ impl CodeCache {
         &mut self,
         tracee: &Tracee,
         region: &TranslatableCodeRegion,
-        start: u64,
+        bounds: &Range<u64>,
         max_length: u8,
     ) -> Result<Option<TranslatedTraceId>> {
+        let start = tracee.registers.rip;
         let body = self.next_address();
         let first_exit = self.exits.len() as u32;
         let placement = CodeCachePlacement {
@@ -202,13 +231,18 @@ impl CodeCache {
             trap_stub: self.trap_stub,
             instrumentation: &mut self.instrumentation,
         };
-        let Some(translation) = translate(tracee, region, start, max_length, placement)? else { return Ok(None) };
+        let Some(translation) = translate(tracee, region, bounds, start, max_length, placement)? else {
+            return Ok(None);
+        };
         self.commit(&translation.code);
         let id = TranslatedTraceId(self.traces.len() as u32);
         self.exits.extend(translation.exits.into_iter().map(|exit| (id, exit)));
         self.traces.push(CachedTranslatedTrace {
             region: region.id,
             body,
+            entry: translation.entry,
+            source: translation.source,
+            next_version: None,
             cost: translation.cost,
             needs_tracer: translation.needs_tracer,
             start,
@@ -228,67 +262,66 @@ impl CodeCache {
         self.code_end = code.current_address();
     }
 
-    fn patch_jump(&mut self, fixup: JumpFixup, target: u64) {
-        self.memory.write(fixup.0 - BASE, &fixup.displacement_to(target));
+    /// Commits a stub, and makes `jump` lead to it.
+    fn redirect(&mut self, jump: JumpFixup, stub: &CodeBuffer) {
+        self.memory.write(jump.0 - BASE, &jump.displacement_to(self.next_address()));
+        self.commit(stub);
     }
 
-    /// Links `exit` to `target`, so that taking it does not stop for the tracer. Nothing happens for a direct exit to
-    /// another region, or if the target needs the tracer.
+    /// Links `exit` to `target`, so that taking it does not stop for the tracer. Nothing happens if the target needs the
+    /// tracer.
     pub fn link(&mut self, exit: TranslatedTraceExitId, target: TranslatedTraceId) {
         let (source, exit) = self.exit(exit);
-        let CachedTranslatedTrace { region, body, cost, start, expired_stub: expired, needs_tracer: false, .. } =
-            self[target]
+        // Generated code is always entered by its first version, from which the others are reached.
+        let target = self.by_start.get(&(self[target].region, self[target].start)).copied().flatten().unwrap_or(target);
+        let CachedTranslatedTrace { region, entry, cost, start, expired_stub, needs_tracer: false, .. } = self[target]
         else {
             return;
         };
-        let address = self.next_address();
-        let mut code = CodeBuffer::new(address);
+        let unused = self[source].cost.remaining_after(exit.executed);
         match exit.kind {
             TranslatedTraceExitKind::Direct { jump } if self[source].region == region => {
-                let unused = self[source].cost.remaining_after(exit.executed);
-                code.store(layout::SPILL, RCX);
-                code.add_to_counter(cost.total() as i32 - unused as i32, body, expired);
-                self.commit(&code);
-                self.patch_jump(jump, address);
+                self.link_directly(jump, unused, target)
             }
+            TranslatedTraceExitKind::Direct { jump } => self.link_through_table(jump, source, unused, start),
             TranslatedTraceExitKind::Indirect { .. } => {
-                let entry = IndirectEntryStub { native: start, address, next_in_chain: code.match_target(start) };
-                code.add_to_counter(cost.total() as i32, body, expired);
+                let address = self.next_address();
+                let mut code = CodeBuffer::new(address);
+                let stub = IndirectEntryStub { native: start, address, next_in_chain: code.match_target(start) };
+                code.add_to_counter(cost.total() as i32, entry, expired_stub);
                 self.commit(&code);
-                self.entries.entry(region).or_default().push(entry);
-                self.insert(entry);
+                self.lookup_tables.add(region, stub, &mut self.memory);
             }
             _ => {}
         }
     }
 
-    fn table_slot(native: u64) -> u64 {
-        layout::LOOKUP_TABLE + 8 * (native % layout::LOOKUP_TABLE_ENTRIES)
+    /// Makes `jump` enter `target`. `unused` is what the counter was charged for instructions that the jump skips.
+    fn link_directly(&mut self, jump: JumpFixup, unused: u64, target: TranslatedTraceId) {
+        let CachedTranslatedTrace { entry, cost, expired_stub, needs_tracer, .. } = self[target];
+        let mut code = CodeBuffer::new(self.next_address());
+        code.store(layout::SPILL, RCX);
+        // The stub for an expired counter leads to the tracer.
+        let destination = if needs_tracer { expired_stub } else { entry };
+        code.add_to_counter(cost.total() as i32 - unused as i32, destination, expired_stub);
+        self.redirect(jump, &code);
     }
 
-    /// Puts a stub at the head of its chain in the lookup table.
-    fn insert(&mut self, entry: IndirectEntryStub) {
-        let slot = Self::table_slot(entry.native);
-        self.patch_jump(entry.next_in_chain, self.slot(slot));
-        self.set_slot(slot, entry.address);
+    /// Turns a jump of `source` to the program address `target`, which lies in another region, into an indirect branch.
+    fn link_through_table(&mut self, jump: JumpFixup, source: TranslatedTraceId, unused: u64, target: u64) {
+        let kind = TranslatedTraceExitKind::Indirect { stack_change: 0 };
+        self.exits.push((source, TranslatedTraceExit { kind, pc: target, executed: self[source].cost.length }));
+        let mut code = CodeBuffer::new(self.next_address());
+        code.store(layout::SPILL, RCX);
+        code.adjust_counter(-(unused as i32));
+        code.load_immediate(RCX, target);
+        code.indirect_lookup(self.exits.len() as u32 - 1);
+        self.redirect(jump, &code);
     }
 
-    fn active_entries(&self) -> Vec<IndirectEntryStub> {
-        self.active_regions.iter().filter_map(|region| self.entries.get(region)).flatten().copied().collect()
-    }
-
-    /// Makes the lookup table hold the traces of these regions and of no others.
-    pub fn activate(&mut self, regions: &Rc<[CodeRegionId]>) {
-        if self.active_regions == *regions {
-            return;
-        }
-        for entry in self.active_entries() {
-            self.set_slot(Self::table_slot(entry.native), self.miss_stub);
-        }
-        self.active_regions = regions.clone();
-        for entry in self.active_entries() {
-            self.insert(entry);
-        }
+    /// Prepares the lookup table of the process that has this code, which is about to run.
+    pub fn activate(&mut self, code: &MappedCode) {
+        self.lookup_tables.activate(code.lookup_table, &code.regions, &mut self.memory);
     }
 
     pub fn is_full(&self) -> bool {
@@ -298,11 +331,10 @@ impl CodeCache {
     /// Discards all translations. This is safe between any two runs, because no stopped process is ever inside the
     /// cache.
     pub fn flush(&mut self) {
-        self.activate(&Rc::default());
+        self.lookup_tables.clear(&mut self.memory);
         self.traces = Vec::new();
         self.exits = Vec::new();
         self.by_start = FxHashMap::default();
-        self.entries = FxHashMap::default();
         self.code_end = self.stubs_end;
     }
 }

@@ -7,6 +7,7 @@ use crate::counter::TraceInstructionCounts;
 use crate::instruction::{DecodedX86Instruction, MAX_INSTRUCTION_BYTES};
 use anyhow::Result;
 use iced_x86::FlowControl;
+use linux::maps::MemoryMapping;
 use linux::tracee::Tracee;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -19,7 +20,15 @@ pub struct CoveredInstruction {
     pub first_executed_at: u64,
 }
 
-/// The set of instructions that a run has executed.
+/// A mapping of code, with the instructions in it that a run has executed.
+pub struct CoveredMapping {
+    pub mapping: MemoryMapping,
+    /// Whether the code is that of a process's executable, and not of a library.
+    pub is_executable_file: bool,
+    pub coverage: InstructionCoverage,
+}
+
+/// The set of instructions that a run has executed in one mapping.
 #[derive(Default)]
 pub struct InstructionCoverage {
     /// The executed instructions, by address.

@@ -43,7 +43,7 @@ impl Translator {
                     next = TranslatorDispatchAction::Continue;
                 }
             }
-            self.cache.activate(&state.regions);
+            self.cache.activate(&state.code);
             let trace = match next {
                 TranslatorDispatchAction::Step => None,
                 _ if until.single_step => None,
@@ -69,17 +69,16 @@ impl Translator {
     /// Returns the trace that starts at the process's `rip`, or `None` if the instruction there must be single-stepped.
     fn trace_at(&mut self, tracee: &Tracee, state: &TranslatorState) -> Result<Option<TranslatedTraceId>> {
         let GeneralPurposeRegisters { rip, flags, .. } = tracee.registers;
-        let max_length = match &mut self.coverage {
-            Some(coverage) => coverage.enter_block(tracee, state.count.instructions)?,
+        let Some((region, bounds)) = self.regions.find(&state.code, rip) else { return Ok(None) };
+        let region = &self.regions[region];
+        let max_length = match self.coverage.as_mut().filter(|_| !region.is_generated()) {
+            Some(coverage) => coverage.entry(region.id).or_default().enter_block(tracee, state.count.instructions)?,
             None => TraceInstructionCounts::MAX_LENGTH,
         };
         if !self.translating || flags & GeneralPurposeRegisters::TRAP_FLAG != 0 || !tracee.registers.is_64_bit() {
             return Ok(None);
         }
-        match self.regions.find(&state.regions, rip) {
-            Some(region) => self.cache.get_or_translate(tracee, &self.regions[region], max_length),
-            None => Ok(None),
-        }
+        self.cache.get_or_translate(tracee, region, &bounds, max_length)
     }
 
     /// Runs the process in the code cache from the start of `trace`, and afterwards moves it back to the matching
@@ -97,8 +96,9 @@ impl Translator {
         }
         let partial = allowed < self.cache[trace].cost.length;
         if partial {
-            let region = &self.regions[self.cache[trace].region];
-            trace = self.cache.push_partial(tracee, region, allowed)?;
+            let (region, bounds) =
+                self.regions.find(&state.code, tracee.registers.rip).context("a trace has no code")?;
+            trace = self.cache.push_partial(tracee, &self.regions[region], &bounds, allowed)?;
         }
         if let Some(shadow) = &mut self.shadow {
             self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
@@ -111,7 +111,8 @@ impl Translator {
         self.cache.set_slot(layout::STOP_AT_SYSCALLS, until.before_syscall.into());
         self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
         self.cache.set_slot(layout::PATH_HASH, state.path_hash);
-        for (slot, value) in state.stuck_bits.into_iter().flat_map(StuckBits::slots) {
+        self.cache.set_slot(layout::PAUSES_LEFT, state.pauses_left);
+        for (slot, value) in state.code.stuck_bits.into_iter().flat_map(StuckBits::slots) {
             self.cache.set_slot(slot, value);
         }
         tracee.registers.rip = self.cache[trace].body;
@@ -126,6 +127,7 @@ impl Translator {
             stop => self.handle_interruption(tracee, state, baseline, stop)?,
         };
         state.path_hash = self.cache.slot(layout::PATH_HASH);
+        state.pauses_left = self.cache.slot(layout::PAUSES_LEFT);
         if partial {
             self.cache.pop_partial();
         }
@@ -163,7 +165,12 @@ impl Translator {
         let target = self.cache.slot(layout::BRANCH_TARGET);
         let (rip, done, next) = match exit.kind {
             TranslatedTraceExitKind::Direct { .. } => (exit.pc, exit.executed, TranslatorDispatchAction::Link(id)),
-            TranslatedTraceExitKind::Expired => (exit.pc, exit.executed, TranslatorDispatchAction::Continue),
+            TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated => {
+                (exit.pc, exit.executed, TranslatorDispatchAction::Continue)
+            }
+            TranslatedTraceExitKind::Spinning => {
+                (exit.pc, exit.executed, TranslatorDispatchAction::Report(TranslatorStopReason::Spinning))
+            }
             TranslatedTraceExitKind::BeforeSyscall => {
                 (exit.pc, exit.executed, TranslatorDispatchAction::Report(TranslatorStopReason::BeforeSyscall))
             }
@@ -180,6 +187,10 @@ impl Translator {
         next
     }
 
+    fn restore_rax_and_rcx(&self, registers: &mut GeneralPurposeRegisters) {
+        [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
+    }
+
     /// Restores the native registers and the count of a process that a signal or a traced system call stopped in the
     /// middle of a trace.
     fn handle_interruption(
@@ -194,7 +205,7 @@ impl Translator {
             .cache
             .stop_point(cache_address)
             .with_context(|| format!("the translator lost its place at {cache_address:#x}: {stop:?}"))?;
-        let native = self.regions[self.cache[trace].region].range.start + u64::from(stop_point.native_offset);
+        let native = self.cache[trace].start.wrapping_add_signed(stop_point.native_offset);
         tracee.registers.rip = native;
         state.count = self.count_at(baseline, trace, stop_point.executed);
         match stop_point.fixup {
@@ -205,10 +216,14 @@ impl Translator {
             TranslatedRegisterFixup::ReturnAddress => tracee.registers.rcx = native,
             // The word with the stuck bits has been unmapped or made read-only, so there is nothing left to force.
             TranslatedRegisterFixup::StuckMemory => {
-                let registers = &mut tracee.registers;
-                [registers.rax, registers.rcx] = [layout::SPILLED_RAX, layout::SPILL].map(|slot| self.cache.slot(slot));
+                self.restore_rax_and_rcx(&mut tracee.registers);
                 self.set_stuck_bits(state, None);
                 return Ok(TranslatorDispatchAction::Continue);
+            }
+            // Whether the program itself faults here is for the processor to say.
+            TranslatedRegisterFixup::UnreadableSource => {
+                self.restore_rax_and_rcx(&mut tracee.registers);
+                return Ok(TranslatorDispatchAction::Step);
             }
         }
         if let TraceeStop::Signal(_) = stop {

@@ -117,10 +117,7 @@ impl CodeBuffer {
     /// Emits code that adds `cost` to the counter, and jumps to `body`, or to `expired` if a limit is passed. The code
     /// expects `rcx` to be spilled, and restores it.
     pub fn add_to_counter(&mut self, cost: i32, body: u64, expired: u64) {
-        self.load(RCX, layout::COUNTER);
-        self.emit(&[0x48, 0x8d, 0x89]); // lea rcx, [rcx + cost]
-        self.emit(&cost.to_le_bytes());
-        self.store(layout::COUNTER, RCX);
+        self.adjust_counter(cost);
         let guards = GUARD_BYTES.map(|byte| {
             self.emit_relative(&[0x0f, 0xb6, 0x0d], layout::COUNTER + byte); // movzx ecx, byte [guard]
             self.jump_if_rcx_zero()
@@ -132,6 +129,30 @@ impl CodeBuffer {
         }
         self.load(RCX, layout::SPILL);
         self.jump(expired);
+    }
+
+    /// Emits code that adds `cost` to the counter without testing it. The code overwrites `rcx`.
+    pub fn adjust_counter(&mut self, cost: i32) {
+        self.load(RCX, layout::COUNTER);
+        self.emit(&[0x48, 0x8d, 0x89]); // lea rcx, [rcx + cost]
+        self.emit(&cost.to_le_bytes());
+        self.store(layout::COUNTER, RCX);
+    }
+
+    /// Emits code that subtracts one from the word at `slot`. If the word is zero, the returned jump is taken instead.
+    pub fn count_down(&mut self, slot: u64) -> JumpFixup {
+        self.store(layout::SPILL, RCX);
+        self.load(RCX, slot);
+        let is_zero = self.jump_if_rcx_zero();
+        self.emit(&[0x48, 0x8d, 0x49, 0xff]); // lea rcx, [rcx - 1]
+        self.store(slot, RCX);
+        let done = self.short_jump();
+        self.bind_short_jump(is_zero);
+        self.load(RCX, layout::SPILL);
+        let exhausted = self.jump_with_fixup();
+        self.bind_short_jump(done);
+        self.load(RCX, layout::SPILL);
+        exhausted
     }
 
     /// Emits code that adds one to the word at `slot`.

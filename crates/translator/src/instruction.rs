@@ -63,6 +63,11 @@ impl DecodedX86Instruction {
         }
     }
 
+    /// Whether this is `pause`, with which a program says that it is in a spin loop.
+    pub fn is_pause(&self) -> bool {
+        self.0.mnemonic() == Mnemonic::Pause
+    }
+
     pub fn is_system_call(&self) -> bool {
         self.0.mnemonic() == Mnemonic::Syscall
     }

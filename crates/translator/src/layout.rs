@@ -41,6 +41,8 @@ pub const FS_BASE: u64 = BASE + 200;
 pub const SHADOW_BITS: u64 = BASE + 208;
 /// Nonzero if the process must return to the tracer at [sync points](crate::GoldenComparisonPoint).
 pub const STOP_AT_SYNC_POINTS: u64 = BASE + 216;
+/// The number of `pause` instructions that the process may still execute before it returns to the tracer.
+pub const PAUSES_LEFT: u64 = BASE + 224;
 
 /// The lookup table for indirect branches. The low 16 bits of a target select an entry, which points to a chain of
 /// entry stubs.

@@ -1,10 +1,13 @@
-//! Code regions: executable mappings that cannot change without a system call, and can therefore be translated.
+//! Code regions: the parts of a process's memory whose code is translated as a unit.
 //!
-//! A region is identified by its address range and its content. Translations thus carry over to the next run that maps
-//! the same code, and changed code is a new region.
+//! An executable mapping that cannot change without a system call is a region, identified by its address range and its
+//! content. Translations thus carry over to the next run that maps the same code, and changed code is a new region.
+//!
+//! All executable mappings that are writable or shared form one more region, that of
+//! [generated code](crate::generated_code), whose translations check for changes themselves.
 
 use crate::instruction::DecodedX86Instruction;
-use crate::stuck_bits::StuckBitsTranslationKey;
+use crate::stuck_bits::{StuckBits, StuckBitsTranslationKey};
 use anyhow::Result;
 use iced_x86::InstructionInfoFactory;
 use linux::maps::{self, MemoryMapping};
@@ -29,14 +32,44 @@ pub struct FaultSiteFilter {
 }
 
 /// The index of a code region in the translator's table of regions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CodeRegionId(usize);
 
-/// An executable, read-only and private mapping, whose code can be translated.
+/// What the translator knows of the code that one process has mapped.
+#[derive(Clone, Default)]
+pub struct MappedCode {
+    pub(crate) regions: Rc<[CodeRegionId]>,
+    /// The address ranges that hold generated code.
+    generated: Rc<[Range<u64>]>,
+    /// The identity of the region of generated code. It changes when some of that code stops being executable but stays
+    /// readable, since its translations could not notice that.
+    generated_identity: [u8; 32],
+    /// The number of the process's lookup table for indirect branches.
+    pub(crate) lookup_table: usize,
+    pub(crate) stuck_bits: Option<StuckBits>,
+}
+
+impl MappedCode {
+    /// Whether the process has stuck bits, which stay stuck only while it runs under the translator.
+    pub fn has_stuck_bits(&self) -> bool {
+        self.stuck_bits.is_some()
+    }
+}
+
+fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
+    one.start < other.end && other.start < one.end
+}
+
+/// An executable, read-only and private mapping, or all the generated code of a process.
 #[derive(Clone)]
 pub struct TranslatableCodeRegion {
     pub id: CodeRegionId,
-    pub range: Range<u64>,
+    /// The mapping's addresses. The range is empty for generated code.
+    range: Range<u64>,
+    /// The mapping as the first process to load the code had it, or `None` for generated code.
+    pub mapping: Option<MemoryMapping>,
+    /// Whether the code is that of a process's executable, and not of a library.
+    pub is_executable_file: bool,
     /// The kind of stuck bits that this region's translations force. The same code is a separate region for each kind.
     pub stuck: Option<StuckBitsTranslationKey>,
     content_hash: blake3::Hash,
@@ -45,6 +78,10 @@ pub struct TranslatableCodeRegion {
 }
 
 impl TranslatableCodeRegion {
+    pub fn is_generated(&self) -> bool {
+        self.mapping.is_none()
+    }
+
     /// Returns whether an instruction of this region is a fault site.
     pub fn is_site(&self, instruction: &DecodedX86Instruction, factory: &mut InstructionInfoFactory) -> bool {
         self.scope.as_ref().is_none_or(|scope| scope.iter().any(|range| range.contains(&instruction.0.ip())))
@@ -64,20 +101,25 @@ impl TranslatorRegionTable {
         Self { site_filter: sites, all: Vec::new(), by_identity: FxHashMap::default() }
     }
 
-    /// Finds the region among `mapped` that contains an address.
-    pub fn find(&self, mapped: &[CodeRegionId], address: u64) -> Option<CodeRegionId> {
-        mapped.iter().copied().find(|&id| self[id].range.contains(&address))
+    /// Finds the region of a process that contains an address, and the addresses around it that are sure to be code.
+    pub fn find(&self, code: &MappedCode, address: u64) -> Option<(CodeRegionId, Range<u64>)> {
+        if let Some(range) = code.generated.iter().find(|range| range.contains(&address)) {
+            return Some((*code.regions.last()?, range.clone()));
+        }
+        let id = code.regions.iter().copied().find(|&id| self[id].range.contains(&address))?;
+        Some((id, self[id].range.clone()))
     }
 
-    pub fn overlaps(&self, mapped: &[CodeRegionId], range: &Range<u64>) -> bool {
-        mapped.iter().any(|&id| self[id].range.start < range.end && range.start < self[id].range.end)
+    /// Whether any of a process's code lies in an address range.
+    pub fn has_code_in(&self, code: &MappedCode, range: &Range<u64>) -> bool {
+        code.regions.iter().map(|&id| &self[id].range).chain(&*code.generated).any(|code| overlap(code, range))
     }
 
     /// Returns whether an instruction is a fault site, whether or not it lies in a region.
-    pub fn is_site(&self, mapped: &[CodeRegionId], instruction: &DecodedX86Instruction) -> bool {
+    pub fn is_site(&self, code: &MappedCode, instruction: &DecodedX86Instruction) -> bool {
         let factory = &mut InstructionInfoFactory::new();
-        match self.find(mapped, instruction.0.ip()) {
-            Some(region) => self[region].is_site(instruction, factory),
+        match self.find(code, instruction.0.ip()) {
+            Some((region, _)) => self[region].is_site(instruction, factory),
             None => {
                 self.site_filter.scope.is_none()
                     && (!self.site_filter.with_operands || instruction.has_operands(factory))
@@ -85,21 +127,30 @@ impl TranslatorRegionTable {
         }
     }
 
-    /// Returns the tracee's current code regions. Those of `before` that lie outside `changed` are not read again.
-    pub fn scan(
-        &mut self,
-        tracee: &Tracee,
-        before: &[CodeRegionId],
-        changed: &Range<u64>,
-    ) -> Result<Rc<[CodeRegionId]>> {
+    /// Brings a process's code up to date with its mappings. Regions that lie outside `changed` are not read again.
+    pub fn scan(&mut self, tracee: &Tracee, code: &mut MappedCode, changed: &Range<u64>) -> Result<()> {
         let mappings = maps::read(tracee.pid())?;
-        let fixed = mappings.iter().filter(|mapping| mapping.executable && !mapping.writable && !mapping.shared);
-        let identify = |mapping: &MemoryMapping| {
-            let kept =
-                before.iter().copied().find(|&id| self[id].range == mapping.range && !self.overlaps(&[id], changed));
-            kept.map_or_else(|| self.intern(tracee, mapping), Ok)
-        };
-        fixed.map(identify).collect()
+        let mut regions = Vec::new();
+        let mut generated = Vec::new();
+        for mapping in &mappings {
+            if mapping.executable && (mapping.writable || mapping.shared) {
+                generated.push(mapping.range.clone());
+            } else if mapping.executable {
+                let is_kept = |&id: &CodeRegionId| self[id].range == mapping.range && !overlap(&mapping.range, changed);
+                let kept = code.regions.iter().copied().find(is_kept);
+                regions.push(kept.map_or_else(|| self.intern(tracee, mapping), Ok)?);
+            } else if (mapping.readable || mapping.writable)
+                && code.generated.iter().any(|range| overlap(range, &mapping.range))
+            {
+                code.generated_identity = blake3::keyed_hash(&code.generated_identity, b"revoked").into();
+            }
+        }
+        if !generated.is_empty() {
+            regions.push(self.region_with(None, code.generated_identity.into(), || false));
+        }
+        code.regions = regions.into();
+        code.generated = generated.into();
+        Ok(())
     }
 
     /// Hashes a mapping's content, and returns the region with that range and content, which is created if it is new.
@@ -111,18 +162,38 @@ impl TranslatorRegionTable {
             let length = tracee.peek(start, &mut chunk[..wanted])?;
             hasher.update(&chunk[..length]);
         }
-        let range = mapping.range.clone();
-        let content_hash = hasher.finalize();
-        let with_operands = self.site_filter.with_operands;
-        Ok(*self.by_identity.entry((range.clone(), content_hash, None)).or_insert_with(|| {
+        let is_executable_file =
+            || std::fs::read_link(format!("/proc/{}/exe", tracee.pid())).is_ok_and(|path| path == mapping.name);
+        Ok(self.region_with(Some(mapping), hasher.finalize(), is_executable_file))
+    }
+
+    /// Returns the region of a mapping with this content, or of generated code with this identity.
+    fn region_with(
+        &mut self,
+        mapping: Option<&MemoryMapping>,
+        content_hash: blake3::Hash,
+        is_executable_file: impl FnOnce() -> bool,
+    ) -> CodeRegionId {
+        let range = mapping.map_or(0..0, |mapping| mapping.range.clone());
+        let FaultSiteFilter { with_operands, ref mut scope, excluded } = self.site_filter;
+        *self.by_identity.entry((range.clone(), content_hash, None)).or_insert_with(|| {
             let id = CodeRegionId(self.all.len());
-            let scope = match self.site_filter.excluded {
-                Some(is_excluded) if is_excluded(mapping) => Some(Vec::new()),
-                _ => self.site_filter.scope.as_mut().map(|resolve| resolve(mapping)),
+            let scope = match (mapping, excluded) {
+                (Some(mapping), Some(is_excluded)) if is_excluded(mapping) => Some(Vec::new()),
+                _ => scope.as_mut().map(|resolve| mapping.map(resolve).unwrap_or_default()),
             };
-            self.all.push(TranslatableCodeRegion { id, range, stuck: None, content_hash, with_operands, scope });
+            self.all.push(TranslatableCodeRegion {
+                id,
+                range,
+                mapping: mapping.cloned(),
+                is_executable_file: is_executable_file(),
+                stuck: None,
+                content_hash,
+                with_operands,
+                scope,
+            });
             id
-        }))
+        })
     }
 
     /// Returns the variants of these regions for a process with the given kind of stuck bits.

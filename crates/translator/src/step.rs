@@ -7,9 +7,6 @@ use anyhow::Result;
 use iced_x86::{InstructionInfoFactory, Mnemonic};
 use linux::tracee::{GeneralPurposeRegisters, Tracee, TraceeStop};
 
-/// The number of steps through generated code between two [`TranslatorStopReason::SteppingGeneratedCode`] events.
-const GENERATED_REPORT_INTERVAL: u64 = 10_000;
-
 impl Translator {
     /// Single-steps and counts one instruction. Returns an event if the caller needs to know of one.
     pub(crate) fn step(
@@ -20,22 +17,22 @@ impl Translator {
     ) -> Result<Option<TranslatorStopReason>> {
         let address = tracee.registers.rip;
         let instruction = DecodedX86Instruction::decode_next(tracee)?;
-        let is_site = self.regions.is_site(&state.regions, &instruction);
+        let is_site = self.regions.is_site(&state.code, &instruction);
         if is_site && state.count.sites >= until.site {
             return Ok(Some(TranslatorStopReason::Reached));
         }
         if until.before_syscall && instruction.is_system_call() {
             return Ok(Some(TranslatorStopReason::BeforeSyscall));
         }
-        if let Some(stuck_bits) = state.stuck_bits
+        if let Some(stuck_bits) = state.code.stuck_bits
             && stuck_bits.kind().is_read_by(&instruction, &mut InstructionInfoFactory::new())
             && !stuck_bits.force(tracee)?
         {
             self.set_stuck_bits(state, None);
         }
         match &mut self.shadow {
-            // Code outside a region can change, so fetching it is a memory access as well.
-            Some(shadow) if self.regions.find(&state.regions, address).is_none() => shadow.record_unknown(),
+            // Memory outside the regions may be compared as data, so fetching from it is an access as well.
+            Some(shadow) if self.regions.find(&state.code, address).is_none() => shadow.record_unknown(),
             Some(shadow) => shadow.record(&instruction, tracee.registers),
             None => {}
         }
@@ -49,15 +46,13 @@ impl Translator {
         if event.is_some() {
             return Ok(event);
         }
+        if instruction.is_pause() {
+            let Some(left) = state.pauses_left.checked_sub(1) else { return Ok(Some(TranslatorStopReason::Spinning)) };
+            state.pauses_left = left;
+        }
         if instruction.is_system_call() {
             // The seccomp filter traces changes of mappings only when they are made from the code cache.
             self.remap(tracee, state, 0..0, true)?;
-        }
-        if self.regions.find(&state.regions, address).is_none() {
-            state.generated_instructions += 1;
-            if state.generated_instructions.is_multiple_of(GENERATED_REPORT_INTERVAL) {
-                return Ok(Some(TranslatorStopReason::SteppingGeneratedCode));
-            }
         }
         Ok(None)
     }

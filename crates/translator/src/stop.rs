@@ -54,6 +54,6 @@ pub enum TranslatorStopReason {
     /// The process stopped for a system call or a signal, or ended. The system call has been counted, but an
     /// instruction that faulted has not.
     Stopped(TraceeStop),
-    /// The process has single-stepped through so much generated code that the caller should decide whether to go on.
-    SteppingGeneratedCode,
+    /// The process has executed `pause` while [`TranslatorState::pauses_left`](crate::TranslatorState::pauses_left) was 0.
+    Spinning,
 }

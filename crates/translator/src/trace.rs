@@ -2,6 +2,7 @@
 
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup};
+use crate::generated_code::GeneratedCodeSource;
 use indexmap::IndexSet;
 
 /// A point at which execution can leave a translated trace.
@@ -26,6 +27,10 @@ pub enum TranslatedTraceExitKind {
     Expired,
     /// The next instruction is a system call or a sync point at which the process is to stop.
     BeforeSyscall,
+    /// The process has executed one `pause` instruction more than it may.
+    Spinning,
+    /// The trace was not entered, because the generated code that it was translated from has changed.
+    Outdated,
 }
 
 /// A point in translated code at which a signal or a traced system call can stop the process, with the program address
@@ -34,8 +39,8 @@ pub enum TranslatedTraceExitKind {
 pub struct TranslatedCodeStopPoint {
     /// The offset from the start of the trace's translated code.
     pub code_offset: u16,
-    /// The offset of the matching program address from the start of its region.
-    pub native_offset: u32,
+    /// The offset of the matching program address from the one at which the trace starts.
+    pub native_offset: i64,
     /// The number of the trace's instructions that have been executed at this point.
     pub executed: u8,
     pub fixup: TranslatedRegisterFixup,
@@ -51,11 +56,17 @@ pub enum TranslatedRegisterFixup {
     ReturnAddress,
     /// The process was forcing stuck bits in memory, so `rax` and `rcx` must be restored.
     StuckMemory,
+    /// The trace could not read the generated code that it was translated from. `rax` and `rcx` must be restored.
+    UnreadableSource,
 }
 
 /// The machine code of a newly translated trace, with its exits and stop points.
 pub struct TranslatedTrace {
     pub code: CodeBuffer,
+    /// The address in the cache at which the trace is entered.
+    pub entry: u64,
+    /// What the trace checks when it is entered, if it is a translation of generated code.
+    pub source: Option<GeneratedCodeSource>,
     pub cost: TraceInstructionCounts,
     pub exits: Vec<TranslatedTraceExit>,
     pub stop_points: Vec<TranslatedCodeStopPoint>,

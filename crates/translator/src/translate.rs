@@ -2,10 +2,11 @@
 //!
 //! A trace has one entry, and follows the likely path. It continues through direct jumps and calls, takes backward
 //! branches, and falls through forward ones. This unrolls tight loops, so that the counter is updated once for many
-//! iterations.
+//! iterations. A trace of generated code ends at its first taken branch, so that it comes from one run of bytes.
 
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
+use crate::generated_code::GeneratedCodeSource;
 use crate::instruction::{self, DecodedX86Instruction};
 use crate::regions::TranslatableCodeRegion;
 use crate::trace::{
@@ -19,23 +20,27 @@ use iced_x86::{
     Register,
 };
 use linux::tracee::Tracee;
+use std::ops::Range;
 
 /// Beyond this many instructions, a trace ends at its next taken branch, where other traces are likely to start too.
 const SOFT_MAX_TRACE_LENGTH: u8 = 32;
 /// How many bytes of the program's code are read from the tracee at a time.
 const FETCH_BYTES: u64 = 512;
 
-/// Translates a trace of at most `max_length` instructions from `start`. Returns `None` if the first instruction must
-/// be single-stepped.
+/// Translates a trace of at most `max_length` instructions from `start`, all within the addresses `bounds`. Returns
+/// `None` if the first instruction must be single-stepped.
 pub fn translate(
     tracee: &Tracee,
     region: &TranslatableCodeRegion,
+    bounds: &Range<u64>,
     start: u64,
     max_length: u8,
     placement: CodeCachePlacement,
 ) -> Result<Option<TranslatedTrace>> {
     let translation = TranslatedTrace {
         code: CodeBuffer::new(placement.address),
+        entry: placement.address,
+        source: None,
         cost: TraceInstructionCounts::default(),
         exits: Vec::new(),
         stop_points: Vec::new(),
@@ -44,6 +49,8 @@ pub fn translate(
     };
     let mut builder = TranslatedTraceBuilder {
         region,
+        start,
+        source: Vec::new(),
         placement,
         out: translation,
         stubs: Vec::new(),
@@ -54,7 +61,7 @@ pub fn translate(
     let mut window = TraceeCodeReadBuffer::default();
     let mut next = Some(start);
     while let Some(pc) = next {
-        let bytes = window.fetch(tracee, region, pc)?;
+        let bytes = window.fetch(tracee, bounds, pc)?;
         let instruction = DecodedX86Instruction::decode(bytes, pc);
         if builder.out.cost.length == max_length
             || !is_translatable(&instruction)
@@ -67,14 +74,15 @@ pub fn translate(
         builder.out.cost.push(is_site);
         builder.force_stuck_word(&instruction);
         next = builder.translate_instruction(&instruction.0, &bytes[..instruction.0.len()])?;
-        if let Some(target) =
-            next.filter(|&target| target != instruction.next_address() && builder.length() >= SOFT_MAX_TRACE_LENGTH)
-        {
+        if region.is_generated() {
+            builder.source.extend(&bytes[..instruction.size()]);
+        }
+        if let Some(target) = next.filter(|&target| builder.ends_after(&instruction, target)) {
             builder.exit_to(target);
             break;
         }
     }
-    Ok((builder.length() > 0).then(|| builder.finish(start)))
+    Ok((builder.length() > 0).then(|| builder.finish()))
 }
 
 /// The piece of the program's code that was last read from the tracee.
@@ -85,14 +93,14 @@ struct TraceeCodeReadBuffer {
 }
 
 impl TraceeCodeReadBuffer {
-    /// Returns the code from `pc` on: enough for one instruction, unless the region ends first.
-    fn fetch(&mut self, tracee: &Tracee, region: &TranslatableCodeRegion, pc: u64) -> Result<&[u8]> {
-        if !region.range.contains(&pc) {
+    /// Returns the code from `pc` on: enough for one instruction, unless `bounds` end first.
+    fn fetch(&mut self, tracee: &Tracee, bounds: &Range<u64>, pc: u64) -> Result<&[u8]> {
+        if !bounds.contains(&pc) {
             return Ok(&[]);
         }
         if pc < self.start || pc + instruction::MAX_INSTRUCTION_BYTES as u64 > self.start + self.bytes.len() as u64 {
             self.start = pc;
-            self.bytes.resize((region.range.end - pc).min(FETCH_BYTES) as usize, 0);
+            self.bytes.resize((bounds.end - pc).min(FETCH_BYTES) as usize, 0);
             let length = tracee.peek(pc, &mut self.bytes)?;
             self.bytes.truncate(length);
         }
@@ -120,6 +128,10 @@ fn is_translatable(instruction: &DecodedX86Instruction) -> bool {
 /// The state of a trace while its instructions are translated one by one.
 struct TranslatedTraceBuilder<'a> {
     region: &'a TranslatableCodeRegion,
+    /// The program address at which the trace starts.
+    start: u64,
+    /// The bytes of the instructions so far, if they are generated code.
+    source: Vec<u8>,
     placement: CodeCachePlacement<'a>,
     out: TranslatedTrace,
     /// The jumps that must lead to exit stubs, each with the number of its exit.
@@ -133,6 +145,16 @@ impl TranslatedTraceBuilder<'_> {
     /// Returns the number of instructions in the trace so far, including the one being translated.
     fn length(&self) -> u8 {
         self.out.cost.length
+    }
+
+    /// Whether the trace ends after an instruction, from which it could go on at `target`.
+    fn ends_after(&self, instruction: &DecodedX86Instruction, target: u64) -> bool {
+        let has_branched = target != instruction.next_address();
+        if !self.region.is_generated() {
+            return has_branched && self.length() >= SOFT_MAX_TRACE_LENGTH;
+        }
+        // Code that patches the instructions which follow it usually addresses them relative to `rip`.
+        has_branched || (instruction.0.is_ip_rel_memory_operand() && instruction.0.op0_kind() == OpKind::Memory)
     }
 
     /// Emits the shadow marks for an instruction, if accesses are tracked. Returns false if the tracer has to record
@@ -156,7 +178,7 @@ impl TranslatedTraceBuilder<'_> {
     /// Emits the forcing of the region's stuck bits, if the instruction `before` could read them.
     fn force_stuck_word(&mut self, before: &DecodedX86Instruction) {
         let Some(kind) = self.region.stuck.filter(|kind| kind.is_read_by(before, &mut self.factory)) else { return };
-        let native_offset = (before.0.ip() - self.region.range.start) as u32;
+        let native_offset = before.0.ip().wrapping_sub(self.start) as i64;
         let executed = self.length() - 1;
         kind.emit(&mut self.out.code, |code| {
             let code_offset = code.bytes.len() as u16;
@@ -177,6 +199,11 @@ impl TranslatedTraceBuilder<'_> {
             self.instrument_branch(pc);
         }
         match instruction.flow_control() {
+            // The instruction itself only wastes time, so it is counted and left out.
+            FlowControl::Next if instruction.mnemonic() == Mnemonic::Pause => {
+                let jump = self.out.code.count_down(layout::PAUSES_LEFT);
+                self.add_exit_stub(jump, TranslatedTraceExitKind::Spinning, next, self.length());
+            }
             FlowControl::Next if instruction.is_ip_rel_memory_operand() => self.relocate(instruction)?,
             FlowControl::Next => {
                 self.mark_may_fault(pc, TranslatedRegisterFixup::Nothing);
@@ -371,7 +398,7 @@ impl TranslatedTraceBuilder<'_> {
         }
         self.out.stop_points.push(TranslatedCodeStopPoint {
             code_offset,
-            native_offset: (pc - self.region.range.start) as u32,
+            native_offset: pc.wrapping_sub(self.start) as i64,
             executed,
             fixup,
         });
@@ -392,9 +419,28 @@ impl TranslatedTraceBuilder<'_> {
         self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, pc, self.length());
     }
 
+    /// Makes the trace start with a check that its generated code is unchanged.
+    fn add_source_check(&mut self) {
+        let body = self.out.entry;
+        self.out.entry = self.out.code.current_address();
+        self.add_stop_point(self.start, 0, TranslatedRegisterFixup::Nothing);
+        let (source, loads) = GeneratedCodeSource::emit_check(&mut self.out.code, self.start, &self.source, body);
+        self.out.stop_points.extend(loads.into_iter().map(|code_offset| TranslatedCodeStopPoint {
+            code_offset,
+            native_offset: 0,
+            executed: 0,
+            fixup: TranslatedRegisterFixup::UnreadableSource,
+        }));
+        self.add_exit_stub(source.if_changed, TranslatedTraceExitKind::Outdated, self.start, 0);
+        self.out.source = Some(source);
+    }
+
     /// Appends the exit stubs and the constants to the trace's code.
-    fn finish(mut self, start: u64) -> TranslatedTrace {
-        let expired = self.add_exit(TranslatedTraceExitKind::Expired, start, 0);
+    fn finish(mut self) -> TranslatedTrace {
+        if self.region.is_generated() {
+            self.add_source_check();
+        }
+        let expired = self.add_exit(TranslatedTraceExitKind::Expired, self.start, 0);
         let code = &mut self.out.code;
         let stub = |code: &mut CodeBuffer, exit| {
             let address = code.current_address();

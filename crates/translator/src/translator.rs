@@ -3,34 +3,33 @@
 use crate::access_tracking::{AccessTrackingMemory, AccessedWordSet, SHADOW_BITS};
 use crate::cache::CodeCache;
 use crate::counter::InstructionAndSiteCounts;
-use crate::coverage::InstructionCoverage;
+use crate::coverage::{CoveredMapping, InstructionCoverage};
 use crate::layout;
-use crate::regions::{CodeRegionId, FaultSiteFilter, TranslatorRegionTable};
+use crate::regions::{CodeRegionId, FaultSiteFilter, MappedCode, TranslatorRegionTable};
 use crate::stuck_bits::StuckBits;
 use crate::trace::GoldenComparisonPoint;
 use anyhow::{Result, bail};
 use indexmap::IndexSet;
 use linux::tracee::Tracee;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::rc::Rc;
 
-/// The translator's state for one process, such as its instruction count. A forked process starts with a copy.
-#[derive(Clone, Default)]
+/// The translator's state for one run, such as its instruction count. A forked run starts with a copy.
+#[derive(Clone)]
 pub struct TranslatorState {
     pub count: InstructionAndSiteCounts,
-    /// The number of instructions that were single-stepped because they lie in writable or shared memory, as a JIT
-    /// compiler's code does.
-    pub generated_instructions: u64,
-    /// A hash of the branches that the process has executed, if [`Translator::enable_path_hash`] was called.
+    /// A hash of the branches that the run has executed, if [`Translator::enable_path_hash`] was called.
     pub path_hash: u64,
-    pub(crate) regions: Rc<[CodeRegionId]>,
-    pub(crate) stuck_bits: Option<StuckBits>,
+    /// The number of `pause` instructions that may still be executed before the translator reports
+    /// [`Spinning`](crate::TranslatorStopReason::Spinning).
+    pub pauses_left: u64,
+    /// The code of the process that is running. A run of several processes exchanges it when another takes over.
+    pub code: MappedCode,
 }
 
-impl TranslatorState {
-    /// Returns whether the process has stuck bits, which stay stuck only while it runs under the translator.
-    pub fn has_stuck_bits(&self) -> bool {
-        self.stuck_bits.is_some()
+impl Default for TranslatorState {
+    fn default() -> Self {
+        Self { count: Default::default(), path_hash: 0, pauses_left: u64::MAX, code: MappedCode::default() }
     }
 }
 
@@ -41,7 +40,7 @@ pub struct Translator {
     pub(crate) regions: TranslatorRegionTable,
     /// Whether code is translated. If not, every instruction is single-stepped.
     pub(crate) translating: bool,
-    pub(crate) coverage: Option<InstructionCoverage>,
+    pub(crate) coverage: Option<BTreeMap<CodeRegionId, InstructionCoverage>>,
     /// The shadow memory, which exists only while memory accesses are tracked.
     pub(crate) shadow: Option<AccessTrackingMemory>,
 }
@@ -68,15 +67,18 @@ impl Translator {
     /// The program's seccomp filter must trace `rt_sigreturn`, and every call from the tool's area that changes
     /// mappings.
     pub fn attach(&mut self, tracee: &mut Tracee, state: &mut TranslatorState) -> Result<()> {
-        // After an `execve`, the coverage of the process's previous program is meaningless.
-        if let Some(coverage) = &mut self.coverage {
-            *coverage = InstructionCoverage::default();
-        }
-        self.cache.map_into(tracee)?;
-        if let Some(shadow) = &self.shadow {
-            shadow.map_into(tracee)?;
-        }
+        self.map_into(tracee, state)?;
         self.remap(tracee, state, 0..u64::MAX, true)
+    }
+
+    /// Gives a program the mappings that [`attach`](Self::attach) would, without reading its code. That is enough for
+    /// a program that only runs natively.
+    pub fn map_into(&mut self, tracee: &mut Tracee, state: &mut TranslatorState) -> Result<()> {
+        let stuck_bits = state.code.stuck_bits;
+        state.code = MappedCode::default();
+        state.code.stuck_bits = stuck_bits;
+        state.code.lookup_table = self.cache.map_into(tracee)?;
+        self.shadow.iter().try_for_each(|shadow| shadow.map_into(tracee))
     }
 
     /// Updates the process's code regions after the mappings in `changed` were added, removed or given other
@@ -88,17 +90,17 @@ impl Translator {
         changed: Range<u64>,
         executable: bool,
     ) -> Result<()> {
-        if executable || self.regions.overlaps(&state.regions, &changed) {
-            state.regions = self.regions.scan(tracee, &state.regions, &changed)?;
-            self.set_stuck_bits(state, state.stuck_bits);
+        if executable || self.regions.has_code_in(&state.code, &changed) {
+            self.regions.scan(tracee, &mut state.code, &changed)?;
+            self.set_stuck_bits(state, state.code.stuck_bits);
         }
         Ok(())
     }
 
     /// Makes these bits stuck whenever the process reads them, or with `None` releases them.
     pub fn set_stuck_bits(&mut self, state: &mut TranslatorState, stuck_bits: Option<StuckBits>) {
-        state.stuck_bits = stuck_bits;
-        state.regions = self.regions.with_stuck_bits(&state.regions, stuck_bits.map(StuckBits::kind));
+        state.code.stuck_bits = stuck_bits;
+        state.code.regions = self.regions.with_stuck_bits(&state.code.regions, stuck_bits.map(StuckBits::kind));
     }
 
     /// Starts to hash the branches that processes execute, so that different paths can be told apart. This costs some
@@ -119,13 +121,26 @@ impl Translator {
     /// Starts to record which instructions are executed. This costs some speed.
     pub fn record_coverage(&mut self) {
         self.cache.flush();
-        self.coverage = Some(InstructionCoverage::default());
+        self.coverage = Some(BTreeMap::new());
     }
 
-    /// Stops recording coverage, and returns what was recorded.
-    pub fn take_coverage(&mut self) -> InstructionCoverage {
+    /// Forgets the coverage that has been recorded so far.
+    pub fn clear_coverage(&mut self) {
+        self.coverage.iter_mut().for_each(BTreeMap::clear);
+    }
+
+    /// Stops recording coverage, and returns what was recorded in each mapping. Generated code is left out.
+    pub fn take_coverage(&mut self) -> Vec<CoveredMapping> {
         self.cache.flush();
-        self.coverage.take().unwrap_or_default()
+        let describe = |(id, coverage)| {
+            let region = &self.regions[id];
+            Some(CoveredMapping {
+                mapping: region.mapping.clone()?,
+                is_executable_file: region.is_executable_file,
+                coverage,
+            })
+        };
+        self.coverage.take().into_iter().flatten().filter_map(describe).collect()
     }
 
     /// Starts to track the memory accesses of programs that are attached afterwards, which makes them several times

@@ -138,7 +138,16 @@ impl Tracee {
     /// Forks the tracee, and returns the copy stopped at the same instruction. The copy is the tracer's child, so the
     /// original gets no `SIGCHLD`.
     pub fn fork(&mut self) -> Result<Self> {
-        let flags = libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
+        self.clone_process(0)
+    }
+
+    /// Makes a process like [`fork`](Self::fork), which shares the tracee's memory until it loads another program.
+    pub fn fork_sharing_memory(&mut self) -> Result<Self> {
+        self.clone_process(libc::CLONE_VM)
+    }
+
+    fn clone_process(&mut self, flags: i32) -> Result<Self> {
+        let flags = flags | libc::CLONE_PARENT | libc::CLONE_PTRACE | libc::SIGCHLD;
         let pid = Pid::from_raw(self.checked_syscall(libc::SYS_clone, &[flags as u64])? as i32);
         let mut copy = Self::from_stopped(pid);
         let stop = copy.decode_status(process::wait_raw(pid)?)?;

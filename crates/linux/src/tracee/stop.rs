@@ -25,10 +25,22 @@ pub enum TraceeStop {
 }
 
 /// A signal's `siginfo_t`.
-#[derive(Clone, Copy, Default)]
-pub struct SignalInfo(pub(super) [u64; 16]);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SignalInfo(pub [u64; 16]);
 
 impl SignalInfo {
+    /// Describes a signal by its number and `si_code`. `details` are the first two words after those: the sender's
+    /// process and user id, or a timer's id, and then a value or a child's status.
+    pub fn new(signal: i32, code: i32, details: [u64; 2]) -> Self {
+        let mut words = [0; 16];
+        words[..4].copy_from_slice(&[(signal as u32).into(), (code as u32).into(), details[0], details[1]]);
+        Self(words)
+    }
+
+    pub fn signal(&self) -> i32 {
+        self.0[0] as i32
+    }
+
     /// The signal's `si_code`, which says why the kernel raised it.
     pub fn code(&self) -> i32 {
         self.0[1] as i32

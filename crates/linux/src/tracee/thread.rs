@@ -169,8 +169,12 @@ impl Tracee {
 
     /// Whether any signal is queued for the thread or its process, blocked or not.
     pub fn has_pending_signal(&self) -> Result<bool> {
-        Ok(ptrace::has_queued_signal(self.pid, 0)?
-            || ptrace::has_queued_signal(self.pid, libc::PTRACE_PEEKSIGINFO_SHARED)?)
+        Ok(self.has_pending_thread_signal()? || ptrace::has_queued_signal(self.pid, libc::PTRACE_PEEKSIGINFO_SHARED)?)
+    }
+
+    /// Whether any signal is queued for this thread alone, blocked or not.
+    pub fn has_pending_thread_signal(&self) -> Result<bool> {
+        Ok(ptrace::has_queued_signal(self.pid, 0)?)
     }
 
     pub fn set_signal_info(&mut self, info: &SignalInfo) -> Result<()> {
@@ -180,6 +184,10 @@ impl Tracee {
     /// Reads the set of signals that the thread blocks.
     pub fn signal_mask(&self) -> Result<u64> {
         Ok(ptrace::signal_mask(self.pid)?)
+    }
+
+    pub fn set_signal_mask(&mut self, mask: u64) -> Result<()> {
+        Ok(ptrace::set_signal_mask(self.pid, mask)?)
     }
 
     /// Reads the x87, vector and mask registers.
@@ -256,13 +264,21 @@ impl Tracee {
             _ => TraceeStop::Signal(libc::WSTOPSIG(status)),
         })
     }
+
+    /// Kills the process, unless it has ended, and waits until it is gone and its files are closed.
+    pub fn kill(&mut self) {
+        if self.exit_status.replace(libc::SIGKILL).is_none() && process::send_signal(self.pid, libc::SIGKILL).is_ok() {
+            while process::wait_raw(self.pid).is_ok_and(|status| libc::WIFSTOPPED(status)) {}
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.exit_status.is_some()
+    }
 }
 
 impl Drop for Tracee {
-    /// Kills the process and waits until it is gone.
     fn drop(&mut self) {
-        if self.exit_status.is_none() && process::send_signal(self.pid, libc::SIGKILL).is_ok() {
-            while process::wait_raw(self.pid).is_ok_and(|status| libc::WIFSTOPPED(status)) {}
-        }
+        self.kill();
     }
 }

@@ -24,8 +24,6 @@ pub struct TraceeWatchdog {
     pub resident_limit: Option<u64>,
     /// Whether the tracee has been found past that limit.
     pub is_out_of_memory: bool,
-    /// A signal to send when the tracee is found blocked, in place of reporting that. It is cleared once sent.
-    pub wake_signal: Option<i32>,
     last_cpu_time: Duration,
     next_memory_check: Option<Instant>,
     memory_files: MemoryFileMeter,
@@ -62,16 +60,12 @@ impl TraceeWatchdog {
         if std::mem::replace(&mut self.last_cpu_time, cpu_time) != cpu_time {
             return Ok(None);
         }
-        match ProcStatus::for_pid(pid)?.field("State")? {
+        Ok(match ProcStatus::for_pid(pid)?.field("State")? {
             // The kernel does not report the exit of a main thread until the other threads have exited.
-            "Z" => return Ok(Some(TraceeStop::Killed(SIGKILL))),
-            "S" if waits_for_another_process(pid)? => {}
-            _ => return Ok(None),
-        }
-        match self.wake_signal.take() {
-            Some(signal) => Ok(process::send_signal(pid, signal).map(|()| None)?),
-            None => Ok(Some(TraceeStop::Blocked)),
-        }
+            "Z" => Some(TraceeStop::Killed(SIGKILL)),
+            "S" if waits_for_another_process(pid)? => Some(TraceeStop::Blocked),
+            _ => None,
+        })
     }
 }
 

@@ -15,7 +15,7 @@ use std::path::Path;
 use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::hook::{CallingThread, ExactRunInjectionContext, FaultHookNextAction, InjectionHook};
-use tracer::kernel::{SyscallDelay, SyscallOverride, filter};
+use tracer::kernel::{SyscallDelay, SyscallOverride};
 use translator::DecodedX86Instruction;
 
 /// The kernel's internal `ERESTART*` results. A signal has interrupted such a call, which restarts without the fault.
@@ -276,10 +276,10 @@ impl InjectionHook for ExactModeSyscallFaultHook {
             run.effects.applied = self.fault.took_effect(run.tracee.registers.rax as i64);
         }
         if let Some(delay) = call_override.delay {
-            run.kernel.delay(delay, run.tracee)?;
+            run.kernel.delay(delay)?;
         }
         let Some(persistent) = &self.persistent else { return Ok(FaultHookNextAction::Done) };
-        run.tracee.add_filter(&filter::tracing(&persistent.traced_calls()))?;
+        run.kernel.trace_calls(persistent.traced_calls());
         Ok(FaultHookNextAction::StayArmed)
     }
 

@@ -176,8 +176,7 @@ impl EnumeratedFaultModel for FaultListModel {
         let mut found = BTreeMap::new();
         let mut call_counts = BTreeMap::new();
         let mut site = 0;
-        let mut exec_count = run.exec_count;
-        let mut backtracer = Backtracer::new(&self.context.objects);
+        let mut backtracers = BTreeMap::new();
         let termination = loop {
             let instructions = waiting.get(&None).and_then(|due| due.keys().next().copied()).unwrap_or(u64::MAX);
             if let ExactRunStopReason::Ended(termination) = run.advance(
@@ -191,10 +190,9 @@ impl EnumeratedFaultModel for FaultListModel {
                 due.push((None, instructions));
             } else {
                 site += 1;
-                if exec_count != run.exec_count {
-                    exec_count = run.exec_count;
-                    backtracer = Backtracer::new(&self.context.objects);
-                }
+                let backtracer = backtracers
+                    .entry(run.calling_thread().image)
+                    .or_insert_with(|| Backtracer::new(&self.context.objects));
                 let frame = backtracer.locate(&run.tracee, run.tracee.registers.rip)?;
                 for &name in
                     waiting.keys().flatten().filter(|name| self.context.objects.is_function_entry(&frame, name))

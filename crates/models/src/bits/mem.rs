@@ -100,10 +100,12 @@ impl RandomSiteFaultModel for MemoryFaultModel {
         let segments = in_objects(&|elf| {
             elf.segments.iter().filter(|part| part.writable).map(|part| part.range.clone()).collect()
         });
-        let stack = stack_in_use(target, self.context.timed);
+        let has_threads = self.context.timed || !target.other_stack_pointers.is_empty();
+        let stack_pointers = target.other_stack_pointers.iter().copied().chain([target.tracee.registers.rsp]);
+        let stacks = union(stack_pointers.map(|pointer| stack_in_use(target, pointer, has_threads)));
         let mut bytes = intersection(&in_objects(&|elf| self.variables_in(elf)), &mappings_where(|map| map.readable));
         if self.includes_area(MemoryArea::Stack) {
-            bytes.push(stack.clone());
+            bytes.extend(stacks.clone());
         }
         if self.includes_area(MemoryArea::Static) {
             let loader = mappings.iter().filter(|map| spec.bits.avoids_loader && objects::is_loader_mapping(map));
@@ -122,10 +124,9 @@ impl RandomSiteFaultModel for MemoryFaultModel {
                 map.writable && !map.is_named("[stack]") && (!map.is_file() || map.is_named("/dev/zero (deleted)"))
             });
             let pages = segments.iter().map(|range| range.start..range.end.next_multiple_of(PAGE_SIZE));
-            let heap = intersection(&anonymous, &complement(&union(pages.chain([stack.clone()]))));
-            let (reserved, allocated): (Vec<_>, Vec<_>) = heap
-                .into_iter()
-                .partition(|range| self.context.timed || range.end - range.start >= MIN_RESERVATION_SIZE);
+            let heap = intersection(&anonymous, &complement(&union(pages.chain(stacks.clone()))));
+            let (reserved, allocated): (Vec<_>, Vec<_>) =
+                heap.into_iter().partition(|range| has_threads || range.end - range.start >= MIN_RESERVATION_SIZE);
             bytes.extend(allocated.into_iter().chain(resident_ranges(target, &reserved)?));
         }
         let java_heap = if self.includes_area(MemoryArea::JavaHeap) {
@@ -149,7 +150,7 @@ impl RandomSiteFaultModel for MemoryFaultModel {
         let address = range.start + first_byte;
         let bits: Vec<_> = bits.iter().map(|bit| bit - 8 * first_byte).collect();
         let variable = VariableOffset::find(address, &loaded);
-        let area = if stack.contains(&address) {
+        let area = if stacks.iter().any(|stack| stack.contains(&address)) {
             MemoryArea::Stack
         } else if java_heap.contains(&address) {
             MemoryArea::JavaHeap
@@ -176,10 +177,11 @@ impl RandomSiteFaultModel for MemoryFaultModel {
 /// Returns the live part of a thread's stack. While the program runs on another stack, such as a signal stack, all of
 /// its main stack counts as live.
 fn stack_in_use(
-    FaultTargetThread { tracee, mappings, stack_base }: &FaultTargetThread,
+    FaultTargetThread { mappings, stack_base, .. }: &FaultTargetThread,
+    stack_pointer: u64,
     has_threads: bool,
 ) -> Range<u64> {
-    let lowest = tracee.registers.rsp.wrapping_sub(RED_ZONE);
+    let lowest = stack_pointer.wrapping_sub(RED_ZONE);
     let is_thread_stack =
         |mapping: &&MemoryMapping| has_threads && mapping.is_named("") && mapping.size() <= MAX_STACK_SIZE;
     if let Some(thread_stack) = mappings.iter().find(|mapping| mapping.range.contains(&lowest)).filter(is_thread_stack)

@@ -23,7 +23,12 @@ impl InjectionHook for MultiFaultInjectionHook {
     fn on_trigger(&mut self, run: &mut ExactRunInjectionContext) -> Result<FaultHookNextAction> {
         if self.current.is_none() {
             let mappings = linux::maps::read(run.tracee.pid())?;
-            let target = FaultTargetThread { tracee: run.tracee, mappings: &mappings, stack_base: run.stack_base };
+            let target = FaultTargetThread {
+                tracee: run.tracee,
+                mappings: &mappings,
+                stack_base: run.caller.stack_base,
+                other_stack_pointers: &run.other_stack_pointers,
+            };
             if let Some(planned) = self.model.choose_fault(&target, &mut self.rng)? {
                 run.effects.description_suffix += &format!("; at {}, {}", run.instructions(), planned.label.fault);
                 // These faults are transient, so they do not need the golden run's length.

@@ -17,6 +17,7 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use libc::AT_FDCWD;
 use linux::tracee::Tracee;
+use rustc_hash::FxHashMap;
 use stacks::{CallFileOrigin, RecordedCall, StackFrame, StackReader};
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -242,12 +243,10 @@ impl EnumeratedFaultModel for FunctionFaultModel {
             scope::validate_function(name, files, objects, false).context("--calls")?;
         }
         let mut sampler = PerSiteCallSampler::new(&self.context);
-        let mut stack_reader = StackReader::new(objects);
         let paths = path_globs(spec)?;
         let mut moments = CallMoments::default();
         // A function keeps its address while its library is loaded, so what is found out about it is cached.
-        let mut functions_by_address = rustc_hash::FxHashMap::default();
-        let mut exec_count = run.exec_count;
+        let mut images = FxHashMap::default();
         for site in 0.. {
             if let ExactRunStopReason::Ended(termination) =
                 run.advance(translator, TranslatorStopCondition::site(site))?
@@ -256,11 +255,9 @@ impl EnumeratedFaultModel for FunctionFaultModel {
                 let faults = moments.combine(&self.context, listing.faults);
                 return Ok((EnumeratedModelFaults { calls: site, faults }, termination));
             }
-            if exec_count != run.exec_count {
-                exec_count = run.exec_count;
-                functions_by_address.clear();
-                stack_reader = StackReader::new(objects);
-            }
+            let (stack_reader, functions_by_address) = images
+                .entry(run.calling_thread().image)
+                .or_insert_with(|| (StackReader::new(objects), FxHashMap::default()));
             let address = run.tracee.registers.rip;
             moments.record(&self.context, address, run.instructions());
             let frames = stack_reader.read(&run.tracee)?;

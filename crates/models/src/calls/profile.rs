@@ -299,29 +299,43 @@ impl SyscallRecorder {
 
     /// Runs a golden run in exact mode to its end, and records its system calls.
     pub fn record_run(&mut self, run: &mut ExactModeRun, translator: &mut Translator) -> Result<ProgramTermination> {
+        // The threads of a process have one real id, so each call is kept here by its thread's number until it returns.
+        let mut in_progress = FxHashMap::default();
+        let before_syscall = TranslatorStopCondition { before_syscall: true, ..TranslatorStopCondition::END };
+        let mut progress = ExactRunStopReason::Reached;
         loop {
-            if let ExactRunStopReason::Ended(termination) = run
-                .advance(translator, TranslatorStopCondition { before_syscall: true, ..TranslatorStopCondition::END })?
-            {
-                return Ok(termination);
-            }
-            let number = i64::from(run.tracee.registers.rax as i32);
-            let caller = run.calling_thread();
-            self.on_syscall_entry(&run.tracee, caller, number, Some(run.instructions()))?;
-            let returns_to = run.tracee.registers.rip + SYSCALL_INSTRUCTION_SIZE;
-            if let ExactRunStopReason::Ended(termination) =
-                run.advance(translator, TranslatorStopCondition::instructions(run.instructions() + 1))?
-            {
-                return Ok(termination);
-            }
-            let result = match run.tracee.registers {
-                // A successful `execve` does not return.
-                _ if run.exec_count != caller.image => 0,
-                registers if registers.rip == returns_to => registers.rax as i64,
-                // A signal has diverted the thread from the call.
-                _ => -i64::from(libc::EINTR),
+            progress = match progress {
+                ExactRunStopReason::Ended(termination) => return Ok(termination),
+                ExactRunStopReason::Reached => run.advance(translator, before_syscall)?,
+                ExactRunStopReason::BeforeSyscall => {
+                    let (caller, registers) = (run.calling_thread(), run.tracee.registers);
+                    self.on_syscall_entry(
+                        &run.tracee,
+                        caller,
+                        i64::from(registers.rax as i32),
+                        Some(run.instructions()),
+                    )?;
+                    let returns_to = registers.rip + SYSCALL_INSTRUCTION_SIZE;
+                    in_progress
+                        .insert(caller.number, (self.pending.remove(&run.tracee.pid()), caller.image, returns_to));
+                    run.execute_syscall(translator)?
+                }
+                ExactRunStopReason::SyscallReturned => {
+                    let caller = run.calling_thread();
+                    if let Some((Some(update), image, returns_to)) = in_progress.remove(&caller.number) {
+                        let result = match run.tracee.registers {
+                            // A successful `execve` does not return.
+                            _ if caller.image != image => 0,
+                            registers if registers.rip == returns_to => registers.rax as i64,
+                            // A signal has interrupted the call, which is to be made again.
+                            _ => -i64::from(libc::EINTR),
+                        };
+                        self.pending.insert(run.tracee.pid(), update);
+                        self.on_syscall_exit(run.tracee.pid(), result);
+                    }
+                    ExactRunStopReason::Reached
+                }
             };
-            self.on_syscall_exit(run.tracee.pid(), result);
         }
     }
 }

@@ -93,7 +93,9 @@ impl InjectionHook for CallSequenceHook {
         }
         let Some((hook, description)) = &mut self.current else {
             self.is_passing_call = true;
-            return Ok(FaultHookNextAction::after(1, run));
+            return Ok(FaultHookNextAction::TriggerAgain(TranslatorStopCondition::instructions(
+                run.instructions() + 1,
+            )));
         };
         // The hook says whether its own fault took effect, which must not erase what the earlier ones did.
         let was_applied = std::mem::take(&mut run.effects.applied);

@@ -53,7 +53,12 @@ pub fn flip_stopped_thread(
         return Ok(BitFlipAttemptOutcome::Missed);
     }
     let stack_end = || mappings.iter().find(|mapping| mapping.is_named("[stack]")).map_or(0, |stack| stack.range.end);
-    let target = FaultTargetThread { tracee, mappings: &mappings, stack_base: stack_base.unwrap_or_else(stack_end) };
+    let target = FaultTargetThread {
+        tracee,
+        mappings: &mappings,
+        stack_base: stack_base.unwrap_or_else(stack_end),
+        other_stack_pointers: &[],
+    };
     let applied = |label, has_effect| {
         let location = CodeLocation::resolve(address, &mappings, &context.objects);
         Ok(BitFlipAttemptOutcome::Applied(Box::new(AppliedFlip { label, location, has_effect })))

@@ -85,7 +85,13 @@ fn profile(
     let mut notes = vec![plan.coverage_note()];
     notes.extend(limitations::describe(&launcher.sandbox, &golden.journal));
     let timed = Some(TimedModeSettings { reason: format!("--model {model} judges a recorded run"), date_moves });
-    let conditions = GoldenRunConditions { cpuid: Default::default(), limits: launcher.limits, writable, timed };
+    let conditions = GoldenRunConditions {
+        cpuid: Default::default(),
+        limits: launcher.limits,
+        writable,
+        policy: Default::default(),
+        timed,
+    };
     let mut profile = GoldenProfile {
         conditions: setup.conditions.clone().unwrap_or(conditions),
         instructions: None,

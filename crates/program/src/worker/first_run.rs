@@ -13,7 +13,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
-use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog};
+use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog, VirtualMachineShape};
 use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
 use tracer::timed::TimedModeRun;
 use tracer::{SerializableOsString, ServerCommands, quote_last_lines};
@@ -30,7 +30,7 @@ pub struct FirstGoldenRun {
     pub journal: GoldenSandboxAccessLog,
 }
 
-/// The error for a program that exact mode cannot run. It names the feature that the program uses, such as threads.
+/// The error for a program that exact mode cannot run. It names the feature that the program uses.
 #[derive(Debug)]
 pub struct NeedsTimedMode(&'static str);
 
@@ -41,6 +41,18 @@ impl fmt::Display for NeedsTimedMode {
 }
 
 impl std::error::Error for NeedsTimedMode {}
+
+/// The error for a program whose threads spin, so that exact mode has to start again with the preemptive policy.
+#[derive(Debug)]
+pub struct NeedsPreemption;
+
+impl fmt::Display for NeedsPreemption {
+    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str("the program spins, which it did not when the campaign began")
+    }
+}
+
+impl std::error::Error for NeedsPreemption {}
 
 /// Returns the generous limits that apply until a golden run has shown what the program needs.
 pub fn initial_limits() -> Result<ContainmentLimits> {
@@ -79,6 +91,8 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
             .map(|known| known.cpuid.clone())
             .unwrap_or_default()
             .with_level(setup.spec.cpu),
+        shape: VirtualMachineShape { cores: setup.spec.cores, schedule_seed: setup.spec.seed },
+        policy: setup.conditions.as_ref().map(|known| known.policy).unwrap_or_default(),
         limits: initial_limits()?,
         started,
     };
@@ -227,6 +241,9 @@ pub fn ensure_exited(termination: ProgramTermination, files: &SandboxedRunFiles,
         ProgramTermination::Hang(HangReason::Blocked) => {
             bail!("the golden run never ends: it {termination}, as it has no terminal, network or other process")
         }
+        ProgramTermination::Hang(HangReason::Deadlock) => bail!(
+            "the golden run deadlocks without any fault; another --seed gives another schedule, and --timed the real one"
+        ),
         ProgramTermination::Hang(HangReason::Output) => {
             bail!("the golden run never ends, or writes more than an eighth of the machine's memory")
         }
@@ -240,5 +257,6 @@ pub fn ensure_exited(termination: ProgramTermination, files: &SandboxedRunFiles,
             "the golden run did not end within {time_limit:?} and half the machine's memory; if it is only slow, raise --golden-timeout"
         ),
         ProgramTermination::Unsupported(what) => bail!(NeedsTimedMode(what)),
+        ProgramTermination::Spins => bail!(NeedsPreemption),
     }
 }

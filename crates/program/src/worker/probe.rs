@@ -31,6 +31,8 @@ pub fn probe(mut sandbox: SandboxFileViewFactory) -> Result<Vec<String>> {
         stdin_in_memory: None,
         server: None,
         cpuid: Default::default(),
+        shape: Default::default(),
+        policy: Default::default(),
         limits: first_run::initial_limits()?,
         started: ProgramLauncher::wait_for_mtime_boundary()?,
     };

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::backtrace::CodeLocation;
 use tracer::kernel::{ContainmentLimits, VirtualCpuid};
+use tracer::run::SchedulingPolicy;
 
 /// Everything that a worker process needs to know to run the program.
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,6 +45,9 @@ pub struct GoldenRunConditions {
     pub limits: ContainmentLimits,
     /// The paths that the program writes to, besides those that the sandbox makes writable by default.
     pub writable: Vec<SerializableOsString>,
+    /// What ends a thread's time slice in exact mode.
+    #[serde(default)]
+    pub policy: SchedulingPolicy,
     /// The settings of timed mode, or `None` if instructions are counted.
     pub timed: Option<TimedModeSettings>,
 }

@@ -42,7 +42,7 @@ pub fn set_outcome(row: &mut InjectionRecord, outcome: InjectionOutcome, termina
     match termination {
         ProgramTermination::Exit(status) => row.exit_status = Some(status),
         ProgramTermination::Signal { number, .. } => row.signal = Some(signal_name(number)),
-        ProgramTermination::Hang(_) | ProgramTermination::Unsupported(_) => {}
+        ProgramTermination::Hang(_) | ProgramTermination::Unsupported(_) | ProgramTermination::Spins => {}
     }
 }
 

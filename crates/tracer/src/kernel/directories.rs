@@ -26,7 +26,10 @@ fn to_dirent(entry: DirEntry) -> (i64, OsString, u8) {
         Ok(kind) if kind.is_symlink() => DT_LNK,
         _ => DT_UNKNOWN,
     };
-    let name = entry.file_name();
+    positioned(entry.file_name(), kind)
+}
+
+fn positioned(name: OsString, kind: u8) -> (i64, OsString, u8) {
     ((2 + hash(name.as_bytes()) % POSITION_COUNT) as i64, name, kind)
 }
 
@@ -40,8 +43,12 @@ impl SyscallHandlerContext<'_> {
         };
         let mut next = self.remote_syscall(SYS_lseek, &[fd, 0, SEEK_CUR as u64])?;
         let dots = [(0, ".".into(), DT_DIR), (1, "..".into(), DT_DIR)];
-        let mut entries: Vec<_> =
-            listing.flatten().map(to_dirent).chain(dots).filter(|entry| entry.0 >= next).collect();
+        let mut entries: Vec<_> = match self.listed_threads(&directory.name) {
+            Some(threads) => threads.iter().map(|id| positioned(id.to_string().into(), DT_DIR)).collect(),
+            None => listing.flatten().map(to_dirent).collect(),
+        };
+        entries.extend(dots);
+        entries.retain(|entry| entry.0 >= next);
         entries.retain(|(_, name, _)| !self.tree.is_hidden_but_present(&directory.name.join(name)));
         entries.sort_unstable();
         let mut records = Vec::new();

@@ -2,11 +2,11 @@
 
 use super::ipc::IPC_SYSCALLS;
 use super::syscall::{EmulatedSyscallErrno, SyscallDisposition, SyscallHandlerContext};
+use super::tasks::TASK_ID_SYSCALLS;
+use super::transfers::TRANSFER_SYSCALLS;
 use super::{PID_TARGETING_SYSCALLS, changes_files, filter};
-use crate::termination::ProgramTermination;
 use anyhow::Result;
 use libc::*;
-use nix::errno::Errno;
 
 impl SyscallHandlerContext<'_> {
     /// Answers the system call, and tells the caller how to complete it.
@@ -14,12 +14,13 @@ impl SyscallHandlerContext<'_> {
         let answer = self.dispatch().or_else(|error| {
             error.downcast().map(|EmulatedSyscallErrno(errno)| SyscallDisposition::Returns(-(errno as i64)))
         })?;
-        Ok(match answer {
-            SyscallDisposition::Returns(value) if self.kernel.fire_alarm_if_due(self.tracee)? => {
-                SyscallDisposition::Signalled(value)
+        match answer {
+            // The thread has left the stop in which the real kernel could have gone on with the call.
+            SyscallDisposition::PassThrough if self.earlier_attempt.is_some() => {
+                self.execute().map(SyscallDisposition::Returns)
             }
-            other => other,
-        })
+            other => Ok(other),
+        }
     }
 
     /// Handles the calls that both modes treat alike, and passes the others to the current mode.
@@ -36,6 +37,7 @@ impl SyscallHandlerContext<'_> {
             SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.handle_stat()?,
             SYS_statfs | SYS_fstatfs => self.handle_statfs()?,
             SYS_access | SYS_faccessat | SYS_faccessat2 => self.handle_access()?,
+            SYS_sched_getaffinity => self.handle_get_affinity()?,
             SYS_getdents64 => self.handle_getdents()?,
             number if IPC_SYSCALLS.contains(&number) => return self.handle_ipc(),
             number if changes_files(number, &self.arguments) => self.handle_file_change()?,
@@ -61,39 +63,44 @@ impl SyscallHandlerContext<'_> {
         Ok(SyscallDisposition::Returns(value))
     }
 
-    /// Handles the calls that only exact mode emulates, in which the process has the machine to itself.
+    /// Handles the calls that only exact mode emulates, in which the run has the machine to itself.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     fn dispatch_exact(&mut self) -> Result<SyscallDisposition> {
         let value = match self.number {
-            SYS_exit | SYS_exit_group => {
-                return Ok(SyscallDisposition::Terminates(ProgramTermination::Exit(self.arguments[0] as u8)));
+            SYS_exit | SYS_exit_group => return Ok(self.handle_exit()),
+            SYS_rt_sigreturn | SYS_execve | SYS_execveat => return Ok(SyscallDisposition::PassThrough),
+            SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork => return self.handle_clone(),
+            SYS_wait4 | SYS_waitid => return self.handle_wait_for_child(),
+            SYS_sched_yield => return Ok(SyscallDisposition::Yields),
+            SYS_futex => return self.handle_futex(),
+            number if TRANSFER_SYSCALLS.contains(&number) => return self.handle_transfer(),
+            SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2 => {
+                return self.handle_poll();
             }
-            SYS_rt_sigreturn | SYS_execve | SYS_execveat | SYS_pause | SYS_rt_sigsuspend => {
-                return Ok(SyscallDisposition::PassThrough);
+            SYS_pause | SYS_rt_sigsuspend => return self.handle_suspend(),
+            SYS_rt_sigtimedwait => return self.handle_sigtimedwait(),
+            SYS_nanosleep | SYS_clock_nanosleep => return self.handle_sleep(),
+            SYS_alarm | SYS_getitimer | SYS_setitimer | SYS_timer_create | SYS_timer_settime | SYS_timer_gettime
+            | SYS_timer_getoverrun | SYS_timer_delete | SYS_timerfd_create | SYS_timerfd_settime
+            | SYS_timerfd_gettime => return self.handle_timer(),
+            SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise => return self.handle_mapping_change(),
+            SYS_fcntl | SYS_flock => return self.handle_lock(),
+            SYS_kill | SYS_tkill | SYS_tgkill | SYS_rt_sigqueueinfo | SYS_rt_tgsigqueueinfo => self.handle_kill()?,
+            SYS_sigaltstack => self.handle_sigaltstack()?,
+            SYS_signalfd | SYS_signalfd4 => self.handle_signalfd()?,
+            SYS_socketpair => self.handle_socketpair()?,
+            SYS_mincore => self.handle_mincore()?,
+            SYS_clock_gettime | SYS_clock_getres | SYS_gettimeofday | SYS_time | SYS_times | SYS_getrusage => {
+                self.handle_get_time()?
             }
+            SYS_readlink | SYS_readlinkat => self.handle_readlink()?,
+            SYS_capget | SYS_capset => self.handle_capabilities()?,
+            SYS_getrlimit | SYS_setrlimit | SYS_prlimit64 => self.handle_rlimit()?,
+            number if TASK_ID_SYSCALLS.contains(&number) => self.handle_task_ids()?,
             // These calls are traced only while a persistent fault needs to see them.
             number if number == SYS_socket || filter::SAFE_SYSCALLS.contains(&number) => {
                 return Ok(SyscallDisposition::PassThrough);
             }
-            SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork => return self.handle_clone(),
-            SYS_timer_create | SYS_timerfd_create => return self.unsupported("a POSIX timer", Errno::EAGAIN),
-            SYS_kill | SYS_tkill | SYS_tgkill | SYS_rt_sigqueueinfo | SYS_rt_tgsigqueueinfo => {
-                return self.handle_kill();
-            }
-            SYS_mmap | SYS_munmap | SYS_mprotect | SYS_mremap | SYS_madvise => return self.handle_mapping_change(),
-            SYS_poll | SYS_ppoll | SYS_select | SYS_pselect6 | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2
-            | SYS_rt_sigtimedwait | SYS_futex => return self.handle_wait(),
-            SYS_setitimer => return self.handle_setitimer(),
-            SYS_clock_gettime | SYS_clock_getres | SYS_gettimeofday | SYS_time | SYS_times | SYS_getrusage => {
-                self.handle_get_time()?
-            }
-            SYS_nanosleep | SYS_clock_nanosleep => self.handle_sleep()?,
-            SYS_alarm => self.handle_alarm(),
-            SYS_getitimer => self.write_itimer(self.arguments[1])?,
-            SYS_readlink | SYS_readlinkat => self.handle_readlink()?,
-            SYS_fcntl | SYS_flock => self.handle_lock()?,
-            SYS_capget | SYS_capset => self.handle_capabilities()?,
-            SYS_getrlimit | SYS_setrlimit | SYS_prlimit64 => self.handle_rlimit()?,
             _ => self.handle_process_info()?,
         };
         Ok(SyscallDisposition::Returns(value))

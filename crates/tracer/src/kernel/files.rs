@@ -2,7 +2,7 @@
 
 use super::paths::{self, path_arguments};
 use super::syscall::fail_with;
-use super::{SyscallDisposition, SyscallHandlerContext, VIRTUAL_PID, random};
+use super::{SyscallDisposition, SyscallHandlerContext, procfs, random};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
@@ -73,18 +73,22 @@ impl SyscallHandlerContext<'_> {
             return fail_with(Errno::EACCES);
         }
         // Opening a named pipe blocks until its other end is opened, and the tracer must not block.
-        if found.as_ref().is_some_and(|found| found.metadata.file_type().is_fifo()) {
+        if let Some(pipe) = found.as_ref().filter(|found| found.metadata.file_type().is_fifo()) {
+            if !self.is_timed() {
+                return self.open_pipe(flags, pipe.name.is_absolute());
+            }
             self.tracee.restore_syscall(self.number);
             return Ok(SyscallDisposition::PassThrough);
         }
         let fd = if flags & MODIFYING_OPEN_FLAGS != 0 { self.handle_file_change()? } else { self.execute()? };
+        self.forget_locks_of(fd as i32);
         let Some(found) = found.filter(|_| fd >= 0 && flags & O_PATH == 0) else {
             return Ok(SyscallDisposition::Returns(fd));
         };
         if random::is_random_device(&found.name) {
             self.trace_reads()?;
-        } else if found.name.starts_with("/proc") {
-            if found.metadata.is_file() && !self.is_timed() {
+        } else if found.name.starts_with("/proc") || (procfs::lists_cores(&found.name) && self.kernel.cores.is_some()) {
+            if found.metadata.is_file() && !(self.is_timed() && found.name.starts_with("/proc")) {
                 self.snapshot_proc_file(fd as i32, &found.name, flags & O_CLOEXEC)?;
             }
         } else if let Some(access_log) = self.access_log.as_mut().filter(|_| flags & O_TRUNC == 0) {
@@ -170,8 +174,10 @@ impl SyscallHandlerContext<'_> {
         self.arguments[buffer + 1] = PAGE_SIZE;
         let mut target = vec![0; self.remote_syscall(self.number, &{ self.arguments })? as usize];
         self.tracee.read(SCRATCH, &mut target)?;
+        let (process, thread) = (self.kernel.tasks.current_process_id(), self.kernel.tasks.current_thread_id());
         let target = match Path::new(OsStr::from_bytes(&target)) {
-            _ if path == Path::new("/proc/self") => PathBuf::from(VIRTUAL_PID.to_string()),
+            _ if path == Path::new("/proc/self") => PathBuf::from(process.to_string()),
+            _ if path == Path::new("/proc/thread-self") => format!("{process}/task/{thread}").into(),
             target if path.starts_with("/proc") || path.starts_with("/dev/fd") => {
                 paths::normalize_link_target(target, self.tracee.pid())
             }

@@ -17,7 +17,7 @@ pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
     SYS_pwritev2, SYS_lseek, SYS_close, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2,
     SYS_fsync, SYS_fdatasync, SYS_sync_file_range, SYS_msync, SYS_ftruncate, SYS_fallocate, SYS_sendfile, SYS_splice,
-    SYS_tee, SYS_memfd_create, SYS_eventfd, SYS_eventfd2, SYS_signalfd, SYS_signalfd4, SYS_epoll_create,
+    SYS_tee, SYS_memfd_create, SYS_eventfd, SYS_eventfd2, SYS_epoll_create,
     SYS_epoll_create1, SYS_epoll_ctl,
     SYS_brk, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigpending, SYS_sigaltstack, SYS_set_robust_list,
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups, SYS_getppid,
@@ -25,15 +25,15 @@ pub(super) const SAFE_SYSCALLS: &[i64] = &[
     SYS_setgroups, SYS_setfsuid, SYS_setfsgid,
     SYS_uname, SYS_umask, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_wait4, SYS_waitid,
     SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_listxattr, SYS_llistxattr, SYS_flistxattr,
-    SYS_socketpair, SYS_listen, SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockname,
+    SYS_listen, SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockname,
     SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_recvmmsg,
 ];
 
 /// The calls that are skipped and reported as successful, because the program could not see their effect.
 #[rustfmt::skip]
 const NO_OP_SYSCALLS: &[i64] = &[
-    SYS_fadvise64, SYS_readahead, SYS_sched_yield, SYS_sched_setaffinity, SYS_setpriority,
-    SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_setpgid,
+    SYS_fadvise64, SYS_readahead, SYS_sched_setaffinity, SYS_setpriority,
+    SYS_mlock, SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall,
 ];
 
 /// The further calls that the real kernel makes in timed mode, where the processes have namespaces of their own.
@@ -49,7 +49,7 @@ const TIMED_SYSCALLS: &[i64] = &[
     SYS_timer_delete, SYS_timerfd_create, SYS_timerfd_gettime, SYS_clock_getres, SYS_times, SYS_getrusage,
     SYS_getrlimit, SYS_setrlimit, SYS_prlimit64, SYS_sysinfo, SYS_getcpu, SYS_getpriority, SYS_sched_getaffinity,
     SYS_sched_getscheduler, SYS_sched_getparam, SYS_sched_get_priority_min, SYS_sched_get_priority_max, SYS_capget,
-    SYS_capset, SYS_readlink, SYS_readlinkat, SYS_flock,
+    SYS_capset, SYS_readlink, SYS_readlinkat, SYS_flock, SYS_signalfd, SYS_signalfd4, SYS_socketpair,
 ];
 
 /// The calls that are harmless with certain arguments. Each entry has the call, the index of an argument, and its
@@ -67,11 +67,14 @@ const SAFE_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_socket, 0, &[AF_UNIX, AF_INET, AF_INET6]),
 ];
 
+/// The operations of `prctl` that concern a process's parent and descendants, in the form of [`SAFE_BY_ARGUMENT`].
+const FAMILY_OPERATIONS: (i64, u32, &[i32]) = (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER]);
+
 /// The further calls that timed mode allows with certain arguments, in the form of [`SAFE_BY_ARGUMENT`].
 #[rustfmt::skip]
 const TIMED_BY_ARGUMENT: &[(i64, u32, &[i32])] = &[
     (SYS_fcntl, 1, &[F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW]),
-    (SYS_prctl, 0, &[PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER]),
+    FAMILY_OPERATIONS,
     (SYS_ioctl, 1, &[FIOASYNC as i32]),
     (SYS_futex, 3, &[0]),
 ];
@@ -102,7 +105,8 @@ fn add_argument_rules(filter: SeccompFilter, rules: &[(i64, u32, &[i32])], actio
 fn base_filter(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> SeccompFilter {
     let filter = add_number_rules(SeccompFilter::default(), &[SAFE_SYSCALLS, allowed].concat(), Allow);
     let filter = add_number_rules(filter.rule(&[ReturnsTo(GADGET_RETURN)], Allow), NO_OP_SYSCALLS, Fail(0));
-    add_argument_rules(filter, &[SAFE_BY_ARGUMENT, allowed_with].concat(), Allow)
+    let filter = add_argument_rules(filter, &[SAFE_BY_ARGUMENT, allowed_with].concat(), Allow);
+    add_argument_rules(filter, &[FAMILY_OPERATIONS], Trace)
         .rule(&[Syscall(SYS_ioctl)], Fail(ENOTTY))
         .rule(&[Syscall(SYS_arch_prctl)], Fail(EINVAL))
         .rule(&[Syscall(SYS_prctl)], Fail(EINVAL))
@@ -124,6 +128,12 @@ pub static EXACT: LazyLock<SeccompFilter> = LazyLock::new(|| {
         .rule(&[Syscall(SYS_mmap), ArgumentHasBits(3, MAP_ANONYMOUS as u32)], Allow)
         .otherwise(Trace)
 });
+
+/// Lists the calls that [`EXACT`] allows, but that the tracer has to see once a run has a second thread or a timer.
+pub(super) fn scheduled_calls() -> Vec<i64> {
+    let about_threads = [SYS_futex, SYS_wait4, SYS_waitid, SYS_getppid, SYS_sigaltstack, SYS_set_robust_list];
+    [&super::transfers::TRANSFER_SYSCALLS[..], &about_threads].concat()
+}
 
 /// The seccomp filter for runs in timed mode.
 pub static TIMED: LazyLock<SeccompFilter> = LazyLock::new(|| {
@@ -182,5 +192,8 @@ pub(super) fn is_allowed_when_timed(number: i64) -> bool {
 
 /// Builds an additional filter that makes these calls stop for the tracer, even if the main filter allows them.
 pub fn tracing(calls: &[i64]) -> SeccompFilter {
-    add_number_rules(SeccompFilter::default(), calls, Trace).otherwise(Allow)
+    let add_call = |filter: SeccompFilter, &call| {
+        filter.rule(&[Syscall(call), ReturnsTo(GADGET_RETURN)], Allow).rule(&[Syscall(call)], Trace)
+    };
+    calls.iter().fold(SeccompFilter::default(), add_call).otherwise(Allow)
 }

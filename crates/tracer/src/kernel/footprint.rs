@@ -30,20 +30,34 @@ enum SyscallArgumentUse {
 const MAX_READ_BYTES: u64 = 64 << 20;
 const STAT_SIZE: u64 = 256;
 const TIMESPEC_SIZE: u64 = 16;
+const EPOLL_EVENT_SIZE: u64 = size_of::<epoll_event>() as u64;
 
 /// Lists how a call uses each of its arguments. Returns `None` for a call whose use of memory is not known.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-fn argument_uses(number: i64, [_, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<SyscallArgumentUse>> {
+fn argument_uses(number: i64, [first, second, third, fourth, ..]: [u64; 6]) -> Option<Vec<SyscallArgumentUse>> {
     use SyscallArgumentUse::*;
     Some(match number {
         SYS_getpid | SYS_gettid | SYS_getppid | SYS_getuid | SYS_geteuid | SYS_getgid | SYS_getegid => vec![],
+        SYS_sched_yield => vec![],
         SYS_close | SYS_fsync | SYS_fdatasync | SYS_dup | SYS_umask | SYS_exit_group | SYS_exit => vec![Value],
         SYS_brk | SYS_set_tid_address => vec![Value],
         SYS_dup2 | SYS_ftruncate | SYS_fchmod | SYS_flock | SYS_set_robust_list => vec![Value; 2],
         SYS_lseek | SYS_dup3 | SYS_fchown => vec![Value; 3],
         SYS_fadvise64 | SYS_fallocate | SYS_rseq => vec![Value; 4],
         SYS_arch_prctl => vec![Value, Writes(8)],
-        SYS_futex if second as i32 & !FUTEX_PRIVATE_FLAG == FUTEX_WAKE => vec![Value; 3],
+        SYS_futex => match second as i32 & FUTEX_CMD_MASK {
+            FUTEX_WAKE => vec![Value; 3],
+            FUTEX_WAIT => vec![Reads(4), Value, Value, Reads(TIMESPEC_SIZE)],
+            FUTEX_WAIT_BITSET => vec![Reads(4), Value, Value, Reads(TIMESPEC_SIZE), Value, Value],
+            _ => return None,
+        },
+        SYS_nanosleep => vec![Reads(TIMESPEC_SIZE), Writes(TIMESPEC_SIZE)],
+        SYS_clock_nanosleep => vec![Value, Value, Reads(TIMESPEC_SIZE), Writes(TIMESPEC_SIZE)],
+        SYS_tgkill => vec![Value; 3],
+        SYS_epoll_wait => vec![Value, Writes(third.saturating_mul(EPOLL_EVENT_SIZE)), Value, Value],
+        SYS_epoll_pwait => vec![Value, Writes(third.saturating_mul(EPOLL_EVENT_SIZE)), Value, Value, Reads(8)],
+        SYS_epoll_ctl => vec![Value, Value, Value, Reads(EPOLL_EVENT_SIZE)],
+        SYS_prctl if first as i32 == PR_SET_NAME => vec![Value, Path],
         SYS_read | SYS_getdents64 => vec![Value, Writes(third), Value],
         SYS_pread64 => vec![Value, Writes(third), Value, Value],
         SYS_write => vec![Value, Reads(third), Value],

@@ -1,35 +1,49 @@
-//! System calls about the process itself in exact mode: its ids, limits and signals. It is told that it is alone on a
-//! machine with one core.
+//! System calls about a process's limits and its machine. In exact mode it is told that the run is alone there.
 
 use super::syscall::{SyscallDisposition, SyscallHandlerContext, fail_with};
 use super::virtual_time::UPTIME;
-use crate::termination::ProgramTermination;
 use anyhow::Result;
 use libc::*;
 use linux::process;
 use linux::tracee::SCRATCH;
 use nix::errno::Errno;
 
-/// The process id that the program is given in every exact-mode run.
-pub const VIRTUAL_PID: u32 = 4242;
-
-fn is_self(pid: u64) -> bool {
-    pid as u32 == VIRTUAL_PID
-}
-
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
 impl SyscallHandlerContext<'_> {
+    /// Whether an argument names the calling process or one of its threads.
+    fn is_self(&mut self, id: u64) -> bool {
+        let caller = self.kernel.tasks.current_process_id();
+        self.named_process(id).is_ok_and(|process| process.id == caller)
+    }
+
+    /// Answers `sched_getaffinity` with the cores that the program is shown.
+    pub(super) fn handle_get_affinity(&mut self) -> Result<i64> {
+        let [_, capacity, address, ..] = self.arguments;
+        let cores = self.kernel.core_count();
+        let words: Vec<_> =
+            (0..cores).step_by(64).map(|first| u64::MAX >> 64u32.saturating_sub(cores - first)).collect();
+        if u64::from(capacity as u32) < 8 * words.len() as u64 {
+            return fail_with(Errno::EINVAL);
+        }
+        self.write_words(address, &words).map(|()| 8 * words.len() as i64)
+    }
+
     pub(super) fn handle_process_info(&mut self) -> Result<i64> {
-        let [first, second, third, ..] = self.arguments;
+        let [first, second, ..] = self.arguments;
         Ok(match self.number {
-            SYS_getpid | SYS_gettid | SYS_set_tid_address | SYS_getpgrp | SYS_getpgid | SYS_getsid | SYS_setsid => {
-                VIRTUAL_PID.into()
-            }
             // The raw call returns 20 minus the nice value.
             SYS_getpriority => 20,
             SYS_sched_getscheduler => SCHED_OTHER.into(),
-            SYS_sched_getaffinity if second < 8 => return fail_with(Errno::EINVAL),
-            SYS_sched_getaffinity => self.write_words(third, &[1]).map(|()| 8)?,
+            SYS_sched_getparam => self.write_bytes(second, &[0; 4]).map(|()| 0)?,
+            SYS_sched_get_priority_min | SYS_sched_get_priority_max => self.execute()?,
+            // One thread runs at a time, so every barrier holds already.
+            SYS_membarrier if first as i32 == MEMBARRIER_CMD_QUERY => {
+                (MEMBARRIER_CMD_GLOBAL | MEMBARRIER_CMD_PRIVATE_EXPEDITED | MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+                    .into()
+            }
+            SYS_membarrier => 0,
+            // Callers fall back on `waitid` and `kill`, as they do on an older kernel.
+            SYS_pidfd_open | SYS_pidfd_send_signal => return fail_with(Errno::ENOSYS),
             SYS_getcpu => {
                 for address in [first, second].into_iter().filter(|&address| address != 0) {
                     self.write_bytes(address, &[0; 4])?;
@@ -50,7 +64,7 @@ impl SyscallHandlerContext<'_> {
         let header = std::mem::replace(&mut self.arguments[0], SCRATCH);
         let [version_and_pid] = self.read_words(header)?;
         let (version, pid) = (version_and_pid & u64::from(u32::MAX), version_and_pid >> 32);
-        if pid != 0 && !is_self(pid) {
+        if !self.is_self(pid) {
             return fail_with(Errno::ESRCH);
         }
         self.write_words(SCRATCH, &[version])?;
@@ -67,7 +81,7 @@ impl SyscallHandlerContext<'_> {
         let (resource, new, old) = match (self.number, self.arguments) {
             (SYS_getrlimit, [resource, old, ..]) => (resource, 0, old),
             (SYS_setrlimit, [resource, new, ..]) => (resource, new, 0),
-            (_, [pid, resource, new, old, ..]) if pid as u32 == 0 || is_self(pid) => (resource, new, old),
+            (_, [pid, resource, new, old, ..]) if self.is_self(pid) => (resource, new, old),
             _ => return fail_with(Errno::ESRCH),
         };
         let resource = resource as u32 as usize;
@@ -83,21 +97,6 @@ impl SyscallHandlerContext<'_> {
         self.write_words_unless_null(old, &before).map(|()| 0)
     }
 
-    /// Handles the calls that send a signal. The process can signal only itself.
-    pub(super) fn handle_kill(&mut self) -> Result<SyscallDisposition> {
-        let targets = if matches!(self.number, SYS_tgkill | SYS_rt_tgsigqueueinfo) { 2 } else { 1 };
-        let own_group = |pid: u64| self.number == SYS_kill && (pid as u32 == 0 || is_self(pid.wrapping_neg()));
-        if !self.arguments[..targets].iter().all(|&pid| is_self(pid) || own_group(pid)) {
-            return fail_with(Errno::ESRCH);
-        }
-        // The kernel does not let a tracer intercept these two signals.
-        if let signal @ (SIGKILL | SIGSTOP) = self.arguments[targets] as i32 {
-            return Ok(SyscallDisposition::Terminates(ProgramTermination::from_unhandled_signal(signal, SI_USER)));
-        }
-        self.arguments[..targets].fill(self.tracee.pid().as_raw() as u64);
-        self.execute().map(SyscallDisposition::Signalled)
-    }
-
     /// Lets the real kernel make a `clone3` in timed mode, unless the child would escape the tracer or the sandbox. A
     /// seccomp filter cannot decide that, because the flags are in memory.
     pub(super) fn handle_timed_clone3(&mut self) -> Result<SyscallDisposition> {
@@ -107,15 +106,5 @@ impl SyscallHandlerContext<'_> {
             [flags] if flags & CLONE_INTO_CGROUP != 0 => fail_with(Errno::ENOSYS),
             _ => Ok(SyscallDisposition::PassThrough),
         }
-    }
-
-    /// Refuses to create a thread or a child process, which only timed mode supports.
-    pub(super) fn handle_clone(&mut self) -> Result<SyscallDisposition> {
-        let flags = match self.number {
-            SYS_clone => self.arguments[0],
-            SYS_clone3 => self.read_words::<1>(self.arguments[0])?[0],
-            _ => 0,
-        };
-        self.unsupported(if flags as i32 & CLONE_THREAD != 0 { "threads" } else { "child processes" }, Errno::EAGAIN)
     }
 }

@@ -25,6 +25,10 @@ impl SyscallHandlerContext<'_> {
         if touched.iter().any(|range| range.start < TOOL_AREA.end && TOOL_AREA.start < range.end) {
             return fail_with(Errno::EINVAL);
         }
+        // A program that relies on this to notice a fork has another way if the kernel is too old for it.
+        if self.number == SYS_madvise && third as i32 == MADV_WIPEONFORK {
+            return fail_with(Errno::EINVAL);
+        }
         // Other advice has no visible effect, or depends on the machine's load, or changes what a fork inherits.
         if self.number == SYS_madvise && third as i32 != MADV_DONTNEED {
             return Ok(SyscallDisposition::Returns(0));
@@ -40,5 +44,12 @@ impl SyscallHandlerContext<'_> {
             access_log.objects.extend(paths::fd_path(self.tracee.pid(), fifth as i32));
         }
         Ok(SyscallDisposition::Remapped { value, range, executable })
+    }
+
+    /// Answers `mincore` as if every page were resident, since the truth depends on the machine's load.
+    pub(super) fn handle_mincore(&mut self) -> Result<i64> {
+        let [_, length, pages, ..] = self.arguments;
+        self.remote_syscall(SYS_mincore, &{ self.arguments })?;
+        self.write_bytes(pages, &vec![1; length.div_ceil(linux::PAGE_SIZE) as usize]).map(|()| 0)
     }
 }

@@ -1,13 +1,14 @@
 //! Resolves the paths and descriptors of a system call to file names that are the same in every run.
 
+use super::SyscallHandlerContext;
 use super::syscall::fail_with;
-use super::{SyscallHandlerContext, VIRTUAL_PID};
 use anyhow::Result;
 use libc::*;
 use linux::PAGE_SIZE;
 use linux::process::Pid;
 use linux::tracee::SCRATCH;
 use nix::errno::Errno;
+use scheduler::MAIN_PID;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Metadata};
 use std::io;
@@ -71,7 +72,7 @@ pub(super) fn normalize_link_target(target: &Path, pid: Pid) -> PathBuf {
     let bytes = bytes.strip_suffix(b" (deleted)").unwrap_or(bytes);
     let name = sandbox::inner_path(Path::new(OsStr::from_bytes(bytes.strip_prefix(b"/memfd:").unwrap_or(bytes))));
     match (name.strip_prefix(format!("/proc/{pid}")), name.to_str().and_then(|name| name.split_once(":["))) {
-        (Ok(rest), _) => Path::new("/proc").join(VIRTUAL_PID.to_string()).iter().chain(rest).collect(),
+        (Ok(rest), _) => Path::new("/proc").join(MAIN_PID.to_string()).iter().chain(rest).collect(),
         (_, Some((kind @ ("pipe" | "socket"), _))) => format!("{kind}:[1]").into(),
         _ => name,
     }
@@ -95,13 +96,12 @@ impl SyscallHandlerContext<'_> {
         }
     }
 
-    /// Reads the call's first path. If it names `/proc/PID` by the virtual process id, the call is redirected to the
-    /// real one.
+    /// Reads the call's first path. If it names a process or a thread in `/proc` by its virtual id, the call is
+    /// redirected to the real process.
     pub(super) fn first_path(&mut self) -> Result<PathBuf> {
         let argument = path_arguments(self.number)[0];
         let path = self.read_path(argument)?;
-        if let (Ok(rest), Some(index)) = (path.strip_prefix(format!("/proc/{VIRTUAL_PID}")), argument.path) {
-            let real: PathBuf = Path::new(&format!("/proc/{}", self.tracee.pid())).iter().chain(rest).collect();
+        if let (Some(real), Some(index)) = (self.real_proc_path(&path), argument.path) {
             self.arguments[index] = SCRATCH + 2 * PAGE_SIZE;
             self.write_bytes(self.arguments[index], &[real.as_os_str().as_bytes(), b"\0"].concat())?;
         }

@@ -23,15 +23,20 @@ impl SyscallHandlerContext<'_> {
     pub(super) fn trace_reads(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.kernel.random.tracing_reads, true) {
             // `pread` stays untraced: it is useless on a device, and databases make many such calls.
-            self.tracee.add_filter(&filter::tracing(&[SYS_read, SYS_readv]))?;
+            let calls = [SYS_read, SYS_readv];
+            match self.is_timed() {
+                true => self.tracee.add_filter(&filter::tracing(&calls))?,
+                false => self.kernel.trace_calls(calls.into()),
+            }
         }
         Ok(())
     }
 
     pub(super) fn handle_read(&mut self) -> Result<SyscallDisposition> {
         let [fd, buffer, length, ..] = self.arguments;
-        if !paths::fd_path(self.tracee.pid(), fd as i32).is_ok_and(|name| is_random_device(&name)) {
-            return Ok(SyscallDisposition::PassThrough);
+        let is_random = || paths::fd_path(self.tracee.pid(), fd as i32).is_ok_and(|name| is_random_device(&name));
+        if !(self.kernel.random.tracing_reads && is_random()) {
+            return self.handle_transfer();
         }
         let [address, length] = if self.number == SYS_readv { self.read_words(buffer)? } else { [buffer, length] };
         self.fill_random(address, length).map(SyscallDisposition::Returns)

@@ -5,17 +5,32 @@ use super::files::may_be_sandbox_error;
 use super::syscall::fail_with;
 use super::{SyscallDisposition, SyscallHandlerContext, fd_path};
 use anyhow::Result;
-use libc::{AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, UIO_MAXIOV, mmsghdr, sockaddr_un};
+use libc::{
+    AF_INET, AF_INET6, AF_UNIX, AT_FDCWD, SYS_bind, SYS_sendmmsg, SYS_sendmsg, SYS_sendto, UIO_MAXIOV, mmsghdr,
+    sockaddr_un,
+};
 use nix::errno::Errno;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// The feature that a program uses if [`NetworkUse::has_local_traffic`] holds and it has several threads. The real
+/// kernel delivers such traffic in its own time, and chooses ports at random.
+pub(super) const LOCAL_TRAFFIC: &str = "TCP or UDP between its own threads or processes";
+
+/// What an exact-mode run has done with Internet addresses.
+#[derive(Clone, Default)]
+pub(super) struct NetworkUse {
+    has_bound_address: bool,
+    /// Whether the run has also connected or sent to an address, which can only be its own.
+    pub has_local_traffic: bool,
+}
+
 impl SyscallHandlerContext<'_> {
     /// Checks each address that the call names, and lets the real kernel make the call if all are in the sandbox.
     #[expect(non_upper_case_globals, reason = "the names of system calls")]
     pub(super) fn handle_socket_addresses(&mut self) -> Result<SyscallDisposition> {
-        match self.number {
+        let checked = match self.number {
             SYS_sendto => self.check_socket_address([self.arguments[4], self.arguments[5]]),
             SYS_sendmsg => self.check_socket_address(self.read_words(self.arguments[1])?),
             SYS_sendmmsg => {
@@ -26,6 +41,22 @@ impl SyscallHandlerContext<'_> {
                 Ok(SyscallDisposition::PassThrough)
             }
             _ => self.check_socket_address([self.arguments[1], self.arguments[2]]),
+        }?;
+        match checked {
+            _ if self.kernel.network_use.has_local_traffic && self.kernel.tasks.threads_created() > 1 => {
+                self.unsupported(LOCAL_TRAFFIC, Errno::ECONNREFUSED)
+            }
+            SyscallDisposition::PassThrough if self.number != SYS_bind => self.handle_transfer(),
+            other => Ok(other),
+        }
+    }
+
+    fn record_network_use(&mut self, address: u64) {
+        let family = self.tracee.read_words(address).map(|[start]| i32::from(start as u16));
+        if matches!(family, Ok(AF_INET | AF_INET6)) {
+            let network_use = &mut self.kernel.network_use;
+            network_use.has_local_traffic |= network_use.has_bound_address && self.number != SYS_bind;
+            network_use.has_bound_address |= self.number == SYS_bind;
         }
     }
 
@@ -36,9 +67,11 @@ impl SyscallHandlerContext<'_> {
         if self.tree.uses_landlock() && address != 0 && length as u32 != 0 {
             return self.refuse_address(self.socket_path(address, length as u32 as usize).is_some());
         }
-        // Only a timed run has other processes to talk to, through sockets that it has created itself.
+        if address != 0 && !self.is_timed() {
+            self.record_network_use(address);
+        }
+        // A run can talk only through sockets that it has created itself.
         match (self.socket_path(address, length as u32 as usize), self.number == SYS_bind) {
-            (Some(_), true) if !self.is_timed() => fail_with(Errno::EACCES),
             (Some(path), false) if !self.tree.resolve(&path).is_ok_and(|name| self.tree.is_in_upper_layer(&name)) => {
                 fail_with(Errno::ENOENT)
             }

@@ -29,7 +29,11 @@ impl SyscallHandlerContext<'_> {
         let is_real_hard_link = links > 1 && !self.tree.is_in_upper_layer(&name);
         // Programs such as `diff` would take two pipes with the same inode number for one file.
         let keeps_number = is_real_hard_link || (self.is_timed() && !name.is_absolute());
-        let inode = if keeps_number { hash(&real.ino().to_le_bytes()) } else { self.kernel.inodes.number_for(&name) };
+        let inode = match name.to_str().and_then(|name| name.strip_suffix(":[1]")) {
+            _ if keeps_number => hash(&real.ino().to_le_bytes()),
+            Some(kind) => hash(format!("{kind}:[{}]", self.kernel.channels.number_for(real.ino())).as_bytes()),
+            None => self.kernel.inodes.number_for(&name),
+        };
         let is_old = !real.is_dir() && real.modified()? < self.kernel.started && !name.starts_with("/proc");
         let status = EmulatedFileStat {
             device: DEVICE_ID,

@@ -1,19 +1,30 @@
 //! A system call that has stopped for the tracer, and the operations that its handlers share.
 
-use super::{GoldenSandboxAccessLog, VirtualKernel};
+use super::{CloneRequest, GoldenSandboxAccessLog, VirtualKernel};
 use crate::termination::ProgramTermination;
 use anyhow::Result;
 use linux::tracee::Tracee;
 use nix::errno::Errno;
 use sandbox::OverlayTree;
+use scheduler::BlockedSyscall;
 use std::ops::Range;
 
 /// How a traced system call is to be completed, as the virtual kernel has decided.
 pub enum SyscallDisposition {
     /// The call returns this value, or this negated error number.
     Returns(i64),
-    /// The call returns this value, and may have made a signal ready for delivery.
-    Signalled(i64),
+    /// The call cannot finish yet, and the task table has its thread as blocked.
+    Blocks,
+    /// A signal has interrupted the call, which is to be made again afterwards.
+    Restarts,
+    /// The call succeeds, and another thread is to run.
+    Yields,
+    /// The call creates a thread or a process.
+    Clones(CloneRequest),
+    /// The call ends its thread, but not its process.
+    ExitsThread,
+    /// The call ends its process with this status.
+    ExitsProcess(u8),
     /// The call returns `value` after changing the mappings in `range`, which may now be `executable`.
     Remapped { value: i64, range: Range<u64>, executable: bool },
     /// The real kernel is to run the call in place, because it may block or never return.
@@ -34,6 +45,8 @@ pub struct SyscallHandlerContext<'a> {
     pub access_log: Option<&'a mut GoldenSandboxAccessLog>,
     pub number: i64,
     pub arguments: [u64; 6],
+    /// How the call was left when it last could not finish, if this is not its first attempt.
+    pub earlier_attempt: Option<BlockedSyscall>,
 }
 
 /// An error number that a system call is to return to the program, as opposed to a failure of the tracer.
@@ -73,6 +86,12 @@ impl SyscallHandlerContext<'_> {
 
     pub(super) fn read_words<const N: usize>(&self, address: u64) -> Result<[u64; N]> {
         self.tracee.read_words(address).or_else(fail_with)
+    }
+
+    pub(super) fn read_bytes(&self, address: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.tracee.read(address, &mut bytes).or_else(fail_with)?;
+        Ok(bytes)
     }
 
     pub(super) fn write_words(&mut self, address: u64, words: &[u64]) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The virtual time of exact mode. It advances when the program reads it or sleeps, and never with the real clock or
-//! with the instructions executed.
+//! The virtual time of exact mode. It advances when the program reads it, when every thread waits, and when a
+//! thread uses up a time slice. It never advances with the real clock.
 
 use crate::clock_calls::{MICROSECOND, SECOND, TraceeClockSource};
 use libc::*;
@@ -16,11 +16,13 @@ pub(super) const UPTIME: u64 = 1000;
 
 /// How far virtual time advances each time that the program reads it, so that a loop which waits for the clock ends.
 const TIME_PER_READ: u64 = 100 * MICROSECOND;
+/// The same once a run has had several threads. Their runtimes read the clock often, and have timeouts.
+const TIME_PER_READ_WITH_THREADS: u64 = 10 * MICROSECOND;
 
 /// The furthest that virtual time advances, in nanoseconds. It leaves room to add the epoch.
 pub(super) const MAX_TIME: u64 = 200 * 365 * 86_400 * SECOND;
 
-/// The clocks and the alarm of an exact-mode run, which advance only when the program reads the time or sleeps.
+/// The clocks of an exact-mode run.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct VirtualTime {
     /// The nanoseconds since the start of the run.
@@ -29,20 +31,13 @@ pub(super) struct VirtualTime {
     pub slept: u64,
     /// The part of `now` during which the date stood still.
     pub wall_clock_lag: u64,
-    pub alarm: Option<VirtualAlarmTimer>,
-}
-
-/// A pending `SIGALRM`, in nanoseconds of virtual time. An `interval` of 0 means that it does not repeat.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct VirtualAlarmTimer {
-    pub due: u64,
-    pub interval: u64,
+    pub has_several_threads: bool,
 }
 
 impl VirtualTime {
     /// Advances the time by one reading, and returns the nanoseconds since the start.
     pub fn read(&mut self) -> u64 {
-        self.now += TIME_PER_READ;
+        self.now += if self.has_several_threads { TIME_PER_READ_WITH_THREADS } else { TIME_PER_READ };
         self.now
     }
 

@@ -1,64 +1,105 @@
-//! System calls that wait with a timeout, in exact mode. No other process can end such a wait, so the call is made with
-//! a timeout of zero, and virtual time advances if nothing was ready.
+//! System calls that wait for any of several descriptors, in exact mode. The real call is made with a timeout of zero.
 
-use super::syscall::fail_with;
+use super::blocking::SyscallWait;
 use super::{SyscallDisposition, SyscallHandlerContext};
-use crate::clock_calls::{MICROSECOND, SECOND, futex_clock};
+use crate::clock_calls::{MICROSECOND, SECOND};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::SCRATCH;
-use nix::errno::Errno;
 
-/// The form in which a system call takes its timeout.
-enum SyscallTimeoutFormat {
-    Milliseconds,
-    /// A pointer to seconds and a fraction, whose unit is this many nanoseconds.
-    SecondsAndFraction(u64),
-    /// A pointer to a `timespec` with an absolute time on the clock with this id.
-    Deadline(i32),
-}
+/// The events that the three sets of `select` stand for.
+const SELECT_EVENTS: [i16; 3] = [POLLIN, POLLOUT, POLLPRI];
+/// The most descriptors that are read from the sets of `select`, which is more than a run may have open.
+const MAX_SELECT_DESCRIPTORS: usize = 1 << 16;
+const EPOLL_EVENT_BYTES: usize = size_of::<epoll_event>();
 
+#[expect(non_upper_case_globals, reason = "the names of system calls")]
 impl SyscallHandlerContext<'_> {
-    #[expect(non_upper_case_globals, reason = "the names of system calls")]
-    pub(super) fn handle_wait(&mut self) -> Result<SyscallDisposition> {
-        let operation = self.arguments[1] as i32;
-        let (index, format, nothing_ready) = match self.number {
-            SYS_poll => (2, SyscallTimeoutFormat::Milliseconds, 0),
-            SYS_epoll_wait | SYS_epoll_pwait => (3, SyscallTimeoutFormat::Milliseconds, 0),
-            SYS_ppoll => (2, SyscallTimeoutFormat::SecondsAndFraction(1), 0),
-            SYS_epoll_pwait2 => (3, SyscallTimeoutFormat::SecondsAndFraction(1), 0),
-            SYS_pselect6 => (4, SyscallTimeoutFormat::SecondsAndFraction(1), 0),
-            SYS_select => (4, SyscallTimeoutFormat::SecondsAndFraction(MICROSECOND), 0),
-            SYS_rt_sigtimedwait => (2, SyscallTimeoutFormat::SecondsAndFraction(1), -EAGAIN),
-            _ => match operation & FUTEX_CMD_MASK {
-                FUTEX_WAIT => (3, SyscallTimeoutFormat::SecondsAndFraction(1), -ETIMEDOUT),
-                FUTEX_WAIT_BITSET => (3, SyscallTimeoutFormat::Deadline(futex_clock(operation)), -ETIMEDOUT),
-                FUTEX_WAKE_BITSET | FUTEX_WAKE_OP | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
-                    return self.execute().map(SyscallDisposition::Returns);
-                }
-                _ => return fail_with(Errno::ENOSYS),
-            },
+    pub(super) fn handle_poll(&mut self) -> Result<SyscallDisposition> {
+        // A timeout is a number of milliseconds, or else a pointer to seconds and a fraction in this unit.
+        let (index, unit) = match self.number {
+            SYS_poll => (2, None),
+            SYS_epoll_wait | SYS_epoll_pwait => (3, None),
+            SYS_ppoll => (2, Some(1)),
+            SYS_epoll_pwait2 => (3, Some(1)),
+            SYS_pselect6 => (4, Some(1)),
+            _ => (4, Some(MICROSECOND)),
         };
         let given = self.arguments[index];
-        let (duration, zero_timeout) = match format {
-            SyscallTimeoutFormat::Milliseconds if (given as i32) < 0 => return Ok(SyscallDisposition::PassThrough),
-            SyscallTimeoutFormat::Milliseconds => (u64::from(given as u32) * (SECOND / 1000), 0),
-            _ if given == 0 => return Ok(SyscallDisposition::PassThrough),
-            SyscallTimeoutFormat::SecondsAndFraction(unit) => (self.read_duration(given, unit)?, SCRATCH),
-            SyscallTimeoutFormat::Deadline(clock) => {
-                (self.kernel.time.time_until(clock, self.read_duration(given, 1)?), SCRATCH)
-            }
-        };
+        let deadline = self.deadline(|call| match unit {
+            Some(unit) => call.read_timeout(given, unit),
+            None => Ok(u64::try_from(given as i32).ok().map(|milliseconds| milliseconds * (SECOND / 1000))),
+        })?;
+        let temporary_mask = self.take_mask_argument(index + 1)?;
+        let sets = self.read_select_sets()?;
+        self.show_pending_signals()?;
         self.write_words(SCRATCH, &[0, 0])?;
-        self.arguments[index] = zero_timeout;
-        // The wait's own signal mask would let a pending signal interrupt the tracer's injected call.
-        if matches!(self.number, SYS_ppoll | SYS_pselect6 | SYS_epoll_pwait | SYS_epoll_pwait2) {
-            self.arguments[index + 1] = 0;
-        }
+        self.arguments[index] = unit.map_or(0, |_| SCRATCH);
         let result = self.execute()?;
-        if result == i64::from(nothing_ready) && self.advance_time(duration)?.is_some() {
-            return fail_with(Errno::EINTR);
+        if result > 0 && matches!(self.number, SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2) {
+            self.sort_epoll_events(result as usize)?;
         }
-        Ok(SyscallDisposition::Returns(result))
+        if result != 0 || deadline.is_some_and(|deadline| deadline <= self.kernel.time.now) {
+            return Ok(SyscallDisposition::Returns(result));
+        }
+        // `select` has cleared its sets, which the next attempt needs.
+        for (address, bytes, _) in &sets {
+            self.write_bytes(*address, bytes)?;
+        }
+        let until = self.descriptors_ready(self.awaited_descriptors(&sets)?);
+        Ok(self.wait(SyscallWait { temporary_mask, ..SyscallWait::new(until, deadline) })?.disposition(0))
+    }
+
+    /// Returns the signal mask that the call installs, and removes it from the real call, which a signal must not
+    /// interrupt.
+    fn take_mask_argument(&mut self, index: usize) -> Result<Option<u64>> {
+        if !matches!(self.number, SYS_ppoll | SYS_pselect6 | SYS_epoll_pwait | SYS_epoll_pwait2) {
+            return Ok(None);
+        }
+        let mut address = std::mem::take(&mut self.arguments[index]);
+        if self.number == SYS_pselect6 && address != 0 {
+            [address] = self.read_words(address)?;
+        }
+        (address != 0).then(|| Ok(self.read_words::<1>(address)?[0])).transpose()
+    }
+
+    /// Returns the address, the content and the event of each set of descriptors, if the call is a `select`.
+    fn read_select_sets(&self) -> Result<Vec<(u64, Vec<u8>, i16)>> {
+        if !matches!(self.number, SYS_select | SYS_pselect6) {
+            return Ok(Vec::new());
+        }
+        let count = (self.arguments[0] as i32).clamp(0, MAX_SELECT_DESCRIPTORS as i32) as usize;
+        let given = self.arguments[1..].iter().zip(SELECT_EVENTS).filter(|(address, _)| **address != 0);
+        given.map(|(&address, event)| Ok((address, self.read_bytes(address, count.div_ceil(8))?, event))).collect()
+    }
+
+    fn awaited_descriptors(&self, select_sets: &[(u64, Vec<u8>, i16)]) -> Result<Vec<(i32, i16)>> {
+        let [first, second, ..] = self.arguments;
+        Ok(match self.number {
+            SYS_poll | SYS_ppoll => {
+                let entries = self.read_bytes(first, second as u32 as usize * size_of::<pollfd>())?;
+                let decode = |&[a, b, c, d, e, f, _, _]: &[u8; 8]| {
+                    (i32::from_ne_bytes([a, b, c, d]), i16::from_ne_bytes([e, f]))
+                };
+                entries.as_chunks().0.iter().map(decode).filter(|&(descriptor, _)| descriptor >= 0).collect()
+            }
+            SYS_select | SYS_pselect6 => {
+                let mut descriptors = Vec::new();
+                for (_, bytes, event) in select_sets {
+                    let count = (first as usize).min(8 * bytes.len());
+                    let members = (0..count).filter(|descriptor| bytes[descriptor / 8] >> (descriptor % 8) & 1 == 1);
+                    descriptors.extend(members.map(|descriptor| (descriptor as i32, *event)));
+                }
+                descriptors
+            }
+            _ => vec![(first as i32, POLLIN)],
+        })
+    }
+
+    /// Sorts the events that an epoll set has returned. Their order depends on the set's history, which a copy lacks.
+    fn sort_epoll_events(&mut self, count: usize) -> Result<()> {
+        let mut events = self.read_bytes(self.arguments[1], count * EPOLL_EVENT_BYTES)?;
+        events.as_chunks_mut::<EPOLL_EVENT_BYTES>().0.sort_unstable();
+        self.write_bytes(self.arguments[1], &events)
     }
 }

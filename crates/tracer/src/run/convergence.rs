@@ -6,6 +6,7 @@ use crate::objects;
 use anyhow::Result;
 use linux::PAGE_SIZE;
 use linux::maps::{self, MemoryMapping, PageMap};
+use scheduler::SchedulingPolicy;
 use std::ops::Range;
 
 /// The words of memory in which a faulted run differs from the golden run, each as its address and its value in the
@@ -37,7 +38,11 @@ impl ExactModeRun {
             return Ok(None);
         }
         let words = self.differing_words(golden, &mappings, has_touched)?;
-        Ok(words.filter(|words| words.iter().all(|&(address, _)| is_data(address, &mappings))))
+        Ok(words.filter(|words| {
+            // A fork has private copies of its shared mappings, which a checkpoint has not.
+            let is_shared = |address| self.shared_mappings.iter().any(|shared| shared.mapping.range.contains(&address));
+            words.iter().all(|&(address, _)| is_data(address, &mappings) && !is_shared(address))
+        }))
     }
 
     /// Returns the words that the fault has written, if this run is a fork of `template` that has executed nothing and
@@ -60,13 +65,22 @@ impl ExactModeRun {
             .collect())
     }
 
-    /// Compares the registers, and all other state besides memory that can change without a system call.
+    /// Compares the registers of all threads, and all other state besides the current process's memory that can change
+    /// without a system call. No other process may have run.
     fn has_same_registers_as(&self, golden: &Self) -> Result<bool> {
         let (one, other) = (&self.tracee, &golden.tracee);
+        let slice_left = |run: &Self| {
+            (run.policy == SchedulingPolicy::Preemptive)
+                .then(|| (run.slice_end - run.instructions(), run.translator_state.pauses_left))
+        };
         Ok(one.registers.normalized() == other.registers.normalized()
             && (self.stops, self.signals_handled) == (golden.stops, golden.signals_handled)
             && self.cpu_queries == golden.cpu_queries
-            && self.kernel.has_same_time_as(&golden.kernel)
+            && (self.process_switches, golden.process_switches) == (0, 0)
+            && slice_left(self) == slice_left(golden)
+            && self.kernel.has_same_time_and_tasks_as(&golden.kernel)
+            && self.contexts == golden.contexts
+            && !(one.has_pending_signal()? || other.has_pending_signal()?)
             && one.signal_mask()? == other.signal_mask()?
             && one.vector_state()? == other.vector_state()?)
     }
@@ -96,9 +110,11 @@ impl ExactModeRun {
         let mut bytes = [Vec::new(), Vec::new()];
         // Memory that is read-only now may have been written before, and a fault may have changed code.
         for mapping in mappings.iter().filter(|map| map.readable) {
-            let Some(suspects) = pages_that_may_differ(&page_maps, &mapping.range, &has_touched)? else {
-                return Ok(None);
+            let suspects = match mapping.shared && mapping.writable {
+                true => Some(mapping.range.clone().step_by(PAGE_SIZE as usize).collect()),
+                false => pages_that_may_differ(&page_maps, &mapping.range, &has_touched)?,
             };
+            let Some(suspects) = suspects else { return Ok(None) };
             for pages in
                 suspects.chunk_by(|low, high| low + PAGE_SIZE == *high).flat_map(|row| row.chunks(PAGES_PER_READ))
             {

@@ -1,29 +1,25 @@
 //! Forks of an exact-mode run, which must behave exactly as a fresh run would.
 //!
-//! A fork is cheap while it shares its descriptors and its file tree with the run that it was forked from, which must
-//! not advance meanwhile. Most forks that crash never need more. A fork gets its own descriptors before its first
-//! system call, and its own tree before it can change a file.
+//! A fork is cheap while it shares its descriptors, its file tree and all processes but the running one with the run
+//! that it was forked from, which must not advance meanwhile. Most forks that crash never need more. A fork gets its own
+//! processes and descriptors before its first system call, and its own tree before it can change a file.
 
-use super::files::copy_to_memfd;
+use super::descriptors::{DescriptorCopies, OpenDescriptor, list_descriptors};
+use super::kernel_objects::EpollSetState;
+use super::shared_memory::{SharedMappingSnapshot, mappings_to_copy};
 use super::state::StateSharedWithParent;
 use super::{ExactModeRun, MemoryDiff, SandboxedRunFiles};
-use crate::kernel::{fd_path, proc_fd_link};
-use crate::objects;
-use anyhow::{Context, Result, ensure};
+use crate::kernel::fd_path;
+use anyhow::{Context, Result};
 use libc::*;
-use linux::maps::MemoryMapping;
-use linux::memory::{is_sealed, proc_fd_path};
-use linux::process::{self, Pid};
-use linux::status::ProcStatus;
-use nix::fcntl::{FcntlArg, fcntl};
+use linux::maps::{self, MemoryMapping};
+use linux::tracee::{SCRATCH, Tracee};
 use rustc_hash::FxHashMap;
-use std::fs::{self, File, Metadata};
-use std::io::{self, Seek, SeekFrom};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::{collections::hash_map::Entry, fmt};
+use std::fmt;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::time::Duration;
 
 /// The error for a run with state that a fork cannot be given a copy of. The fault then needs a fresh run.
 #[derive(Debug)]
@@ -37,105 +33,76 @@ impl fmt::Display for UnforkableError {
 
 impl std::error::Error for UnforkableError {}
 
-/// An open file descriptor of a traced process, with what is needed to open its file again in the same way.
-struct OpenDescriptor {
-    number: i32,
-    flags: i32,
-    position: u64,
-    name: PathBuf,
-    /// Whether the file is in memory or was removed, so that no path in a tree leads to it.
-    unlinked: bool,
-    metadata: Metadata,
-}
-
-fn file_id(metadata: &Metadata) -> (u64, u64) {
-    (metadata.dev(), metadata.ino())
-}
-
-fn list_descriptors(pid: Pid) -> Result<Vec<OpenDescriptor>> {
-    let describe = |entry: io::Result<fs::DirEntry>| {
-        let number = entry?.file_name().to_string_lossy().parse()?;
-        let link = proc_fd_link(pid, number);
-        let info = ProcStatus::read(&format!("/proc/{pid}/fdinfo/{number}"))?;
-        Ok(OpenDescriptor {
-            number,
-            flags: info.number("flags", 8)? as i32,
-            position: info.number("pos", 10)?,
-            name: fd_path(pid, number)?,
-            unlinked: fs::read_link(&link)?.as_os_str().as_bytes().ends_with(b" (deleted)"),
-            metadata: fs::metadata(&link)?,
-        })
-    };
-    fs::read_dir(format!("/proc/{pid}/fd"))?.map(describe).collect()
-}
-
-impl OpenDescriptor {
-    fn can_modify_tree(&self) -> bool {
-        self.flags & O_ACCMODE != O_RDONLY && self.metadata.is_file() && !self.unlinked
+/// Replaces the descriptors of one process with their copies, and moves it into a file tree if one is given.
+fn install_copies(
+    tracee: &mut Tracee,
+    descriptors: &[OpenDescriptor],
+    copies: &DescriptorCopies,
+    new_files: Option<&SandboxedRunFiles>,
+) -> Result<()> {
+    let pid = tracee.pid();
+    let own: Vec<_> = descriptors.iter().zip(&copies.sources).filter(|(descriptor, _)| descriptor.pid == pid).collect();
+    let mut directories = Vec::new();
+    if let Some(SandboxedRunFiles { tree, .. }) = new_files {
+        directories = vec![File::open(tree.root())?, File::open(tree.outer_path(&fd_path(pid, AT_FDCWD)?))?];
     }
-
-    /// Opens `path` with this descriptor's flags and at its position.
-    fn reopen(&self, path: &Path) -> io::Result<File> {
-        let access = self.flags & O_ACCMODE;
-        let other_flags = self.flags & !(O_ACCMODE | O_NOFOLLOW | O_TMPFILE);
-        let mut file =
-            File::options().read(access != O_WRONLY).write(access != O_RDONLY).custom_flags(other_flags).open(path)?;
-        if self.position != 0 {
-            file.seek(SeekFrom::Start(self.position))?;
-        }
-        Ok(file)
+    let sent = own.iter().map(|(_, source)| &copies.files[**source]).chain(&directories);
+    let received = tracee.send_descriptors(&sent.map(File::as_fd).collect::<Vec<_>>())?;
+    for ((descriptor, _), &copy) in own.iter().zip(&received) {
+        let arguments = [copy, descriptor.number, descriptor.flags & O_CLOEXEC];
+        tracee.checked_syscall(SYS_dup3, &arguments.map(|argument| argument as u64))?;
     }
-
-    /// Creates a replacement for an empty pipe, or a copy of a file that has no path.
-    fn copy_backing_file(&self, pid: Pid) -> Result<File> {
-        if self.metadata.file_type().is_fifo() {
-            let old = File::options().read(true).custom_flags(O_NONBLOCK).open(proc_fd_link(pid, self.number))?;
-            let (new, writer) = io::pipe()?;
-            let size = fcntl(&old, FcntlArg::F_GETPIPE_SZ)?;
-            fcntl(&new, FcntlArg::F_SETPIPE_SZ(size))?;
-            match nix::fcntl::tee(&old, &writer, size as usize, nix::fcntl::SpliceFFlags::SPLICE_F_NONBLOCK) {
-                Ok(0) | Err(nix::Error::EAGAIN) => return Ok(OwnedFd::from(new).into()),
-                _ => return Err(UnforkableError.into()),
-            }
-        }
-        let old = File::open(proc_fd_link(pid, self.number))?;
-        // The program might still seal an in-memory file of its own, or link one that it created with `O_TMPFILE`.
-        ensure!(
-            self.name.is_absolute() && self.flags & O_TMPFILE != O_TMPFILE && self.metadata.is_file(),
-            UnforkableError
-        );
-        if is_sealed(&old) { Ok(old) } else { copy_to_memfd(&self.name.to_string_lossy(), &old) }
+    if let [root, directory] = received[own.len()..] {
+        tracee.write(SCRATCH, b".\0")?;
+        tracee.checked_syscall(SYS_fchdir, &[root as u64])?;
+        tracee.checked_syscall(SYS_chroot, &[SCRATCH])?;
+        tracee.checked_syscall(SYS_fchdir, &[directory as u64])?;
     }
+    tracee.close_all(&received)
 }
 
 impl ExactModeRun {
-    /// Whether a fork would be independent of this run and lose nothing. Shared memory, a mapped file that the run has
-    /// changed or removed, and a pending signal all prevent that.
-    pub fn can_fork(&self, mappings: &[MemoryMapping]) -> Result<bool> {
-        let prevents_fork = |mapping: &MemoryMapping| match objects::mapped_file(mapping) {
-            Some(file) => {
-                (mapping.shared && mapping.writable)
-                    || file.as_os_str().as_bytes().ends_with(b" (deleted)")
-                    || self.files.tree.is_in_upper_layer(&file)
-            }
-            None => mapping.shared,
+    /// Gets the run ready for [`fork`](Self::fork), given the current process's mappings. Returns false if a fork would
+    /// not be independent of it, or would lose something: a signal that is about to be delivered, the memory that a
+    /// child of `vfork` shares with its parent, or a mapping that cannot be copied.
+    pub fn prepare_fork(&mut self, mappings: &[MemoryMapping]) -> Result<bool> {
+        let Some(shared) = mappings_to_copy(mappings, &self.files.tree) else { return Ok(false) };
+        let Ok(snapshots) = shared.iter().map(|mapping| SharedMappingSnapshot::read(&self.tracee, mapping)).collect()
+        else {
+            return Ok(false);
         };
-        Ok(!mappings.iter().any(prevents_fork) && !self.tracee.has_pending_signal()?)
+        self.shared_mappings = snapshots;
+        self.kernel.collect_pending_signals(&mut self.tracee)?;
+        let tasks = &self.kernel.tasks;
+        if tasks.deliverable_signal(tasks.current_thread(), self.tracee.signal_mask()?).is_some() {
+            return self.kernel.queue_pending_signals(&mut self.tracee).map(|_| false);
+        }
+        Ok(!tasks.has_vfork_in_progress())
     }
 
-    /// Forks the run. This run must not advance while the fork exists.
+    /// Forks a run that has been [prepared](Self::prepare_fork). This run must not advance while the fork exists.
     pub fn fork(&mut self) -> Result<Self> {
         let mut tracee = self.tracee.fork().context(UnforkableError)?;
-        self.kernel.set_alarm_wakeup(&mut tracee);
+        self.shared_mappings.iter().try_for_each(|shared| shared.make_private(&mut tracee)).context(UnforkableError)?;
+        let mut kernel = self.kernel.clone();
+        kernel.real_pids.insert(kernel.tasks.current_process_id(), tracee.pid());
         Ok(Self {
             tracee,
             translator_state: self.translator_state.clone(),
             files: self.files.clone(),
             access_log: None,
-            kernel: self.kernel.clone(),
+            kernel,
             effects: Default::default(),
             memory_faults: self.memory_faults.clone(),
+            first_killed_child: self.first_killed_child.clone(),
             fault: None,
+            awaited_returns: Default::default(),
+            switched_out: self.switched_out.clone(),
+            contexts: self.contexts.clone(),
+            process_switches: 0,
+            own_usage: Default::default(),
+            cpu_time_elsewhere: Duration::ZERO,
+            shared_mappings: self.shared_mappings.clone(),
             sharing: StateSharedWithParent::Everything,
             ..*self
         })
@@ -144,7 +111,7 @@ impl ExactModeRun {
     /// Continues the run in a fork, and returns the original process as a checkpoint. Returns `None` if the run cannot
     /// be forked here.
     pub fn take_checkpoint(&mut self) -> Result<Option<Self>> {
-        if !self.can_fork(&linux::maps::read(self.tracee.pid())?)? {
+        if !self.prepare_fork(&maps::read(self.tracee.pid())?)? {
             return Ok(None);
         }
         match self.fork().and_then(|mut fork| fork.unshare_descriptors().map(|()| fork)) {
@@ -161,6 +128,9 @@ impl ExactModeRun {
             fork.tracee.poke(address, &word.to_ne_bytes())?;
         }
         fork.translator_state.count.instructions = golden.instructions().saturating_add_signed(lag);
+        fork.slice_end = golden.slice_end.saturating_add_signed(lag);
+        fork.preemptive_from = self.preemptive_from;
+        fork.max_threads = self.max_threads;
         fork.max_stops = self.max_stops;
         fork.max_cpu_queries = self.max_cpu_queries;
         fork.tracee.watchdog.resident_limit = self.tracee.watchdog.resident_limit;
@@ -171,7 +141,7 @@ impl ExactModeRun {
         Ok(())
     }
 
-    /// Gives a fork its own descriptors, unless it has them already.
+    /// Gives a fork its own processes and descriptors, unless it has them already.
     pub fn unshare_descriptors(&mut self) -> Result<()> {
         if self.sharing == StateSharedWithParent::Everything {
             self.unshare(false).context(UnforkableError)
@@ -193,77 +163,79 @@ impl ExactModeRun {
         }
     }
 
+    /// Lets the files of a fork that has ended show what it wrote to its private copies of shared mappings.
+    pub(super) fn keep_shared_memory(&mut self) -> Result<()> {
+        if self.sharing == StateSharedWithParent::Everything {
+            for shared in self.shared_mappings.clone().iter().filter(|shared| shared.is_file()) {
+                if shared.has_changed_in(&self.tracee).context(UnforkableError)? {
+                    return self.unshare_descriptors();
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn unshare(&mut self, needs_tree: bool) -> Result<()> {
-        let pid = self.tracee.pid();
-        // Since the fork, the process may have mapped a file of the tree that it is about to leave.
-        ensure!(
-            self.sharing == StateSharedWithParent::Everything || self.can_fork(&linux::maps::read(pid)?)?,
-            UnforkableError
-        );
-        let descriptors = list_descriptors(pid)?;
-        let needs_tree = needs_tree || descriptors.iter().any(OpenDescriptor::can_modify_tree);
+        let is_first = self.sharing == StateSharedWithParent::Everything;
+        if is_first {
+            self.fork_other_processes()?;
+        }
+        let others: Vec<_> = self.switched_out.values().map(|process| process.tracee.clone()).collect();
+        let mut others: Vec<_> = others.iter().map(|tracee| tracee.borrow_mut()).collect();
+        let current = self.tracee.pid();
+        // The running process comes last, since only it can have written to shared memory since the fork.
+        let mut tracees: Vec<&mut Tracee> =
+            others.iter_mut().map(|other| &mut **other).chain([&mut self.tracee]).collect();
+        let (mut descriptors, mut shared) = (Vec::new(), Vec::new());
+        for (index, tracee) in tracees.iter().enumerate() {
+            // The pipes and sockets of a fork that has had its first copies are its own, whatever its tree.
+            descriptors.extend(
+                list_descriptors(tracee.pid())?.into_iter().filter(|open| is_first || !open.is_kernel_object()),
+            );
+            let mappings = match is_first && tracee.pid() == current {
+                true => self.shared_mappings.iter().map(|snapshot| snapshot.mapping.clone()).collect(),
+                false => mappings_to_copy(&maps::read(tracee.pid())?, &self.files.tree).context(UnforkableError)?,
+            };
+            for mapping in mappings.iter().filter(|_| is_first) {
+                shared.push((index, SharedMappingSnapshot::read(tracee, mapping)?));
+            }
+        }
+        let needs_tree = needs_tree
+            || descriptors.iter().any(OpenDescriptor::can_modify_tree)
+            || shared.iter().any(|(_, snapshot)| snapshot.is_file());
         let files = self.files.copy(needs_tree)?;
-        let (mut opened, sources) = self.reopen_all(&descriptors, &files)?;
-        if needs_tree {
-            opened.push(File::open(files.tree.root())?);
-            opened.push(File::open(files.tree.outer_path(&fd_path(pid, AT_FDCWD)?))?);
+        let copies = DescriptorCopies::new(&descriptors, [&self.files, &files], &mut self.kernel.channels)?;
+        let mut epoll_sets = Vec::new();
+        for source in 0..copies.files.len() {
+            // A child that has inherited a set may have closed what it watches, so the oldest process is asked first.
+            let mut holders: Vec<_> =
+                descriptors.iter().zip(&copies.sources).filter(|(_, other)| **other == source).collect();
+            holders.sort_by_key(|(holder, _)| self.kernel.real_pids.values().position(|&pid| pid == holder.pid));
+            let (holder, _) = holders[0];
+            epoll_sets.extend(EpollSetState::read(holder, &descriptors)?.map(|state| (holder.pid, state)));
         }
-        let received = self.tracee.send_descriptors(&opened.iter().map(File::as_fd).collect::<Vec<_>>())?;
-        for (descriptor, source) in descriptors.iter().zip(sources) {
-            let arguments = [received[source], descriptor.number, descriptor.flags & O_CLOEXEC];
-            self.tracee.checked_syscall(SYS_dup3, &arguments.map(|argument| argument as u64))?;
+        for tracee in &mut tracees {
+            install_copies(tracee, &descriptors, &copies, needs_tree.then_some(&files))?;
+            let pid = tracee.pid();
+            epoll_sets.iter().filter(|(holder, _)| *holder == pid).try_for_each(|(_, state)| state.restore(tracee))?;
         }
-        if let (true, &[.., root, directory]) = (needs_tree, &received[..]) {
-            self.tracee.write(linux::tracee::SCRATCH, b".\0")?;
-            self.tracee.checked_syscall(SYS_fchdir, &[root as u64])?;
-            self.tracee.checked_syscall(SYS_chroot, &[linux::tracee::SCRATCH])?;
-            self.tracee.checked_syscall(SYS_fchdir, &[directory as u64])?;
+        let mut shared_copies = FxHashMap::default();
+        for (index, snapshot) in shared {
+            snapshot.share_again(tracees[index], &files.tree, &mut shared_copies)?;
         }
-        self.tracee.close_all(&received)?;
         self.files = files;
         self.sharing = if needs_tree { StateSharedWithParent::Nothing } else { StateSharedWithParent::Tree };
         Ok(())
     }
 
-    /// Opens the process's files again within `files`. Returns the new files and, for each descriptor, the index of the
-    /// one that replaces it.
-    fn reopen_all(&self, descriptors: &[OpenDescriptor], files: &SandboxedRunFiles) -> Result<(Vec<File>, Vec<usize>)> {
-        let pid = self.tracee.pid();
-        let mut copies = FxHashMap::default();
-        for (old, new) in [(&self.files.stdout, &files.stdout), (&self.files.stderr, &files.stderr)] {
-            copies.insert(file_id(&old.metadata()?), new.try_clone()?);
+    /// Replaces the processes that the fork still shares with the original run by forks of them.
+    fn fork_other_processes(&mut self) -> Result<()> {
+        for (&id, process) in &mut self.switched_out {
+            let fork = process.tracee.borrow_mut().fork()?;
+            self.kernel.real_pids.insert(id, fork.pid());
+            process.tracee = Rc::new(fork.into());
+            process.usage = Default::default();
         }
-        let mut opened = Vec::new();
-        let mut sources = Vec::new();
-        for (index, descriptor) in descriptors.iter().enumerate() {
-            let mut duplicate = None;
-            for (earlier, &source) in descriptors[..index].iter().zip(&sources) {
-                if file_id(&earlier.metadata) == file_id(&descriptor.metadata)
-                    && process::same_open_file(pid, earlier.number, descriptor.number)?
-                {
-                    duplicate = Some(source);
-                }
-            }
-            sources.push(duplicate.unwrap_or(opened.len()));
-            if duplicate.is_some() {
-                continue;
-            }
-            let OpenDescriptor { name, metadata, unlinked, .. } = descriptor;
-            let is_pipe = metadata.file_type().is_fifo();
-            let path = if *unlinked || (is_pipe && !name.is_absolute()) {
-                match copies.entry(file_id(metadata)) {
-                    Entry::Occupied(copy) => proc_fd_path(copy.get()),
-                    Entry::Vacant(slot) => proc_fd_path(slot.insert(descriptor.copy_backing_file(pid)?)),
-                }
-            } else {
-                ensure!(
-                    name.is_absolute() && !name.starts_with("/proc") && !is_pipe && !metadata.is_symlink(),
-                    UnforkableError
-                );
-                files.tree.outer_path(name)
-            };
-            opened.push(descriptor.reopen(&path)?);
-        }
-        Ok((opened, sources))
+        Ok(())
     }
 }

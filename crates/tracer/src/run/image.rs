@@ -3,7 +3,7 @@
 use super::ExactModeRun;
 use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
 use crate::objects;
-use crate::x86_64::{self, CpuLevel};
+use crate::x86_64::CpuLevel;
 use anyhow::Result;
 use linux::maps;
 use linux::tracee::Tracee;
@@ -12,20 +12,24 @@ use translator::Translator;
 impl ExactModeRun {
     /// Prepares a program that has just been loaded, and attaches the translator to it.
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
-        self.stack_base = self.tracee.registers.stack_pointer();
-        self.exec_count += 1;
+        self.return_borrowed_memory();
+        // A thread that loads a program takes over the id of its process.
+        let former_id = self.kernel.tasks.current_thread_id();
+        self.kernel.tasks.load_image(self.tracee.registers.stack_pointer());
+        if self.trigger_thread == Some(former_id) {
+            self.trigger_thread = Some(self.kernel.tasks.current_thread_id());
+        }
+        self.forget_ended_threads();
+        self.setup.traps_instructions = false;
         make_image_deterministic(&mut self.tracee, &mut self.kernel, self.access_log.as_mut())?;
         if self.is_native {
-            self.switch_to_native()?;
+            return translator.map_into(&mut self.tracee, &mut self.translator_state);
+        }
+        // A program that only replaces itself with another, as `env` does, is not the one that the user means.
+        if self.kernel.tasks.processes_created() == 1 {
+            translator.clear_coverage();
         }
         translator.attach(&mut self.tracee, &mut self.translator_state)
-    }
-
-    /// Makes `cpuid` and `rdtsc` raise a signal, since the translator will not be there to catch them. That makes every
-    /// stop several times slower in a virtual machine, so it is done only for native execution.
-    pub(super) fn switch_to_native(&mut self) -> Result<()> {
-        self.is_native = true;
-        x86_64::trap_emulated_instructions(&mut self.tracee)
     }
 }
 

@@ -2,7 +2,10 @@
 
 use super::state::StateSharedWithParent;
 use super::{ExactModeRun, SandboxedRunFiles};
-use crate::kernel::{ContainmentLimits, GoldenSandboxAccessLog, VirtualCpuid, VirtualKernel, VirtualWallClock, filter};
+use crate::kernel::{
+    ContainmentLimits, GoldenSandboxAccessLog, VirtualCpuid, VirtualKernel, VirtualMachineShape, VirtualWallClock,
+    filter,
+};
 use crate::{SerializableOsString, ServerCommands};
 use anyhow::{Context, Result, anyhow};
 use linux::memory::proc_fd_path;
@@ -12,6 +15,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, execve};
 use sandbox::SandboxFileViewFactory;
+use scheduler::{MAIN_PID, SchedulingPolicy};
 use std::ffi::CString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
@@ -19,6 +23,9 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 use translator::Translator;
+
+/// The most threads that a run without a fault may have at once, in all its processes.
+pub(crate) const MAX_THREADS: usize = 4096;
 
 /// Everything that is needed to start a campaign's program in the sandbox, identically for each run.
 #[derive(Clone)]
@@ -35,6 +42,9 @@ pub struct ProgramLauncher {
     /// The server that each run in timed mode gets for itself.
     pub server: Option<ServerCommands>,
     pub cpuid: VirtualCpuid,
+    pub shape: VirtualMachineShape,
+    /// What ends a thread's time slice in exact mode.
+    pub policy: SchedulingPolicy,
     pub limits: ContainmentLimits,
     /// The time that separates existing files from those that runs change. See [`Self::wait_for_mtime_boundary`].
     pub started: SystemTime,
@@ -86,22 +96,41 @@ impl ProgramLauncher {
             signals_handled: 0,
             memory_faults: Default::default(),
             fast_forwarded: false,
-            stack_base: 0,
-            exec_count: 0,
+            first_killed_child: None,
+            max_threads: MAX_THREADS,
+            policy: self.policy,
+            preemptive_from: u64::MAX,
+            cpu_time_once_scheduled: None,
+            stops_at_any_crash: false,
             effects: Default::default(),
             kernel,
             fault: None,
             next_trigger: None,
+            trigger_thread: None,
+            awaited_returns: Default::default(),
+            switched_out: Default::default(),
+            contexts: Default::default(),
+            setup: Default::default(),
+            must_switch: false,
+            slice_end: u64::MAX,
+            process_switches: 0,
+            main_end: None,
+            usage: Default::default(),
+            own_usage: Default::default(),
+            cpu_time_elsewhere: Duration::ZERO,
+            shared_mappings: Rc::new([]),
             sharing: StateSharedWithParent::Nothing,
             is_native: false,
         };
+        run.kernel.real_pids.insert(MAIN_PID, run.tracee.pid());
+        run.limit_first_slice();
         run.prepare_image(translator)?;
         Ok(run)
     }
 
     /// Creates the virtual kernel for a run. Giving a `wall_clock` selects timed mode.
     pub fn new_kernel(&self, wall_clock: Option<VirtualWallClock>) -> VirtualKernel {
-        let mut kernel = VirtualKernel::new(self.cpuid.clone(), self.limits, self.started, wall_clock);
+        let mut kernel = VirtualKernel::new(self.cpuid.clone(), self.shape, self.limits, self.started, wall_clock);
         kernel.share_inode_numbers(self.sandbox.hard_links());
         kernel
     }

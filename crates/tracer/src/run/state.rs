@@ -1,16 +1,25 @@
 //! The state of a run in exact mode.
 
 use super::SandboxedRunFiles;
+use super::contexts::SavedThreadContext;
+use super::processes::{MainProcessEnd, RealProcessSetup, SwitchedOutProcess};
+use super::shared_memory::SharedMappingSnapshot;
+use super::usage::{ExactRunResourceUsage, ProcessUsageSample};
 use crate::hook::{CallingThread, ExactRunFaultEvidence, InjectionHook};
 use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
 use crate::termination::{MemoryFaultSignals, ProgramTermination};
 use linux::tracee::Tracee;
+use scheduler::{SchedulingPolicy, TaskId};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
 use translator::{TranslatorState, TranslatorStopCondition};
 
-/// One run of a program in exact mode: a single traced process whose instructions are counted, with its files, its
+/// One run of a program in exact mode: its traced processes, whose instructions are counted, with its files, its
 /// virtual kernel and any armed fault.
 pub struct ExactModeRun {
+    /// The process of the current thread, with the registers of that thread.
     pub tracee: Tracee,
     pub translator_state: TranslatorState,
     pub files: SandboxedRunFiles,
@@ -29,10 +38,18 @@ pub struct ExactModeRun {
     /// The number of signal handlers that the run has entered.
     pub signals_handled: u64,
     pub memory_faults: MemoryFaultSignals,
-    /// The stack pointer at the program's first instruction. The arguments and the environment lie above it.
-    pub stack_base: u64,
-    /// The number of programs that the process has loaded.
-    pub exec_count: u64,
+    /// A description of the first process, other than the main one, that a signal has killed.
+    pub first_killed_child: Option<String>,
+    /// The number of threads, in all processes, beyond which the run counts as a hang.
+    pub max_threads: usize,
+    pub policy: SchedulingPolicy,
+    /// The number of instructions from which the policy is preemptive in any case. A fault can make a program spin that
+    /// otherwise never does, and that is no hang if another thread would end it.
+    pub preemptive_from: u64,
+    /// The CPU time that the run may still use once it has a second thread or a timer.
+    pub cpu_time_once_scheduled: Option<Duration>,
+    /// Whether a signal that would kill any process is reported as the end of the run, as a debugger needs.
+    pub stops_at_any_crash: bool,
     /// Whether the run has skipped instructions by resuming from a checkpoint of the golden run.
     pub fast_forwarded: bool,
     pub effects: ExactRunFaultEvidence,
@@ -40,6 +57,30 @@ pub struct ExactModeRun {
     pub(super) fault: Option<Box<dyn InjectionHook>>,
     /// When the armed fault is next triggered.
     pub(super) next_trigger: Option<TranslatorStopCondition>,
+    /// The thread in which that has to happen, if it matters.
+    pub(super) trigger_thread: Option<TaskId>,
+    /// The threads that are blocked in a call whose return is to be reported.
+    pub(super) awaited_returns: BTreeSet<TaskId>,
+    /// The processes other than that of the current thread.
+    pub(super) switched_out: BTreeMap<TaskId, SwitchedOutProcess>,
+    /// The registers of the threads other than the current one.
+    pub(super) contexts: BTreeMap<TaskId, Rc<SavedThreadContext>>,
+    pub(super) setup: RealProcessSetup,
+    /// Whether the current thread's time slice is over.
+    pub(super) must_switch: bool,
+    /// The number of instructions at which it will be.
+    pub(super) slice_end: u64,
+    /// How often another process has taken over since the run was started or forked.
+    pub(super) process_switches: u64,
+    pub(super) main_end: Option<MainProcessEnd>,
+    pub(super) usage: ExactRunResourceUsage,
+    /// What the current process had used when it was switched in, or when it ended.
+    pub(super) own_usage: ProcessUsageSample,
+    /// The CPU time of all other processes, including those that have ended.
+    pub(super) cpu_time_elsewhere: Duration,
+    /// The shared mappings of the current process when it was last prepared for a fork. A fork that still shares
+    /// everything has private copies in their place.
+    pub(super) shared_mappings: Rc<[SharedMappingSnapshot]>,
     pub(super) sharing: StateSharedWithParent,
     /// Whether the run has left the translator.
     pub(super) is_native: bool,
@@ -50,13 +91,15 @@ pub struct ExactModeRun {
 pub enum ExactRunStopReason {
     Reached,
     BeforeSyscall,
+    /// The current thread has returned from a call that [`ExactModeRun::execute_syscall`] left blocked.
+    SyscallReturned,
     Ended(ProgramTermination),
 }
 
 /// What a forked run still shares with the run that it was forked from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum StateSharedWithParent {
-    /// The fork shares its descriptors and its file tree, and must not make a system call yet.
+    /// The fork shares its descriptors, its file tree and its other processes, and must not make a system call yet.
     Everything,
     /// The fork has its own descriptors, and must not change a file yet.
     Tree,
@@ -69,14 +112,16 @@ impl ExactModeRun {
         self.translator_state.count.instructions
     }
 
-    /// Describes the run's only thread as a hook sees it.
+    /// Describes the current thread as a hook sees it. The run must not have ended.
     pub fn calling_thread(&self) -> CallingThread<'static> {
+        let (thread, process) = (self.kernel.tasks.current_thread(), self.kernel.tasks.current_process());
         CallingThread {
-            number: 1,
-            image: self.exec_count,
-            parent_image: 0,
+            number: thread.number(),
+            process_number: process.number,
+            image: process.image.id,
+            parent_image: process.image.parent_id,
             program: Path::new(""),
-            stack_base: self.stack_base,
+            stack_base: process.image.stack_base,
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Handles the ptrace stops of a run in exact mode, whether it runs under the translator or natively.
 
 use super::ExactModeRun;
+use super::scheduling::TimeSliceEnd;
 use crate::kernel::{self, SyscallDisposition, SyscallHandlerContext, SyscallOverride};
 use crate::termination::{HangReason, ProgramTermination};
 use crate::x86_64;
 use anyhow::{Result, bail};
 use linux::tracee::{SyscallWouldBlockError, TraceeStop};
+use scheduler::BlockedSyscall;
 use translator::{EmulatedInstruction, Translator};
 
 impl ExactModeRun {
@@ -15,23 +17,35 @@ impl ExactModeRun {
         termination: Option<ProgramTermination>,
     ) -> Result<Option<ProgramTermination>> {
         let pid = self.tracee.pid();
-        Ok(match termination {
+        let is_alive = !self.tracee.has_ended();
+        let termination = match termination {
             None if self.stops > self.max_stops => Some(ProgramTermination::Hang(HangReason::Syscalls)),
             None if self.cpu_queries > self.max_cpu_queries => Some(ProgramTermination::Hang(HangReason::CpuQueries)),
-            None if self.tracee.watchdog.has_too_much_memory(pid) => Some(ProgramTermination::Hang(HangReason::Memory)),
-            None if self.tracee.watchdog.is_overdue(pid)? => Some(ProgramTermination::Hang(HangReason::Time)),
+            None if is_alive && self.tracee.watchdog.has_too_much_memory(pid) => {
+                Some(ProgramTermination::Hang(HangReason::Memory))
+            }
+            None if is_alive && self.tracee.watchdog.is_overdue(pid)? => {
+                Some(ProgramTermination::Hang(HangReason::Time))
+            }
             termination => termination,
+        };
+        // Whatever becomes of the processes that outlive the first one, the run ends as that one did.
+        Ok(match (termination, self.main_end) {
+            (Some(ProgramTermination::Unsupported(_) | ProgramTermination::Spins), _) => termination,
+            (Some(ProgramTermination::Signal { .. }), _) if self.stops_at_any_crash => termination,
+            (Some(_), Some(main_end)) => Some(main_end.termination),
+            _ => termination,
         })
     }
 
     pub(super) fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {
         match emulated {
             EmulatedInstruction::Cpuid => self.cpu_queries += 1,
-            EmulatedInstruction::Rdtsc | EmulatedInstruction::Rdtscp => self.stops += 1,
+            EmulatedInstruction::Rdtsc | EmulatedInstruction::Rdtscp => self.count_event(),
         }
         x86_64::skip_instruction(&mut self.tracee)?;
         self.kernel.emulate_instruction(emulated, &mut self.tracee);
-        Ok(())
+        self.fire_timers()
     }
 
     /// Handles a ptrace stop, and leaves the process ready to continue. Returns how the run ended, if it did.
@@ -40,26 +54,25 @@ impl ExactModeRun {
         stop: TraceeStop,
         translator: &mut Translator,
     ) -> Result<Option<ProgramTermination>> {
-        self.kernel.sync_alarm(&mut self.tracee);
         match stop {
             TraceeStop::SyscallEntry { foreign: true } => {
                 self.tracee.answer_syscall(-i64::from(libc::ENOSYS));
-                self.stops += 1;
+                self.count_event();
                 Ok(None)
             }
-            TraceeStop::SyscallEntry { foreign: false } => match self.handle_syscall(translator) {
-                Err(error) if error.is::<SyscallWouldBlockError>() => {
-                    Ok(Some(ProgramTermination::Hang(HangReason::Blocked)))
-                }
-                served => served,
-            },
-            TraceeStop::SyscallExit | TraceeStop::Paused => self.deliver_pending_signal(translator),
+            TraceeStop::SyscallEntry { foreign: false } => self.handle_syscall(translator),
+            TraceeStop::SyscallExit | TraceeStop::Paused => {
+                self.kernel.may_have_real_signal = true;
+                Ok(None)
+            }
             TraceeStop::Exec => match self.tracee.finish_syscall()? {
                 TraceeStop::SyscallExit => self.prepare_image(translator).map(|()| None),
                 other => bail!("exec ended with {other:?}"),
             },
             TraceeStop::Signal(signal) => self.handle_signal(signal, translator),
-            TraceeStop::Killed(number) => Ok(Some(ProgramTermination::Signal { number, code: libc::SI_KERNEL })),
+            TraceeStop::Killed(number) => {
+                self.end_process(ProgramTermination::Signal { number, code: libc::SI_KERNEL })
+            }
             TraceeStop::Blocked => Ok(Some(ProgramTermination::Hang(HangReason::Blocked))),
             TraceeStop::LimitExceeded if self.tracee.watchdog.is_out_of_memory => {
                 Ok(Some(ProgramTermination::Hang(HangReason::Memory)))
@@ -72,16 +85,30 @@ impl ExactModeRun {
         let number = self.tracee.registers.syscall_number();
         let arguments = self.tracee.registers.syscall_arguments();
         if let Some(call_override) = self.intercepted_call()? {
-            self.stops += 1;
+            self.count_event();
             self.tracee.skip_syscall();
-            call_override.finish(&mut self.tracee)?;
-            return if call_override.signal.is_some() { self.deliver_pending_signal(translator) } else { Ok(None) };
+            self.kernel.may_have_real_signal |= call_override.signal.is_some();
+            return call_override.finish(&mut self.tracee).map(|()| None);
         }
         // These two calls sometimes stop only under the translator, and a native run must get the same count.
-        self.stops += u64::from(!matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap));
-        if kernel::changes_files(number, &arguments) {
+        if !matches!(number, libc::SYS_rt_sigreturn | libc::SYS_mmap) {
+            self.count_event();
+        }
+        if kernel::changes_files(number, &arguments) || number == libc::SYS_bind {
             self.unshare_tree()?;
         }
+        self.serve_syscall(number, arguments, None, translator)
+    }
+
+    /// Has the virtual kernel answer the current thread's call, and carries the answer out. `earlier_attempt` is given
+    /// if the thread was blocked in the call.
+    pub(super) fn serve_syscall(
+        &mut self,
+        number: i64,
+        arguments: [u64; 6],
+        earlier_attempt: Option<BlockedSyscall>,
+        translator: &mut Translator,
+    ) -> Result<Option<ProgramTermination>> {
         let syscall = SyscallHandlerContext {
             kernel: &mut self.kernel,
             tracee: &mut self.tracee,
@@ -89,21 +116,44 @@ impl ExactModeRun {
             access_log: self.access_log.as_mut(),
             number,
             arguments,
+            earlier_attempt,
         };
-        match syscall.handle()? {
-            SyscallDisposition::Returns(value) => self.tracee.answer_syscall(value),
-            SyscallDisposition::Signalled(value) => {
+        let disposition = match syscall.handle() {
+            Err(error) if error.is::<SyscallWouldBlockError>() => {
+                return Ok(Some(ProgramTermination::Hang(HangReason::Blocked)));
+            }
+            disposition => disposition?,
+        };
+        match disposition {
+            SyscallDisposition::Returns(value) => {
                 self.tracee.answer_syscall(value);
-                return self.deliver_pending_signal(translator);
+                self.fire_timers()?;
+            }
+            SyscallDisposition::Blocks => self.tracee.skip_syscall(),
+            SyscallDisposition::Restarts => {
+                self.tracee.skip_syscall();
+                x86_64::repeat_syscall(&mut self.tracee.registers, number);
+            }
+            SyscallDisposition::Yields => {
+                self.tracee.answer_syscall(0);
+                self.end_slice(TimeSliceEnd::Yielded);
             }
             SyscallDisposition::Remapped { value, range, executable } => {
                 self.tracee.answer_syscall(value);
-                translator.remap(&self.tracee, &mut self.translator_state, range, executable)?;
+                if !self.is_native {
+                    translator.remap(&self.tracee, &mut self.translator_state, range, executable)?;
+                }
             }
+            // A native run has no need to stop again when the call returns, unless the scheduler acts then.
+            SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_)
+                if self.is_native && !self.needs_scheduling() => {}
             SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_) => {
                 let stop = self.tracee.finish_syscall()?;
                 return self.handle_stop(stop, translator);
             }
+            SyscallDisposition::Clones(request) => return self.create_task(request),
+            SyscallDisposition::ExitsThread => self.end_thread()?,
+            SyscallDisposition::ExitsProcess(status) => return self.end_process(ProgramTermination::Exit(status)),
             SyscallDisposition::Terminates(termination) => return Ok(Some(termination)),
         }
         Ok(None)

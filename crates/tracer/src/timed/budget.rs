@@ -1,5 +1,6 @@
 //! The time, memory and threads that a run in timed mode has used, and may use.
 
+use crate::run::MAX_THREADS;
 use std::time::Duration;
 
 /// The time, threads, memory and file space that a run in timed mode has used.
@@ -34,7 +35,6 @@ pub struct TimedModeHangLimits {
 impl TimedModeHangLimits {
     /// Returns the generous limits for a run that has no fault, and may take `time`.
     pub fn without_golden(time: Duration) -> anyhow::Result<Self> {
-        const MAX_THREADS: usize = 4096;
         let resident = linux::process::total_memory()? / 2;
         Ok(Self { charged_time: time, wall_time: time.saturating_mul(3), threads: MAX_THREADS, resident })
     }

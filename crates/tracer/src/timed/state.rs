@@ -25,6 +25,8 @@ use std::time::{Duration, Instant};
 /// What the tracer knows about one process of a timed run.
 #[derive(Clone, Default)]
 pub(super) struct TimedRunProcessState {
+    /// The process's number, counted from 1 in order of creation among those of the program.
+    pub number: u32,
     /// A number for the address space, which changes with each fork and exec.
     pub image_id: u64,
     /// The `image_id` of the process that this one was forked from, or 0 after an exec.
@@ -72,6 +74,7 @@ impl TimedRunProcessState {
     pub fn calling_thread(&self, thread: &TracedThread) -> CallingThread<'_> {
         CallingThread {
             number: thread.number,
+            process_number: self.number,
             image: self.image_id,
             parent_image: self.parent_image_id,
             program: &self.program,
@@ -133,6 +136,8 @@ pub struct TimedModeRun {
     pub(super) image_count: u64,
     /// The number of threads that the program has created so far, including those that have exited.
     thread_count: u32,
+    /// The same for its processes.
+    process_count: u32,
     /// The time at which the program was loaded or, until then, at which the run was created.
     pub(super) started: Instant,
     /// How the main process ended, once it has.
@@ -181,6 +186,9 @@ impl TimedModeRun {
                 // Each process of a golden run is inspected once more before it exits.
                 traced.push(libc::SYS_exit_group);
             }
+            if launcher.shape.cores.is_some_and(|cores| cores > 1) {
+                traced.push(libc::SYS_sched_getaffinity);
+            }
             if files.tree.uses_landlock() {
                 traced.extend(PID_TARGETING_SYSCALLS);
             }
@@ -219,6 +227,7 @@ impl TimedModeRun {
             has_started: false,
             image_count: 0,
             thread_count: 0,
+            process_count: 0,
             started: Instant::now(),
             termination: None,
         })
@@ -244,7 +253,8 @@ impl TimedModeRun {
                 }
                 None => self.first_process_state(child),
             };
-            self.processes.insert(child, forked);
+            self.process_count += u32::from(forked.role == TimedRunProcessRole::Program);
+            self.processes.insert(child, TimedRunProcessState { number: self.process_count, ..forked });
         }
         let role = self.processes.get(&process).map(|process| process.role).unwrap_or_default();
         self.thread_count += u32::from(role == TimedRunProcessRole::Program);

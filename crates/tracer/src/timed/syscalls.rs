@@ -79,7 +79,8 @@ impl TimedModeRun {
         let disposition = self.with_kernel(id, |tracee, kernel, tree, access_log| match syscall_override {
             SyscallOverride { skip: true, .. } => Ok(SyscallDisposition::Returns(0)),
             SyscallOverride { arguments, .. } => {
-                SyscallHandlerContext { kernel, tracee, tree, access_log, number, arguments }.handle()
+                SyscallHandlerContext { kernel, tracee, tree, access_log, number, arguments, earlier_attempt: None }
+                    .handle()
             }
         })?;
         let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;

@@ -22,14 +22,25 @@ pub fn next_syscall_number(registers: &GeneralPurposeRegisters) -> i64 {
 /// If a signal has interrupted a system call, rewinds the thread so that it makes the call again.
 pub fn restart_interrupted_syscall(registers: &mut GeneralPurposeRegisters) {
     if registers.is_in_interrupted_syscall() {
-        registers.rax = registers.orig_rax;
-        registers.rip -= SYSCALL_INSTRUCTION_BYTES;
+        repeat_syscall(registers, registers.syscall_number());
     }
 }
 
 /// The address of 128 bytes below the stack's red zone, where the program keeps nothing.
 pub fn free_space_below_stack(registers: &GeneralPurposeRegisters) -> u64 {
     registers.rsp.wrapping_sub(2 * RED_ZONE_BYTES)
+}
+
+/// The address of the signal mask that `rt_sigreturn` will restore, for a thread at the start of a signal handler.
+pub fn saved_signal_mask_address(registers: &GeneralPurposeRegisters) -> u64 {
+    // The third argument of a handler points to the saved context.
+    registers.rdx + std::mem::offset_of!(ucontext_t, uc_sigmask) as u64
+}
+
+/// Rewinds a thread that stands after a `syscall` instruction, so that it makes the call with this number again.
+pub fn repeat_syscall(registers: &mut GeneralPurposeRegisters, number: i64) {
+    registers.rax = number as u64;
+    registers.rip -= SYSCALL_INSTRUCTION_BYTES;
 }
 
 /// Names the processor exception behind a signal with this `si_code`, if there was one.

@@ -8,7 +8,7 @@ mod instructions;
 
 pub use abi::{
     EmulatedFileStat, SEGMENT_BASE_OPERATIONS, free_space_below_stack, hardware_exception, next_syscall_number,
-    restart_interrupted_syscall,
+    repeat_syscall, restart_interrupted_syscall, saved_signal_mask_address,
 };
 pub use cpu_level::CpuLevel;
 pub use cpuid::VirtualCpuid;

@@ -62,13 +62,15 @@ pub struct ProgramCampaignArgs {
     /// A shell command that succeeds once the server is ready [default: wait until it listens and is idle]
     #[arg(long, value_name = "COMMAND")]
     server_ready: Option<String>,
-    /// Inject by elapsed time and not by instruction count, as is done anyway for a program with threads, child
-    /// processes or generated code
+    /// Inject by elapsed time and not by instruction count, as is done anyway for a program that cannot be run exactly
     #[arg(long)]
     timed: bool,
     /// Show the program this processor instead of the real one, so that different machines give the same rows
     #[arg(long, value_name = "LEVEL")]
     cpu: Option<CliEnumValue<CpuLevel>>,
+    /// The number of cores that the program sees, whatever the machine has [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
+    cores: Option<u32>,
 
     /// The memory in which the mem model flips bits [default: stack,heap,static]
     #[arg(long, value_name = "stack|heap|static|java-heap|SYMBOL", value_delimiter = ',', help_heading = BIT_FAULTS_HEADING)]
@@ -281,6 +283,7 @@ impl ProgramCampaignArgs {
             full_latency: self.full_latency,
             single_step: self.single_step,
             cpu: self.cpu.map(|level| level.0),
+            cores: self.cores.or(Some(1)),
         };
         let golden_timeout = self.golden_timeout.or(self.timeout).map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0);
         Ok(ProgramCampaignBackend {

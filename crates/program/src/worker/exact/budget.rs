@@ -5,6 +5,9 @@
 //!
 //! A run that finishes natively has no instruction count. Its outcome is accepted only if it used too little CPU time
 //! to have exceeded the budget. Otherwise the injector repeats it under the translator, which counts.
+//!
+//! A run with several threads that uses up its instructions may only be spinning, while the thread that it waits for is
+//! never run. It gets a second, smaller budget, in which its threads are preempted.
 
 use crate::worker::protocol::GoldenProfile;
 use outcome::FailedCallTraits;
@@ -25,6 +28,7 @@ const EXTRA_INSTRUCTIONS: u64 = 100_000_000;
 const ERROR_PATH_INSTRUCTIONS: u64 = 5_000_000_000;
 const EXTRA_STOPS: u64 = 10_000;
 const EXTRA_CPU_QUERIES: u64 = 2_000;
+const EXTRA_THREADS: usize = 256;
 /// A faulted run may take this multiple of the translated golden run's CPU time, plus a fixed extra.
 const CPU_TIME_MULTIPLE: u32 = 100;
 const EXTRA_CPU_TIME: Duration = Duration::from_secs(20);
@@ -33,11 +37,16 @@ const EXTRA_CPU_TIME: Duration = Duration::from_secs(20);
 pub struct NativeRunCost {
     pub cpu_time: Duration,
     pub stops: u64,
+    /// The most threads that it had at once, or 0 if it only ever had one.
+    pub peak_threads: usize,
 }
 
 /// The limits on instructions, ptrace stops and time beyond which a faulted run counts as a hang.
 pub struct HangBudget {
     instructions: u64,
+    /// The further instructions for which the threads of a run are preempted.
+    preempted_instructions: u64,
+    threads: usize,
     stops: u64,
     cpu_queries: u64,
     /// The limit on CPU time. A few instructions can take any time at all, if each copies or reads a great deal.
@@ -69,6 +78,8 @@ impl HangBudget {
         let unless_timeout = |budget| if timeout.is_some() { u64::MAX } else { budget };
         Self {
             instructions: unless_timeout(GOLDEN_RUN_MULTIPLE * golden_instructions + EXTRA_INSTRUCTIONS),
+            preempted_instructions: if native.peak_threads > 1 { golden_instructions + EXTRA_INSTRUCTIONS } else { 0 },
+            threads: GOLDEN_RUN_MULTIPLE as usize * native.peak_threads + EXTRA_THREADS,
             stops: unless_timeout(GOLDEN_RUN_MULTIPLE * (native.stops + golden.calls) + EXTRA_STOPS),
             cpu_queries: unless_timeout(GOLDEN_RUN_MULTIPLE * golden.cpu_queries + EXTRA_CPU_QUERIES),
             cpu_time: if timeout.is_some() {
@@ -85,24 +96,32 @@ impl HangBudget {
 
     /// Returns the limit on the instructions of the run that has this row's fault, counted from the program's start.
     pub fn instruction_limit(&self, row: &InjectionRecord) -> u64 {
+        self.unpreempted_limit(row).saturating_add(self.preempted_instructions)
+    }
+
+    /// Returns the part of that limit for which the run keeps the campaign's scheduling policy.
+    fn unpreempted_limit(&self, row: &InjectionRecord) -> u64 {
         self.instructions.saturating_add(FailedCallTraits::of(row).map_or(0, |_| ERROR_PATH_INSTRUCTIONS))
     }
 
-    /// Sets the limits on stops, time and memory in a run whose fault is about to be injected.
-    pub fn apply_to(&self, run: &mut ExactModeRun) {
+    /// Sets the limits on stops, time and memory in a run that is about to get the fault of this row.
+    pub fn apply_to(&self, run: &mut ExactModeRun, row: &InjectionRecord) {
+        run.preemptive_from = if self.preempted_instructions > 0 { self.unpreempted_limit(row) } else { u64::MAX };
+        run.max_threads = self.threads;
         run.max_stops = self.stops;
         run.max_cpu_queries = self.cpu_queries;
         run.tracee.watchdog.resident_limit = Some(run.kernel.memory_cap());
         run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        run.tracee.watchdog.cpu_limit = Some(self.cpu_time);
+        run.limit_cpu_time(self.cpu_time);
     }
 
-    /// Returns the allowance for a run that goes native after `executed` of its `limit` instructions, or `None` if
+    /// Returns the allowance for the run of a row that goes native after `executed` instructions, or `None` if
     /// `--timeout` replaces the instruction budget.
-    pub fn native_allowance(&self, executed: u64, limit: u64) -> Option<NativeRunCpuTimeAllowance> {
+    pub fn native_allowance(&self, executed: u64, row: &InjectionRecord) -> Option<NativeRunCpuTimeAllowance> {
         if self.timeout.is_some() {
             return None;
         }
+        let limit = self.unpreempted_limit(row);
         let min_time_to_exhaust =
             |from: u64| Duration::from_nanos(limit.saturating_sub(from) / MAX_INSTRUCTIONS_PER_NANOSECOND);
         let step = (self.time_left.len() as u64 - 1) * executed / self.golden_instructions.max(1);

@@ -12,7 +12,9 @@ use super::memory_budget::{CheckpointMemoryBudget, PROGRESS_STEPS};
 use super::sync_points;
 use super::sync_points::{BranchCounts, GoldenComparisonVisitMap};
 use anyhow::Result;
+use std::collections::BTreeMap;
 use std::fs;
+use std::ops::Range;
 use tracer::kernel::SyscallFootprint;
 use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, ProgramTermination, UnforkableError};
 use translator::{AccessedWordSet, Translator, TranslatorStopCondition};
@@ -59,6 +61,12 @@ pub struct GoldenSyscall {
 fn has_own_memory_open(run: &ExactModeRun) -> Result<bool> {
     let mut open = fs::read_dir(format!("/proc/{}/fd", run.tracee.pid()))?.flatten();
     Ok(open.any(|entry| fs::read_link(entry.path()).is_ok_and(|name| name.ends_with("mem"))))
+}
+
+/// Counts the events so far whose accesses to memory are not tracked: signal frames, execs and exits of threads.
+fn count_untracked_events(run: &ExactModeRun) -> u64 {
+    let tasks = &run.kernel.tasks;
+    run.signals_handled + tasks.images_created() + u64::from(tasks.threads_created()) - tasks.thread_count() as u64
 }
 
 impl CheckpointIndex {
@@ -109,12 +117,17 @@ impl CheckpointIndex {
         let mut run = launcher.start(translator, None)?;
         let length = self.segment_length;
         let mut next_checkpoint = None;
+        // The memory that each thread's latest system call accesses, if that is known.
+        let mut latest_calls = BTreeMap::<_, Option<Vec<Range<u64>>>>::new();
         while run.instructions() <= self.instructions {
             let start = run.instructions();
             let first_call = self.calls.len();
-            let signals_and_execs = (run.signals_handled, run.exec_count);
-            let mut memory = Vec::new();
-            let mut footprints_known = true;
+            let untracked_events = count_untracked_events(&run);
+            // A call that is still blocked accesses its memory in the segment in which it returns.
+            let tasks = &run.kernel.tasks;
+            latest_calls.retain(|&thread, _| tasks.thread(thread).is_some_and(|thread| thread.blocked.is_some()));
+            let mut memory: Vec<_> = latest_calls.values().flatten().flatten().cloned().collect();
+            let mut footprints_known = latest_calls.values().all(Option::is_some);
             let progress = loop {
                 match run.advance(
                     translator,
@@ -124,6 +137,7 @@ impl CheckpointIndex {
                     },
                 )? {
                     ExactRunStopReason::BeforeSyscall => {}
+                    ExactRunStopReason::SyscallReturned => continue,
                     other => break other,
                 }
                 let footprint = SyscallFootprint::for_next_syscall(&run.tracee);
@@ -131,8 +145,10 @@ impl CheckpointIndex {
                 let digest = footprint.as_ref().map(|footprint| footprint.digest);
                 self.calls.push(GoldenSyscall { instructions: run.instructions(), digest });
                 footprints_known &= digest.is_some();
-                memory.extend(footprint.unwrap_or_default().memory);
-                if let ending @ ExactRunStopReason::Ended(_) = run.step_over(translator)? {
+                let accessed = footprint.map(|footprint| footprint.memory);
+                memory.extend(accessed.iter().flatten().cloned());
+                latest_calls.insert(run.kernel.tasks.current_thread_id(), accessed);
+                if let ending @ ExactRunStopReason::Ended(_) = run.execute_syscall(translator)? {
                     break ending;
                 }
                 let result = run.tracee.registers.rax;
@@ -148,9 +164,8 @@ impl CheckpointIndex {
             for range in memory {
                 touched.add(range);
             }
-            // The kernel's accesses for a signal frame or an `execve` are not tracked.
             if !footprints_known
-                || signals_and_execs != (run.signals_handled, run.exec_count)
+                || untracked_events != count_untracked_events(&run)
                 || !memory_budget.try_reserve_touches(&touched)
             {
                 touched.add_all();

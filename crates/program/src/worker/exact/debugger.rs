@@ -104,7 +104,7 @@ impl GdbServerSession<'_> {
             ProgramTermination::Signal { number, .. } => {
                 GdbStopReason::Signal(*self.fatal_signal.insert(gdb_signal(number)))
             }
-            ProgramTermination::Hang(_) | ProgramTermination::Unsupported(_) => {
+            ProgramTermination::Hang(_) | ProgramTermination::Unsupported(_) | ProgramTermination::Spins => {
                 GdbStopReason::Terminated(Signal::SIGKILL)
             }
         }))

@@ -170,7 +170,7 @@ impl<'a> FastForwardCursor<'a> {
                     return Ok(FastForwardProgress::Finished(FaultedRunFastForwardResult::Ended(termination)));
                 }
                 ExactRunStopReason::Reached => return Ok(FastForwardProgress::AtSegment(next)),
-                ExactRunStopReason::BeforeSyscall => {}
+                ExactRunStopReason::BeforeSyscall | ExactRunStopReason::SyscallReturned => {}
             }
             let golden_position = if DecodedX86Instruction::decode_next(&run.tracee)?.is_system_call() {
                 let digest = SyscallFootprint::for_next_syscall(&run.tracee).map(|footprint| footprint.digest);

@@ -16,6 +16,7 @@
 
 use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
+use super::deadlock;
 use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
 use crate::plan::InjectionRequest;
@@ -23,8 +24,7 @@ use crate::worker::context::ProgramWorkerContext;
 use crate::worker::protocol::WorkerInjectionResult;
 use crate::worker::row;
 use anyhow::Result;
-use linux::maps::MemoryMapping;
-use linux::{maps, process};
+use linux::maps::{self, MemoryMapping};
 use models::{
     CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
     ProgramFaultAction, ProgramFaultModel, SeededRng,
@@ -34,7 +34,8 @@ use results::{FaultedRunStrategy, FindingSeverity, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
 use tracer::backtrace::CodeLocation;
 use tracer::run::{
-    ExactModeRun, ExactRunStopReason, HangReason, ProgramTermination, SandboxedRunFiles, UnforkableError,
+    ExactModeRun, ExactRunStopReason, HangReason, ProgramTermination, SandboxedRunFiles, SchedulingPolicy,
+    UnforkableError,
 };
 use translator::{Translator, TranslatorStopCondition};
 
@@ -58,6 +59,8 @@ pub struct ExactModeInjector {
     pub binds_address: bool,
     /// The virtual time at which the golden run ends, in nanoseconds.
     pub golden_end_time: Option<u64>,
+    /// The first child that a signal kills in the golden run, as a row would describe it.
+    pub golden_killed_child: Option<String>,
     /// The template run, if the previous fault has left one.
     template: Option<ForkTemplateRun>,
     /// The checkpoint index of each model. An index is built once the runs have executed as many instructions without
@@ -81,7 +84,7 @@ enum CheckpointIndexState {
     /// The index has not been built yet. Holds the most instructions that it could have saved so far.
     Deferred(u64),
     Built(CheckpointIndex, Box<FastForwardStats>),
-    /// The golden run is too short or not deterministic, or its accesses cannot be tracked.
+    /// The golden run is too short or not deterministic, has several processes, or its accesses cannot be tracked.
     Unavailable,
 }
 
@@ -93,7 +96,7 @@ pub struct ReadyToInjectFault<'a> {
     rng: SeededRng,
     mappings: Vec<MemoryMapping>,
     /// The part of the report that is known before the fault is injected.
-    report: WorkerInjectionResult,
+    pub report: WorkerInjectionResult,
 }
 
 /// The way in which the execution of a faulted run finished, before its outputs are judged.
@@ -113,10 +116,10 @@ impl ExactModeInjector {
         context: ProgramWorkerContext,
         translators: Vec<Translator>,
         budget: HangBudget,
-        is_deterministic: bool,
+        can_checkpoint: bool,
         workers: usize,
     ) -> Result<Self> {
-        let can_checkpoint = is_deterministic && CheckpointIndex::is_worthwhile(budget.golden_instructions);
+        let can_checkpoint = can_checkpoint && CheckpointIndex::is_worthwhile(budget.golden_instructions);
         let checkpoint_indexes = translators
             .iter()
             .map(|_| if can_checkpoint { CheckpointIndexState::Deferred(0) } else { CheckpointIndexState::Unavailable })
@@ -128,6 +131,7 @@ impl ExactModeInjector {
             budget,
             binds_address: false,
             golden_end_time: None,
+            golden_killed_child: None,
             template: None,
             checkpoint_indexes,
             checkpoint_budget: memory_budget,
@@ -164,7 +168,7 @@ impl ExactModeInjector {
             Ok(found) => found,
             Err(missed) => return Ok(*missed),
         };
-        if template.can_fork(&resolved.mappings)? {
+        if template.prepare_fork(&resolved.mappings)? {
             match self.inject_into_fork(&mut template, &resolved) {
                 Err(error) if error.is::<UnforkableError>() => {}
                 report => {
@@ -230,7 +234,13 @@ impl ExactModeInjector {
         }
         let mappings = maps::read(run.tracee.pid())?;
         let mut rng = SeededRng::for_location(context.model_context.spec.seed, request.id);
-        let target = FaultTargetThread { tracee: &run.tracee, mappings: &mappings, stack_base: run.stack_base };
+        let (thread, other_stack_pointers) = (run.calling_thread(), &run.other_stack_pointers());
+        let target = FaultTargetThread {
+            tracee: &run.tracee,
+            mappings: &mappings,
+            stack_base: thread.stack_base,
+            other_stack_pointers,
+        };
         let planned = match (&context.models[request.model], &request.fault) {
             (ProgramFaultModel::Random(model), _) => model.choose_fault(&target, &mut rng)?,
             (model, Some(listed)) => {
@@ -246,7 +256,7 @@ impl ExactModeInjector {
         let mut report =
             label.map_or_else(|| missed("nothing to hit at this moment"), |label| context.blank_report(request, label));
         report.row.instruction = Some(run.instructions());
-        report.row.thread = Some(run.calling_thread().number);
+        report.row.thread = Some(thread.number);
         report.frames = match report.row.call {
             Some(_) => StackReader::new(&context.model_context.objects).read(&run.tracee)?,
             None => vec![StackFrame::Native(CodeLocation::resolve(
@@ -321,7 +331,7 @@ impl ExactModeInjector {
         resolved: &ReadyToInjectFault,
     ) -> Result<Option<FaultedExecutionEnd>> {
         self.arm(run, resolved)?;
-        self.budget.apply_to(run);
+        self.budget.apply_to(run, &resolved.report.row);
         let start = run.instructions();
         let budget = self.budget.instruction_limit(&resolved.report.row);
         let termination = run.run_while_fault_active(&mut self.translators[resolved.request.model], budget)?;
@@ -398,7 +408,7 @@ impl ExactModeInjector {
     }
 
     /// Applies the fault, tries the shortcuts if the run is a fork of `template`, and executes what remains natively.
-    /// With `--full-latency`, all of the run is translated, so that the instructions up to its end are counted.
+    /// All of the run is translated if its threads are preempted, or if `--full-latency` asks for its instructions.
     fn run_natively(
         &mut self,
         run: &mut ExactModeRun,
@@ -427,16 +437,15 @@ impl ExactModeInjector {
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let limit = self.budget.instruction_limit(&resolved.report.row);
-        if self.context.model_context.spec.full_latency {
+        if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive {
             let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
-        let Some(allowance) = self.budget.native_allowance(run.instructions(), limit) else {
+        let Some(allowance) = self.budget.native_allowance(run.instructions(), &resolved.report.row) else {
             return Ok(FaultedExecutionEnd::Ended(run.finish_natively(translator)?, None));
         };
-        let pid = run.tracee.pid();
-        let before = process::cpu_time(pid)?;
-        run.tracee.watchdog.cpu_limit = Some(before + allowance.golden_termination);
+        let before = run.cpu_time();
+        run.limit_cpu_time(before + allowance.golden_termination);
         let termination = run.finish_natively(translator)?;
         let allowed = if termination == self.context.judge.golden_termination {
             allowance.golden_termination
@@ -444,7 +453,7 @@ impl ExactModeInjector {
             allowance.any_termination
         };
         let in_time = termination != ProgramTermination::Hang(HangReason::Time)
-            && process::cpu_time(pid).is_ok_and(|now| now - before <= allowed);
+            && run.cpu_time().saturating_sub(before) <= allowed;
         Ok(if in_time { FaultedExecutionEnd::Ended(termination, None) } else { FaultedExecutionEnd::Undecided })
     }
 
@@ -465,9 +474,17 @@ impl ExactModeInjector {
         let mut memory_faults = run.memory_faults.clone();
         if let FaultedExecutionEnd::Ended(ProgramTermination::Signal { number: libc::SIGABRT, .. }, _) = result
             && report.row.call.is_some()
+            && memory_faults.abort_message.is_none()
         {
             memory_faults.abort_message = tracer::read_abort_message(&run.tracee, &self.context.model_context.objects);
         }
+        let killed_child = run.first_killed_child.take();
+        let blocked_threads = match result {
+            FaultedExecutionEnd::Ended(termination, _) => {
+                deadlock::describe_threads(&mut run, termination, &self.context.model_context.objects)?
+            }
+            _ => Vec::new(),
+        };
         drop(run);
         report.row.fault += &effects.description_suffix;
         report.row.route = route;
@@ -478,6 +495,15 @@ impl ExactModeInjector {
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
                 self.context.judge(&mut report, termination, &files, at_fault, &memory_faults, has_golden_clock)?;
+                if !blocked_threads.is_empty() {
+                    report.row.difference = Some(blocked_threads.join("\n"));
+                    report.differences = blocked_threads;
+                }
+                if let Some(killed_child) =
+                    killed_child.filter(|child| Some(child) != self.golden_killed_child.as_ref())
+                {
+                    report.row.ending = Some(format!("{termination}, after {killed_child}"));
+                }
                 if let Some(what) = denied {
                     report.row.ending = Some(format!("{termination}, after it was denied {what}"));
                     report.row.denied = Some(what.into());

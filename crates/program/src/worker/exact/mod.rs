@@ -1,4 +1,4 @@
-//! Exact mode: runs a single-threaded program under dynamic binary translation, which counts its instructions, so that
+//! Exact mode: runs a program under dynamic binary translation, which counts its instructions, so that
 //! every fault can be repeated.
 //!
 //! [`profile`] measures the golden run, and [`injector`] takes each fault to its outcome within a [`budget`].
@@ -7,13 +7,16 @@
 
 mod budget;
 mod checkpoints;
+mod deadlock;
 mod debugger;
 mod fast_forward;
+mod first_run;
 mod injector;
 mod memory_budget;
 mod profile;
 mod propagation;
 mod sync_points;
+mod thread_settings;
 
 use super::engine::InjectionEngine;
 use super::protocol::WorkerInjectionResult;

@@ -2,23 +2,23 @@
 //! count its instructions and to confirm that it is deterministic.
 
 use super::budget::{HangBudget, NativeRunCost};
+use super::first_run::{EndedGoldenRun, GoldenRunMaker};
 use super::injector::ExactModeInjector;
+use super::thread_settings::unmet_thread_count;
 use crate::plan::{CampaignPlan, FaultPopulation};
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::PreparedEngine;
-use crate::worker::first_run;
-use crate::worker::first_run::FirstGoldenRun;
+use crate::worker::first_run::{self, NeedsPreemption};
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, WorkerSetup};
+use crate::worker::timed;
 use anyhow::Result;
-use linux::process;
-use linux::status::ProcStatus;
 use models::{FaultModelContext, ProgramFaultModel, SyscallRecorder};
 use sandbox::SandboxFileViewFactory;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::objects::is_loader;
-use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, ProgramTermination};
-use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
+use tracer::run::{ExactModeRun, ExactRunStopReason, ProgramLauncher, SchedulingPolicy};
+use translator::{Translator, TranslatorStopCondition};
 
 /// The number of evenly spaced points at which the golden run's CPU time is sampled.
 const TIME_SAMPLES: u64 = 16;
@@ -33,41 +33,41 @@ pub fn prepare(
     setup: &WorkerSetup,
     known_profile: Option<GoldenProfile>,
 ) -> Result<PreparedEngine> {
+    let mut launcher = first_run::build_launcher(sandbox, setup)?;
+    match prepare_with(launcher.clone(), setup, known_profile) {
+        Err(error) if error.is::<NeedsPreemption>() && setup.conditions.is_none() => {
+            launcher.policy = SchedulingPolicy::Preemptive;
+            prepare_with(launcher, setup, None)
+        }
+        prepared => prepared,
+    }
+}
+
+fn prepare_with(
+    mut launcher: ProgramLauncher,
+    setup: &WorkerSetup,
+    known_profile: Option<GoldenProfile>,
+) -> Result<PreparedEngine> {
     let model_context = FaultModelContext {
         spec: setup.spec.clone().into(),
         objects: Default::default(),
         timed: false,
         created_names: Default::default(),
     };
-    let mut launcher = first_run::build_launcher(sandbox, setup)?;
     let mut writable = Vec::new();
-    // Starting a run takes a translator, even if the run goes native at once.
-    let native_translator = &mut Translator::new(FaultSiteFilter::default())?;
-    let (first_run, (run, time)) =
-        first_run::discover_writable_paths(&mut launcher, &mut writable, setup, |launcher| {
-            let mut run = launcher.start(native_translator, Some(GoldenSandboxAccessLog::default()))?;
-            run.tracee.watchdog.deadline = Instant::now().checked_add(setup.golden_timeout);
-            run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
-            let (termination, time) = finish_and_measure(&mut run, native_translator)?;
-            Ok((
-                FirstGoldenRun {
-                    termination,
-                    files: run.files.clone(),
-                    memory_faults: run.memory_faults.clone(),
-                    journal: run.access_log.take().unwrap_or_default(),
-                },
-                (run, time),
-            ))
-        })?;
-    let pid = run.tracee.pid();
-    let native = NativeRunCost { cpu_time: process::cpu_time(pid)?, stops: run.stops };
-    let status = ProcStatus::for_pid(pid)?;
-    // A kernel without I/O accounting has no such file. The count only adds headroom to a limit.
-    let written = ProcStatus::read(&format!("/proc/{pid}/io")).and_then(|io| io.number("wchar", 10)).unwrap_or(0);
+    let mut golden_runs = GoldenRunMaker::new(setup)?;
+    let (first_run, EndedGoldenRun { mut run, cpu_time, .. }) =
+        golden_runs.first_run(&mut launcher, &mut writable, setup)?;
+    let usage = run.resource_usage();
+    let tasks = &run.kernel.tasks;
+    let native = NativeRunCost { cpu_time: run.cpu_time(), stops: run.stops, peak_threads: usage.peak_threads };
+    let is_one_process = tasks.processes_created() == 1 && !run.kernel.has_delayed_write;
     let golden_end_time = run.kernel.virtual_time();
+    let golden_killed_child = run.first_killed_child.take();
     drop(run);
-    let limits = first_run.derive_limits(written + status.size_in_bytes("VmHWM")?, status.size_in_bytes("VmPeak")?)?;
-    let conditions = GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, timed: None };
+    let limits = first_run.derive_limits(usage.written + usage.peak_resident, usage.peak_address_space)?;
+    let conditions =
+        GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, policy: launcher.policy, timed: None };
     let context = ProgramWorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
     let new_translator = if setup.spec.single_step { Translator::single_stepping } else { Translator::new };
     let mut translators = context
@@ -80,40 +80,38 @@ pub fn prepare(
         None => {
             let (mut golden, plan) =
                 profile_golden_run(&context, &mut translators, &first_run.journal, native.cpu_time)?;
-            golden.cost.time = min_native_time(&context.launcher, native_translator, time, setup.golden_timeout)?;
-            golden.cost.memory = status.size_in_bytes("VmHWM")?.saturating_sub(status.size_in_bytes("RssFile")?);
+            golden.cost.time = min_native_time(&context.launcher, &mut golden_runs, cpu_time, setup.golden_timeout)?;
+            golden.cost.memory = usage.peak_private;
+            let cores = setup.spec.cores.unwrap_or(1);
+            golden.notes.extend(unmet_thread_count(&context.launcher.environment, cores, usage.peak_threads));
             (golden, plan)
         }
     };
     let budget = HangBudget::new(&golden, &native, setup.spec.timeout);
-    let mut injector = ExactModeInjector::new(context, translators, budget, golden.is_deterministic, setup.workers)?;
+    let can_checkpoint = golden.is_deterministic && is_one_process;
+    let mut injector = ExactModeInjector::new(context, translators, budget, can_checkpoint, setup.workers)?;
     injector.binds_address = first_run.journal.needs_network;
     injector.golden_end_time = Some(golden_end_time);
+    injector.golden_killed_child = golden_killed_child;
     Ok((Box::new(injector), golden, plan))
-}
-
-/// Finishes a run natively. Also returns the CPU time that it took, without the time of setting up the sandbox.
-fn finish_and_measure(run: &mut ExactModeRun, translator: &mut Translator) -> Result<(ProgramTermination, Duration)> {
-    let pid = run.tracee.pid();
-    let before = process::cpu_time(pid)?;
-    Ok((run.finish_natively(translator)?, process::cpu_time(pid).unwrap_or_default().saturating_sub(before)))
 }
 
 /// Returns the least CPU time among `first` and a few more native runs. Only a short run is repeated, since one
 /// disturbance would dominate its time.
 fn min_native_time(
     launcher: &ProgramLauncher,
-    translator: &mut Translator,
+    golden_runs: &mut GoldenRunMaker,
     first: Duration,
     limit: Duration,
 ) -> Result<Duration> {
+    // A program that has to be preempted has not run natively yet.
+    if launcher.policy == SchedulingPolicy::Preemptive {
+        return timed::native_time(launcher, limit);
+    }
     let repeats = (REPEATED_TIMING_BUDGET.div_duration_f64(first) as u32).min(MAX_TIMING_REPEATS);
     let mut best = first;
     for _ in 0..repeats {
-        let mut run = launcher.start(translator, None)?;
-        run.tracee.watchdog.deadline = Instant::now().checked_add(limit);
-        let (_, time) = finish_and_measure(&mut run, translator)?;
-        best = best.min(time);
+        best = best.min(golden_runs.run(launcher)?.cpu_time);
     }
     Ok(best)
 }
@@ -129,7 +127,7 @@ fn profile_golden_run(
     let mut populations = Vec::new();
     let start = |translator: &mut Translator| {
         let mut run = context.launcher.start(translator, Some(GoldenSandboxAccessLog::default()))?;
-        run.tracee.watchdog.cpu_limit = Some(context.golden_timeout + 100 * native_time);
+        run.limit_cpu_time(context.golden_timeout + 100 * native_time);
         Ok::<_, anyhow::Error>(run)
     };
     let confirm = |golden: &mut GoldenProfile, run: &ExactModeRun, termination| {
@@ -171,7 +169,7 @@ fn profile_golden_run(
     let mut stops = (1..TIME_SAMPLES).map(|index| TranslatorStopCondition::instructions(step * index));
     let termination = loop {
         let progress = run.advance(&mut translators[0], stops.next().unwrap_or(TranslatorStopCondition::END))?;
-        golden.time_samples.push(process::cpu_time(run.tracee.pid()).unwrap_or_default());
+        golden.time_samples.push(run.cpu_time());
         if let ExactRunStopReason::Ended(termination) = progress {
             break termination;
         }

@@ -82,7 +82,7 @@ fn start_run_pair(injector: &mut ExactModeInjector, request: &InjectionRequest) 
     let mut approach = || injector.advance_to_fault(request)?.map_err(|missed| anyhow!(missed.row.fault));
     let ((mut faulted, resolved), (golden, _)) = (approach()?, approach()?);
     injector.arm(&mut faulted, &resolved)?;
-    injector.budget.apply_to(&mut faulted);
+    injector.budget.apply_to(&mut faulted, &resolved.report.row);
     Ok([faulted, golden].map(|run| LockstepRun { run, has_ended: false }))
 }
 

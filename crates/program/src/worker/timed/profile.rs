@@ -42,8 +42,8 @@ fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
         bail!("{option} needs the instruction clock, but {obstacle}; {}", sandbox::suggested_fix());
     }
     bail!(
-        "{option} needs the instruction clock, but {reason}; run one process with one thread and no compiler inside, \
-         or use single reg, mem, code, skip, syscall or param faults"
+        "{option} needs the instruction clock, but {reason}; in timed mode, use single reg, mem, code, skip, syscall \
+         or param faults"
     )
 }
 
@@ -59,6 +59,11 @@ pub fn run_golden(
         TimedModeRun::start(launcher, date_mode(date_moves), Some(GoldenSandboxAccessLog::default()), hook)?;
     let termination = timed_run.finish(&allowance, hook)?;
     Ok((FirstGoldenRun::of_timed_run(&mut timed_run, termination), timed_run.usage))
+}
+
+/// Returns how long the program takes under the real kernel's scheduler.
+pub fn native_time(launcher: &ProgramLauncher, limit: Duration) -> Result<Duration> {
+    Ok(run_golden(launcher, true, limit, &mut ())?.1.wall_time)
 }
 
 /// Makes the golden runs and builds the timed-mode engine. `known` is the golden profile if another worker has made it,
@@ -94,7 +99,8 @@ pub fn prepare(
     }
     let limits = first_run.derive_limits(usage.peak_file_bytes + usage.peak_resident, usage.peak_address_space)?;
     let timed = Some(TimedModeSettings { reason: reason.clone(), date_moves });
-    let conditions = GoldenRunConditions { cpuid: Default::default(), limits, writable, timed };
+    let conditions =
+        GoldenRunConditions { cpuid: Default::default(), limits, writable, policy: Default::default(), timed };
     let created_names =
         Rc::new(first_run.journal.modified.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
     let model_context =

@@ -1,0 +1,44 @@
+//! Event counters, timers and epoll sets, and the state of pipes and sockets, as descriptors of this process.
+
+use crate::check_errno;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+
+/// The request that sets how often a timer has expired, `_IOW('T', 0, u64)`.
+const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
+
+/// Makes a system call that takes two numbers and returns a new descriptor.
+fn create(call: i64, first: i32, second: i32) -> io::Result<File> {
+    // SAFETY: each caller names a call that takes no pointer, and that returns a descriptor which nothing else owns.
+    unsafe { check_errno(libc::syscall(call, first, second)).map(|fd| File::from_raw_fd(fd as RawFd)) }
+}
+
+/// Creates an `eventfd` whose count is 0.
+pub fn new_event_counter(is_semaphore: bool) -> io::Result<File> {
+    create(libc::SYS_eventfd2, 0, libc::EFD_CLOEXEC | if is_semaphore { libc::EFD_SEMAPHORE } else { 0 })
+}
+
+pub fn new_epoll_set() -> io::Result<File> {
+    create(libc::SYS_epoll_create1, libc::EPOLL_CLOEXEC, 0)
+}
+
+/// Creates a `timerfd` that is not armed.
+pub fn new_timer() -> io::Result<File> {
+    create(libc::SYS_timerfd_create, libc::CLOCK_MONOTONIC, libc::TFD_CLOEXEC)
+}
+
+/// Makes a `timerfd` read as if it had expired this many times, which must not be 0. A kernel without support for
+/// checkpointing refuses.
+pub fn set_timer_expirations(timer: impl AsFd, expirations: u64) -> io::Result<()> {
+    // SAFETY: the request only reads one `u64`.
+    check_errno(unsafe { libc::ioctl(timer.as_fd().as_raw_fd(), TFD_IOC_SET_TICKS, &expirations) }).map(drop)
+}
+
+/// Returns those of the `POLL*` events that hold for a descriptor now, with any error or hang-up.
+pub fn ready_events(descriptor: impl AsFd, events: i16) -> io::Result<i16> {
+    let mut entry = libc::pollfd { fd: descriptor.as_fd().as_raw_fd(), events, revents: 0 };
+    // SAFETY: the kernel reads and writes the one entry, which outlives the call.
+    check_errno(unsafe { libc::poll(&mut entry, 1, 0) })?;
+    Ok(entry.revents)
+}

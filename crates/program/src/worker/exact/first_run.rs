@@ -1,0 +1,102 @@
+//! The first golden run in exact mode, which also finds out whether the program's threads need to be preempted.
+
+use super::deadlock;
+use crate::worker::first_run::{self, FirstGoldenRun};
+use crate::worker::protocol::WorkerSetup;
+use anyhow::Result;
+use linux::process;
+use std::time::{Duration, Instant};
+use tracer::SerializableOsString;
+use tracer::kernel::GoldenSandboxAccessLog;
+use tracer::objects::ElfCache;
+use tracer::run::{ExactModeRun, HangReason, ProgramLauncher, ProgramTermination, SchedulingPolicy};
+use translator::{FaultSiteFilter, Translator};
+
+/// The CPU time after which a native run with several threads, or with a timer, is suspected of spinning. Only the
+/// translator can tell, and so this time never decides the policy.
+const NATIVE_TRIAL_TIME: Duration = Duration::from_millis(500);
+/// How much longer than `--golden-timeout` a first run may take under the translator.
+const TRANSLATED_TIMEOUT_FACTOR: u32 = 4;
+
+/// A golden run that has ended, with the CPU time that it took without that of setting up the sandbox.
+pub struct EndedGoldenRun {
+    pub run: ExactModeRun,
+    pub termination: ProgramTermination,
+    pub cpu_time: Duration,
+}
+
+/// Makes the golden runs whose instructions are not needed. They run natively unless the policy is preemptive.
+pub struct GoldenRunMaker {
+    /// Starting a run takes a translator, even if the run goes native at once.
+    translator: Translator,
+    timeout: Duration,
+    /// Whether it is known that the launcher's policy suits the program.
+    is_policy_known: bool,
+}
+
+impl GoldenRunMaker {
+    pub fn new(setup: &WorkerSetup) -> Result<Self> {
+        let translator = Translator::new(FaultSiteFilter::default())?;
+        Ok(Self { translator, timeout: setup.golden_timeout, is_policy_known: setup.conditions.is_some() })
+    }
+
+    fn run_once(&mut self, launcher: &ProgramLauncher, is_translated: bool) -> Result<EndedGoldenRun> {
+        let mut run = launcher.start(&mut self.translator, Some(GoldenSandboxAccessLog::default()))?;
+        let timeout = self.timeout.saturating_mul(if is_translated { TRANSLATED_TIMEOUT_FACTOR } else { 1 });
+        run.tracee.watchdog.deadline = Instant::now().checked_add(timeout);
+        run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
+        run.cpu_time_once_scheduled = (!self.is_policy_known && !is_translated).then_some(NATIVE_TRIAL_TIME);
+        let before = run.cpu_time();
+        let termination = match is_translated {
+            true => run.finish_translated(&mut self.translator, u64::MAX)?,
+            false => run.finish_natively(&mut self.translator)?,
+        };
+        Ok(EndedGoldenRun { cpu_time: run.cpu_time().saturating_sub(before), run, termination })
+    }
+
+    /// Makes one golden run. It ends with [`ProgramTermination::Spins`] if the policy does not suit the program.
+    pub fn run(&mut self, launcher: &ProgramLauncher) -> Result<EndedGoldenRun> {
+        let ended = self.run_once(launcher, launcher.policy == SchedulingPolicy::Preemptive)?;
+        let has_trial_expired = ended.run.tracee.watchdog.cpu_limit.is_some()
+            && ended.termination == ProgramTermination::Hang(HangReason::Time);
+        if !has_trial_expired {
+            return Ok(ended);
+        }
+        drop(ended);
+        let translated = self.run_once(launcher, true)?;
+        if !matches!(translated.termination, ProgramTermination::Exit(_)) {
+            return Ok(translated);
+        }
+        drop(translated);
+        self.is_policy_known = true;
+        self.run_once(launcher, false)
+    }
+
+    /// Makes the first golden run, again and again until the sandbox lets it write where it wants to.
+    pub fn first_run(
+        &mut self,
+        launcher: &mut ProgramLauncher,
+        writable: &mut Vec<SerializableOsString>,
+        setup: &WorkerSetup,
+    ) -> Result<(FirstGoldenRun, EndedGoldenRun)> {
+        let mut blocked_threads = Vec::new();
+        let found = first_run::discover_writable_paths(launcher, writable, setup, |launcher| {
+            let mut ended = self.run(launcher)?;
+            let EndedGoldenRun { run, termination, .. } = &mut ended;
+            blocked_threads = deadlock::describe_threads(run, *termination, &ElfCache::default())?;
+            // The usage is measured only while the run has its access log.
+            run.resource_usage();
+            let first_run = FirstGoldenRun {
+                termination: *termination,
+                files: run.files.clone(),
+                memory_faults: run.memory_faults.clone(),
+                journal: run.access_log.take().unwrap_or_default(),
+            };
+            Ok((first_run, ended))
+        });
+        found.map_err(|error| match blocked_threads.is_empty() {
+            true => error,
+            false => anyhow::anyhow!("{error}\n    {}", blocked_threads.join("\n    ")),
+        })
+    }
+}
