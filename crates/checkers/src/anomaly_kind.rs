@@ -2,9 +2,11 @@
 
 use crate::level::{ConsistencyLevel, IsolationLevel, TransactionOrdering};
 use std::fmt;
+use std::str::FromStr;
+use strum::IntoEnumIterator;
 
 /// Adya's classes of dependency cycles, by their edges, from the gravest to the mildest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::EnumIter, strum::IntoStaticStr)]
 pub enum DependencyCycleClass {
     /// Only write-write edges.
     G0,
@@ -22,7 +24,7 @@ pub enum DependencyCycleClass {
 }
 
 /// A way in which a history can be wrong. Reports list the kinds in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::EnumIter, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum AnomalyKind {
     GarbageRead,
@@ -35,6 +37,7 @@ pub enum AnomalyKind {
     DirtyUpdate,
     FutureRead,
     /// A cycle, with the strongest order among its edges.
+    #[strum(disabled)]
     Cycle(TransactionOrdering, DependencyCycleClass),
     LostUpdate,
     Internal,
@@ -139,5 +142,19 @@ impl fmt::Display for AnomalyKind {
             TransactionOrdering::Realtime => "-realtime",
         };
         write!(output, "{}{suffix}", <&str>::from(class))
+    }
+}
+
+impl FromStr for AnomalyKind {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let orderings = [TransactionOrdering::None, TransactionOrdering::Process, TransactionOrdering::Realtime];
+        let cycles =
+            DependencyCycleClass::iter().flat_map(|class| orderings.map(|ordering| Self::Cycle(ordering, class)));
+        let all = Self::iter().chain(cycles);
+        all.clone()
+            .find(|kind| kind.to_string().eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| format!("choose among {}", Vec::from_iter(all.map(|kind| kind.to_string())).join(", ")))
     }
 }

@@ -72,7 +72,7 @@ pub fn check_queue(
     }
     let mut checker = QueueChecker { labels, result: CollectionCheckResult::default(), violations: Vec::new() };
     let delivered = checker.check_deliveries(operations, &enqueues);
-    checker.check_losses(operations, &delivered, rules);
+    checker.check_losses(operations, &delivered);
     if rules.is_ordered {
         checker.check_order(operations, &delivered, rules);
     }
@@ -152,14 +152,14 @@ impl QueueChecker<'_> {
         delivered
     }
 
-    fn check_losses(&mut self, operations: &[QueueOperation], delivered: &[DeliveredMessage], rules: QueueRules) {
+    fn check_losses(&mut self, operations: &[QueueOperation], delivered: &[DeliveredMessage]) {
         self.result.confirmed = delivered.iter().filter(|it| it.enqueue.span.is_ok()).count();
         let delivered: FxHashSet<_> = delivered.iter().map(|it| it.message).collect();
         let is_dequeue = |it: &&QueueOperation| it.span.is_ok() && matches!(it.action, QueueAction::Dequeue { .. });
         let last_dequeue = operations.iter().filter(is_dequeue).max_by_key(|dequeue| dequeue.span.invoked);
         let drain = last_dequeue.filter(|it| matches!(it.action, QueueAction::Dequeue { is_exhaustive: true, .. }));
-        let limits = unanswered_dequeues(operations).map(|(_, limit)| limit).filter(|_| !rules.redelivers);
-        // A dequeue that got no answer may have taken messages for good.
+        let limits = unanswered_dequeues(operations).map(|(_, limit)| limit);
+        // A dequeue that got no answer may have taken messages for good, and even have acknowledged them.
         let mut excuses = limits.fold(0, usize::saturating_add);
         for (message, enqueue) in enqueued_messages(operations) {
             if !enqueue.span.is_ok() || delivered.contains(&message) {
@@ -248,7 +248,6 @@ mod tests {
             ("+1 +2 -1", false, "", 1),
             ("+1 +2 -? -2 -", false, "", 1),
             ("+1 +2 -? -", false, "lost:1", 1),
-            ("+1 +2 -? -2 -", true, "lost:1", 0),
             ("+1 -1 -11 -", false, "duplicated:1", 0),
             ("+1! -12 -", false, "unexpected:1 failed-but-present:1", 0),
             ("+1 +2 -21 -", false, "reordered:1", 0),

@@ -125,7 +125,7 @@ pub enum HistoryOperationKind {
 #[derive(Serialize, Deserialize)]
 pub struct HistoryAnomalyRow {
     pub name: String,
-    pub count: f64,
+    pub count: u64,
     /// Whether the anomaly breaks the check, or is one that the claimed consistency level permits.
     pub forbidden: bool,
     #[serde(deserialize_with = "from_json_text")]

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    CliExitStatus, clean, compare, doctor, init, inject, judge, merge, proxy, query, replay, run, task, validate,
+    CliExitStatus, clean, compare, doctor, export, init, inject, judge, merge, proxy, query, replay, run, task, validate,
 };
 use std::process::ExitCode;
 
@@ -33,6 +33,7 @@ enum CliSubcommand {
     Compare(compare::CompareArgs),
     Merge(merge::MergeShardsArgs),
     Judge(judge::JudgeHistoryArgs),
+    Export(export::ExportHistoryArgs),
     Proxy(proxy::ProxyArgs),
     Ui(commands::ui::WebUiArgs),
     Doctor(doctor::DoctorArgs),
@@ -66,6 +67,7 @@ fn run() -> Result<CliExitStatus> {
         CliSubcommand::Merge(command) => command.run(),
         CliSubcommand::Task(command) => command.run(),
         CliSubcommand::Judge(command) => command.run(),
+        CliSubcommand::Export(command) => command.run(),
         CliSubcommand::Proxy(command) => command.run(),
         CliSubcommand::Ui(command) => command.run(),
         CliSubcommand::Doctor(command) => command.run(),

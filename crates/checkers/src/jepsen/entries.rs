@@ -1,5 +1,6 @@
 //! Splits a Jepsen history into its entries, with their line numbers. Only one entry is held as a tree at a time.
 
+use super::columns::JepsenColumnReader;
 use super::edn::EdnParser;
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
@@ -10,8 +11,35 @@ const MAX_ENTRY_BYTES: usize = 4 << 20;
 /// A well-formed entry, for error messages.
 pub const EXAMPLE_ENTRY: &str = "{:process 0, :type :invoke, :f :write, :value 1}";
 
-/// Reads the entries of a Jepsen history one at a time, as EDN or JSON, with or without a list around them.
-pub struct JepsenEntryReader<'a> {
+/// Reads the entries of a Jepsen history one at a time, in whichever form the file has them.
+pub enum JepsenEntryReader<'a> {
+    Maps(JepsenMapReader<'a>),
+    Columns(JepsenColumnReader<'a>),
+}
+
+impl<'a> JepsenEntryReader<'a> {
+    pub fn new(text: &'a str) -> Self {
+        JepsenColumnReader::recognize(text).map_or_else(|| Self::Maps(JepsenMapReader::new(text)), Self::Columns)
+    }
+
+    /// The line of the entry that was read last, or of the cause of an error.
+    pub fn line(&self) -> usize {
+        match self {
+            Self::Maps(reader) => reader.line,
+            Self::Columns(reader) => reader.line,
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Map<String, Json>>> {
+        match self {
+            Self::Maps(reader) => reader.next(),
+            Self::Columns(reader) => reader.next(),
+        }
+    }
+}
+
+/// Reads entries that are maps of EDN or JSON, with or without a list around them.
+pub struct JepsenMapReader<'a> {
     text: &'a str,
     rest: &'a str,
     /// The bracket that will close the list of entries, if they are in one.
@@ -22,14 +50,9 @@ pub struct JepsenEntryReader<'a> {
     line: usize,
 }
 
-impl<'a> JepsenEntryReader<'a> {
-    pub fn new(text: &'a str) -> Self {
+impl<'a> JepsenMapReader<'a> {
+    fn new(text: &'a str) -> Self {
         Self { text, rest: text, closing_bracket: None, counted_bytes: 0, line: 1 }
-    }
-
-    /// The line of the entry that was read last, or of the cause of an error.
-    pub fn line(&self) -> usize {
-        self.line
     }
 
     fn count_lines(&mut self) {
@@ -60,7 +83,7 @@ impl<'a> JepsenEntryReader<'a> {
         self.rest.strip_prefix(prefix).inspect(|rest| self.rest = rest).is_some()
     }
 
-    pub fn next(&mut self) -> Result<Option<Map<String, Json>>> {
+    fn next(&mut self) -> Result<Option<Map<String, Json>>> {
         let is_first = self.rest.len() == self.text.len();
         self.read(|edn| edn.skip_blanks(0))?;
         if is_first {

@@ -1,12 +1,27 @@
 //! Reads the fields of one entry in a Jepsen history, and notices those that would otherwise be passed over.
 
+use super::entries::EXAMPLE_ENTRY;
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value as Json};
 use std::time::UNIX_EPOCH;
 
 /// The fields that are read, and those that Jepsen and its tests add and that have no bearing on a verdict.
-const KNOWN_FIELDS: &[&str] =
-    &["process", "type", "f", "value", "key", "time", "index", "error", "exception", "node", "debug", "latency"];
+const KNOWN_FIELDS: &[&str] = &[
+    "process",
+    "type",
+    "f",
+    "value",
+    "key",
+    "time",
+    "index",
+    "error",
+    "exception",
+    "node",
+    "debug",
+    "latency",
+    "op-index",
+    "final?",
+];
 /// Other names under which a history could give the register of an operation.
 const REGISTER_FIELDS: &[&str] = &["k", "register", "reg", "object", "obj"];
 /// A time is held in this many parts of its unit, so that fractions keep their order.
@@ -40,6 +55,21 @@ impl JepsenEntry {
     /// Looks up a keyword, and takes nil for no value.
     pub fn get_non_nil(&self, keyword: &str) -> Option<&Json> {
         self.get(keyword).filter(|value| !value.is_null())
+    }
+
+    /// Looks up a keyword that every entry must have.
+    pub fn required(&self, keyword: &str) -> Result<&Json> {
+        let found = self.get_non_nil(keyword);
+        found.with_context(|| format!("the entry has no {keyword}; it should be like {EXAMPLE_ENTRY}"))
+    }
+
+    /// The name of the keyword or string in a field.
+    pub fn name_in(&self, keyword: &str) -> Option<&str> {
+        self.get(keyword).and_then(keyword_name)
+    }
+
+    pub fn is_of_nemesis(&self) -> bool {
+        self.name_in(":process") == Some("nemesis")
     }
 
     /// The names of the fields that faultload neither reads nor knows to be harmless.

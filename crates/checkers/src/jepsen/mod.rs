@@ -1,13 +1,26 @@
-//! Parses a Jepsen history of registers from EDN, JSON or JSON Lines.
+//! Parses Jepsen's histories from EDN, JSON, JSON Lines or text columns.
 
-mod builder;
+mod columns;
 mod edn;
 mod entries;
 mod fields;
+mod findings;
 mod history;
+mod labels;
+mod model;
+mod objects;
 mod order;
+mod origin;
+mod pairing;
+mod registers;
+mod transactions;
 mod values;
 
-pub use history::{JepsenEntryPosition, JepsenHistory, JepsenOperationOrigin, JepsenRegisterHistory};
+pub use findings::{JepsenCheckGap, JepsenCheckOptions, JepsenFindings};
+pub use history::{JepsenHistory, JepsenRegisterHistory};
+pub use labels::JepsenHistorySource;
+pub use model::JepsenModel;
 pub use order::JepsenEntryOrder;
+pub use origin::{JepsenEntryPosition, JepsenOperationOrigin};
+pub use pairing::JepsenFileContext;
 pub use values::{JepsenValueInterner, parse_value};

@@ -1,6 +1,6 @@
 //! Decides which operations of a Jepsen history came before which: by the order of its entries, or by their times.
 
-use super::history::{JepsenEntryPosition, JepsenHistory};
+use super::origin::{JepsenEntryPosition, JepsenOperationOrigin};
 use anyhow::{Context, Result, bail, ensure};
 
 /// What says whether an operation of a history completed before another was invoked.
@@ -58,30 +58,26 @@ impl OrderReversalDetector {
     }
 }
 
-impl JepsenHistory {
-    /// Makes the entries' times the clock of the operations. Entries with equal times are concurrent.
-    pub(super) fn order_by_time(&mut self) -> Result<()> {
-        let time_of = |position: &JepsenEntryPosition| {
-            position
-                .scaled_time
-                .with_context(|| format!("line {}: --order time needs a :time in every entry", position.line))
-        };
-        for register in self.registers.values_mut() {
-            let positions =
-                register.sources.iter().flat_map(|source| [Some(&source.invoked), source.completed.as_ref()]);
-            let mut times = positions.flatten().map(time_of).collect::<Result<Vec<_>>>()?;
-            times.sort_unstable();
-            let rank = |position| time_of(position).map(|time| times.partition_point(|&other| other < time) as u64 + 1);
-            for (operation, source) in register.operations.iter_mut().zip(&register.sources) {
-                operation.invoked = rank(&source.invoked)?;
-                operation.completed = source.completed.as_ref().map(rank).transpose()?;
-                ensure!(
-                    operation.completed.is_none_or(|completed| completed >= operation.invoked),
-                    "line {}: by its :time, this operation completed before it was invoked; mend the times",
-                    source.invoked.line
-                );
-            }
+/// Makes the entries' times the clock of the operations. Entries with equal times are concurrent.
+pub(super) fn order_by_time(origins: &mut [JepsenOperationOrigin]) -> Result<()> {
+    let time_of = |position: &JepsenEntryPosition| {
+        position
+            .scaled_time
+            .with_context(|| format!("line {}: --order time needs a :time in every entry", position.line))
+    };
+    let positions = origins.iter().flat_map(|origin| [Some(&origin.invoked), origin.completed.as_ref()]);
+    let mut times = positions.flatten().map(time_of).collect::<Result<Vec<_>>>()?;
+    times.sort_unstable();
+    for JepsenOperationOrigin { invoked, completed, .. } in origins {
+        for position in [Some(&mut *invoked), completed.as_mut()].into_iter().flatten() {
+            let time = time_of(position)?;
+            position.order = times.partition_point(|&other| other < time) as u64 + 1;
         }
-        Ok(())
+        ensure!(
+            completed.is_none_or(|completed| completed.order >= invoked.order),
+            "line {}: by its :time, this operation completed before it was invoked; mend the times",
+            invoked.line
+        );
     }
+    Ok(())
 }

@@ -2,9 +2,12 @@
 
 use super::edn::{EdnParser, MAX_EXACT_FLOAT};
 use crate::history::RegisterValue;
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
 use serde_json::Value as Json;
+
+/// An integer below this stands for itself. Other values get the numbers from here on.
+const FIRST_INTERNED: i64 = 1 << 62;
 
 /// Gives each distinct scalar in a Jepsen history a number, and maps the numbers back for display.
 #[derive(Default)]
@@ -30,15 +33,33 @@ impl JepsenValueInterner {
             },
             _ => scalar,
         };
-        Ok(Some(*self.ids.entry(scalar.to_string()).or_insert_with(|| {
-            self.scalars.push(scalar.clone());
-            self.scalars.len() as i64 - 1
-        })))
+        Ok(Some(self.number_of(scalar)))
     }
 
-    /// Returns the scalar that a number stands for, as the file has it.
-    pub fn resolve(&self, value: RegisterValue) -> &Json {
-        value.map_or(&Json::Null, |number| &self.scalars[number as usize])
+    pub(super) fn intern_non_nil(&mut self, scalar: &Json) -> Result<i64> {
+        self.intern(scalar)?.context("a key or a value is nil; only a read may have nil")
+    }
+
+    /// Also takes nil and collections, which are compared by their text.
+    pub(super) fn intern_any(&mut self, value: &Json) -> Result<i64> {
+        if value.is_number() { self.intern_non_nil(value) } else { Ok(self.number_of(value)) }
+    }
+
+    fn number_of(&mut self, value: &Json) -> i64 {
+        value.as_i64().filter(|&integer| integer < FIRST_INTERNED).unwrap_or_else(|| {
+            *self.ids.entry(value.to_string()).or_insert_with(|| {
+                self.scalars.push(value.clone());
+                FIRST_INTERNED + self.scalars.len() as i64 - 1
+            })
+        })
+    }
+
+    /// Returns the value that a number stands for, as the file has it.
+    pub fn resolve(&self, value: RegisterValue) -> Json {
+        match value {
+            Some(number @ FIRST_INTERNED..) => self.scalars[(number - FIRST_INTERNED) as usize].clone(),
+            integer => integer.into(),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ mod services;
 mod strace;
 mod subjects;
 mod tools;
+mod transactions;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -73,6 +74,7 @@ enum BenchmarkPart {
     Workers,
     Memory,
     History,
+    Transactions,
     Report,
     Proxy,
     Links,
@@ -114,6 +116,7 @@ fn main() -> Result<()> {
                 correct_services::run(bench.options.seeds, bench.options.job.as_deref(), bench.directory)?
             }
             BenchmarkPart::History => history::run(bench.directory)?,
+            BenchmarkPart::Transactions => transactions::run()?,
             BenchmarkPart::Report => report::run(bench.directory)?,
             BenchmarkPart::Proxy => proxy::run(bench.options.toxiproxy.as_deref(), bench.directory)?,
             BenchmarkPart::Links => services::links(bench.directory)?,

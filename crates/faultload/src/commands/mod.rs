@@ -5,6 +5,7 @@ pub mod clean;
 pub mod compare;
 mod conclusion;
 pub mod doctor;
+pub mod export;
 pub mod generate;
 pub mod init;
 pub mod inject;

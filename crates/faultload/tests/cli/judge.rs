@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// Builds an EDN history from entries such as `0 invoke write 1`, which are separated by `|`.
-fn edn(entries: &str) -> String {
+pub fn edn(entries: &str) -> String {
     let line = |entry: &str| {
         let [process, kind, function, value] = Vec::from_iter(entry.trim().splitn(4, ' ')).try_into().unwrap();
         format!("{{:process {process}, :type :{kind}, :f :{function}, :value {value}}}\n")
@@ -14,7 +14,7 @@ fn edn(entries: &str) -> String {
     entries.split('|').map(line).collect()
 }
 
-fn judge(history: &str, options: &str) -> FinishedCommand {
+pub fn judge(history: &str, options: &str) -> FinishedCommand {
     let env = TestEnvironment::new();
     env.write("history", history);
     env.run(&format!("faultload judge history {options}"))

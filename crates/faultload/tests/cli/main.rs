@@ -16,6 +16,7 @@ mod fast_forward;
 mod golden_run;
 mod identity;
 mod judge;
+mod judge_anomalies;
 mod judging;
 mod loader;
 mod mutation;

@@ -6,6 +6,7 @@ mod support;
 mod browser;
 mod looks;
 
+mod anomalies;
 mod campaigns;
 mod formats;
 mod origins;

@@ -6,7 +6,7 @@ use crate::random::TestRng;
 use crate::samples::*;
 use crate::support::{TestEnvironment, scale_by_effort, wait_until};
 use checkers::find_violation;
-use checkers::jepsen::JepsenHistory;
+use checkers::jepsen::{JepsenFindings, JepsenHistory, JepsenModel};
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -78,6 +78,17 @@ fn histories() {
             assert!(find_violation(&register.operations, history.initial, Duration::from_secs(60)).is_ok());
         }
         Ok(())
+    });
+}
+
+#[test]
+fn histories_of_other_kinds() {
+    fuzz(OTHER_HISTORIES, 4000, |path| {
+        let text = std::fs::read_to_string(path)?;
+        match JepsenModel::recognize(&text) {
+            JepsenModel::Mutex => JepsenHistory::parse_locks(&text, Default::default()).map(drop),
+            model => JepsenFindings::find(&text, model, &Default::default()).map(drop),
+        }
     });
 }
 

@@ -10,6 +10,21 @@ pub const EDN: &str = r#"; A stale read.
  {:process 2, :type :ok, :f :read, :value [:é 1.0]}]
 "#;
 
+/// A history of each kind other than a register, in each of the forms.
+pub const OTHER_HISTORIES: &[&str] = &[
+    "0 :invoke :txn [[:append 1 1] [:r 2 nil] [:append 1 2]]\n1 :invoke :txn [[:append 2 1] [:r 1 nil]]
+2 :invoke :txn [[:append 1 3]]\n2 :info :txn nil\n0 :ok :txn [[:append 1 1] [:r 2 [1]] [:append 1 2]]
+1 :ok :txn [[:append 2 1] [:r 1 [1 3]]]\n",
+    "{:process 0 :type :ok :value [[:w :é 1] [:r 2 nil]]}\n{:process 1 :type :ok :value [[:r :é 1] [:w :é 2] [:w 2 1]]}
+{:process 0 :type :ok :value [[:r :é 1] [:r 2 1]]}\n{:process 2 :type :fail :value [[:w 2 3]]}\n",
+    "INFO - 0 :invoke :add [1 1]\nINFO - 0 :ok :add [1 1]\nstop\nINFO - 1 :invoke :read [1 nil]\nINFO - 1 :ok :read [1 #{2 2}]\n",
+    "0 :invoke :add 1\n0 :ok :add 1\n0 :invoke :add -2\n1 :invoke :read nil\n1 :ok :read 3\n",
+    r#"[{"process":0,"type":"invoke","f":"read"},{"process":0,"type":"ok","f":"read","value":{"0":5,"1":null,"é":-1}}]"#,
+    "0 :invoke :enqueue 1\n0 :ok :enqueue 1\n0 :invoke :enqueue 2\n0 :ok :enqueue 2\n2 :invoke :poll 2\n1 :invoke :drain nil
+1 :ok :drain [2 1 1 3]\n",
+    "0 :invoke :acquire nil\n0 :ok :acquire nil\n:nemesis :info :start nil\n1 :invoke :release [1 nil]\n",
+];
+
 pub const JSON_LINES: &str = r#"{"process": 0, "type": "invoke", "f": "write", "value": "é", "time": 10}
 {"process": 1, "type": "invoke", "f": "cas", "value": ["é", 2]}
 {"process": 0, "type": "ok", "f": "write", "value": "é"}

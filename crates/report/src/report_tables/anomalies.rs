@@ -9,7 +9,10 @@ const MAX_LINE_CHARS: usize = 1000;
 pub fn anomaly_title(anomaly: &HistoryAnomalyRow) -> String {
     let HistoryAnomalyRow { name, count, forbidden, example } = anomaly;
     let remark = if *forbidden { "" } else { ", which the level permits" };
-    sanitize_line(&format!("{name}, {}{remark}: {}.", pluralize(*count, "time"), example.meaning), MAX_LINE_CHARS)
+    sanitize_line(
+        &format!("{name}, {}{remark}: {}.", pluralize(*count as f64, "time"), example.meaning),
+        MAX_LINE_CHARS,
+    )
 }
 
 /// Explains each forbidden anomaly in a paragraph of plain text, and then names those that are permitted.
@@ -22,11 +25,9 @@ pub fn anomaly_paragraphs(anomalies: &[HistoryAnomalyRow]) -> Vec<String> {
     let (forbidden, permitted): (Vec<_>, Vec<_>) = anomalies.iter().partition(|anomaly| anomaly.forbidden);
     let mut paragraphs: Vec<_> = forbidden.into_iter().map(paragraph).collect();
     if !permitted.is_empty() {
-        let names: Vec<_> = permitted.iter().map(|it| format!("{} ({})", it.name, format_count(it.count))).collect();
-        paragraphs.push(format!(
-            "Also seen, and permitted at this level: {}.\n",
-            sanitize_line(&names.join(", "), MAX_LINE_CHARS)
-        ));
+        let names: Vec<_> =
+            permitted.iter().map(|it| format!("{} ({})", it.name, format_count(it.count as f64))).collect();
+        paragraphs.push(format!("Also seen, and permitted: {}.\n", sanitize_line(&names.join(", "), MAX_LINE_CHARS)));
     }
     paragraphs
 }

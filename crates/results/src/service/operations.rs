@@ -52,6 +52,14 @@ impl ResultsFile {
     pub fn for_each_recorded_operation(&self, visit: impl FnMut(RecordedOperation)) -> Result<()> {
         for_each_recorded_operation(&self.connection, self.variant(), visit)
     }
+
+    /// The key and the value of each register of the selected variant that was not empty before the run.
+    pub fn initial_registers(&self) -> Result<Vec<(i64, i64)>> {
+        if !self.connection.table_exists(None, "initial_register")? {
+            return Ok(Vec::new());
+        }
+        self.connection.rows("SELECT key, value FROM initial_register WHERE variant = ?", [self.variant()])
+    }
 }
 
 /// Passes on the operations of the measured time, and then those of the final phase, each as they were recorded.

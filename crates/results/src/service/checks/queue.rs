@@ -29,8 +29,8 @@ pub fn check(findings: &CheckFindingsWriter, state: &StoredFinalState, rules: Qu
     let mut total = CollectionCheckResult::default();
     let mut violations = Vec::new();
     for operations in queues.values_mut() {
-        for enqueue in operations.iter_mut().filter(|it| matches!(it.action, QueueAction::Enqueue(_))) {
-            enqueue.span = origins.span_of_write(enqueue.id);
+        for operation in operations.iter_mut() {
+            operation.span = origins.span_of_write(operation.id);
         }
         let (result, found) = checkers::check_queue(operations, rules, &origins)?;
         total.merge(result);

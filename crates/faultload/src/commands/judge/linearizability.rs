@@ -1,51 +1,21 @@
-//! `faultload judge`: checks a Jepsen history for linearizability, and prints the verdict with a counterexample.
+//! The verdict on a history of registers or locks, with a counterexample if it is not linearizable.
 
-use super::{CliExitStatus, print, print_json};
-use anyhow::{Context, Result};
-use checkers::jepsen::{JepsenEntryOrder, JepsenEntryPosition, JepsenHistory, JepsenRegisterHistory, parse_value};
+use super::notes::{file_notes, print_notes};
+use crate::commands::{CliExitStatus, print, print_json};
+use anyhow::Result;
+use checkers::jepsen::{JepsenEntryPosition, JepsenHistory, JepsenModel, JepsenRegisterHistory};
 use checkers::{
     ExceededCheckerLimit, HistoryRegisterAction, LinearizabilityCounterexample, LinearizabilityTimeLimit,
     RegisterValue, check_registers,
 };
-use clap::{Args, ValueEnum};
 use results::{QueryResult, Value as Cell};
 use serde_json::{Value as Json, json};
-use std::path::PathBuf;
 use std::time::Duration;
 
-const MAX_FILE_MIB: u64 = 512;
 /// The most operations of a counterexample that are printed as text.
 const MAX_ROWS: usize = 100;
 /// The most characters of a value that are printed as text.
 const MAX_VALUE_WIDTH: usize = 60;
-
-/// Decides whether a Jepsen history of a register is linearizable
-#[derive(Args)]
-pub struct JudgeHistoryArgs {
-    /// The history file, with read, write and cas operations as EDN, JSON or JSON Lines
-    history: PathBuf,
-    /// The value that the register holds at the start; nil means that it is empty
-    #[arg(long, value_name = "VALUE", default_value = "nil", allow_negative_numbers = true, value_parser = parse_value)]
-    initial: Json,
-    /// How long to search before giving up with exit status 3
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
-    budget: Duration,
-    /// What orders the operations; by default the lines do, and a history whose times contradict them is refused
-    #[arg(long, value_name = "BY")]
-    order: Option<HistoryOrderOption>,
-    /// Prints the verdict as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-/// The values of `--order`.
-#[derive(Clone, Copy, ValueEnum)]
-enum HistoryOrderOption {
-    /// The :time of the entries, which must all come from one clock
-    Time,
-    /// The lines of the file, whatever their times are
-    File,
-}
 
 /// Whether a Jepsen history is linearizable, or why that could not be decided.
 enum LinearizabilityVerdict<'a> {
@@ -57,73 +27,56 @@ enum LinearizabilityVerdict<'a> {
 /// A counterexample to linearizability, with the history that is needed to print it.
 struct LinearizabilityViolation<'a> {
     history: &'a JepsenHistory,
+    model: JepsenModel,
     /// The key of the register that is not linearizable, if the history has keys.
     key: Option<RegisterValue>,
     register: &'a JepsenRegisterHistory,
     counterexample: LinearizabilityCounterexample,
 }
 
-impl JudgeHistoryArgs {
-    pub fn run(self) -> Result<CliExitStatus> {
-        let history = self.read_history()?;
-        let verdict = check_linearizability(&history, self.budget);
-        for note in history_notes(&history) {
-            eprintln!("note: {}", report::escape_control(&note));
-        }
-        if self.json {
-            print_json(&to_json(&history, &verdict))?;
-        } else {
-            print(self.to_text(&history, &verdict))?;
-        }
-        Ok(match verdict {
-            LinearizabilityVerdict::Linearizable => CliExitStatus::Success,
-            LinearizabilityVerdict::Violated(_) => CliExitStatus::ExpectationFailed,
-            LinearizabilityVerdict::Unknown(_) => CliExitStatus::NoVerdict,
-        })
+/// Checks the history, and prints the verdict.
+pub fn judge(history: &JepsenHistory, model: JepsenModel, budget: Duration, as_json: bool) -> Result<CliExitStatus> {
+    let verdict = check_linearizability(history, model, budget);
+    print_notes(&history_notes(history));
+    if as_json {
+        print_json(&to_json(history, model, &verdict))?;
+    } else {
+        print(to_text(history, &verdict, budget))?;
     }
+    Ok(match verdict {
+        LinearizabilityVerdict::Linearizable => CliExitStatus::Success,
+        LinearizabilityVerdict::Violated(_) => CliExitStatus::ExpectationFailed,
+        LinearizabilityVerdict::Unknown(_) => CliExitStatus::NoVerdict,
+    })
+}
 
-    fn read_history(&self) -> Result<JepsenHistory> {
-        let name = self.history.display();
-        let text = input::read_text(&self.history, MAX_FILE_MIB).with_context(|| format!("cannot read {name}"))?;
-        let order = match self.order {
-            None => JepsenEntryOrder::Consistent,
-            Some(HistoryOrderOption::Time) => JepsenEntryOrder::Time,
-            Some(HistoryOrderOption::File) => JepsenEntryOrder::File,
-        };
-        JepsenHistory::parse(&text, &self.initial, order).with_context(|| name.to_string())
-    }
-
-    fn to_text(&self, history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> String {
-        let CheckedOperationCounts { operations, unknown } = count_operations(history);
-        let keys = history.registers.keys().flatten().count();
-        let keys = if keys == 0 { String::new() } else { format!(", keys: {keys}") };
-        let sizes =
-            format!("Operations: {operations}, unknown: {unknown}, left out: {}{keys}.", history.ignored_operations);
-        match verdict {
-            LinearizabilityVerdict::Linearizable => format!("Linearizable. {sizes}\n"),
-            LinearizabilityVerdict::Violated(violation) => {
-                format!("Not linearizable. {sizes}\n\n{}", violation.to_text())
-            }
-            LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Time) => {
-                format!(
-                    "No verdict within {}; try a longer --budget. {sizes}\n",
-                    humantime::format_duration(self.budget)
-                )
-            }
-            LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Memory) => {
-                format!("No verdict within 1 GiB of memory; test with unique values or fewer clients. {sizes}\n")
-            }
+fn to_text(history: &JepsenHistory, verdict: &LinearizabilityVerdict, budget: Duration) -> String {
+    let CheckedOperationCounts { operations, unknown } = count_operations(history);
+    let keys = history.registers.keys().flatten().count();
+    let keys = if keys == 0 { String::new() } else { format!(", keys: {keys}") };
+    let sizes =
+        format!("Operations: {operations}, unknown: {unknown}, left out: {}{keys}.", history.ignored_operations);
+    match verdict {
+        LinearizabilityVerdict::Linearizable => format!("Linearizable. {sizes}\n"),
+        LinearizabilityVerdict::Violated(violation) => {
+            format!("Not linearizable. {sizes}\n\n{}", violation.to_text())
+        }
+        LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Time) => {
+            format!("No verdict within {}; try a longer --budget. {sizes}\n", humantime::format_duration(budget))
+        }
+        LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Memory) => {
+            format!("No verdict within 1 GiB of memory; test with unique values or fewer clients. {sizes}\n")
         }
     }
 }
 
-fn check_linearizability(history: &JepsenHistory, budget: Duration) -> LinearizabilityVerdict<'_> {
+fn check_linearizability(history: &JepsenHistory, model: JepsenModel, budget: Duration) -> LinearizabilityVerdict<'_> {
     let registers = history.registers.iter().map(|(key, register)| (*key, &register.operations[..]));
     let findings = check_registers(registers, history.initial, LinearizabilityTimeLimit::Total(budget));
     match (findings.violation, findings.undecided.last()) {
         (Some((key, counterexample)), _) => {
             let register = &history.registers[&key];
-            LinearizabilityVerdict::Violated(LinearizabilityViolation { history, key, register, counterexample })
+            LinearizabilityVerdict::Violated(LinearizabilityViolation { history, model, key, register, counterexample })
         }
         (None, Some(&(_, exhausted))) => LinearizabilityVerdict::Unknown(exhausted),
         (None, None) => LinearizabilityVerdict::Linearizable,
@@ -154,19 +107,14 @@ fn history_notes(history: &JepsenHistory) -> Vec<String> {
         notes.push("no operation succeeded, so this history says nothing about the register".into());
     }
     if history.nil_reads > 0 {
-        let initial = format_value(history.values.resolve(history.initial));
+        let initial = format_value(&history.context.values.resolve(history.initial));
         notes.push(format!("reads of nil ({}) count as reads of the initial value, {initial}", history.nil_reads));
     }
-    if !history.unread_fields.is_empty() {
-        let names = Vec::from_iter(history.unread_fields.iter().map(|name| format!(":{name}"))).join(", ");
-        notes.push(format!(
-            "the entries have fields that are not read ({names}); only :key or the :value can name a register"
-        ));
-    }
+    notes.extend(file_notes(&history.context));
     notes
 }
 
-fn to_json(history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> Json {
+fn to_json(history: &JepsenHistory, model: JepsenModel, verdict: &LinearizabilityVerdict) -> Json {
     let CheckedOperationCounts { operations, unknown } = count_operations(history);
     let (linearizable, counterexample, exhausted) = match verdict {
         LinearizabilityVerdict::Linearizable => (Some(true), None, None),
@@ -175,6 +123,8 @@ fn to_json(history: &JepsenHistory, verdict: &LinearizabilityVerdict) -> Json {
         LinearizabilityVerdict::Unknown(ExceededCheckerLimit::Memory) => (None, None, Some("memory")),
     };
     json!({
+        "model": model.name(),
+        "valid": linearizable,
         "linearizable": linearizable,
         "operations": operations,
         "unknown": unknown,
@@ -202,11 +152,16 @@ fn format_value(value: &Json) -> String {
 impl LinearizabilityViolation<'_> {
     /// Returns an operation's `:f` and `:value` as the history file has them.
     fn function_and_value(&self, index: usize) -> (&'static str, Json) {
-        let scalar = |value| self.history.values.resolve(value).clone();
+        let scalar = |value| self.history.context.values.resolve(value);
         match self.register.operations[index].action {
-            HistoryRegisterAction::Read(_) if self.register.sources[index].read_nil => ("read", Json::Null),
+            HistoryRegisterAction::Read(_) if self.register.nil_reads.binary_search(&index).is_ok() => {
+                ("read", Json::Null)
+            }
             HistoryRegisterAction::Read(value) => ("read", scalar(value)),
             HistoryRegisterAction::Write(value) => ("write", scalar(value)),
+            HistoryRegisterAction::Cas { from, .. } if self.model == JepsenModel::Mutex => {
+                (if from.is_none() { "acquire" } else { "release" }, Json::Null)
+            }
             HistoryRegisterAction::Cas { from, to } => ("cas", json!([scalar(from), scalar(to)])),
         }
     }
@@ -217,7 +172,7 @@ impl LinearizabilityViolation<'_> {
             let source = &self.register.sources[index];
             let (function, value) = self.function_and_value(index);
             json!({
-                "process": self.history.values.resolve(source.process),
+                "process": self.history.context.values.resolve(source.process),
                 "f": function,
                 "value": value,
                 "invoked": position(source.invoked),
@@ -226,7 +181,7 @@ impl LinearizabilityViolation<'_> {
             })
         };
         json!({
-            "key": self.key.map(|key| self.history.values.resolve(key)),
+            "key": self.key.map(|key| self.history.context.values.resolve(key)),
             "minimal": self.counterexample.minimal,
             "operations": Vec::from_iter(self.counterexample.operations.iter().map(operation)),
         })
@@ -241,8 +196,12 @@ impl LinearizabilityViolation<'_> {
         };
         let cells = [
             if self.counterexample.core.contains(&index) { "*" } else { "" }.into(),
-            format_value(self.history.values.resolve(source.process)),
-            format!("{function} {}", format_value(&value)),
+            format_value(&self.history.context.values.resolve(source.process)),
+            if self.model == JepsenModel::Mutex {
+                function.into()
+            } else {
+                format!("{function} {}", format_value(&value))
+            },
             position(source.invoked),
             source.completed.map_or("unknown".into(), position),
         ];
@@ -250,13 +209,16 @@ impl LinearizabilityViolation<'_> {
     }
 
     fn to_text(&self) -> String {
-        let scalar = |value| report::escape_control(&format_value(self.history.values.resolve(value)));
-        let register = self.key.map_or("The register".into(), |key| format!("Key {}", scalar(key)));
+        let scalar = |value| report::escape_control(&format_value(&self.history.context.values.resolve(value)));
+        let (noun, start) = match self.model {
+            JepsenModel::Mutex => ("The lock", "free".into()),
+            _ => ("The register", format!("as {}", scalar(self.history.initial))),
+        };
+        let register = self.key.map_or(noun.into(), |key| format!("Key {}", scalar(key)));
         let columns = ["", "process", "operation", "invoked", "completed"].map(String::from).into();
         let rows = self.counterexample.operations.iter().take(MAX_ROWS).map(|&index| self.row(index)).collect();
         let mut text = format!(
-            "{register} starts as {}. No order explains the operations marked *, whichever others took effect.\n\n{}",
-            scalar(self.history.initial),
+            "{register} starts {start}. No order explains the operations marked *, whichever others took effect.\n\n{}",
             report::to_text(&QueryResult { columns, rows })
         );
         if self.counterexample.operations.len() > MAX_ROWS {
