@@ -6,7 +6,7 @@
 use crate::judge::{CrashHarm, CrashProblem, CrashStateJudge, digest_of};
 use crate::states::RecordedRunStates;
 use anyhow::Result;
-use disk::{CrashState, DiskOperation, DiskTree, LostOperation};
+use disk::{CrashState, DiskOperation, DiskTree, FileId, LostOperation};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
@@ -76,6 +76,8 @@ pub struct CrashBlameSearch<'a> {
     by_files: FxHashMap<(u128, usize), CrashProblems>,
     /// The indices of the prints.
     prints: Vec<usize>,
+    /// The index of the first operation on each file.
+    pub first_operations: FxHashMap<FileId, usize>,
 }
 
 impl<'a> CrashBlameSearch<'a> {
@@ -83,6 +85,7 @@ impl<'a> CrashBlameSearch<'a> {
         let prints =
             (0..states.run.end()).filter(|&index| *states.run.operation(index) == DiskOperation::Print).collect();
         Self {
+            first_operations: states.run.first_operations(),
             states,
             judge,
             by_prefix: FxHashMap::default(),
@@ -168,12 +171,9 @@ impl<'a> CrashBlameSearch<'a> {
     }
 
     pub fn blame(&mut self, state: &CrashState, tree: &DiskTree, problem: &CrashProblem) -> Result<CrashBlame> {
-        let run = self.states.run;
         if problem.harm == CrashHarm::StaleLock
             && let Some(lock) = tree.get(&problem.subject)
-            && let Some(made) = run.trace.operations().iter().position(|operation| {
-                matches!(*operation, DiskOperation::Create { file, .. } | DiskOperation::Link { file, .. } if file == lock.file)
-            })
+            && let Some(&made) = self.first_operations.get(&lock.file)
         {
             return Ok(CrashBlame::Locked(made));
         }

@@ -1,7 +1,7 @@
 //! Puts a crash state into words, and lists the calls that a report draws for it.
 
 use crate::blame::CrashBlame;
-use crate::recorded_run::{RecordedRun, changed_file};
+use crate::recorded_run::{RecordedRun, STORE_CALL, changed_file};
 use disk::{CrashState, DiskOperation, Loss, LostOperation};
 use results::{CallPersistence, CrashStateCall};
 use std::collections::BTreeSet;
@@ -10,29 +10,32 @@ use std::collections::BTreeSet;
 const MAX_DRAWN_CALLS: usize = 14;
 const REPLACE_ADVICE: &str = "write a new file, fsync it, and rename it over the old one";
 
+fn place_clause(run: &RecordedRun, index: usize) -> String {
+    run.place(index).and_then(|place| place.label()).map(|place| format!(" at {place}")).unwrap_or_default()
+}
+
 /// Names a call with its place, as in `rename(sum.new, sum) at careful.c:10`.
 fn call_at(run: &RecordedRun, index: usize) -> String {
-    let call = &run.calls[index];
-    let name = match call.name.as_str() {
-        "exit" => "the exit".into(),
-        "print" => "the print".into(),
-        "store" => format!("a store to {}, mapped", call.path()),
-        _ => call.to_string(),
-    };
-    match run.place(index).and_then(|place| place.label()) {
-        Some(place) => format!("{name} at {place}"),
-        None => name,
+    let (call, place) = (&run.calls[index], place_clause(run, index));
+    match run.operation(index) {
+        DiskOperation::Print => format!("the {call}{place}"),
+        _ if call.name == STORE_CALL => format!("a store to {} (mapped{place})", call.path()),
+        _ => format!("{call}{place}"),
     }
 }
 
-/// Names what has to be synced for an operation to be on the disk.
-fn sync_advice(run: &RecordedRun, index: usize) -> String {
+/// Says what has to be synced for the operation at `index` to be on the disk before the one at `later`.
+fn sync_advice(run: &RecordedRun, index: usize, later: usize) -> String {
     let call = &run.calls[index];
-    match run.operation(index) {
-        _ if call.name == "store" => "msync the mapping first".into(),
-        DiskOperation::SetMode { .. } => "fsync the file first".into(),
-        operation if changed_file(operation).is_some() => "fsync the file first".into(),
-        _ => format!("fsync {} first", call.directory()),
+    let operation = run.operation(index);
+    if call.name == STORE_CALL {
+        "msync the mapping first".into()
+    } else if changed_file(operation).is_none() && !matches!(operation, DiskOperation::SetMode { .. }) {
+        format!("fsync {} first", call.directory())
+    } else if run.calls[later].paths.iter().all(|path| path != call.path()) && !run.calls[later].paths.is_empty() {
+        format!("fsync {} first", call.path())
+    } else {
+        "fsync the file first".into()
     }
 }
 
@@ -54,6 +57,12 @@ fn atomicity_advice(run: &RecordedRun, opens: usize, closes: usize) -> &'static 
 /// Says which calls are to blame for a bad state, and how to mend the program. `event` names the crash, as in `a kill`.
 pub fn explain(run: &RecordedRun, blame: CrashBlame, event: &str) -> String {
     let at = |index| call_at(run, index);
+    let [first, last] = blame.operations();
+    let stores = &run.calls[first..=last.max(first)];
+    if stores[0].name == STORE_CALL && last > first && stores[1..].iter().all(|call| call.is_unordered) {
+        let (path, place) = (stores[0].path(), place_clause(run, first));
+        return format!("the stores to {path}, mapped{place}, can reach the disk in any order; {REPLACE_ADVICE}, or keep a journal");
+    }
     match blame {
         CrashBlame::NotAtomic { opens, closes } => {
             format!(
@@ -70,7 +79,7 @@ pub fn explain(run: &RecordedRun, blame: CrashBlame, event: &str) -> String {
             let file = changed_file(run.operation(later));
             let advice = match file.is_some() && file == changed_file(run.operation(lost.index)) {
                 true => format!("fsync between them if their order is enough, or else {REPLACE_ADVICE}"),
-                false => sync_advice(run, lost.index),
+                false => sync_advice(run, lost.index, later),
             };
             format!("{} can reach the disk before {}; {advice}", at(later), at(lost.index))
         }
@@ -79,11 +88,11 @@ pub fn explain(run: &RecordedRun, blame: CrashBlame, event: &str) -> String {
                 "{} can still be lost after {}; {}",
                 at(lost.index),
                 at(acknowledgement),
-                sync_advice(run, lost.index)
+                sync_advice(run, lost.index, acknowledgement)
             )
         }
         CrashBlame::Locked(index) => {
-            format!("{event} can leave the lock of {}; use flock, which ends with its process", at(index))
+            format!("{event} can leave the lock that {} makes; use flock, which ends with its process", at(index))
         }
     }
 }

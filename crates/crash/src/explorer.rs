@@ -75,11 +75,16 @@ impl<'a> CrashStateExplorer<'a> {
         let event = if self.is_kill { "a kill" } else { "a power loss" };
         let index = blame.map_or(state.crash_point.saturating_sub(1), CrashBlame::culprit);
         let (call, place) = (&run.calls[index], run.place(index).cloned().unwrap_or_default());
+        // All that keeps one file from being durable is one finding.
+        let site_index = match (blame, run.subject(index)) {
+            (Some(CrashBlame::Acknowledged { .. }), Some(file)) => self.search.first_operations[&file],
+            _ => index,
+        };
         let row = InjectionRecord {
             id,
             model: if self.is_kill { RecordedFaultModelKind::Kill } else { RecordedFaultModelKind::PowerLoss },
             fault: match blame {
-                Some(blame) => describe::explain(run, blame, event),
+                Some(blame) => describe::explain(run, blame, if self.is_kill { event } else { "a kill or a power loss" }),
                 None => describe::summarize(run, state, &losses, event),
             },
             kind: Some(describe::kind_of(&losses).into()),
@@ -93,7 +98,7 @@ impl<'a> CrashStateExplorer<'a> {
             route: FaultedRunStrategy::Recorded,
             call: Some(call.name.clone()),
             path: (!call.paths.is_empty()).then(|| call.paths.join(", ")),
-            site: Some(place.site).filter(|site| !site.is_empty()),
+            site: run.place(site_index).map(|place| place.site.clone()),
             backtrace: Some(place.backtrace).filter(|_| blame.is_some() || always_draws),
             function: place.function,
             file: place.file,

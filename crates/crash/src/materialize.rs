@@ -4,6 +4,7 @@ use crate::states::{RecordedRunStates, absolute_path, tree_path};
 use anyhow::{Context, Result};
 use disk::{DiskTree, FileKind, TreeEntry};
 use rustc_hash::{FxHashMap, FxHashSet};
+use sandbox::OverlayTree;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
@@ -56,6 +57,12 @@ impl RecordedRunStates<'_> {
         self.write_tree(tree, &|path| files.tree.outer_path(path), &|_| true)?;
         self.write_printed(point, &files.stdout)?;
         Ok(files)
+    }
+
+    /// Removes the files at these absolute paths from a sandbox, and writes the `entries` that a state has there.
+    pub fn replace_files(&self, sandbox: &OverlayTree, paths: &[PathBuf], entries: &[&TreeEntry]) -> Result<()> {
+        paths.iter().try_for_each(|path| remove_if_present(&sandbox.outer_path(path)))?;
+        entries.iter().try_for_each(|entry| self.create(entry, &sandbox.outer_path(&absolute_path(entry)), None))
     }
 
     /// Fills the empty directory `target` with the working directory as it is in `tree`, apart from the `hidden` paths.

@@ -15,6 +15,8 @@ use std::path::{Path, PathBuf};
 /// The most states that a campaign judges unless the user gives a number, without a command of the user's and with one.
 const DEFAULT_STATES: u64 = 10_000;
 const DEFAULT_STATES_WITH_COMMAND: u64 = 2_000;
+/// The states that are enough by default if they include every single loss. More would only be further combinations.
+const SUFFICIENT_STATES: usize = 1_000;
 
 /// A recorded run, and the crash states of it that a campaign judges. A state's id is its position, from 1.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,7 +42,9 @@ impl CrashPlan {
             kills
         } else {
             let file_systems = spec.crash.chosen_file_systems();
-            states.model.explore(&ExploreOptions { file_systems, max_states, seed: spec.seed })?
+            let mut explore = |max_states| states.model.explore(&ExploreOptions { file_systems, max_states, seed: spec.seed });
+            let small = spec.faults.is_none().then(|| explore(SUFFICIENT_STATES)).transpose()?;
+            small.filter(|small| small.coverage.fraction() >= 1.0).map_or_else(|| explore(max_states), Ok)?
         };
         drop(states);
         Ok(Self { run, states: exploration.states, coverage: exploration.coverage })

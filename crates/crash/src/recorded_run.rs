@@ -2,8 +2,12 @@
 
 use crate::written_data::RecordedData;
 use disk::{DiskOperation, DiskTrace, FileId};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
+
+/// The name of the call that stands for writes through a shared mapping.
+pub const STORE_CALL: &str = "store";
 
 /// The file operations of one run, with the calls that made them. A *point* of the run is a number of operations.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,7 +25,7 @@ pub struct RecordedRun {
 /// The call that made one operation of a recorded run.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RecordedFileCall {
-    /// The name of the system call, or `store` for a write through a shared mapping.
+    /// The name of the system call, or else `print`, `exit` or [`STORE_CALL`].
     pub name: String,
     /// The call's files as the user would name them. The one that it changes or creates comes last.
     pub paths: Vec<String>,
@@ -71,6 +75,19 @@ impl RecordedRun {
 
     pub(crate) fn place(&self, index: usize) -> Option<&FileCallPlace> {
         Some(&self.places[self.calls[index].place?])
+    }
+
+    /// Returns the file that an operation changes, makes, or takes a name from.
+    pub(crate) fn subject(&self, index: usize) -> Option<FileId> {
+        match *self.operation(index) {
+            DiskOperation::Create { file, .. } | DiskOperation::Link { file, .. } | DiskOperation::SetMode { file, .. } => Some(file),
+            ref operation => changed_file(operation).or(self.calls[index].unnamed.first().copied()),
+        }
+    }
+
+    /// Returns the index of the first operation on each file.
+    pub(crate) fn first_operations(&self) -> FxHashMap<FileId, usize> {
+        (0..self.end()).rev().filter_map(|index| Some((self.subject(index)?, index))).collect()
     }
 
     /// Whether the run creates, changes or removes any file.

@@ -36,7 +36,7 @@ pub use outputs::RunStdoutAndFileChanges;
 pub use shell::{SandboxedShellCommand, ShellCommandOutput};
 pub use stores::{
     BLIND_STATE_NOTE, ContentJudgedStores, DataStoreAssessment, DataStoreCondition, DataStoreReading,
-    ensure_state_is_usable, state_difference,
+    database_files, ensure_state_is_usable, state_difference,
 };
 
 use anyhow::Result;

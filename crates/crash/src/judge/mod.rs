@@ -119,7 +119,7 @@ impl<'a> CrashStateJudge<'a> {
                 let touched = touched.iter().map(PathBuf::as_path).collect();
                 let known = ContentJudgedStores::discover(launcher, &golden, &touched, timeout)?;
                 notes.extend(known.notes.iter().cloned());
-                let stores = CrashedStoreJudge::new(states, known, &|path| show_path(&comparator, path));
+                let stores = CrashedStoreJudge::new(states, known, golden, &|path| show_path(&comparator, path));
                 let files = PlainFileJudge::new(states, &roles, &comparator, &stores)?;
                 CrashJudgingMethod::BuiltIn { files: files.into(), stores: stores.into() }
             }

@@ -89,18 +89,18 @@ fn shortfall(states: &mut RecordedRunStates, entry: Option<&TreeEntry>, wanted: 
         "is another file".into()
     } else if entry.digest == wanted.digest {
         format!("has mode {:o}, not {:o}", entry.mode, wanted.mode)
+    } else if states.before.get(&entry.path).is_some_and(|old| old.digest == entry.digest) {
+        "still has its old content".into()
     } else if size == 0 {
         "is empty".into()
     } else if size < wanted_size && states.model.prefix_digest(&wanted.content, size)? == entry.digest {
         format!("ends after {size} of {wanted_size} bytes")
-    } else if states.before.get(&entry.path).is_some_and(|old| old.digest == entry.digest) {
-        "still has its old content".into()
     } else if entry.content.extents().any(|extent| extent.source == disk::ExtentSource::Garbage) {
         "holds garbage".into()
     } else if entry.content.extents().next().is_none() {
         "holds only zeros".into()
     } else {
-        "holds a part of what was written".into()
+        "has parts that were never written".into()
     })
 }
 
@@ -128,9 +128,9 @@ impl PlainFileJudge {
             FileKind::Directory => false,
             FileKind::Symlink(_) => true,
             FileKind::Regular => {
-                let path = absolute_path(entry);
+                let (path, is_pid_file) = (absolute_path(entry), entry.path.extension() == Some("pid".as_ref()));
                 let real = ComparableFileState::File { mode: entry.mode, content: path.clone() };
-                entry.content.size() > 0 && !stores.known.can_restore(&path, &real)
+                entry.content.size() > 0 && !is_pid_file && !stores.known.can_restore(&path, &real)
             }
         };
         let final_paths: FxHashMap<_, _> =

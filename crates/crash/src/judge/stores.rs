@@ -10,21 +10,21 @@ use outcome::{ContentJudgedStores, DataStoreAssessment, DataStoreCondition, Data
 use rustc_hash::FxHashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use tracer::run::ProgramLauncher;
+use tracer::run::{ProgramLauncher, SandboxedRunFiles};
 
 /// One database or repository that the run writes to.
 struct CrashedStore {
     path: PathBuf,
     /// The fingerprints of a database's content at its commits. A repository has none, as git's own rules judge it.
     commits: Option<StoreHistory<u64>>,
-    /// What has been read from the store, by the digest of its files.
-    readings: FxHashMap<u128, Rc<DataStoreReading>>,
 }
 
 /// The judge of the databases and repositories of one recorded run.
 pub struct CrashedStoreJudge {
     pub known: ContentJudgedStores,
     stores: Vec<CrashedStore>,
+    /// The reader, if there are stores.
+    reader: Option<CrashedStoreReader>,
 }
 
 /// The verdict on the stores in one crash state.
@@ -63,34 +63,58 @@ fn commit_points<'a>(states: &'a RecordedRunStates, shown_path: &'a str) -> impl
     (0..states.run.end()).filter(is_commit).map(|index| (index + 1, false))
 }
 
-/// Reads a store in a state, unless it has been read in a state with the same files.
-fn read_store(
-    known: &ContentJudgedStores,
-    path: &Path,
-    readings: &mut FxHashMap<u128, Rc<DataStoreReading>>,
-    states: &RecordedRunStates,
-    launcher: &ProgramLauncher,
-    tree: &DiskTree,
-) -> Result<Rc<DataStoreReading>> {
-    let is_own = |entry: &&TreeEntry| bears_on_content(entry) && known.store_of(&absolute_path(entry)) == Some(path);
-    let digest = digest_of(tree.entries.iter().filter(is_own));
-    if let Some(reading) = readings.get(&digest) {
-        return Ok(reading.clone());
+/// Reads stores in crash states.
+struct CrashedStoreReader {
+    /// What has been read, by the digest of the store's files.
+    readings: FxHashMap<(PathBuf, u128), Rc<DataStoreReading>>,
+    /// A sandbox in which each database is laid out in turn, since making one for each state would take most of the time.
+    scratch: SandboxedRunFiles,
+}
+
+impl CrashedStoreReader {
+    /// Reads a store in a state, unless it has been read in a state with the same files.
+    fn read(
+        &mut self,
+        known: &ContentJudgedStores,
+        store: (&Path, bool),
+        states: &RecordedRunStates,
+        launcher: &ProgramLauncher,
+        tree: &DiskTree,
+    ) -> Result<Rc<DataStoreReading>> {
+        let (path, is_database) = store;
+        let start = tree_path(path).as_os_str().as_encoded_bytes();
+        let is_own = |entry: &&TreeEntry| {
+            entry.path.as_os_str().as_encoded_bytes().starts_with(start)
+                && bears_on_content(entry)
+                && known.store_of(&absolute_path(entry)) == Some(path)
+        };
+        let own: Vec<_> = tree.entries.iter().filter(is_own).collect();
+        let key = (path.to_owned(), digest_of(own.iter().copied()));
+        if let Some(reading) = self.readings.get(&key) {
+            return Ok(reading.clone());
+        }
+        let reading = Rc::new(if is_database {
+            let names = outcome::database_files(path);
+            states.replace_files(&self.scratch.tree, &names, &own)?;
+            known.read_store(launcher, &self.scratch, path)?
+        } else {
+            known.read_store(launcher, &states.sandbox_with(launcher, tree, 0)?, path)?
+        });
+        self.readings.insert(key, reading.clone());
+        Ok(reading)
     }
-    let reading = Rc::new(known.read_store(launcher, &states.sandbox_with(launcher, tree, 0)?, path)?);
-    readings.insert(digest, reading.clone());
-    Ok(reading)
 }
 
 impl CrashedStoreJudge {
-    pub fn new(states: &RecordedRunStates, known: ContentJudgedStores, name: &dyn Fn(&Path) -> String) -> Self {
+    /// `scratch` has the files that the run leaves.
+    pub fn new(states: &RecordedRunStates, known: ContentJudgedStores, scratch: SandboxedRunFiles, name: &dyn Fn(&Path) -> String) -> Self {
         let store = |(path, is_database): (&Path, bool)| CrashedStore {
             path: path.into(),
             commits: is_database
                 .then(|| StoreHistory::new(commit_points(states, &name(tree_path(path))), states.run.end())),
-            readings: FxHashMap::default(),
         };
-        Self { stores: known.paths().map(store).collect(), known }
+        let reader = (!known.is_empty()).then(|| CrashedStoreReader { readings: FxHashMap::default(), scratch });
+        Self { stores: known.paths().map(store).collect(), known, reader }
     }
 
     pub fn judge(
@@ -103,8 +127,10 @@ impl CrashedStoreJudge {
     ) -> Result<CrashedStoresVerdict> {
         let mut verdict = CrashedStoresVerdict::default();
         let has_exited = crash_point == states.run.end();
-        for CrashedStore { path, commits, readings } in &mut self.stores {
-            let reading = read_store(&self.known, path, readings, states, launcher, tree)?;
+        let Some(reader) = &mut self.reader else { return Ok(verdict) };
+        for CrashedStore { path, commits } in &mut self.stores {
+            let store = (&**path, commits.is_some());
+            let reading = reader.read(&self.known, store, states, launcher, tree)?;
             let DataStoreAssessment { condition, description } = &reading.assessment;
             let subject = tree_path(path).to_owned();
             let place = match (commits, reading.fingerprint) {
@@ -113,7 +139,7 @@ impl CrashedStoreJudge {
                     |&committed| committed == fingerprint,
                     |point| {
                         let tree = states.model.tree_after(point)?;
-                        Ok(read_store(&self.known, path, readings, states, launcher, &tree)?.fingerprint)
+                        Ok(reader.read(&self.known, store, states, launcher, &tree)?.fingerprint)
                     },
                 )?,
                 _ => PlaceInHistory::Unknown,

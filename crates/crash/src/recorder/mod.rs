@@ -9,7 +9,7 @@ mod places;
 mod request;
 mod trace_builder;
 
-use crate::recorded_run::{RecordedFileCall, RecordedRun};
+use crate::recorded_run::{RecordedFileCall, RecordedRun, STORE_CALL};
 use anyhow::{Context, Result};
 use disk::{FileId, FileKind};
 use linux::process::Pid;
@@ -193,11 +193,13 @@ impl FileCallRecorder {
         }
         let reached = self.reach_descriptor(tracee.pid(), fd)?;
         let Some(ReachedFile { file, path, opener: opener @ Some(_) }) = reached else { return Ok(()) };
-        if self.mapped.contains_key(&file.0) || is_scratch_mapping(&path) {
+        let log = path.to_str().and_then(|path| path.strip_suffix("-shm")).map(|database| format!("{database}-wal"));
+        let lacks_log = log.map(|log| self.builder.find(Path::new(&log))).transpose()? == Some(None);
+        if self.mapped.contains_key(&file.0) || (is_scratch_mapping(&path) && !lacks_log) {
             return Ok(());
         }
         let stack = self.places.read_stack(tracee, caller)?;
-        let call = self.describe_call("store", &stack, &[&path], opener);
+        let call = self.describe_call(STORE_CALL, &stack, &[&path], opener);
         let content = File::open(proc_fd_link(tracee.pid(), fd))?;
         if protection & libc::PROT_WRITE == 0 {
             self.mapped_read_only.insert(file.0, (content, call));
@@ -283,11 +285,34 @@ impl FileCallRecorder {
     }
 }
 
-/// Whether a mapped file is one whose content no program trusts after a crash: SQLite's index of its write-ahead log, and
+/// Whether a mapped file is named like one whose content no program trusts after a crash: SQLite's index of its write-ahead log, and
 /// the counters of a Java virtual machine. Both change all the time.
 pub fn is_scratch_mapping(path: &Path) -> bool {
     let directory = path.parent().and_then(Path::file_name).unwrap_or_default();
     path.to_string_lossy().ends_with("-shm") || directory.to_string_lossy().starts_with("hsperfdata_")
+}
+
+/// Makes the `copy_file_range` that a thread is entering by means of `sendfile`, since it does not work between the
+/// sandbox's layers. Returns the call's result.
+fn copy_file_range(tracee: &mut Tracee) -> Result<i64> {
+    let [input, input_offset, output, output_offset, length, _] = tracee.registers.syscall_arguments();
+    // `sendfile` refuses a length that would take an offset past the largest one.
+    let arguments = [output, input, input_offset, length.min(i32::MAX as u64)];
+    if fs::metadata(proc_fd_link(tracee.pid(), input as i32)).is_ok_and(|metadata| !metadata.is_file()) {
+        return Ok(-i64::from(libc::EINVAL));
+    }
+    if output_offset == 0 {
+        return tracee.syscall(libc::SYS_sendfile, &arguments);
+    }
+    let [offset] = tracee.read_words(output_offset)?;
+    let position = tracee.checked_syscall(libc::SYS_lseek, &[output, 0, libc::SEEK_CUR as u64])?;
+    let result = match tracee.syscall(libc::SYS_lseek, &[output, offset, libc::SEEK_SET as u64])? {
+        error @ ..0 => error,
+        _ => tracee.syscall(libc::SYS_sendfile, &arguments)?,
+    };
+    tracee.checked_syscall(libc::SYS_lseek, &[output, position, libc::SEEK_SET as u64])?;
+    tracee.write_words(output_offset, &[offset + result.max(0) as u64])?;
+    Ok(result)
 }
 
 impl InjectionHook for FileCallRecorder {
@@ -307,6 +332,7 @@ impl InjectionHook for FileCallRecorder {
         };
         let Some(awaited) = self.await_call(tracee, caller, name)? else { return Ok(None) };
         let is_made_here = match &awaited {
+            AwaitedSyscall::Print(_) if number == libc::SYS_copy_file_range => false,
             // This call may wait for another process, which cannot run while the tracer does.
             _ if number == libc::SYS_splice => false,
             AwaitedSyscall::FileCall(call) => {
@@ -318,6 +344,7 @@ impl InjectionHook for FileCallRecorder {
         self.awaited.insert(tracee.pid(), awaited);
         let unchanged = SyscallOverride::new(tracee);
         Ok(Some(match is_made_here {
+            true if number == libc::SYS_copy_file_range => unchanged.skip_with_result(copy_file_range(tracee)?),
             true => unchanged.skip_with_result(tracee.syscall(number, &unchanged.arguments)?),
             false => unchanged,
         }))

@@ -31,9 +31,14 @@ impl FileCallRecorder {
             FileRequest::Link { ref file, ref path } => self.record_link(thread, call, file, path),
             FileRequest::Remove { ref path } => self.record_remove(call, path),
             FileRequest::Rename { ref from, ref to, exchanges } => self.record_rename(call, from, to, exchanges),
-            FileRequest::SetMode { ref file, mode } => {
+            FileRequest::SetMode { ref file } => {
                 let Some(reached) = self.reach(thread, file)? else { return Ok(()) };
-                self.push_on(call, &reached, DiskOperation::SetMode { file: reached.file, mode: permission_bits(mode) })
+                let real = match file {
+                    FileReference::Descriptor(fd) => proc_fd_link(thread, *fd),
+                    FileReference::Path(path) => self.files()?.tree.outer_path(path),
+                };
+                let mode = permission_bits(fs::metadata(real)?.mode());
+                self.push_on(call, &reached, DiskOperation::SetMode { file: reached.file, mode })
             }
             FileRequest::Sync { fd, kind } => {
                 let Some(reached) = self.reach_descriptor(thread, fd)? else { return Ok(()) };

@@ -10,19 +10,23 @@ use tracer::kernel::{fd_path, read_open_flags};
 
 /// The calls that [`FileRequest::decode`] knows, with their names.
 #[rustfmt::skip]
-pub const FILE_CALLS: [(i64, &str); 38] = [
+pub const FILE_CALLS: [(i64, &str); 42] = [
     (SYS_open, "open"), (SYS_openat, "openat"), (SYS_openat2, "openat2"), (SYS_creat, "creat"),
     (SYS_write, "write"), (SYS_writev, "writev"), (SYS_pwrite64, "pwrite64"), (SYS_pwritev, "pwritev"),
     (SYS_pwritev2, "pwritev2"), (SYS_sendfile, "sendfile"), (SYS_splice, "splice"),
+    (SYS_copy_file_range, "copy_file_range"),
     (SYS_truncate, "truncate"), (SYS_ftruncate, "ftruncate"), (SYS_fallocate, "fallocate"),
     (SYS_mkdir, "mkdir"), (SYS_mkdirat, "mkdirat"), (SYS_mknod, "mknod"), (SYS_mknodat, "mknodat"),
     (SYS_symlink, "symlink"), (SYS_symlinkat, "symlinkat"), (SYS_link, "link"), (SYS_linkat, "linkat"),
     (SYS_unlink, "unlink"), (SYS_unlinkat, "unlinkat"), (SYS_rmdir, "rmdir"),
     (SYS_rename, "rename"), (SYS_renameat, "renameat"), (SYS_renameat2, "renameat2"),
     (SYS_chmod, "chmod"), (SYS_fchmod, "fchmod"), (SYS_fchmodat, "fchmodat"), (SYS_fchmodat2, "fchmodat2"),
+    (SYS_setxattr, "setxattr"), (SYS_lsetxattr, "lsetxattr"), (SYS_fsetxattr, "fsetxattr"),
     (SYS_fsync, "fsync"), (SYS_fdatasync, "fdatasync"), (SYS_sync_file_range, "sync_file_range"),
     (SYS_sync, "sync"), (SYS_syncfs, "syncfs"), (SYS_msync, "msync"),
 ];
+
+const ACCESS_LIST_ATTRIBUTE: &str = "system.posix_acl_access";
 
 /// The way in which a call names a file that exists.
 pub enum FileReference {
@@ -77,10 +81,8 @@ pub enum FileRequest {
         to: PathBuf,
         exchanges: bool,
     },
-    SetMode {
-        file: FileReference,
-        mode: u32,
-    },
+    /// A change of permissions, by `chmod` or by an access control list.
+    SetMode { file: FileReference },
     Sync {
         fd: i32,
         kind: FileSyncKind,
@@ -159,7 +161,7 @@ impl FileRequest {
             SYS_write | SYS_writev | SYS_sendfile => Self::Write { fd, offset: None, flags: 0 },
             SYS_pwrite64 | SYS_pwritev => Self::Write { fd, offset: Some(fourth), flags: 0 },
             SYS_pwritev2 => Self::Write { fd, offset: (fourth != u64::MAX).then_some(fourth), flags: sixth as i32 },
-            SYS_splice => {
+            SYS_splice | SYS_copy_file_range => {
                 let offset = if fourth == 0 { None } else { Some(tracee.read_words::<1>(fourth).ok()?[0]) };
                 Self::Write { fd: third as i32, offset, flags: 0 }
             }
@@ -185,11 +187,12 @@ impl FileRequest {
                 to: paths.entry(third, fourth)?,
                 exchanges: number == SYS_renameat2 && has_flag(fifth, RENAME_EXCHANGE as i32),
             },
-            SYS_chmod => Self::SetMode { file: paths.file(CWD, first, true)?, mode: second as u32 },
-            SYS_fchmod => Self::SetMode { file: FileReference::Descriptor(fd), mode: second as u32 },
-            SYS_fchmodat | SYS_fchmodat2 => {
-                Self::SetMode { file: paths.file(first, second, true)?, mode: third as u32 }
+            SYS_setxattr | SYS_lsetxattr | SYS_fsetxattr if paths.text(second)? != Path::new(ACCESS_LIST_ATTRIBUTE) => {
+                return None;
             }
+            SYS_chmod | SYS_setxattr | SYS_lsetxattr => Self::SetMode { file: paths.file(CWD, first, true)? },
+            SYS_fchmod | SYS_fsetxattr => Self::SetMode { file: FileReference::Descriptor(fd) },
+            SYS_fchmodat | SYS_fchmodat2 => Self::SetMode { file: paths.file(first, second, true)? },
             SYS_fsync => Self::Sync { fd, kind: FileSyncKind::DataAndMetadata },
             SYS_fdatasync => Self::Sync { fd, kind: FileSyncKind::Data },
             SYS_sync_file_range => Self::Sync { fd, kind: FileSyncKind::Writeback },

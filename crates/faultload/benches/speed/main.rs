@@ -1,6 +1,7 @@
 //! The speed benchmarks, which measure faultload against comparable tools in the same run. See docs/speed.md.
 
 mod correct_services;
+mod crashes;
 mod guard;
 mod history;
 mod hosts;
@@ -70,6 +71,7 @@ enum BenchmarkPart {
     Rows,
     Syscall,
     Sweep,
+    Crashes,
     Scale,
     Workers,
     Memory,
@@ -107,6 +109,7 @@ fn main() -> Result<()> {
             BenchmarkPart::Rows => bench.rows()?,
             BenchmarkPart::Syscall => bench.system_calls()?,
             BenchmarkPart::Sweep => bench.sweep()?,
+            BenchmarkPart::Crashes => crashes::run(bench.directory)?,
             BenchmarkPart::Scale => scale::run(bench.options.job.as_deref(), bench.directory)?,
             BenchmarkPart::Workers => bench.workers()?,
             BenchmarkPart::Memory => bench.own_memory()?,

@@ -11,6 +11,7 @@ mod call_table;
 mod clock;
 mod columns;
 mod containment;
+mod crashes;
 mod failing_calls;
 mod fast_forward;
 mod golden_run;

@@ -10,6 +10,7 @@ mod sqlite;
 mod state_command;
 
 pub use condition::{DataStoreAssessment, DataStoreCondition};
+pub use sqlite::database_files;
 pub use state_command::{DataStateCommand, ensure_state_is_usable, state_difference};
 
 use super::comparison::OutputComparator;

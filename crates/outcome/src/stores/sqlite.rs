@@ -4,11 +4,11 @@ use super::condition::{DataStoreAssessment, DataStoreCondition};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, OpenFlags};
 use rustc_hash::FxHashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const HEADER: [u8; 16] = *b"SQLite format 3\0";
 /// The endings that SQLite adds to a database's name for its rollback journal, its write-ahead log and that log's index.
@@ -19,6 +19,12 @@ pub fn database_of(path: &Path) -> &Path {
     let name = path.as_os_str().as_bytes();
     let stem = COMPANION_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix.as_bytes()));
     stem.map_or(path, |stem| Path::new(OsStr::from_bytes(stem)))
+}
+
+/// Lists a database and the files that SQLite may keep beside it.
+pub fn database_files(database: &Path) -> Vec<PathBuf> {
+    let with_suffix = |suffix: &str| OsString::from_iter([database.as_os_str(), suffix.as_ref()]).into();
+    [""].into_iter().chain(COMPANION_SUFFIXES).map(with_suffix).collect()
 }
 
 /// Whether a path holds a regular file that begins as an SQLite database does.

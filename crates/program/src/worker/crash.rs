@@ -22,7 +22,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::{ProgramLauncher, ProgramTermination};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun};
+use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 const UNREPEATABLE_DATA_NOTE: &str = "The program writes other bytes in each run, and they are too many or too secret for \
     the results file. So this campaign cannot be resumed or replayed.";
@@ -34,7 +34,7 @@ fn record(
     date_moves: bool,
     time: Duration,
     spool: Option<&File>,
-) -> Result<(FirstGoldenRun, RecordedRun)> {
+) -> Result<(FirstGoldenRun, (RecordedRun, TimedRunResourceUsage))> {
     let mut recorder = FileCallRecorder::new(&setup.spec, &launcher.sandbox, spool.map(File::try_clone).transpose()?)?;
     let log = Some(GoldenSandboxAccessLog::default());
     let mut run = TimedModeRun::start(launcher, timed::date_mode(date_moves), log, &recorder)?;
@@ -44,9 +44,10 @@ fn record(
         TimedModeHangLimits { wall_time: time.saturating_mul(100), ..TimedModeHangLimits::without_golden(time)? };
     let termination = run.finish(&limits, &mut recorder)?;
     let golden = FirstGoldenRun::of_timed_run(&mut run, termination);
+    let usage = run.usage;
     // Processes that outlive the program must not change its files any more.
     drop(run);
-    Ok((golden, recorder.finish()?))
+    Ok((golden, (recorder.finish()?, usage)))
 }
 
 /// Records the program, plans the campaign, and tries the judge on the plan.
@@ -58,21 +59,21 @@ fn profile(
 ) -> Result<(GoldenProfile, CampaignPlan)> {
     let (spec, time_limit, mut writable) = (&setup.spec, setup.golden_timeout, Vec::new());
     let known_date_moves = setup.conditions.as_ref().and_then(|known| Some(known.timed.as_ref()?.date_moves));
-    let (first_run, usage) = first_run::discover_writable_paths(launcher, &mut writable, setup, |launcher| {
-        timed::run_golden(launcher, known_date_moves.unwrap_or(true), time_limit, &mut ())
+    let (first_run, (_, usage)) = first_run::discover_writable_paths(launcher, &mut writable, setup, |launcher| {
+        record(launcher, setup, known_date_moves.unwrap_or(true), time_limit, None)
     })?;
     let termination = first_run.termination;
     // A run's files are in memory, so each run's are dropped before the next.
     drop(first_run);
     // A frozen date makes the written bytes repeat, but a program may wait for time to pass.
-    let date_moves = match known_date_moves {
-        Some(known) => known,
-        None => {
-            let time = TimedModeHangLimits::from_golden(&usage, Duration::ZERO).charged_time;
-            timed::run_golden(launcher, false, time, &mut ())?.0.termination != termination
-        }
-    };
-    let (golden, run) = record(launcher, setup, date_moves, 2 * time_limit, Some(spool))?;
+    let mut date_moves = known_date_moves.unwrap_or(false);
+    let time = TimedModeHangLimits::from_golden(&usage, Duration::ZERO).charged_time;
+    let (mut golden, (mut run, _)) = record(launcher, setup, date_moves, time, Some(spool))?;
+    if golden.termination != termination {
+        drop(golden);
+        date_moves = known_date_moves.unwrap_or(true);
+        (golden, (run, _)) = record(launcher, setup, date_moves, 2 * time_limit, Some(spool))?;
+    }
     first_run::ensure_exited(golden.termination, &golden.files, time_limit)?;
     ensure!(
         golden.termination == termination,
@@ -109,7 +110,7 @@ fn profile(
     };
     drop(golden);
     if setup.conditions.is_none() {
-        let (_, again) = record(launcher, setup, date_moves, 2 * time_limit, None)?;
+        let (_, (again, _)) = record(launcher, setup, date_moves, 2 * time_limit, None)?;
         let is_complete = plan.keep_unrepeated_data(&again, spool, &|bytes| secrets.is_in(bytes))?;
         profile.notes.extend((!is_complete).then(|| UNREPEATABLE_DATA_NOTE.into()));
         let data = plan.data(spool);

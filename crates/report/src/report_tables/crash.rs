@@ -5,7 +5,7 @@ use digest::crash_states::{CrashStateCounts, CrashStateSummary};
 use humanize::{format_count, sanitize_line};
 use results::{CallPersistence, CrashStateCall};
 
-pub const STATE_COLUMNS: [&str; 6] = ["file system", "states", "no finding", "low", "medium", "high"];
+pub const STATE_COLUMNS: [&str; 6] = ["file systems", "states", "no finding", "low", "medium", "high"];
 
 /// Returns the cells of the table of states, in the order of [`STATE_COLUMNS`].
 pub fn state_rows(summary: &CrashStateSummary) -> impl Iterator<Item = Vec<String>> {

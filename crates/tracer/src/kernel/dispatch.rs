@@ -33,6 +33,8 @@ impl SyscallHandlerContext<'_> {
             SYS_clone3 if self.is_timed() => return self.handle_timed_clone3(),
             // The real calls would write back the whole machine's files.
             SYS_sync | SYS_syncfs => 0,
+            // Whether this call works depends on the file systems, which differ between a fork and a fresh run.
+            SYS_copy_file_range => -i64::from(EXDEV),
             SYS_getrandom => self.handle_getrandom()?,
             SYS_stat | SYS_lstat | SYS_fstat | SYS_newfstatat | SYS_statx => self.handle_stat()?,
             SYS_statfs | SYS_fstatfs => self.handle_statfs()?,

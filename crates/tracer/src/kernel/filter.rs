@@ -111,8 +111,6 @@ fn base_filter(allowed: &[i64], allowed_with: &[(i64, u32, &[i32])]) -> SeccompF
         .rule(&[Syscall(SYS_arch_prctl)], Fail(EINVAL))
         .rule(&[Syscall(SYS_prctl)], Fail(EINVAL))
         .rule(&[Syscall(SYS_socket)], Fail(EAFNOSUPPORT))
-        // Whether this call works depends on the file systems, which differ between a fork and a fresh run.
-        .rule(&[Syscall(SYS_copy_file_range)], Fail(EXDEV))
         // With `rseq` the kernel would write the number of the current core into the program's memory.
         .rule(&[Syscall(SYS_rseq)], Fail(ENOSYS))
 }

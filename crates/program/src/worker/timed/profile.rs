@@ -48,7 +48,7 @@ fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
 }
 
 /// Runs the program natively without a fault, and returns its results and its resource usage.
-pub fn run_golden(
+fn run_golden(
     launcher: &ProgramLauncher,
     date_moves: bool,
     time: Duration,
