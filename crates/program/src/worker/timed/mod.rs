@@ -10,4 +10,4 @@ mod resource_limits;
 mod schedule;
 
 pub(super) use injector::date_mode;
-pub(super) use profile::{native_time, prepare, run_golden};
+pub(super) use profile::{native_time, prepare};
