@@ -25,6 +25,6 @@ pub use rules::{BLOCK_SIZE, FileSystem, FileSystemSet, SECTOR_SIZE};
 pub use spool::{Spool, SpoolRange};
 pub use trace::{DiskOperation, DiskTrace, EntryName, FileId, FileKind, SyncScope, TraceError};
 pub use volume::{
-    ByteRangeInDiskBlock, FileOwner, FsResult, FuseInode, MAX_NAME_BYTES, PowerLossMemoryFileSystem, PowerLossOptions,
-    PowerLossReport, ROOT_INODE, SimulatedDiskFileContent, split_into_blocks,
+    ByteRangeInDiskBlock, FileOwner, FsResult, FuseInode, LostNames, MAX_NAME_BYTES, PowerLossMemoryFileSystem,
+    PowerLossOptions, PowerLossReport, ROOT_INODE, SimulatedDiskFileContent, split_into_blocks,
 };

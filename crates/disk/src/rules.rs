@@ -40,10 +40,10 @@ pub(crate) enum MetadataOrder {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SizeFollows {
     Nothing,
-    /// The first of the file's unsynced writes.
-    FirstWrite,
-    /// All the appended bytes.
-    AppendedData,
+    /// At least one of the file's unsynced blocks. The model requires it only where there is just one.
+    AnyBlock,
+    /// The block in which the file then ends. A call that sets the size follows all earlier appends.
+    LastBlock,
 }
 
 /// How a change of metadata concerns one file or directory.
@@ -65,6 +65,8 @@ pub(crate) struct PersistenceRules {
     /// Whether every write goes to a new block. It is then atomic for each block, and follows earlier metadata.
     pub is_copy_on_write: bool,
     pub size_follows: SizeFollows,
+    /// Whether an append that ends in a block which is on the disk puts its size in the journal at once.
+    pub journals_size_within_block: bool,
     /// Whether the size of a file precedes a rename of it over another file. Its bytes still need not.
     pub size_precedes_replacement: bool,
     /// Whether appended bytes that did not arrive can read as anything, and not only as zeros.
@@ -102,6 +104,7 @@ impl FileSystem {
                 metadata_order: MetadataOrder::Journal,
                 is_copy_on_write: false,
                 size_follows: SizeFollows::Nothing,
+                journals_size_within_block: true,
                 size_precedes_replacement: true,
                 exposes_garbage: false,
                 directory_sync_saves_all_metadata: true,
@@ -112,7 +115,8 @@ impl FileSystem {
             Self::Xfs => &PersistenceRules {
                 metadata_order: MetadataOrder::Journal,
                 is_copy_on_write: false,
-                size_follows: SizeFollows::AppendedData,
+                size_follows: SizeFollows::LastBlock,
+                journals_size_within_block: false,
                 size_precedes_replacement: false,
                 exposes_garbage: false,
                 directory_sync_saves_all_metadata: false,
@@ -124,7 +128,8 @@ impl FileSystem {
             Self::Btrfs => &PersistenceRules {
                 metadata_order: MetadataOrder::JournalWithSyncLog,
                 is_copy_on_write: true,
-                size_follows: SizeFollows::FirstWrite,
+                size_follows: SizeFollows::AnyBlock,
+                journals_size_within_block: false,
                 size_precedes_replacement: false,
                 exposes_garbage: false,
                 directory_sync_saves_all_metadata: false,
@@ -135,6 +140,7 @@ impl FileSystem {
                 metadata_order: MetadataOrder::Unordered,
                 is_copy_on_write: false,
                 size_follows: SizeFollows::Nothing,
+                journals_size_within_block: false,
                 size_precedes_replacement: false,
                 exposes_garbage: true,
                 directory_sync_saves_all_metadata: false,

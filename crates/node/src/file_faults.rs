@@ -204,7 +204,9 @@ impl FileDamageSpec {
     /// was done, or `None` if the file is unchanged, and how to undo it.
     fn apply_to_file(&self, path: &Path, rng: &mut SeededRng) -> Result<(Option<String>, FileFaultUndo)> {
         if let FileFaultKind::Delete = self.kind {
-            return Ok(remove(path).map(|()| (Some("deleted".into()), FileFaultUndo::Copy))?);
+            remove(path)?;
+            crate::disk::sync_name(path)?;
+            return Ok((Some("deleted".into()), FileFaultUndo::Copy));
         }
         let file = File::options().read(true).write(true).open(path)?;
         let size = file.metadata()?.len();
@@ -295,6 +297,7 @@ fn restore_backup(copy: &Path, target: &Path) -> Result<()> {
         // The node may have made another file of that name meanwhile. Usually there is none to remove.
         let _ = remove(target);
         sandbox::copy_recursively(copy, target)?;
+        crate::disk::sync_name(target)?;
     }
     Ok(crate::disk::sync_all(target)?)
 }

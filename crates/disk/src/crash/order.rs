@@ -52,7 +52,7 @@ impl PersistenceOrder {
             all_synced: 0,
         };
         for (index, operation) in trace.operations().iter().enumerate() {
-            steps.of_operation(index).for_each(|step| builder.add(step, operation, steps.count_before(index)));
+            steps.of_operation(index).for_each(|step| builder.add(step, operation, steps.of_operation(index)));
             if let DiskOperation::Sync(scope) = *operation {
                 builder.sync(scope, index as u32 + 1);
             }
@@ -77,8 +77,13 @@ struct FileOrder {
     creation: Option<StepIndex>,
     last_naming: Option<StepIndex>,
     last_mode: Option<StepIndex>,
+    /// The last change of size that all later ones need.
     last_size: Option<StepIndex>,
+    /// The later appends that the next call which sets the size waits for.
+    growth_since_resize: Vec<StepIndex>,
     last_shrink: Option<StepIndex>,
+    /// The last truncation that freed each block, by byte range.
+    freed_by: RangeMap<u64, StepIndex>,
     /// The last write to each atomic unit, by byte range.
     last_writes: RangeMap<u64, StepIndex>,
     /// The write that allocated each block, by byte range. It is `None` for a block from before the run.
@@ -115,8 +120,8 @@ struct OrderBuilder<'a> {
 }
 
 impl OrderBuilder<'_> {
-    /// Adds the next step. It belongs to `operation`, whose steps begin at `first_step`.
-    fn add(&mut self, step: StepIndex, operation: &DiskOperation, first_step: StepIndex) {
+    /// Adds the next step. It belongs to `operation`, whose steps are `call`.
+    fn add(&mut self, step: StepIndex, operation: &DiskOperation, call: Range<StepIndex>) {
         let has_journal = self.rules.metadata_order != MetadataOrder::Unordered;
         let (mut is_journaled, mut follows_journal, mut is_tied) = (true, true, false);
         match *self.steps.change(step) {
@@ -131,7 +136,7 @@ impl OrderBuilder<'_> {
             }
             Change::Data { file, offset, length, .. } => {
                 let takes_new_blocks = self.add_data(step, file, offset, length) || self.rules.is_copy_on_write;
-                let continues_block = step > first_step
+                let continues_block = step > call.start
                     && matches!(self.steps.change(step - 1), Change::Data { .. })
                     && !offset.is_multiple_of(BLOCK_SIZE);
                 // A new block becomes part of the file by a change of metadata, once all of it has been written.
@@ -139,18 +144,22 @@ impl OrderBuilder<'_> {
                     has_journal && continues_block && (takes_new_blocks || self.is_new_block(step - 1, file, offset));
                 (is_journaled, follows_journal) = (false, takes_new_blocks);
             }
-            Change::Grow { file, .. } => {
-                self.add_growth(step, file, first_step);
-                is_journaled = false;
+            Change::Grow { file, size } => {
+                self.add_growth(step, file, size, call);
+                let allocation = self.files[file.index()].allocations.get(&(size - 1)).copied().flatten();
+                is_journaled = self.rules.journals_size_within_block
+                    && allocation.is_none_or(|write| self.order.step(write).durable_from != NEVER);
             }
             Change::Resize { file, size, shrinks } => {
                 let file = &mut self.files[file.index()];
                 self.order.requirements.extend(file.last_size.replace(step));
+                self.order.requirements.append(&mut file.growth_since_resize);
                 file.unsynced_metadata.push((step, MetadataRole::Size));
                 if shrinks {
                     let freed = size.next_multiple_of(BLOCK_SIZE)..u64::MAX;
                     file.last_writes.remove(freed.clone());
-                    file.allocations.remove(freed);
+                    file.allocations.remove(freed.clone());
+                    file.freed_by.insert(freed, step);
                     file.last_shrink = Some(step);
                 }
             }
@@ -225,30 +234,37 @@ impl OrderBuilder<'_> {
         let holes: Vec<_> = file.allocations.gaps(&blocks).collect();
         let allocates = !holes.is_empty();
         file.allocations.extend(holes.into_iter().map(|hole| (hole, Some(step))));
-        // Under POSIX alone, no journal keeps a later piece of a new block behind the truncation that freed it.
-        let was_freed = file.allocations.overlapping(&blocks).any(|(_, &allocation)| allocation > file.last_shrink);
-        requirements.extend(file.last_shrink.filter(|_| was_freed));
+        requirements.extend(file.freed_by.overlapping(&blocks).map(|(_, &truncation)| truncation));
         allocates
     }
 
-    fn add_growth(&mut self, step: StepIndex, file: FileId, first_step: StepIndex) {
+    /// Adds the requirements of an append's size. `call` holds all the steps of that write.
+    fn add_growth(&mut self, step: StepIndex, file: FileId, size: u64, call: Range<StepIndex>) {
         let (file, requirements) = (&mut self.files[file.index()], &mut self.order.requirements);
-        let previous = file.last_size.replace(step);
-        requirements.extend(previous);
-        file.unsynced_metadata.push((step, MetadataRole::Size));
-        match self.rules.size_follows {
-            SizeFollows::Nothing => {}
-            SizeFollows::FirstWrite => {
-                let earlier = file.unsynced_data.iter().copied().rfind(|&data| data < first_step);
-                let is_pending =
-                    |data| Some(data) > file.last_shrink && self.order.steps[data as usize].durable_from == NEVER;
-                requirements.extend((!earlier.is_some_and(is_pending)).then_some(first_step));
+        let last_block = aligned(size - 1, 1, BLOCK_SIZE);
+        let needs_last_block = match self.rules.size_follows {
+            SizeFollows::Nothing => false,
+            SizeFollows::LastBlock => true,
+            SizeFollows::AnyBlock => {
+                let is_pending = |&data: &StepIndex| Some(data) > file.last_shrink && data >= self.all_synced;
+                let mut writes = call.chain(file.unsynced_data.iter().rev().copied().take_while(is_pending));
+                writes.all(|write| match *self.steps.change(write) {
+                    Change::Data { offset, length, .. } => aligned(offset, length, BLOCK_SIZE) == last_block,
+                    _ => true,
+                })
             }
-            SizeFollows::AppendedData => {
-                let is_appended = |&data: &StepIndex| matches!(*self.steps.change(data), Change::Data { length, overwritten, .. } if overwritten < length);
-                requirements.extend((first_step..step).rev().take_while(is_appended));
-            }
+        };
+        if needs_last_block {
+            requirements.extend(file.last_writes.overlapping(&last_block).map(|(_, &write)| write));
         }
+        // Where a size waits for data, a later size can overtake it, since writes complete in any order.
+        requirements.extend(file.last_size);
+        match self.rules.size_follows {
+            SizeFollows::Nothing => file.last_size = Some(step),
+            SizeFollows::LastBlock => file.growth_since_resize.push(step),
+            SizeFollows::AnyBlock => {}
+        }
+        file.unsynced_metadata.push((step, MetadataRole::Size));
     }
 
     /// Makes what a sync saves durable from `crash_point` on.

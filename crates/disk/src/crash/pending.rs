@@ -21,7 +21,7 @@ pub struct PendingSteps {
     steps: Vec<StepIndex>,
     /// A flag for each step of the trace. All are false between calls.
     is_missing: Vec<bool>,
-    /// For each step of the trace, the first journaled step that needs it, or `StepIndex::MAX`.
+    /// For each step of the trace, the first journaled step that is it or needs it, or `StepIndex::MAX`.
     first_journaled_dependent: Vec<StepIndex>,
 }
 
@@ -29,7 +29,10 @@ impl PendingSteps {
     pub fn new(order: PersistenceOrder, list: &StepList) -> Self {
         let mut first_journaled_dependent = vec![StepIndex::MAX; list.changes.len()];
         for step in (0..list.changes.len() as StepIndex).rev() {
-            let dependent = if order.step(step).is_journaled { step } else { first_journaled_dependent[step as usize] };
+            if order.step(step).is_journaled {
+                first_journaled_dependent[step as usize] = step;
+            }
+            let dependent = first_journaled_dependent[step as usize];
             for &required in order.requirements(step) {
                 let first = &mut first_journaled_dependent[required as usize];
                 *first = dependent.min(*first);

@@ -170,14 +170,14 @@ impl<'a> StepSplitter<'a> {
             DiskOperation::Write { file, offset, data } => {
                 self.write(file, offset..offset + data.length, Some(data.offset), max_pieces)
             }
-            DiskOperation::Truncate { file, size } => self.resize(file, size),
+            DiskOperation::Truncate { file, size } => self.resize(file, size, max_pieces),
             DiskOperation::Allocate { file, offset, length, keeps_size, zeroes } => {
                 let (size, end) = (self.sizes[file.index()], offset + length);
                 if zeroes {
                     self.write(file, offset..end.min(size), None, max_pieces);
                 }
                 if !keeps_size {
-                    self.resize(file, size.max(end));
+                    self.resize(file, size.max(end), max_pieces);
                 }
             }
             DiskOperation::Sync(_) | DiskOperation::Print => {}
@@ -212,16 +212,14 @@ impl<'a> StepSplitter<'a> {
         self.sizes[file.index()] = old_size.max(range.end);
     }
 
-    fn resize(&mut self, file: FileId, size: u64) {
-        let old_size = std::mem::replace(&mut self.sizes[file.index()], size);
+    fn resize(&mut self, file: FileId, size: u64, max_pieces: usize) {
+        let old_size = self.sizes[file.index()];
         if size != old_size {
             self.list.changes.push(Change::Resize { file, size, shrinks: size < old_size });
         }
         // The rest of the last block is cleared in the page cache, and that page can be written back first.
-        let length = old_size.min(size.next_multiple_of(BLOCK_SIZE)).saturating_sub(size);
-        if length > 0 {
-            self.list.changes.push(Change::Data { file, offset: size, length, overwritten: length, source: None });
-        }
+        self.write(file, size..old_size.min(size.next_multiple_of(BLOCK_SIZE)), None, max_pieces);
+        self.sizes[file.index()] = size;
     }
 }
 

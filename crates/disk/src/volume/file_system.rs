@@ -2,9 +2,10 @@
 //!
 //! Permissions and file types are not checked here: the caller, usually the kernel, has done that before it asks.
 
+use super::block::split_into_blocks;
 use super::content::SimulatedDiskFileContent;
-use super::power_loss::{PowerLossOptions, PowerLossReport};
-use crate::rules::BLOCK_SIZE;
+use super::journal::{MetadataChange, MetadataJournal, PreviousEntry};
+use crate::rules::{BLOCK_SIZE, FileSystem, MetadataRole, PersistenceRules};
 use libc::{
     EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, ESTALE, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFMT,
 };
@@ -20,6 +21,7 @@ pub const ROOT_INODE: u64 = 1;
 pub const MAX_NAME_BYTES: usize = 255;
 /// The most components that a reported path has.
 const MAX_PATH_DEPTH: usize = 256;
+const RULES: &PersistenceRules = FileSystem::Ext4.rules();
 
 /// The result of a file system operation, whose error is an `errno` value.
 pub type FsResult<T = ()> = Result<T, i32>;
@@ -29,6 +31,14 @@ pub type FsResult<T = ()> = Result<T, i32>;
 pub struct FileOwner {
     pub user: u32,
     pub group: u32,
+}
+
+/// The positions up to which a sync of one inode commits the journal.
+#[derive(Default)]
+pub(super) struct SyncNeeds {
+    full: u64,
+    /// The position for `fdatasync`, which the file's latest size and blocks need too.
+    pub data: u64,
 }
 
 /// A file, directory, symbolic link or special file, apart from its names.
@@ -43,16 +53,15 @@ pub struct FuseInode {
     pub content: SimulatedDiskFileContent,
     /// A directory's names, each with its inode number.
     pub entries: BTreeMap<OsString, u64>,
-    /// The inode that each name had at the directory's last sync, for the names that have changed since.
-    synced_entries: BTreeMap<OsString, Option<u64>>,
+    pub(super) sync_needs: SyncNeeds,
     /// The directory of the inode's most recent link. It is 0 for the root.
     pub parent: u64,
     /// The name of the inode's most recent link.
-    name: OsString,
-    /// The references from the caller and from `synced_entries`, which keep an inode without links alive.
-    references: u64,
+    pub(super) name: OsString,
+    /// The references from the caller and from unsaved changes, which keep an inode without links alive.
+    pub(super) references: u64,
     /// The number of open file handles.
-    handles: u32,
+    pub(super) handles: u32,
 }
 
 /// A file system in memory that remembers what has been synced, and so can simulate a power loss.
@@ -61,8 +70,10 @@ pub struct PowerLossMemoryFileSystem {
     pub inodes: FxHashMap<u64, FuseInode>,
     last_inode: u64,
     pub used_blocks: u64,
-    /// Whether changes to directories are remembered, so that a power loss can undo them.
-    tracks_entries: bool,
+    /// The changes of metadata that ext4 could lose.
+    pub(super) journal: MetadataJournal,
+    /// The changes of names that POSIX allows to be lost, if they are tracked.
+    pub(super) posix_journal: Option<MetadataJournal>,
     /// The source of modification times.
     clock: fn() -> SystemTime,
 }
@@ -76,25 +87,12 @@ impl FuseInode {
             links: 0,
             content: SimulatedDiskFileContent::default(),
             entries: BTreeMap::new(),
-            synced_entries: BTreeMap::new(),
+            sync_needs: SyncNeeds::default(),
             parent: 0,
             name: OsString::new(),
             references: 0,
             handles: 0,
         }
-    }
-
-    /// Returns a directory's entries to their state at its last sync, and counts the names that change.
-    fn revert_entries(&mut self) -> u64 {
-        let mut changed = 0;
-        for (name, synced) in std::mem::take(&mut self.synced_entries) {
-            let current = match synced {
-                Some(number) => self.entries.insert(name, number),
-                None => self.entries.remove(&name),
-            };
-            changed += u64::from(current != synced);
-        }
-        changed
     }
 
     /// Counts the blocks that the inode takes. A deleted file takes space for as long as it is open.
@@ -108,12 +106,13 @@ impl FuseInode {
 }
 
 impl PowerLossMemoryFileSystem {
-    /// Makes an empty file system whose root belongs to `owner`. A power loss can undo changes to directories only if
-    /// `tracks_entries` is set, which keeps each deleted file in memory until its directory is synced.
-    pub fn new(owner: FileOwner, tracks_entries: bool, clock: fn() -> SystemTime) -> Self {
+    /// Makes an empty file system whose root belongs to `owner`. A power loss can follow the rules of POSIX only if
+    /// `tracks_posix` is set, which keeps each deleted file in memory until its own directory is synced.
+    pub fn new(owner: FileOwner, tracks_posix: bool, clock: fn() -> SystemTime) -> Self {
         let root = FuseInode { links: 1, ..FuseInode::new(S_IFDIR | 0o755, owner, clock()) };
         let inodes = FxHashMap::from_iter([(ROOT_INODE, root)]);
-        Self { inodes, last_inode: ROOT_INODE, used_blocks: 0, tracks_entries, clock }
+        let (journal, posix_journal) = (MetadataJournal::default(), tracks_posix.then(MetadataJournal::default));
+        Self { inodes, last_inode: ROOT_INODE, used_blocks: 0, journal, posix_journal, clock }
     }
 
     pub fn inode(&mut self, number: u64) -> FsResult<&mut FuseInode> {
@@ -135,12 +134,11 @@ impl PowerLossMemoryFileSystem {
 
     /// Adds `change` to an inode's reference count, and frees the inode once it has neither references nor links.
     pub fn adjust_references(&mut self, number: u64, change: i64) {
-        let Ok(inode) = self.inode(number) else { return };
+        let Some(inode) = self.inodes.get_mut(&number) else { return };
         inode.references = inode.references.saturating_add_signed(change);
         if inode.references == 0 && inode.links == 0 {
-            // The kernel may forget a file before it reports that the file was closed. Neither call can fail, since the
-            // inode exists.
-            let _ = self.adjust_handles(number, i32::MIN).and_then(|()| self.sync(number));
+            // The kernel may forget a file before it reports that the file was closed.
+            self.used_blocks -= inode.used_blocks();
             self.inodes.remove(&number);
         }
     }
@@ -156,7 +154,7 @@ impl PowerLossMemoryFileSystem {
     }
 
     /// Applies `change` to a file's data, and updates its modification time.
-    pub fn update_content(&mut self, number: u64, change: impl FnOnce(&mut SimulatedDiskFileContent)) -> FsResult {
+    fn update_content(&mut self, number: u64, change: impl FnOnce(&mut SimulatedDiskFileContent)) -> FsResult {
         let now = (self.clock)();
         self.update_inode(number, |inode| {
             change(&mut inode.content);
@@ -164,57 +162,163 @@ impl PowerLossMemoryFileSystem {
         })
     }
 
+    pub fn write(&mut self, number: u64, offset: u64, bytes: &[u8]) -> FsResult {
+        let content = &self.inode(number)?.content;
+        let (old_size, end) = (content.size(), offset + bytes.len() as u64);
+        let size_in_block = end.min(old_size.next_multiple_of(BLOCK_SIZE));
+        let grows_in_block = size_in_block > old_size.max(offset) && content.is_on_disk(old_size);
+        let allocates = split_into_blocks(offset, bytes.len()).any(|span| !content.is_on_disk(span.block * BLOCK_SIZE));
+        self.update_content(number, |content| content.write(offset, bytes))?;
+        if grows_in_block && RULES.journals_size_within_block {
+            self.journal_size(number, size_in_block, 0);
+        }
+        if end > old_size || allocates {
+            self.note_change(number, MetadataRole::Size);
+        }
+        Ok(())
+    }
+
+    /// Truncates a file to `size` bytes, or extends it with a hole.
+    pub fn resize(&mut self, number: u64, size: u64) -> FsResult {
+        let (old_size, old_blocks) = (self.inode(number)?.content.size(), self.used_blocks);
+        self.update_content(number, |content| content.resize(size))?;
+        if size != old_size {
+            self.journal_size(number, size, old_blocks - self.used_blocks);
+        }
+        Ok(())
+    }
+
+    /// Allocates the blocks of a byte range without changing the file's bytes or size.
+    pub fn allocate(&mut self, number: u64, offset: u64, length: usize) -> FsResult {
+        self.update_content(number, |content| content.allocate(offset, length))
+    }
+
     /// Adds `change` to the number of an inode's open file handles.
     pub fn adjust_handles(&mut self, number: u64, change: i32) -> FsResult {
         self.update_inode(number, |inode| inode.handles = inode.handles.saturating_add_signed(change))
     }
 
-    /// Links `name` in a directory to the inode `target`, replacing any earlier link. `None` removes the name.
-    pub fn set_entry(&mut self, directory: u64, name: &OsStr, target: Option<u64>) -> FsResult {
-        if name.len() > MAX_NAME_BYTES {
-            return Err(ENAMETOOLONG);
+    /// Gives a file a further name.
+    pub fn link(&mut self, directory: u64, name: &OsStr, number: u64) -> FsResult {
+        self.set_entries(&[(directory, name, Some(number))])
+    }
+
+    /// Makes one atomic change to directories. Each entry is a directory, a name, and its new inode or `None`.
+    fn set_entries(&mut self, entries: &[(u64, &OsStr, Option<u64>)]) -> FsResult {
+        for &(directory, name, target) in entries {
+            if name.len() > MAX_NAME_BYTES {
+                return Err(ENAMETOOLONG);
+            }
+            target.into_iter().chain([directory]).try_for_each(|number| self.inode(number).map(drop))?;
         }
-        let parent = self.inodes.get_mut(&directory).ok_or(ESTALE)?;
-        parent.modified = (self.clock)();
-        let old = match target {
-            Some(target) => parent.entries.insert(name.into(), target),
-            None => parent.entries.remove(name),
-        };
-        let is_remembered = self.tracks_entries && !parent.synced_entries.contains_key(name);
-        if is_remembered {
-            parent.synced_entries.insert(name.into(), old);
+        let (now, used_blocks) = ((self.clock)(), self.used_blocks);
+        let mut previous = Vec::new();
+        for &(directory, name, target) in entries {
+            let parent = self.inode(directory)?;
+            parent.modified = now;
+            let old = match target {
+                Some(target) => parent.entries.insert(name.into(), target),
+                None => parent.entries.remove(name),
+            };
+            if let Some(target) = target {
+                let inode = self.inode(target)?;
+                (inode.parent, inode.name) = (directory, name.into());
+                self.adjust_links(target, 1)?;
+            }
+            if let Some(old) = old {
+                self.adjust_references(old, 1 + i64::from(self.posix_journal.is_some()));
+                self.adjust_links(old, -1)?;
+            }
+            previous.push(PreviousEntry { directory, name: name.into(), inode: old });
         }
-        if let Some(target) = target {
-            let inode = self.inode(target)?;
-            inode.parent = directory;
-            inode.name = name.into();
-            self.adjust_links(target, 1)?;
+
+        let unlinked: Vec<_> = previous.iter().filter_map(|entry| entry.inode).collect();
+        let (change, retained_blocks) = (MetadataChange::Names(previous), used_blocks.saturating_sub(self.used_blocks));
+        if let Some(journal) = &mut self.posix_journal {
+            journal.push(change.clone(), retained_blocks);
         }
-        if let Some(old) = old {
-            self.adjust_links(old, -1)?;
-            self.adjust_references(old, is_remembered.into());
+        self.journal.push(change, retained_blocks);
+        for number in entries.iter().filter_map(|entry| entry.2).chain(unlinked) {
+            self.note_change(number, MetadataRole::Naming);
         }
+        entries.iter().for_each(|entry| self.note_change(entry.0, MetadataRole::Entry));
+        self.commit(0);
         Ok(())
+    }
+
+    fn journal_size(&mut self, number: u64, size: u64, retained_blocks: u64) {
+        self.journal.push(MetadataChange::Size { inode: number, size }, retained_blocks);
+        self.note_change(number, MetadataRole::Size);
+        self.commit(0);
+    }
+
+    /// Notes that a change to an inode follows all that is in the journal, so that a sync that saves it commits that.
+    fn note_change(&mut self, number: u64, role: MetadataRole) {
+        let Some(FuseInode { sync_needs, .. }) = self.inodes.get_mut(&number) else { return };
+        for (position, is_data_only) in [(&mut sync_needs.full, false), (&mut sync_needs.data, true)] {
+            if RULES.sync_saves(role, is_data_only) {
+                *position = self.journal.end();
+            }
+        }
+    }
+
+    /// Saves the journal's changes up to a position, and the oldest changes of a journal that holds too much.
+    fn commit(&mut self, position: u64) {
+        while let Some(change) = self.journal.pop_before(position) {
+            self.save(&change);
+        }
+        while let Some(change) = self.posix_journal.as_mut().and_then(|journal| journal.pop_before(0)) {
+            self.save(&change);
+        }
+    }
+
+    /// Carries out on the disk a change that has left a journal.
+    fn save(&mut self, change: &MetadataChange) {
+        if let MetadataChange::Size { inode, size } = *change
+            && let Some(file) = self.inodes.get_mut(&inode)
+        {
+            file.content.save_size(size);
+        }
+        for unlinked in change.previous_entries().iter().filter_map(|entry| entry.inode) {
+            self.adjust_references(unlinked, -1);
+        }
     }
 
     fn adjust_links(&mut self, number: u64, change: i32) -> FsResult {
         self.update_inode(number, |inode| inode.links = inode.links.saturating_add_signed(change))
     }
 
-    /// Makes an empty inode with the type and permissions in `mode`, links it into a directory, and returns its number.
-    pub fn create(&mut self, directory: u64, name: &OsStr, mode: u32, owner: FileOwner) -> FsResult<u64> {
+    /// Makes an inode with the type and permissions in `mode`, links it into a directory, and returns its number.
+    /// `content` is the target of a symbolic link, which is saved together with the link.
+    pub fn create(
+        &mut self,
+        directory: u64,
+        name: &OsStr,
+        mode: u32,
+        owner: FileOwner,
+        content: &[u8],
+    ) -> FsResult<u64> {
         if self.lookup(directory, name).is_ok() {
             return Err(EEXIST);
         }
         self.last_inode += 1;
-        self.inodes.insert(self.last_inode, FuseInode::new(mode, owner, (self.clock)()));
-        self.set_entry(directory, name, Some(self.last_inode)).map(|()| self.last_inode)
+        let (number, mut inode) = (self.last_inode, FuseInode::new(mode, owner, (self.clock)()));
+        inode.content.write(0, content);
+        inode.content.sync();
+        self.inodes.insert(number, inode);
+        self.link(directory, name, number).inspect_err(|_| self.adjust_references(number, 0))?;
+        self.note_change(number, MetadataRole::Creation);
+        Ok(number)
     }
 
     /// Removes the name of a file or of an empty directory.
     pub fn remove(&mut self, directory: u64, name: &OsStr) -> FsResult {
         let number = self.lookup(directory, name)?;
-        if self.inode(number)?.entries.is_empty() { self.set_entry(directory, name, None) } else { Err(ENOTEMPTY) }
+        if self.inode(number)?.entries.is_empty() {
+            self.set_entries(&[(directory, name, None)])
+        } else {
+            Err(ENOTEMPTY)
+        }
     }
 
     /// Moves an entry as `renameat2` does. `from` and `to` are each a directory and a name in it.
@@ -228,75 +332,39 @@ impl PowerLossMemoryFileSystem {
         match replaced {
             Some(_) if flags == RENAME_NOREPLACE => Err(EEXIST),
             Some(other) if flags == RENAME_EXCHANGE => {
-                // The reference keeps the other inode alive while it has no name.
-                self.adjust_references(other, 1);
-                self.set_entry(to_directory, to_name, Some(moved))?;
-                self.set_entry(from_directory, from_name, Some(other))?;
-                self.adjust_references(other, -1);
-                Ok(())
+                self.set_entries(&[(to_directory, to_name, Some(moved)), (from_directory, from_name, Some(other))])
             }
             Some(other) if !self.inode(other)?.entries.is_empty() => Err(ENOTEMPTY),
             _ => {
-                self.set_entry(to_directory, to_name, Some(moved))?;
-                self.set_entry(from_directory, from_name, None)
+                let content = &self.inode(moved)?.content;
+                if replaced.is_some() && RULES.size_precedes_replacement && content.has_unsaved_size() {
+                    let size = content.size();
+                    self.journal_size(moved, size, 0);
+                }
+                self.set_entries(&[(to_directory, to_name, Some(moved)), (from_directory, from_name, None)])
             }
         }
     }
 
-    /// Makes a file's data, or a directory's entries, survive a power loss.
-    pub fn sync(&mut self, number: u64) -> FsResult {
+    /// Does what `fsync` does to a file or a directory, or `fdatasync` if `is_data_only` is set.
+    pub fn sync(&mut self, number: u64, is_data_only: bool) -> FsResult {
         let inode = self.inode(number)?;
-        inode.content.sync();
-        for replaced in std::mem::take(&mut inode.synced_entries).into_values().flatten() {
-            self.adjust_references(replaced, -1);
+        let needed = if is_data_only { inode.sync_needs.data } else { inode.sync_needs.full };
+        if inode.is_directory() {
+            let saved = self.posix_journal.as_mut().map(|journal| journal.extract_directory(number));
+            saved.iter().flatten().for_each(|change| self.save(change));
+            self.commit(if RULES.directory_sync_saves_all_metadata { self.journal.end() } else { needed });
+        } else {
+            self.commit(needed);
         }
+        // The commit frees an inode that has neither links nor other references.
+        self.inodes.get_mut(&number).into_iter().for_each(|inode| inode.content.sync());
         Ok(())
     }
 
-    /// Simulates a power loss. What survives it counts as synced, and all references and file handles are gone.
-    pub fn lose_power(
-        &mut self,
-        PowerLossOptions { mut torn_writes, drops_entries }: PowerLossOptions,
-    ) -> PowerLossReport {
-        // Only the inodes that can still be reached from the root are moved back.
-        let mut unvisited = std::mem::take(&mut self.inodes);
-        self.used_blocks = 0;
-        let mut reverted_entries = 0;
-        let mut losses = Vec::new();
-        let mut pending_links = vec![(0, OsString::new(), ROOT_INODE)];
-        while let Some((parent, name, number)) = pending_links.pop() {
-            let Some(mut inode) = unvisited.remove(&number) else {
-                self.recover_further_link(parent, &name, number);
-                continue;
-            };
-            if drops_entries {
-                reverted_entries += inode.revert_entries();
-            }
-            inode.synced_entries.clear();
-            let lost_bytes = inode.content.lose_power(torn_writes.as_mut());
-            if lost_bytes > 0 {
-                losses.push((lost_bytes, number));
-            }
-            pending_links.extend(inode.entries.iter().map(|(name, &child)| (number, name.clone(), child)));
-            self.used_blocks += inode.content.blocks().len() as u64;
-            self.inodes.insert(number, FuseInode { links: 1, references: 0, handles: 0, parent, name, ..inode });
-        }
-        PowerLossReport {
-            lost_bytes: losses.iter().map(|(bytes, _)| bytes).sum(),
-            damaged_files: losses.len(),
-            most_damaged_file: losses.iter().max().map(|&(_, number)| self.path(number)),
-            reverted_entries: drops_entries.then_some(reverted_entries),
-        }
-    }
-
-    /// Handles a surviving entry for an inode that has been recovered already. For a file, that is a hard link. A
-    /// directory has two entries if its move was synced at only one end, and keeps the one that was found first.
-    fn recover_further_link(&mut self, parent: u64, name: &OsStr, number: u64) {
-        if let Some(file) = self.inodes.get_mut(&number).filter(|inode| !inode.is_directory()) {
-            file.links += 1;
-        } else if let Some(directory) = self.inodes.get_mut(&parent) {
-            directory.entries.remove(name);
-        }
+    /// Does what a failed `fsync` does on Linux: a file's unsynced bytes can still be read, but no later sync saves them.
+    pub fn fail_sync(&mut self, number: u64) -> FsResult {
+        self.inode(number).map(|inode| inode.content.fail_sync())
     }
 
     pub fn used_bytes(&self) -> u64 {

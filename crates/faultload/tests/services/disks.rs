@@ -57,24 +57,56 @@ fn every_way_to_sync_keeps_data_and_nothing_else_does() {
     }
     let ways = "echo 1 > a; sync; echo 2 > b; sync -f .; echo 3 > c; sync c; echo 4 > d; sync -d d
         echo 5 | dd of=e oflag=dsync status=none; echo 6 > f; echo more >> a; echo new > config";
-    assert_eq!(log_across_power_loss("", ways, "cat config a b c d e; wc -c f"), "up old 1 2 3 4 5 0 f up");
+    assert_eq!(log_across_power_loss("", ways, "cat *; echo *"), "up 1 2 3 old 4 5 a b c config d e up");
 }
 
 #[test]
-fn a_rename_needs_its_file_synced_and_on_request_its_directory() {
+fn a_rename_needs_a_sync_of_its_file_and_then_of_its_directory() {
     if skip_without_root() {
         return;
     }
-    assert_eq!(log_across_power_loss("", "echo new > next; mv next config", "wc -c *"), "up 0 config up");
-    assert_eq!(log_across_power_loss("", "echo new > next; sync next; mv next config", "cat *"), "up new up");
+    let synced_rename = "echo new > next; sync next; mv next config";
+    for (keys, before, expected) in [
+        ("", synced_rename, "config:old next:new"),
+        ("", &format!("{synced_rename}; sync ."), "config:new"),
+        ("", "echo new > next; mv next config; sync .", "config:0000"),
+        ("entries = true", synced_rename, "config:old"),
+        ("entries = false", synced_rename, "config:new"),
+    ] {
+        let log = log_across_power_loss(keys, before, r#"for f in *; do echo $f:$(tr "\0" 0 < $f); done"#);
+        assert_eq!(log, format!("up {expected} up"), "{keys} {before}");
+    }
+}
+
+#[test]
+fn a_file_that_is_truncated_and_written_can_be_left_empty() {
+    if skip_without_root() {
+        return;
+    }
     assert_eq!(
-        log_across_power_loss("entries = true", "echo new > next; sync next; mv next config; mkdir d", "cat *"),
-        "up old up"
+        log_across_power_loss("", "echo new > config; touch other; sync other", "wc -c config"),
+        "up 0 config up"
     );
-    assert_eq!(
-        log_across_power_loss("entries = true", "echo new > next; sync next; mv next config; sync .", "cat *"),
-        "up new up"
-    );
+    let rewrite = "for i in $(seq 99); do echo old > c$i; done; sync; for i in $(seq 99); do echo new > c$i; done";
+    let log = log_across_power_loss("tear = true\nentries = true", rewrite, "find . -size 0 | grep -c c; sort -u c*");
+    assert!(!log.starts_with("up 0 ") && log.contains("new") && log.contains("old"), "{log}");
+}
+
+#[test]
+fn data_whose_fsync_failed_is_lost_although_the_next_fsync_succeeds() {
+    if skip_without_root() {
+        return;
+    }
+    let node = r#"[nodes.a]
+        ready.log = '.'
+        command = '''[ -e /tmp/old ] && echo after: $(tr "\0" 0 < f) && sleep 99; touch /tmp/old
+            echo up; while echo data > f; sync f 2>/dev/null; do sleep 0.02; done; echo failed
+            until sync f 2>/dev/null; do sleep 0.02; done; echo retried: $(cat f); sleep 99'''"#;
+    let faults = "[[faults]]\nkind = 'disk-error'\ntarget = 'a'\non = 'sync'\nfor = '1.5s'
+        [[faults]]\nkind = 'power-loss'\ntarget = 'a'\nfor = '1ms'\non_log = 'retried'";
+    let env = TestEnvironment::new();
+    let results = env.experiment_until(0.0, &format!("{node}\n{faults}"), &["logs WHERE line GLOB 'after:*'"]);
+    assert_eq!(results.log_of("a-1"), "up failed retried: data after: 00000");
 }
 
 #[test]

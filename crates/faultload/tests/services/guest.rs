@@ -57,7 +57,7 @@ fn limits_work_alike_on_version_2_and_leave_nothing() {
             "cpu: quota 0.2",
             "cpu: throttled",
             "root has [] 0",
-            "dropped 5 unsynced bytes in 1 files, most in lost",
+            "dropped 5 unsynced bytes in 1 files, most in lost, and 1 directory entries",
             "scope has [] 0",
         ],
     );

@@ -8,30 +8,36 @@ use crate::kind::{FaultKeyResult, ServiceFaultBehavior};
 use crate::requirements::FaultRequirements;
 use anyhow::Result;
 use async_trait::async_trait;
-use node::disk::{DiskFaultCommand, DiskFaultRequirements};
+use node::disk::{DiskFaultCommand, DiskFaultRequirements, LostNames};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A fault that kills a node, and discards the data that it has not synced to its disk.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PowerLossFault {
-    /// If true, writes are torn: each unsynced sector reaches the disk or not, at random.
+    /// If true, some of what was not synced reaches the disk, at random. Writes are torn, and a truncated file can be
+    /// left empty.
     #[serde(default)]
     tear: bool,
-    /// If true, changes to directories that were not synced are lost too.
-    #[serde(default)]
-    entries: bool,
+    /// Which unsynced changes to directories are lost: all that POSIX allows if true, and none if false. By default,
+    /// those that ext4 could lose.
+    entries: Option<bool>,
 }
 
 impl ServiceFaultBehavior for PowerLossFault {
     fn requirements(&self) -> FaultRequirements<'_> {
-        let disk = DiskFaultRequirements { loses_power: true, loses_entries: self.entries, has_io_faults: false };
+        let loses_entries = self.entries == Some(true);
+        let disk = DiskFaultRequirements { loses_power: true, loses_entries, has_io_faults: false };
         FaultRequirements { disk: Some(disk), ..lifecycle::termination_profile() }
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
-        let data_loss =
-            DiskFaultCommand::LosePower { tears: self.tear.then_some(hit.seed), drops_entries: self.entries };
+        let lost_names = match self.entries {
+            None => LostNames::Ext4,
+            Some(true) => LostNames::Posix,
+            Some(false) => LostNames::None,
+        };
+        let data_loss = DiskFaultCommand::LosePower { tears: self.tear.then_some(hit.seed), lost_names };
         Ok(Box::new(PowerLossFaultApplier { data_loss, may_restart: hit.length.is_none() }))
     }
 }

@@ -13,8 +13,9 @@ mod protocol;
 mod server;
 mod sync;
 
+pub use ::disk::LostNames;
 pub use faults::{DiskAccessKind, DiskFaultKind, FuseDiskFaultRule};
 pub(crate) use mount::FuseDiskHandle;
 pub use mount::open_fuse;
 pub use protocol::{DiskFaultCommand, DiskFaultRequirements};
-pub(crate) use sync::sync_all;
+pub(crate) use sync::{sync_all, sync_name};

@@ -1,6 +1,7 @@
 //! The messages between a node agent and its disk server. They travel as JSON lines.
 
 use super::faults::FuseDiskFaultRule;
+use disk::LostNames;
 use serde::{Deserialize, Serialize};
 use std::os::fd::RawFd;
 
@@ -10,7 +11,7 @@ pub struct DiskFaultRequirements {
     /// Whether faults may fail, delay or corrupt accesses. The kernel must then not cache writes or attributes.
     pub has_io_faults: bool,
     pub loses_power: bool,
-    /// Whether a power loss may undo unsynced changes to directories.
+    /// Whether a power loss may undo all the changes to directories that POSIX allows it to.
     pub loses_entries: bool,
 }
 
@@ -23,10 +24,9 @@ pub enum DiskFaultCommand {
     Deactivate { firing: u64 },
     /// Drops what has not been synced. The node's processes must have ended.
     LosePower {
-        /// The seed that decides which unsynced sectors survive, or `None` if none does.
+        /// The seed that decides which unsynced changes survive, or `None` if none does.
         tears: Option<u64>,
-        /// Whether unsynced changes to directories are undone too.
-        drops_entries: bool,
+        lost_names: LostNames,
     },
     /// Empties the disk.
     Format,

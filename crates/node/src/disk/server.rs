@@ -92,10 +92,10 @@ impl<'a> FuseDiskServer<'a> {
                 self.device.wake();
                 state.faults.deactivate(firing)
             }
-            DiskFaultCommand::LosePower { tears, drops_entries } => {
+            DiskFaultCommand::LosePower { tears, lost_names } => {
                 state.mount_generation += 1;
                 let torn_writes = tears.map(|seed| SeededRng::new(seed, 0));
-                Ok(state.volume.lose_power(PowerLossOptions { torn_writes, drops_entries }).to_string())
+                Ok(state.volume.lose_power(PowerLossOptions { torn_writes, lost_names }).to_string())
             }
             DiskFaultCommand::Format => {
                 state.mount_generation += 1;

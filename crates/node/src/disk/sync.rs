@@ -22,6 +22,11 @@ pub fn sync_all(path: &Path) -> io::Result<()> {
     if kind.is_dir() || kind.is_file() { File::open(path)?.sync_all() } else { Ok(()) }
 }
 
+/// Makes the creation or removal of a name survive a power loss.
+pub fn sync_name(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |directory| File::open(directory)?.sync_all())
+}
+
 /// Sends the `sync` and `syncfs` calls of this process and its later descendants to a helper that syncs `directory`.
 pub fn intercept_syncs(directory: &Path) -> Result<()> {
     let filter = SeccompFilter::allowing_32_bit()

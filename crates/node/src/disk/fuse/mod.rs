@@ -25,8 +25,6 @@ pub struct FuseRequestHandler {
     generation: u64,
     /// Whether the kernel may cache data and write it back later. Otherwise each write and each error happens at once.
     is_cached: bool,
-    /// Whether a power loss may undo changes to directories.
-    loses_entries: bool,
     busy_poll: FuseBusyPoller,
     /// The listing of each open directory, by file handle.
     listings: Mutex<FxHashMap<u64, DirectoryListing>>,
@@ -78,7 +76,7 @@ fn attributes_with_reference(state: &mut NodeDiskState, number: u64) -> FsResult
 impl FuseRequestHandler {
     pub fn new(
         device: FuseDiskStateHandle,
-        DiskFaultRequirements { has_io_faults, loses_entries, .. }: DiskFaultRequirements,
+        DiskFaultRequirements { has_io_faults, .. }: DiskFaultRequirements,
         busy_poll: FuseBusyPoller,
     ) -> Self {
         let generation = device.lock().mount_generation;
@@ -86,7 +84,6 @@ impl FuseRequestHandler {
             device,
             generation,
             is_cached: !has_io_faults,
-            loses_entries,
             busy_poll,
             listings: Mutex::default(),
             next_handle: AtomicU64::new(0),
@@ -125,9 +122,8 @@ impl FuseRequestHandler {
     ) -> FsResult<FileAttr> {
         let mut state = self.access(DiskAccessKind::Write, parent)?;
         state.require_space(parent.0, 1)?;
-        let number = state.volume.create(parent.0, name, mode, FileOwner { user: owner.uid, group: owner.gid })?;
-        state.volume.update_content(number, |data| data.write(0, content))?;
-        state.volume.sync(number)?;
+        let owner = FileOwner { user: owner.uid, group: owner.gid };
+        let number = state.volume.create(parent.0, name, mode, owner, content)?;
         attributes_with_reference(&mut state, number)
     }
 
@@ -143,9 +139,9 @@ impl FuseRequestHandler {
             length = ((offset + length as u64 - 1) / BLOCK_SIZE * BLOCK_SIZE).saturating_sub(offset) as usize;
         }
         state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
-        state.volume.update_content(inode, |content| content.write(offset, &bytes[..length]))?;
+        state.volume.write(inode, offset, &bytes[..length])?;
         if is_synced {
-            state.volume.sync(inode)?;
+            state.volume.sync(inode, true)?;
         }
         Ok(length)
     }

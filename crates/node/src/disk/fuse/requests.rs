@@ -90,7 +90,7 @@ impl Filesystem for FuseRequestHandler {
     ) {
         let change = |mut state: MutexGuard<NodeDiskState>| {
             if let Some(size) = size {
-                state.volume.update_content(number.0, |content| content.resize(size))?;
+                state.volume.resize(number.0, size)?;
             }
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
@@ -136,10 +136,7 @@ impl Filesystem for FuseRequestHandler {
 
     fn link(&self, _: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let link = |mut state: MutexGuard<NodeDiskState>| {
-            state
-                .volume
-                .set_entry(parent.0, name, Some(inode.0))
-                .and_then(|()| attributes_with_reference(&mut state, inode.0))
+            state.volume.link(parent.0, name, inode.0).and_then(|()| attributes_with_reference(&mut state, inode.0))
         };
         self.send_entry(reply, self.access(DiskAccessKind::Write, inode).and_then(link))
     }
@@ -275,25 +272,23 @@ impl Filesystem for FuseRequestHandler {
                 state.volume.inode(inode.0)?.content.missing_blocks(offset, length as usize)
             };
             state.require_space(inode.0, missing)?;
-            state.volume.update_content(inode.0, |content| {
-                if mode == 0 && offset + length > content.size() {
-                    content.resize(offset + length);
-                }
-                content.allocate(offset, length as usize)
-            })
+            if mode == 0 && offset + length > state.volume.inode(inode.0)?.content.size() {
+                state.volume.resize(inode.0, offset + length)?;
+            }
+            state.volume.allocate(inode.0, offset, length as usize)
         };
         answer!(self, reply, self.access(DiskAccessKind::Write, inode).and_then(allocate))
     }
 
-    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(self, reply, self.access(DiskAccessKind::Sync, inode).and_then(|mut state| state.volume.sync(inode.0)))
+    fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let synced = match self.access(DiskAccessKind::Sync, inode) {
+            Ok(mut state) => state.volume.sync(inode.0, data_only),
+            Err(errno) => self.state().and_then(|mut state| state.volume.fail_sync(inode.0)).and(Err(errno)),
+        };
+        answer!(self, reply, synced)
     }
 
     fn fsyncdir(&self, request: &Request, inode: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        if self.is_cached && !self.loses_entries {
-            // The kernel treats `ENOSYS` as success, and sends no more such requests.
-            return reply.error(Errno::ENOSYS);
-        }
         self.fsync(request, inode, handle, data_only, reply)
     }
 

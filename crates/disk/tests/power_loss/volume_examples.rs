@@ -1,8 +1,9 @@
-//! Short sequences of calls whose state after a power loss is worked out by hand.
+//! Short sequences of calls on the live file system, whose state after a power loss is worked out by hand.
 
 use crate::support::{OWNER, new_file_system};
 use faultload_disk::{
-    BLOCK_SIZE, PowerLossMemoryFileSystem, PowerLossOptions, PowerLossReport, ROOT_INODE as ROOT, SECTOR_SIZE,
+    BLOCK_SIZE, LostNames, PowerLossMemoryFileSystem, PowerLossOptions, PowerLossReport, ROOT_INODE as ROOT,
+    SECTOR_SIZE,
 };
 use libc::{EEXIST, EINVAL, ENAMETOOLONG, ENOENT, ENOTEMPTY, RENAME_EXCHANGE, RENAME_NOREPLACE, S_IFDIR, S_IFREG};
 use rng::SeededRng;
@@ -18,7 +19,7 @@ impl Disk {
     }
 
     fn create(&mut self, directory: u64, name: &str, text: &str) -> u64 {
-        let file = self.0.create(directory, name.as_ref(), S_IFREG, OWNER).unwrap();
+        let file = self.0.create(directory, name.as_ref(), S_IFREG, OWNER, &[]).unwrap();
         self.write(file, 0, text);
         file
     }
@@ -31,17 +32,17 @@ impl Disk {
     }
 
     fn make_durable_directory(&mut self, parent: u64, name: &str) -> u64 {
-        let directory = self.0.create(parent, name.as_ref(), S_IFDIR, OWNER).unwrap();
+        let directory = self.0.create(parent, name.as_ref(), S_IFDIR, OWNER, &[]).unwrap();
         self.sync(&[parent]);
         directory
     }
 
     fn write(&mut self, file: u64, offset: u64, text: &str) {
-        self.0.update_content(file, |content| content.write(offset, text.as_bytes())).unwrap();
+        self.0.write(file, offset, text.as_bytes()).unwrap();
     }
 
     fn resize(&mut self, file: u64, size: u64) {
-        self.0.update_content(file, |content| content.resize(size)).unwrap();
+        self.0.resize(file, size).unwrap();
     }
 
     fn rename(&mut self, from: (u64, &str), to: (u64, &str), flags: u32) -> Result<(), i32> {
@@ -50,16 +51,12 @@ impl Disk {
 
     fn sync(&mut self, inodes: &[u64]) {
         for &inode in inodes {
-            self.0.sync(inode).unwrap();
+            self.0.sync(inode, false).unwrap();
         }
     }
 
-    fn lose_data(&mut self) -> PowerLossReport {
-        self.0.lose_power(PowerLossOptions::default())
-    }
-
-    fn lose_data_and_entries(&mut self) -> PowerLossReport {
-        self.0.lose_power(PowerLossOptions { drops_entries: true, ..PowerLossOptions::default() })
+    fn lose_power(&mut self, lost_names: LostNames) -> PowerLossReport {
+        self.0.lose_power(PowerLossOptions { lost_names, torn_writes: None })
     }
 
     fn tear(&mut self, seed: u64) {
@@ -77,10 +74,7 @@ impl Disk {
 fn synced_data_survives_and_the_report_is_empty() {
     let mut disk = Disk::new();
     disk.create_durably(ROOT, "log", "kept");
-    assert_eq!(
-        disk.lose_data_and_entries().to_string(),
-        "dropped 0 unsynced bytes in 0 files, and 0 directory entries"
-    );
+    assert_eq!(disk.lose_power(LostNames::Posix).to_string(), "dropped 0 unsynced bytes in 0 files");
     assert_eq!(disk.read("log").unwrap(), "kept");
 }
 
@@ -92,30 +86,72 @@ fn unsynced_overwrites_and_appends_are_lost_and_counted() {
     disk.write(log, 2, "abbb");
     disk.create(ROOT, "new", "x");
     // In the log, one byte changed and two were appended.
-    assert_eq!(disk.lose_data().to_string(), "dropped 4 unsynced bytes in 2 files, most in wal/log");
+    assert_eq!(disk.lose_power(LostNames::None).to_string(), "dropped 4 unsynced bytes in 2 files, most in wal/log");
     assert_eq!(disk.read("wal/log").unwrap(), "aaaa");
     assert_eq!(disk.read("new").unwrap(), "");
 }
 
 #[test]
-fn syncing_a_file_does_not_save_its_name() {
-    let mut disk = Disk::new();
-    let file = disk.create(ROOT, "file", "data");
-    disk.sync(&[file]);
-    assert_eq!(disk.lose_data_and_entries().reverted_entries, Some(1));
-    assert_eq!(disk.read("file"), None);
-    assert_eq!(disk.0.used_blocks, 0);
+fn syncing_a_new_file_saves_its_name_and_all_earlier_ones_on_ext4_but_not_under_posix() {
+    for (lost_names, evidence, expected) in [(LostNames::Ext4, 1, Some("data")), (LostNames::Posix, 3, None)] {
+        let mut disk = Disk::new();
+        disk.create(ROOT, "earlier", "");
+        let file = disk.create(ROOT, "file", "data");
+        disk.create(ROOT, "later", "");
+        disk.sync(&[file]);
+        assert_eq!(disk.lose_power(lost_names).reverted_entries, evidence);
+        assert_eq!(disk.read("file").as_deref(), expected);
+        assert_eq!((disk.read("earlier").is_some(), disk.read("later")), (expected.is_some(), None));
+    }
 }
 
 #[test]
-fn a_rename_without_a_sync_of_the_data_leaves_an_empty_file() {
+fn a_rename_without_a_sync_of_the_data_leaves_zeros() {
     let mut disk = Disk::new();
     disk.create_durably(ROOT, "config", "old");
     disk.create(ROOT, "temporary", "new");
     disk.rename((ROOT, "temporary"), (ROOT, "config"), 0).unwrap();
     disk.sync(&[ROOT]);
-    disk.lose_data_and_entries();
+    disk.lose_power(LostNames::Ext4);
+    assert_eq!(disk.read("config").unwrap(), "\0\0\0");
+}
+
+#[test]
+fn the_sync_of_another_file_saves_a_truncation_and_so_leaves_an_empty_file() {
+    let mut disk = Disk::new();
+    let file = disk.create_durably(ROOT, "config", "old");
+    disk.resize(file, 0);
+    disk.write(file, 0, "new");
+    let other = disk.create(ROOT, "other", "");
+    disk.sync(&[other]);
+    disk.lose_power(LostNames::Ext4);
     assert_eq!(disk.read("config").unwrap(), "");
+}
+
+#[test]
+fn a_failed_sync_loses_its_blocks_unless_they_are_written_again() {
+    let block = |letter: &str| letter.repeat(BLOCK_SIZE as usize);
+    let mut disk = Disk::new();
+    let file = disk.create_durably(ROOT, "file", &block("oo"));
+    disk.write(file, 0, &block("nnn"));
+    disk.0.fail_sync(file).unwrap();
+    disk.write(file, BLOCK_SIZE, "n");
+    disk.sync(&[file]);
+    assert!(disk.read("file").unwrap() == block("nnn"));
+    assert_eq!(disk.lose_power(LostNames::Ext4).lost_bytes, 2 * BLOCK_SIZE);
+    assert!(disk.read("file").unwrap() == block("o") + &block("n") + &block("\0"));
+}
+
+#[test]
+fn deleted_files_are_freed_although_nothing_is_synced() {
+    let mut disk = Disk::new();
+    for _ in 0..50_000 {
+        disk.create(ROOT, "file", "");
+        disk.0.remove(ROOT, "file".as_ref()).unwrap();
+    }
+    assert!(disk.0.inodes.len() < 33_000);
+    disk.sync(&[ROOT]);
+    assert_eq!(disk.0.inodes.len(), 1);
 }
 
 #[test]
@@ -129,47 +165,33 @@ fn an_atomic_replacement_is_old_until_its_directory_is_synced() {
         if syncs_directory {
             disk.sync(&[ROOT]);
         }
-        disk.lose_data_and_entries();
+        disk.lose_power(LostNames::Posix);
         assert_eq!(disk.read("config").unwrap(), expected);
         assert_eq!(disk.read("temporary"), None);
     }
 }
 
 #[test]
-fn a_move_that_is_synced_at_one_end_loses_or_duplicates_the_name() {
+fn a_move_is_saved_whole_by_a_sync_of_either_directory() {
     for syncs_source in [true, false] {
         let mut disk = Disk::new();
-        let target = disk.make_durable_directory(ROOT, "target");
-        let file = disk.create_durably(ROOT, "file", "data");
-        disk.rename((ROOT, "file"), (target, "file"), 0).unwrap();
+        let [target, moved] = ["target", "moved"].map(|name| disk.make_durable_directory(ROOT, name));
+        disk.create_durably(moved, "file", "data");
+        disk.rename((ROOT, "moved"), (target, "moved"), 0).unwrap();
         disk.sync(&[if syncs_source { ROOT } else { target }]);
-        disk.lose_data_and_entries();
-        let expected = (!syncs_source).then(|| "data".to_owned());
-        assert_eq!([disk.read("file"), disk.read("target/file")], [expected.clone(), expected]);
-        assert_eq!(disk.0.inode(file).map(|inode| inode.links).ok(), (!syncs_source).then_some(2));
+        disk.lose_power(LostNames::Posix);
+        assert_eq!([disk.read("moved/file"), disk.read("target/moved/file")], [None, Some("data".into())]);
     }
 }
 
 #[test]
-fn a_directory_never_survives_under_two_names() {
-    let mut disk = Disk::new();
-    let [target, moved] = ["target", "moved"].map(|name| disk.make_durable_directory(ROOT, name));
-    disk.create_durably(moved, "file", "data");
-    disk.rename((ROOT, "moved"), (target, "moved"), 0).unwrap();
-    disk.sync(&[target]);
-    disk.lose_data_and_entries();
-    let copies: Vec<_> = ["moved/file", "target/moved/file"].iter().filter_map(|path| disk.read(path)).collect();
-    assert_eq!(copies, ["data"]);
-}
-
-#[test]
-fn an_unsynced_deletion_is_undone_only_if_entries_are_dropped() {
-    for drops_entries in [false, true] {
+fn an_unsynced_deletion_is_undone_unless_names_are_kept() {
+    for lost_names in [LostNames::None, LostNames::Ext4, LostNames::Posix] {
         let mut disk = Disk::new();
         disk.create_durably(ROOT, "file", "data");
         disk.0.remove(ROOT, "file".as_ref()).unwrap();
-        disk.0.lose_power(PowerLossOptions { drops_entries, torn_writes: None });
-        assert_eq!(disk.read("file").as_deref(), drops_entries.then_some("data"));
+        disk.lose_power(lost_names);
+        assert_eq!(disk.read("file").as_deref(), (lost_names != LostNames::None).then_some("data"));
     }
 }
 
@@ -177,10 +199,10 @@ fn an_unsynced_deletion_is_undone_only_if_entries_are_dropped() {
 fn hard_links_share_their_data_and_its_syncs() {
     let mut disk = Disk::new();
     let file = disk.create(ROOT, "first", "data");
-    disk.0.set_entry(ROOT, "second".as_ref(), Some(file)).unwrap();
+    disk.0.link(ROOT, "second".as_ref(), file).unwrap();
     disk.sync(&[file, ROOT]);
     disk.write(file, 0, "lost");
-    assert_eq!(disk.lose_data_and_entries().damaged_files, 1);
+    assert_eq!(disk.lose_power(LostNames::Posix).damaged_files, 1);
     disk.0.remove(ROOT, "first".as_ref()).unwrap();
     assert_eq!(disk.read("second").unwrap(), "data");
 }
@@ -195,7 +217,7 @@ fn a_truncation_lasts_only_once_it_is_synced() {
         if is_synced {
             disk.sync(&[file]);
         }
-        disk.lose_data();
+        disk.lose_power(LostNames::None);
         assert_eq!(disk.read("file").unwrap(), expected);
     }
 }
@@ -228,6 +250,7 @@ fn a_deleted_file_takes_space_while_it_is_open() {
     disk.0.adjust_handles(file, -1).unwrap();
     assert_eq!(disk.0.used_bytes(), 0);
     disk.0.adjust_references(file, -1);
+    disk.sync(&[ROOT]);
     assert!(disk.0.inode(file).is_err());
 }
 
@@ -236,8 +259,8 @@ fn calls_that_posix_forbids_fail_with_its_errors() {
     let mut disk = Disk::new();
     let [full, _] = ["full", "empty"].map(|name| disk.make_durable_directory(ROOT, name));
     disk.create(full, "file", "data");
-    assert_eq!(disk.0.create(ROOT, "full".as_ref(), S_IFREG, OWNER), Err(EEXIST));
-    assert_eq!(disk.0.create(ROOT, "x".repeat(256).as_ref(), S_IFREG, OWNER), Err(ENAMETOOLONG));
+    assert_eq!(disk.0.create(ROOT, "full".as_ref(), S_IFREG, OWNER, &[]), Err(EEXIST));
+    assert_eq!(disk.0.create(ROOT, "x".repeat(256).as_ref(), S_IFREG, OWNER, &[]), Err(ENAMETOOLONG));
     assert_eq!(disk.0.remove(ROOT, "full".as_ref()), Err(ENOTEMPTY));
     assert_eq!(disk.rename((ROOT, "missing"), (ROOT, "other"), 0), Err(ENOENT));
     assert_eq!(disk.rename((ROOT, "empty"), (ROOT, "full"), 0), Err(ENOTEMPTY));
