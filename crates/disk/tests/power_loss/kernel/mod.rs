@@ -8,7 +8,7 @@ use crate::support::{Snapshot, describe, effort, snapshot};
 use faultload_disk::{CrashModel, ExploreOptions, FileSystem};
 use programs::Program;
 use recording::RecordedRun;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
@@ -18,6 +18,8 @@ use std::process::Command;
 const FILE_SYSTEMS: [FileSystem; 3] = [FileSystem::Ext4, FileSystem::Xfs, FileSystem::Btrfs];
 /// Enough pieces for every write of the programs to tear at each sector.
 const MAX_PIECES: usize = 64;
+/// The findings of the model that the kernel did not produce. docs/disk-model.md explains them.
+const UNPRODUCED_FINDINGS: &[(FileSystem, &str)] = &[];
 
 /// The recordings of one kernel. They do not depend on the model, so they are kept for the next run of the test.
 struct Recordings {
@@ -72,12 +74,12 @@ impl Recordings {
 #[derive(Default)]
 struct Comparison {
     mounts: usize,
-    /// The number of distinct states that the model lists for the small programs.
-    model_states: usize,
     /// The states that the kernel produced and the model does not allow.
     forbidden: Vec<String>,
-    /// The states of small programs that the model lists and the kernel did not produce.
-    not_produced: Vec<String>,
+    /// The distinct states that the model lists for the small programs, each with whether the kernel produced it.
+    states: BTreeMap<String, bool>,
+    /// The model's findings on the small programs, each with whether the kernel produced one of its states.
+    findings: BTreeMap<String, bool>,
     /// The real programs that the kernel damaged.
     damaged: Vec<&'static str>,
     /// The real programs that only the kernel or only the model damaged.
@@ -117,9 +119,16 @@ impl Comparison {
         let Some(is_damaged) = program.is_damaged else {
             assert!(exploration.coverage.is_exhaustive);
             let produced: BTreeSet<_> = runs.iter().flat_map(|run| &run.states).map(|(_, state)| state).collect();
-            self.model_states += listed.len();
-            let missing = listed.iter().filter(|state| !produced.contains(state));
-            return self.not_produced.extend(missing.map(|state| format!("{}: {}", program.name, describe(state))));
+            for (state, files) in exploration.states.iter().zip(&listed) {
+                let is_produced = produced.contains(files);
+                self.states.insert(format!("{}: {}", program.name, describe(files)), is_produced);
+                if let [cause] = Vec::from_iter(model.losses(state).into_iter().filter(|lost| lost.is_cause))[..] {
+                    let (name, last) = (program.name, state.crash_point - 1);
+                    let finding = format!("{name}: {:?} loss of operation {} after {last}", cause.loss, cause.index);
+                    *self.findings.entry(finding).or_default() |= is_produced;
+                }
+            }
+            return;
         };
         let is_damaged_in =
             |run: &RecordedRun, state| is_damaged(&run.states[0].1, &run.states.last().unwrap().1, state);
@@ -129,6 +138,14 @@ impl Comparison {
             self.disputed.push(program.name);
         }
     }
+}
+
+/// Prints how many of the model's states or findings the kernel produced, and returns the others.
+fn print_produced<'a>(what: &str, items: &'a BTreeMap<String, bool>) -> Vec<&'a String> {
+    let missing: Vec<_> = items.keys().filter(|&item| !items[item]).collect();
+    println!("  the kernel produced {} of {} {what}", items.len() - missing.len(), items.len());
+    missing.iter().for_each(|item| println!("    not produced: {item}"));
+    missing
 }
 
 #[test]
@@ -150,15 +167,14 @@ fn the_model_agrees_with_real_file_systems() {
             runs.iter().for_each(|run| comparison.check_allowed(file_system, program, run));
             comparison.check_produced(file_system, program, &runs);
         }
-        let Comparison { mounts, model_states, forbidden, not_produced, damaged, disputed } = comparison;
-        let produced = model_states - not_produced.len();
-        println!(
-            "{file_system}: {mounts} mounts, {produced} of the model's {model_states} states, damaged {damaged:?}"
-        );
-        forbidden.iter().for_each(|state| println!("  not allowed: {state}"));
-        not_produced.iter().for_each(|state| println!("  not produced: {state}"));
-        disputed.iter().for_each(|name| println!("  the model and the kernel disagree about {name}"));
-        agrees &= forbidden.is_empty() && not_produced.is_empty() && disputed.is_empty();
+        let Comparison { mounts, forbidden, states, findings, damaged, disputed } = comparison;
+        println!("{file_system}: {mounts} mounts, {} states not allowed, damaged {damaged:?}", forbidden.len());
+        forbidden.iter().for_each(|state| println!("    not allowed: {state}"));
+        disputed.iter().for_each(|name| println!("    the model and the kernel disagree about {name}"));
+        print_produced("states", &states);
+        let missing = print_produced("findings", &findings);
+        let is_known = |finding: &&String| UNPRODUCED_FINDINGS.contains(&(file_system, finding));
+        agrees &= forbidden.is_empty() && disputed.is_empty() && missing.iter().all(is_known);
     }
     assert!(agrees);
 }
