@@ -9,17 +9,9 @@ use std::path::{Path, PathBuf};
 use tracer::SerializableOsString;
 
 /// The names of directories whose content a program makes again if it is missing.
-const CACHE_DIRECTORIES: [&str; 9] = [
-    "__pycache__",
-    ".cache",
-    ".pytest_cache",
-    ".mypy_cache",
-    ".ruff_cache",
-    ".ccache",
-    "_cacache",
-    "node-compile-cache",
-    "telemetry",
-];
+const CACHE_DIRECTORIES: [&str; 3] = ["__pycache__", "_cacache", "node-compile-cache"];
+/// The endings that SQLite adds to a database's name for the files that belong to it.
+const SQLITE_SUFFIXES: [&str; 3] = ["-journal", "-wal", "-shm"];
 /// The starts of the names of directories that runtimes and test runners leave behind for their own use.
 const RUNTIME_DIRECTORY_PREFIXES: [&str; 3] = ["hsperfdata_", "pytest-of-", "v8-compile-cache"];
 const TEMPORARY_PREFIXES: [&str; 5] = ["tmp", ".tmp", "temp", ".#", ".nfs"];
@@ -35,6 +27,12 @@ const LOCALE_PATHS: [&str; 5] =
 
 fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+/// Whether a file or a directory is hidden and calls itself a cache, as `.cache`, `.mypy_cache` and `.eslintcache` do.
+fn is_hidden_cache_name(name: &str) -> bool {
+    let name = SQLITE_SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name);
+    name.starts_with('.') && name.ends_with("cache")
 }
 
 /// Whether a file is named like a lock. Files such as `Cargo.lock` are too, so the name alone proves nothing.
@@ -107,7 +105,7 @@ impl ProgramFileRoles {
             let name = file_name(directory);
             let has_cache_name = match &*name {
                 "telemetry" => directory.ends_with("go/telemetry"),
-                name => CACHE_DIRECTORIES.contains(&name),
+                name => CACHE_DIRECTORIES.contains(&name) || is_hidden_cache_name(name),
             };
             (has_cache_name || RUNTIME_DIRECTORY_PREFIXES.iter().any(|prefix| name.starts_with(prefix)))
                 && !self.directory.starts_with(directory)
@@ -153,6 +151,17 @@ mod tests {
         let out = "/home/.cache/job/out";
         assert!(!roles("/home/.cache/job", &["save"], &[out, "/other"]).is_cache(Path::new(out)));
         assert!(!roles("/job", &["save", out], &[out, "/other"]).is_cache(Path::new(out)));
+    }
+
+    #[test]
+    fn a_hidden_file_or_directory_whose_name_ends_in_cache_is_one() {
+        let roles = roles("/job", &["build"], &["/job/out"]);
+        for cache in ["/home/.cargo/.global-cache", "/home/.cargo/.global-cache-journal", "/job/.mypy_cache/a.json"] {
+            assert!(roles.is_cache(Path::new(cache)), "{cache}");
+        }
+        for data in ["/job/geocache", "/home/.memcache.conf"] {
+            assert!(!roles.is_cache(Path::new(data)), "{data}");
+        }
     }
 
     #[test]

@@ -116,12 +116,15 @@ impl HarmlessDifferenceRules<'_> {
         })
     }
 
-    /// Whether the golden run writes a file that takes the place of the one at `path`, as `f.gz` does of `f`. If the old
-    /// one stays too, it is only a second copy.
+    /// Whether the golden run writes a file that takes the place of the one at `path`, as `f.gz` does of `f`, or `a.flac`
+    /// of `a.wav`. If the old one stays too, it is only a second copy.
     fn has_successor(&self, path: &Path) -> bool {
         let (name, stem) = (path.file_name(), path.file_stem());
         let mut written = self.golden.changes.iter().filter(|(_, change)| change.after != Absent);
-        written.any(|(other, _)| other.file_stem() == name || [name, stem].contains(&other.file_name()))
+        written.any(|(other, change)| {
+            let is_converted = change.before == Absent && other.with_extension("") == path.with_extension("");
+            is_converted || other.file_stem() == name || [name, stem].contains(&other.file_name())
+        })
     }
 
     /// Whether the golden run puts an empty lock file below a directory, and no other file but caches.

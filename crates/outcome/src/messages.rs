@@ -20,8 +20,12 @@ fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
 }
 
-/// Matches a time of day, or a duration or a rate with a fraction. Dates are left out, since a wrong date is wrong data.
-const PRECISE_TIME: &str = r"\d\d?:\d\d:\d\d([.,]\d+)?|\d+\.\d+ ?(([num]?s|secs?|seconds?)\b|[kKMGT]?i?B/s)";
+/// Matches a time of day, or a duration or a rate with a fraction. A duration is known by its unit, or by its key as in
+/// `time="0.25"`. Dates are left out, since a wrong date is wrong data.
+const PRECISE_TIME: &str = concat!(
+    r"\d\d?:\d\d:\d\d([.,]\d+)?|\d+\.\d+ ?(([num]?s|secs?|seconds?)\b|[kKMGT]?i?B/s)",
+    r#"|\b(?i:time|duration|elapsed)(_[num]?s|_seconds)?"?(=|: ?)"?\d+\.\d+"#
+);
 /// Matches a duration or a rate that is a whole number. Such text is as likely to be a setting as a measurement.
 const WHOLE_TIME: &str = r"\d+ ?(([num]?s|secs?|seconds?)\b|[kKMGT]?i?B/s)";
 
@@ -212,6 +216,20 @@ mod tests {
         let with_message = format!("write failed, retrying\n{golden}");
         assert!(is_harmless(&with_message, true, false) && !is_harmless(&with_message, false, false));
         assert!(!is_harmless("2027-01-02 10:00:00 took 0.25 s\nread failed\n", true, true));
+    }
+
+    #[test]
+    fn a_duration_without_a_unit_is_known_by_its_key() {
+        let allowed = HarmlessTextDifferences { error_messages: false, times: true, whole_durations: false };
+        for (golden, is_harmless) in [
+            (r#"<testcase name="a" time="0.125" />"#, true),
+            (r#"{"Elapsed":0.125, "duration_ms": 3.5}"#, true),
+            ("time=0.125 total=3.5", false),
+            ("overtime=0.125", false),
+        ] {
+            let actual = golden.replace('5', "7");
+            assert_eq!(allowed.explain(actual.as_bytes(), golden.as_bytes(), <[u8]>::eq), is_harmless, "{golden}");
+        }
     }
 
     proptest! {

@@ -186,6 +186,13 @@ fn compressed_output_is_judged_by_its_data_and_a_file_that_stays_by_its_successo
 }
 
 #[test]
+fn an_input_that_stays_beside_its_conversion_is_a_low_finding() {
+    let env = TestEnvironment::new();
+    env.run("echo sound > a.wav && touch in").assert_success();
+    assert_rated(&env, "sh -c 'cp a.wav a.flac; cat in 2> /dev/null && rm a.wav; true'", "correct", "low");
+}
+
+#[test]
 fn a_zip_archive_is_judged_by_the_names_modes_and_contents_of_its_entries() {
     if skip_without("zip") || skip_without("unzip") {
         return;
