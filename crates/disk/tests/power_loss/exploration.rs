@@ -79,7 +79,7 @@ fn a_state_is_explained_by_its_simplest_cause_and_can_be_rebuilt_from_json() {
 
     let has_both = |state: &&CrashState| model.losses(state) == [cause(1, Loss::Data), cause(4, Loss::Torn)].concat();
     let both = states.iter().find(has_both).unwrap();
-    let (earlier, mended) = (model.cut_earlier(both, 3), model.without_cause(both, 1));
+    let (earlier, mended) = (model.cut_earlier(both, 3), model.without_causes(both, 1..=1));
     assert_eq!([model.losses(&earlier), model.losses(&mended)], [cause(1, Loss::Data), cause(4, Loss::Torn)]);
 }
 
