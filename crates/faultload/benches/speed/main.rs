@@ -1,5 +1,6 @@
 //! The speed benchmarks, which measure faultload against comparable tools in the same run. See docs/speed.md.
 
+mod concurrent;
 mod correct_services;
 mod crashes;
 mod guard;
@@ -15,6 +16,7 @@ mod tools;
 mod transactions;
 
 use anyhow::Result;
+use clap::builder::PossibleValuesParser;
 use clap::{Parser, ValueEnum};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -37,7 +39,7 @@ struct BenchmarkOptions {
     #[arg(long)]
     toxiproxy: Option<PathBuf>,
     /// Measure only these programs
-    #[arg(long, value_delimiter = ',', value_parser = subjects::NAMES)]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(subjects::NAMES.into_iter().chain(concurrent::names())))]
     only: Vec<String>,
     /// Run only the jobs of `scale`, or the services of `verdicts`, whose names contain this
     #[arg(long)]
@@ -49,6 +51,8 @@ struct BenchmarkOptions {
     faults: u32,
     #[arg(long, default_value_t = 300)]
     zofi_faults: u32,
+    #[command(flatten)]
+    concurrency: concurrent::ConcurrencyOptions,
     /// Ignored; Cargo passes it to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
@@ -56,10 +60,11 @@ struct BenchmarkOptions {
 
 impl BenchmarkOptions {
     fn programs(&self) -> Vec<&'static str> {
-        subjects::NAMES
-            .into_iter()
-            .filter(|name| self.only.is_empty() || self.only.iter().any(|only| only == name))
-            .collect()
+        self.chosen(subjects::NAMES.into_iter())
+    }
+
+    fn chosen(&self, names: impl Iterator<Item = &'static str>) -> Vec<&'static str> {
+        names.filter(|name| self.only.is_empty() || self.only.iter().any(|only| only == name)).collect()
     }
 }
 
@@ -69,6 +74,8 @@ enum BenchmarkPart {
     Reg,
     Mem,
     Rows,
+    Threads,
+    ThreadRows,
     Syscall,
     Sweep,
     Crashes,
@@ -98,6 +105,7 @@ fn main() -> Result<()> {
     let names = options.programs().into_iter().filter(|_| is_needed);
     let subjects =
         names.map(|name| SubjectProgram::new(name, RUN_TIME, directory.path())).collect::<Result<Vec<_>>>()?;
+    let concurrent_programs = options.chosen(concurrent::names());
     let bench = SpeedBenchmark { options, subjects, directory: directory.path() };
     for part in BenchmarkPart::value_variants()
         .iter()
@@ -107,6 +115,15 @@ fn main() -> Result<()> {
             BenchmarkPart::Reg => bench.registers()?,
             BenchmarkPart::Mem => bench.memory_faults()?,
             BenchmarkPart::Rows => bench.rows()?,
+            BenchmarkPart::Threads => concurrent::speed(
+                &concurrent_programs,
+                bench.options.faults,
+                &bench.options.concurrency,
+                bench.directory,
+            )?,
+            BenchmarkPart::ThreadRows => {
+                concurrent::repeatability(&concurrent_programs, &bench.options.concurrency, bench.directory)?
+            }
             BenchmarkPart::Syscall => bench.system_calls()?,
             BenchmarkPart::Sweep => bench.sweep()?,
             BenchmarkPart::Crashes => crashes::run(bench.directory)?,

@@ -30,7 +30,7 @@ pub struct SubjectProgram {
 }
 
 /// Generates lines of words and numbers that compress about as well as a log does.
-fn text(lines: u64) -> String {
+pub fn text(lines: u64) -> String {
     const WORDS: [&str; 8] = ["open", "close", "read", "write", "failed", "retry", "request", "done"];
     let line = |number: u64| {
         let noise = (number * number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
@@ -39,7 +39,7 @@ fn text(lines: u64) -> String {
     (0..lines).map(line).collect()
 }
 
-fn in_path(name: &str) -> Result<String> {
+pub fn in_path(name: &str) -> Result<String> {
     Ok(which::which(name).with_context(|| format!("{name} is not installed"))?.display().to_string())
 }
 

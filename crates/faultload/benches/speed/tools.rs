@@ -92,11 +92,15 @@ impl ResourceUsage {
 
 /// Runs `faultload inject` on a program, and measures its speed.
 pub fn faultload(subject: &SubjectProgram, options: &[&str], directory: &Path) -> Result<CampaignSpeed> {
-    let out = directory.join(RESULTS);
+    campaign(subject, options, directory, &directory.join(RESULTS))
+}
+
+/// Does what [`faultload`] does, with the results file at `out`.
+pub fn campaign(subject: &SubjectProgram, options: &[&str], directory: &Path, out: &Path) -> Result<CampaignSpeed> {
     let mut command = tool(directory);
-    command.args(["inject", "--overwrite", "--out"]).arg(&out).args(options).arg("--").args(&subject.command);
+    command.args(["inject", "--overwrite", "--out"]).arg(out).args(options).arg("--").args(&subject.command);
     let seconds = ResourceUsage::of(&mut command)?.seconds;
-    let table = ResultsFile::open(&out)?.query(
+    let table = ResultsFile::open(out)?.query(
         "SELECT faults - not_injected AS injected,
             printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,
             (SELECT total(faults) FROM routes WHERE route IN ('rerun', 'plain')) / faults AS reruns
