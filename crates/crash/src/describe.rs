@@ -61,7 +61,9 @@ pub fn explain(run: &RecordedRun, blame: CrashBlame, event: &str) -> String {
     let stores = &run.calls[first..=last.max(first)];
     if stores[0].name == STORE_CALL && last > first && stores[1..].iter().all(|call| call.is_unordered) {
         let (path, place) = (stores[0].path(), place_clause(run, first));
-        return format!("the stores to {path}, mapped{place}, can reach the disk in any order; {REPLACE_ADVICE}, or keep a journal");
+        return format!(
+            "the stores to {path}, mapped{place}, can reach the disk in any order; {REPLACE_ADVICE}, or keep a journal"
+        );
     }
     match blame {
         CrashBlame::NotAtomic { opens, closes } => {

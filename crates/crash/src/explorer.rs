@@ -84,7 +84,9 @@ impl<'a> CrashStateExplorer<'a> {
             id,
             model: if self.is_kill { RecordedFaultModelKind::Kill } else { RecordedFaultModelKind::PowerLoss },
             fault: match blame {
-                Some(blame) => describe::explain(run, blame, if self.is_kill { event } else { "a kill or a power loss" }),
+                Some(blame) => {
+                    describe::explain(run, blame, if self.is_kill { event } else { "a kill or a power loss" })
+                }
                 None => describe::summarize(run, state, &losses, event),
             },
             kind: Some(describe::kind_of(&losses).into()),

@@ -42,7 +42,8 @@ impl CrashPlan {
             kills
         } else {
             let file_systems = spec.crash.chosen_file_systems();
-            let mut explore = |max_states| states.model.explore(&ExploreOptions { file_systems, max_states, seed: spec.seed });
+            let mut explore =
+                |max_states| states.model.explore(&ExploreOptions { file_systems, max_states, seed: spec.seed });
             let small = spec.faults.is_none().then(|| explore(SUFFICIENT_STATES)).transpose()?;
             small.filter(|small| small.coverage.fraction() >= 1.0).map_or_else(|| explore(max_states), Ok)?
         };

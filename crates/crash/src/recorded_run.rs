@@ -80,7 +80,9 @@ impl RecordedRun {
     /// Returns the file that an operation changes, makes, or takes a name from.
     pub(crate) fn subject(&self, index: usize) -> Option<FileId> {
         match *self.operation(index) {
-            DiskOperation::Create { file, .. } | DiskOperation::Link { file, .. } | DiskOperation::SetMode { file, .. } => Some(file),
+            DiskOperation::Create { file, .. }
+            | DiskOperation::Link { file, .. }
+            | DiskOperation::SetMode { file, .. } => Some(file),
             ref operation => changed_file(operation).or(self.calls[index].unnamed.first().copied()),
         }
     }

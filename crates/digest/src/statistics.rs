@@ -129,7 +129,7 @@ pub fn read_crash_causes(file: &ResultsFile) -> Result<Vec<(f64, String)>> {
     )
 }
 
-/// Returns in how many of the campaign's runs the program was refused a process, a thread or a timer.
+/// Returns in how many of the campaign's runs the program was refused something that only timed mode offers.
 pub fn count_denied_runs(file: &ResultsFile) -> Result<f64> {
     file.row("SELECT count(denied) FROM injections")
 }

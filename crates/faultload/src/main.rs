@@ -8,7 +8,8 @@ use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::{
-    CliExitStatus, clean, compare, doctor, export, init, inject, judge, merge, proxy, query, replay, run, task, validate,
+    CliExitStatus, clean, compare, doctor, export, init, inject, judge, merge, proxy, query, replay, run, task,
+    validate,
 };
 use std::process::ExitCode;
 

@@ -35,8 +35,8 @@ pub use judge::{EndedFaultedRun, JudgedGoldenRun, JudgedOutcome, OutcomeJudge};
 pub use outputs::RunStdoutAndFileChanges;
 pub use shell::{SandboxedShellCommand, ShellCommandOutput};
 pub use stores::{
-    BLIND_STATE_NOTE, ContentJudgedStores, DataStoreAssessment, DataStoreCondition, DataStoreReading,
-    database_files, ensure_state_is_usable, state_difference,
+    BLIND_STATE_NOTE, ContentJudgedStores, DataStoreAssessment, DataStoreCondition, DataStoreReading, database_files,
+    ensure_state_is_usable, state_difference,
 };
 
 use anyhow::Result;

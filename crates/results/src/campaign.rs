@@ -227,12 +227,14 @@ fn insert_injection(
             outcome, leaked, damaged, latency, ending, stderr, route, kind, odc, call,
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
             opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
-            site, severity, spreads, lost_file, absolute_error, relative_error, wrong_numbers, file_systems, calls)
+            site, severity, spreads, lost_file, absolute_error, relative_error, wrong_numbers, file_systems, calls,
+            process, program)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
+            ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -284,6 +286,8 @@ fn insert_injection(
         signed(row.wrong_numbers),
         row.file_systems,
         row.calls.as_ref().map(|calls| serde_json::json!(calls).to_string()),
+        row.process,
+        row.program,
     ])?;
     Ok(())
 }

@@ -107,7 +107,12 @@ impl CrashedStoreReader {
 
 impl CrashedStoreJudge {
     /// `scratch` has the files that the run leaves.
-    pub fn new(states: &RecordedRunStates, known: ContentJudgedStores, scratch: SandboxedRunFiles, name: &dyn Fn(&Path) -> String) -> Self {
+    pub fn new(
+        states: &RecordedRunStates,
+        known: ContentJudgedStores,
+        scratch: SandboxedRunFiles,
+        name: &dyn Fn(&Path) -> String,
+    ) -> Self {
         let store = |(path, is_database): (&Path, bool)| CrashedStore {
             path: path.into(),
             commits: is_database

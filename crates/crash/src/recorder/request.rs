@@ -82,7 +82,9 @@ pub enum FileRequest {
         exchanges: bool,
     },
     /// A change of permissions, by `chmod` or by an access control list.
-    SetMode { file: FileReference },
+    SetMode {
+        file: FileReference,
+    },
     Sync {
         fd: i32,
         kind: FileSyncKind,

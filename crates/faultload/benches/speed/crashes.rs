@@ -25,7 +25,10 @@ fn explore(options: &[&str], script: &str, directory: &Path) -> Result<(Resource
 pub fn run(directory: &Path) -> Result<()> {
     let directory = &tempfile::tempdir_in(directory)?;
     let directory = directory.path();
-    ensure!(Command::new("sh").args(["-c", PREPARE]).current_dir(directory).status()?.success(), "cannot make the files");
+    ensure!(
+        Command::new("sh").args(["-c", PREPARE]).current_dir(directory).status()?.success(),
+        "cannot make the files"
+    );
     for (name, script) in [("sed -i", EDIT), ("sqlite3", "exec sqlite3 db \"UPDATE t SET b = b || 'x'\"")] {
         let (usage, states) = explore(&["-n10000"], script, directory)?;
         println!("{name}: {states} states, {:.0} a second", states / usage.seconds);
@@ -41,9 +44,13 @@ pub fn run(directory: &Path) -> Result<()> {
         println!("{option}: {overhead_ms:.2} ms a state, on top of the command's own {checker_ms:.2} ms");
     }
     for megabytes in [10, 100, 1000] {
-        let script = format!("dd if=/dev/zero of=large.new bs=100K count={} status=none && mv large.new large", 10 * megabytes);
+        let script =
+            format!("dd if=/dev/zero of=large.new bs=100K count={} status=none && mv large.new large", 10 * megabytes);
         let (usage, states) = explore(&[], &script, directory)?;
-        println!("writing {megabytes} MB: {states} states in {:.1} s, with {:.0} MB of memory", usage.seconds, usage.peak_memory);
+        println!(
+            "writing {megabytes} MB: {states} states in {:.1} s, with {:.0} MB of memory",
+            usage.seconds, usage.peak_memory
+        );
     }
     Ok(())
 }

@@ -76,6 +76,11 @@ fn equals_stepping_on_rep_and_other_odd_instructions() {
     assert_equals_stepping("odd_instructions.c", "-static -mno-red-zone", 5);
 }
 
+#[test]
+fn equals_stepping_on_threads_that_lock_wait_and_spin() {
+    assert_equals_stepping("handover.c", "-static -pthread", 3);
+}
+
 /// Asserts that a real program prints the same under translation as natively. The campaign compares its translated runs
 /// with its native golden run, and the check compares that with a run outside the sandbox.
 fn assert_gives_native_output(command: &str) {

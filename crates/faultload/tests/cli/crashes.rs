@@ -45,7 +45,13 @@ fn each_safe_way_to_save_has_no_finding() {
 fn each_unsafe_way_to_save_is_one_finding_at_its_line() {
     let env = env_with_savers();
     for (model, way, severity, mark, words) in [
-        (POWER_LOSS, "unsynced", "high", "renamed", "rename(data.new, data) at % before write(data.new) at %; fsync the file first"),
+        (
+            POWER_LOSS,
+            "unsynced",
+            "high",
+            "renamed",
+            "rename(data.new, data) at % before write(data.new) at %; fsync the file first",
+        ),
         (POWER_LOSS, "sync_file_range", "high", "renamed", "rename%"),
         (POWER_LOSS, "mapped-unsynced", "high", "renamed", "rename%"),
         (POWER_LOSS, "overwrite", "medium", "written", "write(data) at % can reach the disk in part%"),
@@ -83,7 +89,8 @@ fn replay_writes_the_recorded_state_even_if_the_program_writes_other_bytes_each_
     let campaign = env.results("../results/r.db");
     let replay = |condition: &str, name: &str| {
         let id = &campaign.rows_where(condition)[0]["id"];
-        let shown = env.run(&format!("faultload replay ../results/r.db {id} --into ../results/{name}")).assert_success();
+        let shown =
+            env.run(&format!("faultload replay ../results/r.db {id} --into ../results/{name}")).assert_success();
         assert!(env.path(&format!("../results/{name}/source")).exists());
         (shown.stdout, fs::read(env.path(&format!("../results/{name}/data"))).unwrap())
     };
@@ -101,14 +108,19 @@ fn replay_writes_the_recorded_state_even_if_the_program_writes_other_bytes_each_
 #[test]
 fn shards_workers_and_a_baseline_agree_with_one_campaign() {
     let env = env_with_savers();
-    let whole = env.inject(&format!("{POWER_LOSS} --baseline ../results/known --update-baseline -- ./crash_savers unsynced"));
+    let whole =
+        env.inject(&format!("{POWER_LOSS} --baseline ../results/known --update-baseline -- ./crash_savers unsynced"));
     for shard in [1, 2] {
-        let options = format!("--model power-loss -j2 --shard {shard}/2 --out ../results/s{shard}.db --baseline ../results/known");
+        let options = format!(
+            "--model power-loss -j2 --shard {shard}/2 --out ../results/s{shard}.db --baseline ../results/known"
+        );
         env.run(&format!("faultload inject {options} -- ./crash_savers unsynced")).assert_success();
     }
     env.run("faultload merge ../results/s1.db ../results/s2.db --out ../results/merged.db").assert_success();
     whole.assert_same_rows_as(&env.results("../results/merged.db"), "shards");
-    let other = format!("faultload inject {POWER_LOSS} --out ../results/o.db --baseline ../results/known -- ./crash_savers truncate");
+    let other = format!(
+        "faultload inject {POWER_LOSS} --out ../results/o.db --baseline ../results/known -- ./crash_savers truncate"
+    );
     env.run(&other).assert_exit_code(1);
 }
 
@@ -187,7 +199,8 @@ fn sqlite_is_as_safe_as_its_settings_promise() {
     ] {
         let env = TestEnvironment::new();
         let rows = "CREATE TABLE t (a, b); INSERT INTO t VALUES (1, zeroblob(900)), (2, zeroblob(900))";
-        env.run(&format!("sqlite3 db 'PRAGMA page_size = 1024; PRAGMA journal_mode = {journal}; {rows}'")).assert_success();
+        env.run(&format!("sqlite3 db 'PRAGMA page_size = 1024; PRAGMA journal_mode = {journal}; {rows}'"))
+            .assert_success();
         let commits = format!("PRAGMA synchronous = {synchronous}; UPDATE t SET a = a + 1; UPDATE t SET a = a + 1");
         env.inject(&format!("{POWER_LOSS} -n 300 -- sqlite3 db '{commits}'")).assert_each("summary", expected);
     }

@@ -39,5 +39,6 @@ mod several_call_faults;
 mod severity;
 mod skipping;
 mod targeting;
+mod threads;
 mod timed;
 mod without_namespaces;

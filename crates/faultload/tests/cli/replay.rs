@@ -98,3 +98,20 @@ fn a_program_that_holds_a_port_is_replayed() {
     let campaign = env.inject("-n 3 --model mem --region total --in count -- ./listener");
     assert_eq!(campaign.replay(&1.into())["outcome"], "silent");
 }
+
+#[test]
+fn gdb_sees_the_threads_of_the_faulted_process_even_if_that_is_a_child() {
+    if skip_without("gdb") {
+        return;
+    }
+    let env = prepared_env("threads.c", "-pthread -Wno-unused-result");
+    let campaign = env.inject("-n 8 --model mem --region spare --in add_up -- sh -c './threads sum; echo over'");
+    let row = &campaign.rows()[0];
+    let commands =
+        ["backtrace 1", "thread apply all backtrace", "stepi", "break report", "continue", "next", "continue"];
+    let transcript = debug(&env, &campaign.file, &row["id"], &commands);
+    assert_contains_all(
+        &transcript,
+        &["add_up (", "Thread 3 ", "pthread_join", "Breakpoint 1, report", "exited normally"],
+    );
+}

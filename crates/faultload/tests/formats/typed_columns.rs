@@ -38,6 +38,6 @@ fn the_columns_of_format_1_keep_their_order_and_the_new_ones_follow() {
     assert_eq!(
         presented[stored.len()..].join(" "),
         "register bit memory_address variable opcode thread signal exit_status region variable_offset time_s cause denied \
-         level_text site severity absolute_error relative_error wrong_numbers"
+         level_text site severity absolute_error relative_error wrong_numbers file_systems calls process program"
     );
 }

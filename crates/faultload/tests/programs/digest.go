@@ -1,4 +1,5 @@
-// A Go target for timed mode. It hashes in several goroutines, and ignores the error of its last write.
+// A target with goroutines. It hashes in several of them, and ignores the error of its last write. With an argument, it
+// tries that write again after two seconds.
 package main
 
 import (
@@ -17,7 +18,7 @@ func main() {
 		group.Add(1)
 		go func(own [][32]byte) {
 			defer group.Done()
-			for round := 0; round < 100; round++ {
+			for round := 0; round < 10; round++ {
 				for i := range own {
 					own[i] = sha256.Sum256(own[i][:])
 				}
@@ -29,5 +30,9 @@ func main() {
 	if _, err := rand.Read(random); err != nil {
 		panic(err)
 	}
-	os.WriteFile("out", []byte(fmt.Sprintf("%x %x %v\n", sums, random, time.Now().UTC())), 0644)
+	text := []byte(fmt.Sprintf("%x %x %v\n", sums, random, time.Now().UTC()))
+	if os.WriteFile("out", text, 0644) != nil && len(os.Args) > 1 {
+		time.Sleep(2 * time.Second)
+		os.WriteFile("out", text, 0644)
+	}
 }

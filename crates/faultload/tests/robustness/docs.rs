@@ -30,7 +30,8 @@ fn the_tutorial_for_a_program_finds_what_it_says() {
     let findings = ["silent: read(prices)", "silent: write(sum)", "3 high, 0 medium", "damaged: openat(prices)"];
     assert_contains_all(
         &follow("tutorial-program.md"),
-        &[&findings[..], &["hasty.c:9", "hasty.c:11", "careful.c:8", "at careful.c:10 can reach the disk before"]].concat(),
+        &[&findings[..], &["hasty.c:9", "hasty.c:11", "careful.c:8", "at careful.c:10 can reach the disk before"]]
+            .concat(),
     );
 }
 

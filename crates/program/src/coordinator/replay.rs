@@ -7,13 +7,12 @@ use super::workers::WorkerHandle;
 use crate::worker::protocol::WorkerRequest;
 use anyhow::{Context, Result, bail, ensure};
 use campaign::CampaignManifest;
-use linux::memory::ReadOnlyFileMmap;
 use results::{GoldenRunDivergence, ReplayResult, ResultsFile};
 use stacks::Symbolizer;
-use std::fs::{self, File};
+use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::thread;
 use tracer::SerializableOsString;
@@ -110,8 +109,8 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
     let mut command = Command::new(gdb);
     // A large program takes a while to reach its fault, and the libraries are this machine's own.
     command.args(["-q", "-iex", "set sysroot /", "-iex", "set remotetimeout 3600", "-ex"]);
-    command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc", "--args"]);
-    command.arg(executable_for_gdb(manifest.program.path())).current_dir(manifest.spec.directory.path());
+    command.arg(format!("target remote {}", socket.display())).args(["-ex", "x/i $pc"]);
+    command.current_dir(manifest.spec.directory.path());
     let gdb_status = command.status();
     // A worker that is still serving has not failed. It is ended next, and the error that this causes is no news.
     let server_result = server.is_finished().then(|| server.join());
@@ -121,16 +120,4 @@ pub fn debug(file: &ResultsFile, id: u64, announce: impl FnOnce()) -> Result<()>
         Some(Ok(Err(error))) => Err(error),
         _ => Ok(()),
     }
-}
-
-/// Returns the file that gdb must load, which for a script is its interpreter.
-fn executable_for_gdb(program: &Path) -> PathBuf {
-    script_interpreter(program).unwrap_or_else(|| program.into())
-}
-
-fn script_interpreter(program: &Path) -> Option<PathBuf> {
-    let content = ReadOnlyFileMmap::map(&File::open(program).ok()?).ok()?;
-    let first_line = String::from_utf8_lossy(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?);
-    let interpreter = first_line.split_whitespace().find(|word| !word.ends_with("/env") && !word.starts_with('-'))?;
-    which::which(interpreter).ok()
 }

@@ -126,6 +126,18 @@ impl ProgramWorkerContext {
         termination: ProgramTermination,
         files: &SandboxedRunFiles,
     ) -> Result<()> {
+        let outputs = self.ensure_golden_results(termination, files)?;
+        golden.digest =
+            golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own_digest| own_digest == *digest));
+        Ok(())
+    }
+
+    /// Returns the results of a run without a fault, and fails unless they count as those of the first golden run.
+    pub fn ensure_golden_results(
+        &self,
+        termination: ProgramTermination,
+        files: &SandboxedRunFiles,
+    ) -> Result<RunStdoutAndFileChanges> {
         first_run::ensure_exited(termination, files, self.golden_timeout)?;
         let outputs = RunStdoutAndFileChanges::collect(files, &self.judge.comparator);
         let first = self.judge.golden_termination;
@@ -138,9 +150,7 @@ impl ProgramWorkerContext {
                 "the golden run differs from itself: {difference}; leave that out with --mask or --ignore, or judge with --check"
             );
         }
-        golden.digest =
-            golden.digest.take().filter(|digest| self.digest(&outputs).is_ok_and(|own_digest| own_digest == *digest));
-        Ok(())
+        Ok(outputs)
     }
 
     /// Plans the campaign from one population of faults for each model, in order. Fails if a population is empty.

@@ -3,6 +3,7 @@
 use linux::process::signal_name;
 use models::{FaultDescriptionColumns, FaultHitLocation, FaultModelName, MemoryArea};
 use results::{InjectionOutcome, InjectionRecord, MemoryRegionKind, RecordedFaultModelKind};
+use tracer::hook::CallingThread;
 use tracer::run::ProgramTermination;
 
 /// Starts the row of a fault, with the outcome `not_injected`. `campaign_model` is the model that planned the fault.
@@ -32,6 +33,13 @@ pub fn new_row(id: u64, campaign_model: FaultModelName, label: FaultDescriptionC
         opcode,
         ..InjectionRecord::default()
     }
+}
+
+/// Records the thread and the process that get a fault. `program` is the file name of the process's executable.
+pub fn set_task(row: &mut InjectionRecord, thread: CallingThread, program: String) {
+    row.thread = Some(thread.number);
+    row.process = Some(thread.process_number);
+    row.program = Some(program);
 }
 
 /// Records a run's outcome, and how the run ended.

@@ -213,7 +213,7 @@ fn notes(file: &ResultsFile, run: &RunReport, summary: &CampaignSummary) -> Resu
     let denied_runs = count_denied_runs(file)?;
     if denied_runs > 0.0 {
         notes.push(format!(
-            "{} of the faults led to a process, a thread or a timer, which was denied; --timed allows them.",
+            "{} of the faults led to something that only timed mode offers, and that was denied; the column denied names it, and --timed allows it.",
             format_count(denied_runs)
         ));
     }

@@ -38,6 +38,9 @@ pub fn describe_injection(replayed: &ReplayResult) -> String {
     let mut lines = LabelValueTable::default();
     lines.add("fault", [format!("{} ({}): {}", row.id, row.model, row.fault)]);
     lines.add("instruction", row.instruction.map(|number| format_count(number as f64)));
+    if let (Some(thread @ 2..), Some(process), Some(program)) = (row.thread, row.process, &row.program) {
+        lines.add("thread", [format!("{thread}, of process {process} ({program})")]);
+    }
     if let Some(address) = row.address {
         let place = format!("{address:#x} of {}", row.object.as_deref().unwrap_or("generated code"));
         match &row.function {

@@ -264,7 +264,7 @@ pub struct InjectionRecord {
     pub time_s: Option<f64>,
     /// What caught a crash, such as `SIGSEGV (unmapped address)` or `Kernel panic`. Reports group crashes by it.
     pub cause: Option<String>,
-    /// A feature that the faulted run asked for and exact mode refused, such as `threads`.
+    /// A feature that the faulted run asked for and exact mode refused, such as System V IPC.
     pub denied: Option<String>,
     /// The limit that was put on a resource, with its unit, such as `4.0 KiB` or `25% of a core`.
     pub level_text: Option<String>,
@@ -287,6 +287,10 @@ pub struct InjectionRecord {
     pub file_systems: Option<String>,
     /// The calls around a crash state that is a finding, with what has become of each.
     pub calls: Option<Vec<CrashStateCall>>,
+    /// The faulted process, numbered from 1 in order of creation.
+    pub process: Option<u32>,
+    /// The file name of that process's executable at the time of the fault.
+    pub program: Option<String>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -29,14 +29,14 @@ CREATE TABLE injection (
     level_text TEXT,
     site TEXT, severity TEXT, spreads INTEGER, lost_file TEXT,
     absolute_error REAL, relative_error REAL, wrong_numbers INTEGER,
-    file_systems TEXT, calls TEXT
+    file_systems TEXT, calls TEXT, process INTEGER, program TEXT
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,
     kind, odc, call, path, backtrace, object, address, ending, difference, stderr, no_effect, level, mechanism, variant,
     register, bit, memory_address, variable, opcode, thread, signal, exit_status,
     region, variable_offset, time_s, cause, denied, level_text,
-    site, severity, absolute_error, relative_error, wrong_numbers, file_systems, calls
+    site, severity, absolute_error, relative_error, wrong_numbers, file_systems, calls, process, program
 FROM injection;
 CREATE VIEW borderlines AS
 SELECT resource, (SELECT min(level) FROM injection WHERE (variant, kind, outcome) = (v, resource, 'correct')

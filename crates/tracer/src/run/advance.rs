@@ -28,7 +28,7 @@ impl ExactModeRun {
 
     /// Runs the program under the translator like [`advance`](Self::advance), but also stops as soon as `is_far_enough`
     /// holds.
-    pub(super) fn advance_unless(
+    pub fn advance_unless(
         &mut self,
         translator: &mut Translator,
         until: TranslatorStopCondition,

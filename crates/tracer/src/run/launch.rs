@@ -101,7 +101,7 @@ impl ProgramLauncher {
             policy: self.policy,
             preemptive_from: u64::MAX,
             cpu_time_once_scheduled: None,
-            stops_at_any_crash: false,
+            debugged_process: None,
             effects: Default::default(),
             kernel,
             fault: None,

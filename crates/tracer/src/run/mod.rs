@@ -30,6 +30,6 @@ pub use fork::UnforkableError;
 pub use image::make_image_deterministic;
 pub(crate) use launch::MAX_THREADS;
 pub use launch::ProgramLauncher;
-pub use scheduler::SchedulingPolicy;
+pub use scheduler::{SchedulingPolicy, TaskId};
 pub use state::{ExactModeRun, ExactRunStopReason};
 pub use usage::ExactRunResourceUsage;

@@ -114,12 +114,14 @@ impl ExactModeRun {
     pub(super) fn end_process(&mut self, termination: ProgramTermination) -> Result<Option<ProgramTermination>> {
         let change = match termination {
             ProgramTermination::Exit(status) => ChildStatusChange::Exited(status),
-            ProgramTermination::Signal { number, .. } if !self.stops_at_any_crash => ChildStatusChange::Killed(number),
+            ProgramTermination::Signal { number, .. } if number != SIGTRAP || self.debugged_process.is_none() => {
+                ChildStatusChange::Killed(number)
+            }
             _ => return Ok(Some(termination)),
         };
         let tasks = &self.kernel.tasks;
         let id = tasks.current_process_id();
-        if tasks.threads().all(|thread| thread.process == id) {
+        if self.debugged_process == Some(id) || tasks.threads().all(|thread| thread.process == id) {
             return Ok(Some(termination));
         }
         self.unshare_descriptors()?;

@@ -67,7 +67,7 @@ impl ExactModeRun {
             return Ok(None);
         }
         let status = ProcStatus::for_pid(self.tracee.pid())?;
-        let is_breakpoint = signal == SIGTRAP && self.stops_at_any_crash;
+        let is_breakpoint = signal == SIGTRAP && self.debugged_process.is_some();
         if status.has_signal("SigCgt", signal)? && !is_breakpoint {
             self.tracee.set_signal_info(&self.kernel.with_virtual_sender(details))?;
             self.signals_handled += 1;

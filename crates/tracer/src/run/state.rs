@@ -48,8 +48,9 @@ pub struct ExactModeRun {
     pub preemptive_from: u64,
     /// The CPU time that the run may still use once it has a second thread or a timer.
     pub cpu_time_once_scheduled: Option<Duration>,
-    /// Whether a signal that would kill any process is reported as the end of the run, as a debugger needs.
-    pub stops_at_any_crash: bool,
+    /// The process that a debugger is attached to. Its end is reported as the end of the run, and so is a breakpoint in
+    /// any process.
+    pub debugged_process: Option<TaskId>,
     /// Whether the run has skipped instructions by resuming from a checkpoint of the golden run.
     pub fast_forwarded: bool,
     pub effects: ExactRunFaultEvidence,
@@ -110,6 +111,12 @@ impl ExactModeRun {
     /// The number of instructions that the run has executed under the translator.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions
+    }
+
+    /// Whether the current thread belongs to the debugged process, and can execute its next instruction.
+    pub fn is_in_debugged_process(&self) -> bool {
+        let tasks = &self.kernel.tasks;
+        self.debugged_process == Some(tasks.current_process_id()) && tasks.can_current_thread_run()
     }
 
     /// Describes the current thread as a hook sees it. The run must not have ended.

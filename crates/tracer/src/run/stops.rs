@@ -32,7 +32,7 @@ impl ExactModeRun {
         // Whatever becomes of the processes that outlive the first one, the run ends as that one did.
         Ok(match (termination, self.main_end) {
             (Some(ProgramTermination::Unsupported(_) | ProgramTermination::Spins), _) => termination,
-            (Some(ProgramTermination::Signal { .. }), _) if self.stops_at_any_crash => termination,
+            _ if self.debugged_process.is_some() => termination,
             (Some(_), Some(main_end)) => Some(main_end.termination),
             _ => termination,
         })

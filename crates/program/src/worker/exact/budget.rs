@@ -104,9 +104,14 @@ impl HangBudget {
         self.instructions.saturating_add(FailedCallTraits::of(row).map_or(0, |_| ERROR_PATH_INSTRUCTIONS))
     }
 
+    /// Has the threads of a row's run preempted once it has used up the instructions for which they are not.
+    pub fn preempt_once_overdue(&self, run: &mut ExactModeRun, row: &InjectionRecord) {
+        run.preemptive_from = if self.preempted_instructions > 0 { self.unpreempted_limit(row) } else { u64::MAX };
+    }
+
     /// Sets the limits on stops, time and memory in a run that is about to get the fault of this row.
     pub fn apply_to(&self, run: &mut ExactModeRun, row: &InjectionRecord) {
-        run.preemptive_from = if self.preempted_instructions > 0 { self.unpreempted_limit(row) } else { u64::MAX };
+        self.preempt_once_overdue(run, row);
         run.max_threads = self.threads;
         run.max_stops = self.stops;
         run.max_cpu_queries = self.cpu_queries;

@@ -256,7 +256,7 @@ impl ExactModeInjector {
         let mut report =
             label.map_or_else(|| missed("nothing to hit at this moment"), |label| context.blank_report(request, label));
         report.row.instruction = Some(run.instructions());
-        report.row.thread = Some(thread.number);
+        row::set_task(&mut report.row, thread, run.program_name());
         report.frames = match report.row.call {
             Some(_) => StackReader::new(&context.model_context.objects).read(&run.tracee)?,
             None => vec![StackFrame::Native(CodeLocation::resolve(

@@ -4,6 +4,7 @@ use super::schedule::TimedInjectionDueTime;
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::protocol::WorkerInjectionResult;
+use crate::worker::row;
 use anyhow::Result;
 use linux::process::Pid;
 use linux::tracee::{Tracee, TraceeStop};
@@ -111,11 +112,12 @@ impl<'a> TimedModeInjectionHook<'a> {
         frames: Vec<StackFrame>,
         thread: CallingThread,
     ) -> &mut WorkerInjectionResult {
-        label.fault += &format!(", in {}", thread.program.file_name().unwrap_or_default().display());
+        let program = thread.program.file_name().unwrap_or_default().display().to_string();
+        label.fault += &format!(", in {program}");
         // The copy can fail while other processes change the files. The golden run's files are then used in its place.
         let at_fault = self.files.as_ref().and_then(|files| files.copy(true).ok());
         let mut report = WorkerInjectionResult { frames, ..self.context.blank_report(self.request, label) };
-        report.row.thread = Some(thread.number);
+        row::set_task(&mut report.row, thread, program);
         &mut self.injected.insert((report, at_fault)).0
     }
 }

@@ -1,5 +1,6 @@
 //! Takes a fault to its outcome in timed mode, with further attempts if a run ends before the fault is injected.
 
+use super::controls::ControlRunTally;
 use super::injection::TimedModeInjectionHook;
 use super::schedule::TimedInjectionDueTime;
 use crate::plan::InjectionRequest;
@@ -20,6 +21,8 @@ use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 const MAX_SYSCALL_ATTEMPTS: u32 = 4;
 /// The most runs that may end before a bit fault is injected. On a busy machine, the injection time is easily missed.
 const MAX_BIT_FLIP_ATTEMPTS: u32 = 10;
+/// How often a fault of a system call has to be silent again for that to be no chance variation of the program.
+const SILENT_CONFIRMATIONS: u32 = 3;
 /// The further time that a run gets after a failed call. A correct program may wait and try again, or print a backtrace.
 const ERROR_PATH_TIME: Duration = Duration::from_secs(10);
 
@@ -37,6 +40,7 @@ pub struct TimedModeInjector {
     pub cgroup: Option<sandbox::cgroup::Cgroup>,
     /// The failed calls after which a run has hung even with the time for a long error path.
     pub(super) hanging_sites: FxHashSet<FailedCallSite>,
+    pub(super) controls: ControlRunTally,
 }
 
 /// The place in the program at which a call fails, and whether it goes on failing.
@@ -61,11 +65,9 @@ pub fn date_mode(date_moves: bool) -> VirtualWallClock {
     if date_moves { VirtualWallClock::Running { since: Instant::now() } } else { VirtualWallClock::Frozen }
 }
 
-impl InjectionEngine for TimedModeInjector {
-    fn inject(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
-        if let Some(ProgramFaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
-            return self.run_with_limit(request, *limit);
-        }
+impl TimedModeInjector {
+    /// Makes runs until one gets the fault, and judges that one.
+    fn inject_once(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
         let context = &self.context;
         let mut schedule = TimedInjectionDueTime::new(request.moment, self.golden_usage.wall_time);
         let mut attempts = 0;
@@ -132,6 +134,36 @@ impl InjectionEngine for TimedModeInjector {
             request.fault.as_ref().map_or_else(not_injected_label, PlannedProgramFault::row_label),
         );
         report.row.route = FaultedRunStrategy::Timed;
+        Ok(report)
+    }
+
+    /// Whether a fault of a system call, which unlike a bit fault can be placed again, is silent each time.
+    fn is_silent_again(&mut self, request: &InjectionRequest) -> Result<bool> {
+        for _ in 0..SILENT_CONFIRMATIONS {
+            if request.fault.is_none() || self.inject_once(request)?.row.outcome != InjectionOutcome::Silent {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl InjectionEngine for TimedModeInjector {
+    fn inject(&mut self, request: &InjectionRequest) -> Result<WorkerInjectionResult> {
+        if let Some(ProgramFaultAction::ResourceLimit(limit)) = request.fault.as_ref().map(|planned| &planned.action) {
+            return self.run_with_limit(request, *limit);
+        }
+        let report = self.inject_once(request)?;
+        self.controls.add_faulted_run();
+        let is_silent = report.row.outcome == InjectionOutcome::Silent;
+        if is_silent && self.controls.is_control_due() && !self.is_silent_again(request)? {
+            while self.controls.is_control_due() {
+                let start = Instant::now();
+                let (control, _) = self.repeat_golden_run(&mut ())?;
+                self.context.ensure_golden_results(control.termination, &control.files)?;
+                self.controls.add_control_run(start.elapsed());
+            }
+        }
         Ok(report)
     }
 

@@ -3,6 +3,7 @@
 //! A bit fault is injected after a time that is drawn from the seed. A system call fault is injected into the call that
 //! has the same match key and ordinal as in the golden run. The same seed does not give the same rows.
 
+mod controls;
 mod injection;
 mod injector;
 mod profile;

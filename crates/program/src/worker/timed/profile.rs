@@ -113,6 +113,7 @@ pub fn prepare(
         date_moves,
         cgroup,
         hanging_sites: Default::default(),
+        controls: Default::default(),
     };
     let (golden, plan) = match known {
         Some(golden) => (injector.context.adopt_profile(golden)?, CampaignPlan::default()),
@@ -124,6 +125,14 @@ pub fn prepare(
 }
 
 impl TimedModeInjector {
+    /// Makes another run without a fault, and returns it with the time that it took.
+    pub(super) fn repeat_golden_run(&self, hook: &mut dyn InjectionHook) -> Result<(FirstGoldenRun, Duration)> {
+        let (again, usage) =
+            run_golden(&self.context.launcher, self.date_moves, 2 * self.context.golden_timeout, hook)?;
+        again.ensure_server_started()?;
+        Ok((again, usage.wall_time))
+    }
+
     fn profile_golden_run(
         &self,
         journal: &GoldenSandboxAccessLog,
@@ -134,9 +143,8 @@ impl TimedModeInjector {
         let mut populations = Vec::new();
         let mut traced_time = Duration::ZERO;
         let repeat = |golden: &mut GoldenProfile, hook: &mut dyn InjectionHook| {
-            let (again, usage) = run_golden(&context.launcher, self.date_moves, 2 * context.golden_timeout, hook)?;
-            again.ensure_server_started()?;
-            context.confirm_repeatable(golden, again.termination, &again.files).map(|()| usage.wall_time)
+            let (again, time) = self.repeat_golden_run(hook)?;
+            context.confirm_repeatable(golden, again.termination, &again.files).map(|()| time)
         };
         for model in &context.models {
             populations.push(match model {
