@@ -170,6 +170,17 @@ impl<'a> CrashBlameSearch<'a> {
         Ok(CrashBlame::NotAtomic { opens: opens.min(end - 1), closes: (point + length).saturating_sub(1) })
     }
 
+    /// Returns the last operation of a state that has reached the disk after the `lost` one. A sync is passed over, since
+    /// it only takes earlier operations there.
+    fn overtaking_operation(&mut self, state: &CrashState, lost: usize) -> usize {
+        let losses = self.states.model.losses(state);
+        let has_arrived = |index: &usize| {
+            !matches!(self.states.run.operation(*index), DiskOperation::Sync(_))
+                && losses.iter().all(|other| other.index != *index)
+        };
+        (lost + 1..state.crash_point).rfind(has_arrived).unwrap_or(state.crash_point - 1)
+    }
+
     pub fn blame(&mut self, state: &CrashState, tree: &DiskTree, problem: &CrashProblem) -> Result<CrashBlame> {
         if problem.harm == CrashHarm::StaleLock
             && let Some(lock) = tree.get(&problem.subject)
@@ -208,7 +219,7 @@ impl<'a> CrashBlameSearch<'a> {
                 CrashBlame::Acknowledged { lost, acknowledgement }
             }
             _ if lost.index + 1 == point => CrashBlame::Torn(lost),
-            _ => CrashBlame::Reordered { lost, later: point - 1 },
+            _ => CrashBlame::Reordered { lost, later: self.overtaking_operation(&earliest, lost.index) },
         })
     }
 }

@@ -90,7 +90,8 @@ struct FileOrder {
     allocations: RangeMap<u64, Option<StepIndex>>,
     unsynced_data: Vec<StepIndex>,
     unsynced_metadata: Vec<(StepIndex, MetadataRole)>,
-    was_synced: bool,
+    /// Whether a sync has had any change of the file to save.
+    is_in_sync_log: bool,
 }
 
 impl FileOrder {
@@ -186,7 +187,7 @@ impl OrderBuilder<'_> {
         let mut concerned =
             entries.iter().flat_map(|change| [change.old, change.new, change.old.map(|_| directory_of(change))]);
         self.rules.metadata_order == MetadataOrder::JournalWithSyncLog
-            && concerned.any(|file| file.is_some_and(|file| self.files[file.index()].was_synced))
+            && concerned.any(|file| file.is_some_and(|file| self.files[file.index()].is_in_sync_log))
     }
 
     fn add_names(&mut self, step: StepIndex, entries: &[EntryChange], created: Option<FileId>, is_rename: bool) {
@@ -281,7 +282,7 @@ impl OrderBuilder<'_> {
             SyncScope::Range { file, offset, length } => (file, true, aligned(offset, length, BLOCK_SIZE)),
         };
         let file = &mut self.files[id.index()];
-        file.was_synced = true;
+        file.is_in_sync_log |= !(file.unsynced_data.is_empty() && file.unsynced_metadata.is_empty());
         let is_in_range = |step: &mut StepIndex| {
             matches!(*self.steps.change(*step), Change::Data { offset, length, .. }
                 if offset < range.end && range.start < offset + length)

@@ -243,11 +243,24 @@ impl<'a> Reference<'a> {
         }
     }
 
+    /// Whether an atom changes a file's bytes, size, mode or names, or a directory's entries.
+    fn changes(&self, atom: usize, file: FileId) -> bool {
+        match self.atoms[atom] {
+            Atom::Names { ref entries, .. } => {
+                entries.iter().any(|(entry, ..)| entry.directory == file) || self.named_files(atom).contains(&file)
+            }
+            Atom::Mode(changed, _) | Atom::Sector { file: changed, .. } => changed == file,
+            _ => self.resized_file(atom) == Some(file),
+        }
+    }
+
     /// Whether an atom that no sync has saved needs all the journaled atoms before it.
     fn follows_journal(&self, system: FileSystem, atom: usize) -> bool {
         let was_synced = |file| {
-            self.syncs(self.operations[atom]).any(|(_, scope)| {
-                matches!(scope, SyncScope::File(other) | SyncScope::Data(other) | SyncScope::Range { file: other, .. } if other == file)
+            let first_change = (0..atom).find(|&earlier| self.changes(earlier, file));
+            self.syncs(self.operations[atom]).any(|(index, scope)| {
+                first_change.is_some_and(|change| self.operations[change] < index)
+                    && matches!(scope, SyncScope::File(other) | SyncScope::Data(other) | SyncScope::Range { file: other, .. } if other == file)
             })
         };
         match &self.atoms[atom] {

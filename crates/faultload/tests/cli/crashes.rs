@@ -102,7 +102,7 @@ fn replay_writes_the_recorded_state_even_if_the_program_writes_other_bytes_each_
     assert!(first == second && first.len() == 6000 && first.ends_with(b"nnn"));
     env.assert_rejected("faultload replay ../results/r.db 1 --into ../results/first", &["--into", "not empty"]);
     let page = env.run("faultload report ../results/r.db --out ../results/r.html && cat ../results/r.html");
-    assert_contains_all(&page.assert_success().stdout, &["unsaved blamed", "saved blamed", EVERYWHERE]);
+    assert_contains_all(&page.assert_success().stdout, &["torn blamed", "\"saved blamed", EVERYWHERE]);
 }
 
 #[test]

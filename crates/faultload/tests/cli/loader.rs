@@ -45,7 +45,7 @@ fn a_campaign_of_format_1_keeps_its_faults_in_the_loader_when_it_is_resumed() {
     env.run("sqlite3 old.db 'DELETE FROM injection WHERE id > 4'").assert_success();
     env.assert_rejected(&format!("{inject} -- ./skippable"), &["holds another campaign"]);
 
-    env.write("age.sql", "UPDATE recipe SET recipe = json_remove(recipe, '$.circumstances');");
+    env.write("age.sql", "UPDATE recipe SET recipe = json_remove(recipe, '$.circumstances', '$.spec.cores');");
     env.run("sqlite3 -bail old.db < age.sql").assert_success();
     assert_contains_all(&env.run(&format!("{inject} -- ./skippable")).assert_success().stderr, &["resuming old.db"]);
     env.results("old.db").assert_same_rows_as(&env.results("whole.db"), "resumed");

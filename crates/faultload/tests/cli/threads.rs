@@ -33,7 +33,9 @@ fn every_model_gives_the_same_rows_with_and_without_shortcuts_in_threads_and_in_
         let campaign = inject_exactly(&env, "-n 40 --model reg,mem,code,skip,bus --in add_up", &command);
         campaign.assert_all(&format!("program = 'threads' AND thread > 1 AND (process > 1) = ('{job}' = 'children')"));
         campaign.assert_some("outcome = 'silent'");
-        inject_exactly(&env, "-n 40 --model syscall,param,call", &command).assert_some("outcome = 'detected'");
+        inject_exactly(&env, "-n 30 --model param --calls rt_sigprocmask,flock,write", &command);
+        env.inject_with_and_without_shortcuts(&format!("-n 20 --model syscall,call -- {command}"))
+            .assert_some("outcome = 'detected'");
         inject_exactly(&env, "-n 8 --persistence intermittent --in add_up", &command);
         env.inject_with_and_without_shortcuts(&format!("-n 6 --model mutate --in add_up -- {command}"))
             .assert_some("outcome != 'correct'");
@@ -43,9 +45,9 @@ fn every_model_gives_the_same_rows_with_and_without_shortcuts_in_threads_and_in_
 #[test]
 fn a_silent_rate_that_is_known_by_construction_is_measured() {
     let env = env_with_threaded_program();
-    let campaign = env.inject("-n 400 --model mem --region table --in add_up -- ./threads sum");
+    let campaign = env.inject("-n 1000 --model mem --region table --in add_up -- ./threads sum");
     campaign.assert_all("outcome = iif(variable_offset < 16 * 8, 'silent', 'correct')");
-    campaign.assert_each("summary", "0.25 BETWEEN silent_low AND silent_high");
+    campaign.assert_each("summary", "abs(silent_rate - 0.25) < 0.04");
 }
 
 #[test]

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 )
@@ -18,6 +19,7 @@ func main() {
 		group.Add(1)
 		go func(own [][32]byte) {
 			defer group.Done()
+			runtime.LockOSThread()
 			for round := 0; round < 10; round++ {
 				for i := range own {
 					own[i] = sha256.Sum256(own[i][:])
@@ -25,6 +27,7 @@ func main() {
 			}
 		}(sums[part*1000 : part*1000+1000])
 	}
+	runtime.GC()
 	group.Wait()
 	random := make([]byte, 8)
 	if _, err := rand.Read(random); err != nil {

@@ -9,7 +9,7 @@ PATH=/usr/bin:/usr/sbin:$PATH
 mkdir -p root/{bin,dev,mnt,out,proc,tmp,modules}
 cc -O2 -pthread -fno-builtin-write_log -o root/bin/recorder "$sources/recorder.c"
 cc -O2 -static -o root/bin/calls "$sources/calls.c"
-for program in busybox mkfs.ext4 mkfs.xfs mkfs.btrfs gzip sed git; do
+for program in busybox mkfs.ext4 mkfs.xfs mkfs.btrfs gzip zstd xz bzip2 patch sed git; do
     cp "$(command -v "$program")" root/bin/
 done
 { ldd root/bin/* 2>&1 || true; } | grep -o '/lib[^ ]*' | sort -u | xargs cp --parents -L -t root

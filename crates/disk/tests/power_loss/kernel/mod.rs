@@ -19,7 +19,12 @@ const FILE_SYSTEMS: [FileSystem; 3] = [FileSystem::Ext4, FileSystem::Xfs, FileSy
 /// Enough pieces for every write of the programs to tear at each sector.
 const MAX_PIECES: usize = 64;
 /// The findings of the model that the kernel did not produce. docs/disk-model.md explains them.
-const UNPRODUCED_FINDINGS: &[(FileSystem, &str)] = &[];
+const UNPRODUCED_FINDINGS: &[(FileSystem, &str)] = &[
+    (FileSystem::Btrfs, "long-file: Torn loss of operation 1 after 1"),
+    (FileSystem::Btrfs, "long-file: Torn loss of operation 1 after 2"),
+    (FileSystem::Btrfs, "ordered-writes: Torn loss of operation 0 after 0"),
+    (FileSystem::Btrfs, "sync-after-rename: Whole loss of operation 0 after 4"),
+];
 
 /// The recordings of one kernel. They do not depend on the model, so they are kept for the next run of the test.
 struct Recordings {

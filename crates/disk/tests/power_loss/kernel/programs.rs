@@ -48,6 +48,11 @@ const SMALL_PROGRAMS: &[(&str, &str, &str)] = &[
         "create new write 0 100 X fsync link new c unlink new open b fsync rename b a",
         "../../.c/../../../.f",
     ),
+    (
+        "link-before-synced-rename",
+        "create new write 0 100 X fsync link new c open b write 0 100 Y fsync rename b a",
+        "../../.c/../../../.f",
+    ),
     ("punch-hole", "mkdir d open a punch 100 200 rmdir d", "w."),
     ("preallocate", "create c fallocate 8192 write 0 1024 X mkdir done", ""),
     ("synchronous-write", "open-dsync a write 0 100 X open b write 1024 100 Y syncfs", ""),
@@ -63,7 +68,8 @@ fn bytes<'a>(state: &'a Snapshot, path: &str) -> Option<&'a Vec<u8>> {
 
 /// Whether neither `f` nor its compressed copy is whole.
 fn lacks_both_copies(before: &Snapshot, after: &Snapshot, state: &Snapshot) -> bool {
-    bytes(state, "f") != bytes(before, "f") && bytes(state, "f.gz") != bytes(after, "f.gz")
+    let mut copies = after.keys().filter(|path| path.starts_with("f."));
+    bytes(state, "f") != bytes(before, "f") && copies.all(|path| bytes(state, path) != bytes(after, path))
 }
 
 fn is_neither_old_nor_new(before: &Snapshot, after: &Snapshot, state: &Snapshot) -> bool {
@@ -96,6 +102,10 @@ pub fn all() -> Vec<Program> {
         real("gzip", "seq 999 > f", "gzip f", lacks_both_copies),
         real("gzip-synchronous", "seq 999 > f", "gzip --synchronous f", lacks_both_copies),
         real("sed", "seq 999 > f", "sed -i s/1/2/ f", is_neither_old_nor_new),
+        real("zstd", "seq 999 > f", "zstd -q --single-thread --no-asyncio --rm f", lacks_both_copies),
+        real("xz", "seq 999 > f", "xz -0 f", lacks_both_copies),
+        real("bzip2", "seq 999 > f", "bzip2 f", lacks_both_copies),
+        real("patch", "seq 999 > f; seq 2 999 | diff -u f - > p || true", "patch -s f p", is_neither_old_nor_new),
         real("git", GIT_SETUP, "git commit -q -m second", has_broken_branch),
     ];
     SMALL_PROGRAMS.iter().map(small).chain(real_programs).collect()
