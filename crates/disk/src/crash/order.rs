@@ -76,6 +76,8 @@ impl PersistenceOrder {
 struct FileOrder {
     creation: Option<StepIndex>,
     last_naming: Option<StepIndex>,
+    /// For a directory, the changes of its entries that the next deletion of one has to follow.
+    entry_changes: Vec<StepIndex>,
     last_mode: Option<StepIndex>,
     /// The last change of size that all later ones need.
     last_size: Option<StepIndex>,
@@ -192,12 +194,21 @@ impl OrderBuilder<'_> {
 
     fn add_names(&mut self, step: StepIndex, entries: &[EntryChange], created: Option<FileId>, is_rename: bool) {
         let has_journal = self.rules.metadata_order != MetadataOrder::Unordered;
+        let is_named_again = |file| entries.iter().any(|change| change.new == Some(file));
+        let deletes = entries.iter().filter_map(|change| change.old).any(|file| !is_named_again(file));
         let requirements = &mut self.order.requirements;
         for change in entries {
             requirements.extend(self.last_of_entry[change.entry as usize].replace(step));
             let directory = &mut self.files[self.steps.entries[change.entry as usize].name.directory.index()];
             directory.unsynced_metadata.push((step, MetadataRole::Entry));
             requirements.extend(directory.creation.filter(|_| has_journal));
+            if self.rules.metadata_order == MetadataOrder::JournalWithSyncLog {
+                // A deletion gets into the sync log only with its whole directory.
+                if deletes {
+                    requirements.extend(directory.entry_changes.drain(..).filter(|&earlier| earlier != step));
+                }
+                directory.entry_changes.push(step);
+            }
         }
         for id in entries.iter().flat_map(|change| [change.old, change.new]).chain([created]).flatten() {
             let file = &mut self.files[id.index()];

@@ -286,7 +286,12 @@ impl<'a> Reference<'a> {
             && match (&self.atoms[atom], &self.atoms[other]) {
                 (Atom::Names { entries, .. }, Atom::Names { entries: earlier, creates, .. }) => {
                     let files = self.named_files(other);
+                    let shares_directory =
+                        entries.iter().any(|(entry, ..)| earlier.iter().any(|(name, ..)| name.directory == entry.directory));
+                    let deletes =
+                        entries.iter().any(|(_, old, _)| old.is_some() && entries.iter().all(|(.., new)| new != old));
                     entries.iter().any(|(entry, ..)| earlier.iter().any(|(name, ..)| name == entry))
+                        || (system == Btrfs && shares_directory && deletes)
                         || (is_real && self.named_files(atom).iter().any(|file| files.contains(file)))
                         || (is_real && *creates && entries.iter().any(|(entry, ..)| files.contains(&entry.directory)))
                 }

@@ -53,6 +53,22 @@ const SMALL_PROGRAMS: &[(&str, &str, &str)] = &[
         "create new write 0 100 X fsync link new c open b write 0 100 Y fsync rename b a",
         "../../.c/../../../.f",
     ),
+    (
+        "link-elsewhere-before-synced-rename",
+        "mkdir d create d/new write 0 100 X fsync link d/new d/c open b write 0 100 Y fsync rename b a",
+        "../../../.c/../../../.f",
+    ),
+    (
+        "unlink-after-rename",
+        "open-directory . fsync create new write 0 100 X fsync rename new a unlink b",
+        "../../../../../.f ../../../.c/../.f ../.c/../../../.f",
+    ),
+    (
+        "unlink-after-unsynced-rename",
+        "mkdir d open-directory . fsync rename a c unlink b",
+        "../../../.f ../.c/../.f",
+    ),
+    ("unlink-after-creation", "mkdir d open-directory . fsync create c unlink b", "../../../.f"),
     ("punch-hole", "mkdir d open a punch 100 200 rmdir d", "w."),
     ("preallocate", "create c fallocate 8192 write 0 1024 X mkdir done", ""),
     ("synchronous-write", "open-dsync a write 0 100 X open b write 1024 100 Y syncfs", ""),
