@@ -80,7 +80,7 @@ fn prepare_with(
         None => {
             let (mut golden, plan) =
                 profile_golden_run(&context, &mut translators, &first_run.journal, native.cpu_time)?;
-            golden.cost.time = min_native_time(&context.launcher, &mut golden_runs, cpu_time, setup.golden_timeout)?;
+            golden.cost.time = min_native_time(&context.launcher, &mut golden_runs, cpu_time)?;
             golden.cost.memory = usage.peak_private;
             let cores = setup.spec.cores.unwrap_or(1);
             golden.notes.extend(unmet_thread_count(&context.launcher.environment, cores, usage.peak_threads));
@@ -102,11 +102,10 @@ fn min_native_time(
     launcher: &ProgramLauncher,
     golden_runs: &mut GoldenRunMaker,
     first: Duration,
-    limit: Duration,
 ) -> Result<Duration> {
-    // A program that has to be preempted has not run natively yet.
+    // A program that has to be preempted has not run natively yet. It may spin for far longer on the worker's one core.
     if launcher.policy == SchedulingPolicy::Preemptive {
-        return timed::native_time(launcher, limit);
+        return Ok(timed::native_time(launcher, first)?.min(first));
     }
     let repeats = (REPEATED_TIMING_BUDGET.div_duration_f64(first) as u32).min(MAX_TIMING_REPEATS);
     let mut best = first;
