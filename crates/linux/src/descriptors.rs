@@ -42,3 +42,12 @@ pub fn ready_events(descriptor: impl AsFd, events: i16) -> io::Result<i16> {
     check_errno(unsafe { libc::poll(&mut entry, 1, 0) })?;
     Ok(entry.revents)
 }
+
+/// Returns how much of a socket's send buffer is in use. For a Unix socket, this includes the overhead of each write
+/// that its peer has not read.
+pub fn send_buffer_usage(socket: impl AsFd) -> io::Result<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request, which sockets call `SIOCOUTQ`, only writes one `int`.
+    check_errno(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
+    Ok(bytes as usize)
+}

@@ -14,7 +14,8 @@ fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     if let Some(states) = &campaign.crash_states {
         let bad = if summary.silent > 0.0 { format_count(summary.silent) } else { "None".into() };
         let (all, event) = (pluralize(summary.faults, "state"), states.event());
-        let sentence = format!("{bad} of the {all} that {event} can leave of {program}'s files have lost or damaged data");
+        let sentence =
+            format!("{bad} of the {all} that {event} can leave of {program}'s files have lost or damaged data");
         let has_findings = summary.findings_by_severity().any(|(_, count)| count > 0.0);
         return if has_findings { format!("Findings: {}. {sentence}", describe_severities(summary)) } else { sentence };
     }

@@ -286,8 +286,9 @@ impl<'a> Reference<'a> {
             && match (&self.atoms[atom], &self.atoms[other]) {
                 (Atom::Names { entries, .. }, Atom::Names { entries: earlier, creates, .. }) => {
                     let files = self.named_files(other);
-                    let shares_directory =
-                        entries.iter().any(|(entry, ..)| earlier.iter().any(|(name, ..)| name.directory == entry.directory));
+                    let shares_directory = entries
+                        .iter()
+                        .any(|(entry, ..)| earlier.iter().any(|(name, ..)| name.directory == entry.directory));
                     let deletes =
                         entries.iter().any(|(_, old, _)| old.is_some() && entries.iter().all(|(.., new)| new != old));
                     entries.iter().any(|(entry, ..)| earlier.iter().any(|(name, ..)| name == entry))

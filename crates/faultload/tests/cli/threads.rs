@@ -33,6 +33,7 @@ fn every_model_gives_the_same_rows_with_and_without_shortcuts_in_threads_and_in_
         let campaign = inject_exactly(&env, "-n 40 --model reg,mem,code,skip,bus --in add_up", &command);
         campaign.assert_all(&format!("program = 'threads' AND thread > 1 AND (process > 1) = ('{job}' = 'children')"));
         campaign.assert_some("outcome = 'silent'");
+        campaign.assert_each("routes", "route != 'plain'");
         inject_exactly(&env, "-n 30 --model param --calls rt_sigprocmask,flock,write", &command);
         env.inject_with_and_without_shortcuts(&format!("-n 20 --model syscall,call -- {command}"))
             .assert_some("outcome = 'detected'");

@@ -133,8 +133,9 @@ fn output_that_varies_by_itself_is_never_put_down_to_a_fault() {
 #[test]
 fn time_spent_in_the_kernel_does_not_concentrate_faults_on_the_next_instruction() {
     let env = TestEnvironment::new();
-    let campaign =
-        env.inject("--timed -n 60 --check true -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'");
+    let campaign = env.inject(
+        "--timed -n 60 --check true -- bash -c 'for i in 1 2 3; do seq 5000 | sort | gzip | wc & done | sort; wait'",
+    );
     let busiest = campaign.query(
         "SELECT count(*) AS faults, fault FROM injections WHERE object GLOB '*/ld-*' OR object GLOB '*/bash'
         GROUP BY object, address HAVING faults > 8",

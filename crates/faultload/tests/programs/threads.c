@@ -49,6 +49,10 @@ static int sum_in_children(void) {
     long *shared = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     int channels[2][2];
     if (shared == MAP_FAILED || pipe(channels[0]) || socketpair(AF_UNIX, SOCK_STREAM, 0, channels[1])) return 1;
+    /* These bytes stay unread while the children work. */
+    int waiting[2];
+    char unread[4] = "";
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, waiting) || write(waiting[0], "a", 1) + write(waiting[0], "b", 1) != 2) return 1;
     for (int i = 0; i < 2; i++) {
         if (!fork()) {
             int lock = open("lock", O_CREAT | O_RDWR, 0644);
@@ -65,7 +69,7 @@ static int sum_in_children(void) {
     for (int i = 0; i < 2; i++)
         if (read(channels[i][0], &byte, 1) != 1) return 1;
     while (wait(NULL) > 0) {}
-    return report(*shared);
+    return read(waiting[1], unread, 3) != 2 || puts(unread) < 0 || report(*shared);
 }
 
 static void *lock_backwards(void *unused) {

@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 /// How long a tracee may run without stopping before the watchdog inspects it.
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// The shortest time between two measurements of a tracee's CPU time.
+const CPU_INTERVAL: Duration = Duration::from_millis(1);
 /// The shortest time between two measurements of a tracee's memory.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -25,15 +27,23 @@ pub struct TraceeWatchdog {
     /// Whether the tracee has been found past that limit.
     pub is_out_of_memory: bool,
     last_cpu_time: Duration,
+    next_cpu_check: Option<Instant>,
     next_memory_check: Option<Instant>,
     memory_files: MemoryFileMeter,
 }
 
 impl TraceeWatchdog {
     /// Whether a time limit has passed. A tracee that stops often is never polled, so its tracer has to call this.
-    pub fn is_overdue(&self, pid: Pid) -> Result<bool> {
-        Ok(self.deadline.is_some_and(|deadline| Instant::now() > deadline)
-            || matches!(self.cpu_limit, Some(limit) if process::cpu_time(pid)? > limit))
+    pub fn is_overdue(&mut self, pid: Pid) -> Result<bool> {
+        let now = Instant::now();
+        if self.deadline.is_some_and(|deadline| now > deadline) {
+            return Ok(true);
+        }
+        let Some(limit) = self.cpu_limit.filter(|_| self.next_cpu_check.is_none_or(|due| now >= due)) else {
+            return Ok(false);
+        };
+        self.next_cpu_check = Some(now + CPU_INTERVAL);
+        Ok(process::cpu_time(pid)? > limit)
     }
 
     /// Whether the tracee has passed its limit on memory, which is measured only at intervals. A tracee that stops often

@@ -7,15 +7,15 @@ use super::descriptors::OpenDescriptor;
 use crate::kernel::ChannelTable;
 use anyhow::{Context, Result, bail, ensure};
 use libc::*;
-use linux::descriptors::{self, ready_events};
+use linux::descriptors::{self, ready_events, send_buffer_usage};
 use linux::tracee::{SCRATCH, SCRATCH_SIZE, Tracee};
-use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice, tee};
-use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, getsockopt, setsockopt, sockopt};
+use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice, tee};
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType, getsockopt, setsockopt, sockopt};
 use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 const EPOLL_NAME: &str = "anon_inode:[eventpoll]";
 const DO_NOT_WAIT: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
@@ -74,31 +74,65 @@ pub(super) fn copy_event_source(descriptor: &OpenDescriptor) -> Result<File> {
     })
 }
 
-/// The copier of the sockets that `socketpair` has made, which holds the ends that it has not handed out yet.
+/// Gives a new stream socket the unread bytes of `old`, by writing them to its peer. They must have been sent in one
+/// write or one byte at a time, as by an event loop that wakes itself, so that they fill the peer's buffer as before.
+fn copy_unread_bytes(old: &OpenDescriptor, old_peer: &OpenDescriptor, mut new_peer: &File) -> Result<()> {
+    /// Every write takes at least this much of the sender's buffer.
+    const MIN_USAGE_PER_WRITE: usize = 512;
+    let socket = old.duplicate()?;
+    let is_plain_stream = getsockopt(&socket, sockopt::SockType)? == SockType::Stream
+        && !getsockopt(&socket, sockopt::PassCred)?
+        && old.info.number("scm_fds", 10).is_ok_and(|count| count == 0);
+    ensure!(is_plain_stream, UnforkableError);
+    let mut bytes = [0; linux::PAGE_SIZE as usize];
+    let length = socket::recv(socket.as_raw_fd(), &mut bytes, MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT)?;
+    ensure!((1..bytes.len()).contains(&length), UnforkableError);
+    let usage = send_buffer_usage(old_peer.duplicate()?)?;
+    fcntl(new_peer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    for write in bytes[..length].chunks(if usage >= length * MIN_USAGE_PER_WRITE { 1 } else { length }) {
+        new_peer.write_all(write)?;
+    }
+    ensure!(send_buffer_usage(new_peer)? == usage, UnforkableError);
+    Ok(())
+}
+
+/// The copier of the sockets that `socketpair` has made. It holds the ends that it has not handed out yet, each
+/// under the inode of the old one.
 #[derive(Default)]
 pub(super) struct SocketPairCopier(FxHashMap<u64, File>);
 
 impl SocketPairCopier {
-    /// Copies one end of a pair, which must have nothing to read. `all` are the descriptors of the whole run.
+    /// Copies one end of a pair. `all` are the descriptors of the whole run.
     pub fn copy(&mut self, end: &OpenDescriptor, all: &[OpenDescriptor], channels: &mut ChannelTable) -> Result<File> {
-        let old = end.duplicate()?;
-        let peer = channels.peer_of(end.metadata.ino()).context(UnforkableError)?;
-        let is_peer_open = all.iter().any(|other| other.name == end.name && other.metadata.ino() == peer);
-        let is_at_end =
-            || socket::recv(old.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT) == Ok(0);
-        let events = ready_events(&old, POLLIN | POLLRDHUP)?;
-        ensure!(events == 0 || (events & POLLERR == 0 && !is_peer_open && is_at_end()), UnforkableError);
-        let copy = match self.0.remove(&end.metadata.ino()) {
-            Some(copy) => copy,
-            None => {
-                let kind = getsockopt(&old, sockopt::SockType)?;
-                let pair = socket::socketpair(AddressFamily::Unix, kind, None, SockFlag::SOCK_CLOEXEC)?;
-                let [copy, other] = [pair.0, pair.1].map(File::from);
-                channels.add_pair([copy.metadata()?.ino(), other.metadata()?.ino()]);
-                self.0.insert(peer, other);
-                copy
+        let (old, inode) = (end.duplicate()?, end.metadata.ino());
+        if !self.0.contains_key(&inode) {
+            let peer = channels.peer_of(inode).context(UnforkableError)?;
+            let kind = getsockopt(&old, sockopt::SockType)?;
+            let pair = socket::socketpair(AddressFamily::Unix, kind, None, SockFlag::SOCK_CLOEXEC)?;
+            let [copy, other] = [pair.0, pair.1].map(File::from);
+            channels.add_pair([copy.metadata()?.ino(), other.metadata()?.ino()]);
+            let old_peer =
+                all.iter().find(|other| other.metadata.file_type().is_socket() && other.metadata.ino() == peer);
+            match old_peer {
+                Some(old_peer) => {
+                    for (reader, writer, new_writer) in [(end, old_peer, &other), (old_peer, end, &copy)] {
+                        match ready_events(reader.duplicate()?, POLLIN | POLLRDHUP)? {
+                            0 => {}
+                            POLLIN => copy_unread_bytes(reader, writer, new_writer)?,
+                            _ => bail!(UnforkableError),
+                        }
+                    }
+                }
+                None => {
+                    let flags = MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT;
+                    let is_at_end = || socket::recv(old.as_raw_fd(), &mut [0], flags) == Ok(0);
+                    let events = ready_events(&old, POLLIN | POLLRDHUP)?;
+                    ensure!(events == 0 || (events & POLLERR == 0 && is_at_end()), UnforkableError);
+                }
             }
-        };
+            self.0.extend([(inode, copy), (peer, other)]);
+        }
+        let copy = self.0.remove(&inode).context(UnforkableError)?;
         // The kernel doubles the size that it is given.
         setsockopt(&copy, sockopt::SndBuf, &(getsockopt(&old, sockopt::SndBuf)? / 2))?;
         setsockopt(&copy, sockopt::RcvBuf, &(getsockopt(&old, sockopt::RcvBuf)? / 2))?;

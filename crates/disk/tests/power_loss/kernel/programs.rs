@@ -63,11 +63,7 @@ const SMALL_PROGRAMS: &[(&str, &str, &str)] = &[
         "open-directory . fsync create new write 0 100 X fsync rename new a unlink b",
         "../../../../../.f ../../../.c/../.f ../.c/../../../.f",
     ),
-    (
-        "unlink-after-unsynced-rename",
-        "mkdir d open-directory . fsync rename a c unlink b",
-        "../../../.f ../.c/../.f",
-    ),
+    ("unlink-after-unsynced-rename", "mkdir d open-directory . fsync rename a c unlink b", "../../../.f ../.c/../.f"),
     ("unlink-after-creation", "mkdir d open-directory . fsync create c unlink b", "../../../.f"),
     ("punch-hole", "mkdir d open a punch 100 200 rmdir d", "w."),
     ("preallocate", "create c fallocate 8192 write 0 1024 X mkdir done", ""),

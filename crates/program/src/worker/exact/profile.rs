@@ -98,11 +98,7 @@ fn prepare_with(
 
 /// Returns the least CPU time among `first` and a few more native runs. Only a short run is repeated, since one
 /// disturbance would dominate its time.
-fn min_native_time(
-    launcher: &ProgramLauncher,
-    golden_runs: &mut GoldenRunMaker,
-    first: Duration,
-) -> Result<Duration> {
+fn min_native_time(launcher: &ProgramLauncher, golden_runs: &mut GoldenRunMaker, first: Duration) -> Result<Duration> {
     // A program that has to be preempted has not run natively yet. It may spin for far longer on the worker's one core.
     if launcher.policy == SchedulingPolicy::Preemptive {
         return Ok(timed::native_time(launcher, first)?.min(first));
