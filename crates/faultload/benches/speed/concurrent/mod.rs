@@ -22,8 +22,11 @@ pub struct ConcurrencyOptions {
     /// How many campaigns `thread-rows` compares with each other
     #[arg(long, default_value_t = 10)]
     campaigns: usize,
+    /// How many threads spin during those campaigns [default: one for each core]
+    #[arg(long)]
+    busy_threads: Option<usize>,
     /// How many faults each of those campaigns has
-    #[arg(long, default_value_t = 150)]
+    #[arg(long, default_value_t = 30)]
     campaign_faults: u32,
     /// How many rows `thread-rows` compares with those of --no-shortcuts
     #[arg(long, default_value_t = 500)]

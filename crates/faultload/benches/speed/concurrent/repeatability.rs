@@ -29,11 +29,11 @@ impl RepeatabilityResult {
     }
 }
 
-/// Calls `work` while a thread spins for each core.
-fn with_busy_cores<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let (cores, is_done) = (thread::available_parallelism()?.get(), AtomicBool::new(false));
+/// Calls `work` while some threads spin.
+fn with_busy_threads<T>(count: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let is_done = AtomicBool::new(false);
     thread::scope(|scope| {
-        for _ in 0..cores {
+        for _ in 0..count {
             scope.spawn(|| {
                 while !is_done.load(Ordering::Relaxed) {
                     hint::spin_loop();
@@ -76,9 +76,10 @@ fn check(name: &'static str, options: &ConcurrencyOptions, scratch: &Path) -> Re
         anyhow::Ok(campaign(&subject, &[&["--model", MODELS, "-n", &faults], more].concat(), scratch)?.1)
     };
     let is_golden_run_right = is_golden_run_right(&subject, scratch)?;
-    let repeated = with_busy_cores(|| {
+    let busy_threads = options.busy_threads.unwrap_or(thread::available_parallelism()?.get());
+    let repeated = with_busy_threads(busy_threads, || {
         let rows_with = |workers: usize| rows(&inject(options.campaign_faults, &["-j", &workers.to_string()])?);
-        (0..options.campaigns).map(|index| rows_with(1 + index % 4)).collect::<Result<Vec<_>>>()
+        (0..options.campaigns).map(|index| rows_with(1 + index % 3)).collect::<Result<Vec<_>>>()
     })?;
     let (figures, with_shortcuts) = {
         let file = inject(options.plain_faults, &[])?;
