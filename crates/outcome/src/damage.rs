@@ -121,7 +121,7 @@ impl OutcomeMarkAssessor<'_> {
             || holds(self.golden.final_entry(path, &change.before))?
             || has_only_gained_lines(change)?
             || (self.golden.changes.contains_key(path) && self.is_replaced(path, actual)?)
-            || self.stores.can_restore(path, &change.before);
+            || self.stores.can_restore(path, &change.before, self.are_stores_complete == Some(true));
         Ok(!is_safe)
     }
 

@@ -35,6 +35,12 @@ fn is_hidden_cache_name(name: &str) -> bool {
     name.starts_with('.') && name.ends_with("cache")
 }
 
+/// Whether a file is the table of readers that LMDB keeps beside a database, and fills anew when it opens that.
+fn is_lmdb_lock_table(path: &Path) -> bool {
+    let name = file_name(path);
+    name == "lock.mdb" || name.strip_suffix("-lock").is_some_and(|database| path.with_file_name(database).is_file())
+}
+
 /// Whether a file is named like a lock. Files such as `Cargo.lock` are too, so the name alone proves nothing.
 pub fn has_lock_name(path: &Path) -> bool {
     let name = file_name(path);
@@ -111,7 +117,10 @@ impl ProgramFileRoles {
                 && !self.directory.starts_with(directory)
                 && !self.named.iter().any(|named| named.starts_with(directory))
         };
-        !self.builds_caches && (self.cache_parents.contains(path) || path.ancestors().any(is_cache_directory))
+        !self.builds_caches
+            && (self.cache_parents.contains(path)
+                || is_lmdb_lock_table(path)
+                || path.ancestors().any(is_cache_directory))
     }
 
     /// Whether a file that exists neither before nor after the golden run is known to be a temporary one.
@@ -161,6 +170,14 @@ mod tests {
         }
         for data in ["/job/geocache", "/home/.memcache.conf"] {
             assert!(!roles.is_cache(Path::new(data)), "{data}");
+        }
+    }
+
+    #[test]
+    fn a_lock_table_is_a_cache_only_beside_its_database() {
+        let roles = roles("/job", &["dump"], &["/job/out"]);
+        for (path, is_cache) in [("/job/db/lock.mdb", true), ("/etc/passwd-lock", true), ("/job/package-lock", false)] {
+            assert_eq!(roles.is_cache(Path::new(path)), is_cache, "{path}");
         }
     }
 

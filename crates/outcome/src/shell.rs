@@ -51,7 +51,8 @@ impl SandboxedShellCommand<'_> {
     pub fn run(&self, launcher: &ProgramLauncher, scratch: &SandboxedRunFiles) -> Result<ShellCommandOutput> {
         scratch.stderr.set_len(0)?;
         let stdout = anonymous_file("output")?;
-        let shell = process::fork_in_namespaces(scratch.tree.clone_flags(), || {
+        // What is mounted for the command goes away with the copy, so it needs no mount namespace, which is slow to make.
+        let shell = process::fork_in_namespaces(scratch.tree.clone_flags() & !libc::CLONE_NEWNS, || {
             let (Ok(error) | Err(error)) = self.exec(launcher, scratch, &stdout);
             // If the reason cannot be written, the exit status still tells of the failure.
             let _ = write!(&*scratch.stderr, "{error:#}");

@@ -228,7 +228,7 @@ impl OverlayTree {
     }
 
     /// Mounts the caller's `/proc` in the tree, and makes each named file or directory readable in it. Returns their
-    /// inner paths. The caller must have been cloned with [`Self::clone_flags`].
+    /// inner paths. The mounts are made in the caller's mount namespace, and replace those of an earlier call.
     pub fn expose_files(&self, files: &[(&str, PathBuf)]) -> Result<Vec<PathBuf>> {
         if self.uses_landlock() {
             let inherit = |outer: &PathBuf| {

@@ -130,7 +130,7 @@ impl PlainFileJudge {
             FileKind::Regular => {
                 let (path, is_pid_file) = (absolute_path(entry), entry.path.extension() == Some("pid".as_ref()));
                 let real = ComparableFileState::File { mode: entry.mode, content: path.clone() };
-                entry.content.size() > 0 && !is_pid_file && !stores.known.can_restore(&path, &real)
+                entry.content.size() > 0 && !is_pid_file && !stores.known.can_restore(&path, &real, false)
             }
         };
         let final_paths: FxHashMap<_, _> =

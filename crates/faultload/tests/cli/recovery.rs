@@ -95,3 +95,16 @@ fn a_commit_that_fails_half_way_damages_nothing() {
     campaign.assert_each("summary", "high + medium + damaged = 0");
     assert_contains_all(&env.run("git -C repo status --short").stdout, &[" M a"]);
 }
+
+#[test]
+fn a_file_that_is_safe_in_the_stash_is_not_lost() {
+    if skip_without("git") {
+        return;
+    }
+    let env = env_with_repository();
+    env.write("repo/a", "edited\n");
+    env.inject(
+        "--model syscall --calls write --path repo/a --errors ENOSPC --persistence permanent -- git -C repo stash -q",
+    )
+    .assert_all("outcome = 'detected' AND NOT damaged");
+}

@@ -13,7 +13,8 @@ use std::time::Duration;
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
 
 /// Prints a line for each entry of the repository `$1`, with a tab between its value and its name. It fails if any part
-/// cannot be read. The user's own variables and settings must not redirect git or make it run other programs.
+/// cannot be read. The user's own variables and settings must not redirect git or make it run other programs. A stash
+/// is listed by its trees, since its message is git's own.
 const LIST_CONTENT: &str = r#"
 command -v git > /dev/null || { echo "git is not installed" >&2; exit 127; }
 unset $(git rev-parse --local-env-vars)
@@ -24,7 +25,11 @@ for name in HEAD MERGE_HEAD; do
     if [ -f "$1/$name" ]; then read -r value < "$1/$name" || :; printf '%s\t%s\n' "$value" "$name"; fi
 done
 git for-each-ref --format='%(objectname)%09%(refname)'
-if [ -f "$1/logs/refs/stash" ]; then git log --walk-reflogs --format='kept%x09stash %H' refs/stash -- || :; fi
+stashes=
+if [ -f "$1/logs/refs/stash" ]; then stashes=$(git log --walk-reflogs --format=%H refs/stash -- || :); fi
+for stash in $stashes; do printf 'kept\tstash %s\n' "$(git log --no-walk=unsorted --format=%T $stash $stash^@ | xargs)"; done
+echo '[stash]'
+if [ -n "$stashes" ]; then git ls-tree -r refs/stash; fi
 echo '[index]'
 git ls-files --stage
 echo '[config]'
@@ -54,6 +59,8 @@ pub fn is_managed_file(relative: &Path) -> bool {
 enum GitEntryName {
     Ref(String),
     IndexedFile(String),
+    /// A file of the latest stash.
+    StashedFile(String),
     Setting(String),
 }
 
@@ -62,6 +69,7 @@ impl std::fmt::Display for GitEntryName {
         match self {
             Self::Ref(name) => write!(output, "{name}"),
             Self::IndexedFile(path) => write!(output, "{path} in the index"),
+            Self::StashedFile(path) => write!(output, "{path} in the stash"),
             Self::Setting(key) => write!(output, "the setting {key}"),
         }
     }
@@ -100,16 +108,18 @@ impl GitRepositoryContent {
     fn parse(listing: &str) -> Self {
         let mut content = Self::default();
         let mut lines = listing.lines();
-        for (value, name) in
-            lines.by_ref().take_while(|&line| line != "[index]").filter_map(|line| line.split_once('\t'))
-        {
-            content.add(GitEntryName::Ref(name.into()), value);
+        let sections: [(_, fn(String) -> GitEntryName); 3] = [
+            ("[stash]", GitEntryName::Ref),
+            ("[index]", GitEntryName::StashedFile),
+            ("[config]", GitEntryName::IndexedFile),
+        ];
+        for (next_heading, entry_name) in sections {
+            let section = lines.by_ref().take_while(|&line| line != next_heading);
+            for (value, name) in section.filter_map(|line| line.split_once('\t')) {
+                content.add(entry_name(name.into()), value);
+            }
         }
-        for (value, path) in
-            lines.by_ref().take_while(|&line| line != "[config]").filter_map(|line| line.split_once('\t'))
-        {
-            content.add(GitEntryName::IndexedFile(path.into()), value);
-        }
+        content.entries.remove(&GitEntryName::Ref("refs/stash".into()));
         for (key, value) in lines.map(|line| line.split_once('=').unwrap_or((line, ""))) {
             if !PROBED_SETTINGS.contains(&key) {
                 content.add(GitEntryName::Setting(key.into()), value);
@@ -122,14 +132,14 @@ impl GitRepositoryContent {
         self.entries.entry(name).or_default().push(value.into());
     }
 
-    /// Whether the index has `content` for the file at `relative` in the working tree, so that git can restore it.
+    /// Whether the index or the latest stash has `content` for the file at `relative` in the working tree, so that git
+    /// can restore it.
     pub fn can_restore(&self, relative: &Path, content: &[u8]) -> bool {
-        let name = GitEntryName::IndexedFile(relative.to_string_lossy().into());
-        self.entries.get(&name).is_some_and(|values| {
-            let hash = Sha1::new().chain_update(format!("blob {}\0", content.len())).chain_update(content).finalize();
-            let object: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
-            values.iter().any(|value| value.contains(&object))
-        })
+        let hash = Sha1::new().chain_update(format!("blob {}\0", content.len())).chain_update(content).finalize();
+        let object: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
+        let names =
+            [GitEntryName::IndexedFile, GitEntryName::StashedFile].map(|name| name(relative.to_string_lossy().into()));
+        names.iter().filter_map(|name| self.entries.get(name)).flatten().any(|value| value.contains(&object))
     }
 
     /// Compares the content after a faulted run with the content before and after the golden run. Git changes one ref
@@ -179,8 +189,7 @@ mod tests {
 
     #[test]
     fn a_file_can_be_restored_only_if_the_index_has_its_content() {
-        let listing =
-            "[index]\n100644 ce013625030ba8dba906f756967f9e9ca394464a 0\tdocs/a\n[config]\ncore.filemode=true\n";
+        let listing = "[stash]\n[index]\n100644 ce013625030ba8dba906f756967f9e9ca394464a 0\tdocs/a\n[config]\ncore.filemode=true\n";
         let content = GitRepositoryContent::parse(listing);
         assert_eq!(content.entries.len(), 1);
         assert!(content.can_restore(Path::new("docs/a"), b"hello\n"));

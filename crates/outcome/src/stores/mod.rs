@@ -137,13 +137,15 @@ impl ContentJudgedStores {
         self.state.is_some() || matches!(content, Some(GoldenStoreContent::Sqlite { .. }))
     }
 
-    /// Whether a file's state before the run is one that a repository has a copy of.
-    pub fn can_restore(&self, path: &Path, before: &ComparableFileState) -> bool {
+    /// Whether a file's state before the run is one that a repository has a copy of. `is_complete` says that the
+    /// repository has its new content.
+    pub fn can_restore(&self, path: &Path, before: &ComparableFileState, is_complete: bool) -> bool {
         let is_kept_in = |working_tree: &Path| {
-            let GoldenStoreContent::Git { old, .. } = &self.stores.get(&working_tree.join(".git"))?.content else {
+            let GoldenStoreContent::Git { old, new, .. } = &self.stores.get(&working_tree.join(".git"))?.content else {
                 return None;
             };
-            Some(old.can_restore(path.strip_prefix(working_tree).ok()?, &fs::read(before.content()?).ok()?))
+            let (relative, content) = (path.strip_prefix(working_tree).ok()?, fs::read(before.content()?).ok()?);
+            Some(old.can_restore(relative, &content) || (is_complete && new.can_restore(relative, &content)))
         };
         !self.stores.is_empty() && path.ancestors().find_map(is_kept_in).unwrap_or(false)
     }
