@@ -109,7 +109,7 @@ mod tests {
                 now += step;
                 total += timer.take_expirations(now);
             }
-            let is_expiry = |time: &u64| *time == first || (interval != 0 && (time - first) % interval == 0);
+            let is_expiry = |time: &u64| *time == first || (interval != 0 && (time - first).is_multiple_of(interval));
             prop_assert_eq!(total, (first..=now).filter(is_expiry).count() as u64);
         }
     }

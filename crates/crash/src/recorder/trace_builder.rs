@@ -221,7 +221,7 @@ impl TraceBuilder {
         length: u64,
         call: RecordedFileCall,
     ) -> Result<()> {
-        if !self.sequential.as_ref().is_some_and(|writes| (writes.file, writes.end) == (file, offset)) {
+        if self.sequential.as_ref().is_none_or(|writes| (writes.file, writes.end) != (file, offset)) {
             self.end_sequential_writes()?;
         }
         self.data.append_from(content, offset, length)?;

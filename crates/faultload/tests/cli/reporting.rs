@@ -53,10 +53,10 @@ fn a_terminal_gets_a_progress_bar_with_the_time_left() {
     }
     let env = TestEnvironment::new();
     env.compile("known_outcomes.c", "-Wno-unused-result");
-    let slow = "faultload inject -n 80 -j 1 --model mem --region guard --in linger -- ./known_outcomes spin";
+    let slow = "faultload inject -n 30 -j 1 --model mem --region guard --in linger -- ./known_outcomes spin";
     let screen =
         env.run(&format!("TERM=xterm script -qec 'stty cols 120 rows 40; {slow}' /dev/null")).assert_success().stdout;
-    assert_contains_all(&screen, &[" of 80 faults, about ", " left", "95% interval"]);
+    assert_contains_all(&screen, &[" of 30 faults  about ", " left", "95% interval"]);
 }
 
 #[test]

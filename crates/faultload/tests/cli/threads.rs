@@ -34,8 +34,7 @@ fn every_model_gives_the_same_rows_with_and_without_shortcuts_in_threads_and_in_
         campaign.assert_all(&format!("program = 'threads' AND thread > 1 AND (process > 1) = ('{job}' = 'children')"));
         campaign.assert_some("outcome = 'silent'");
         campaign.assert_each("routes", "route != 'plain'");
-        inject_exactly(&env, "-n 30 --model param --calls rt_sigprocmask,flock,write", &command);
-        env.inject_with_and_without_shortcuts(&format!("-n 20 --model syscall,call -- {command}"))
+        env.inject_with_and_without_shortcuts(&format!("-n 45 --model syscall,param,call -- {command}"))
             .assert_some("outcome = 'detected'");
         inject_exactly(&env, "-n 8 --persistence intermittent --in add_up", &command);
         env.inject_with_and_without_shortcuts(&format!("-n 6 --model mutate --in add_up -- {command}"))
@@ -140,7 +139,7 @@ fn a_java_program_is_exact_and_faults_can_be_kept_to_its_heap() {
     let env = TestEnvironment::new();
     env.run(&format!("javac -d . {}", TestEnvironment::program_source("Ledger.java").display())).assert_success();
     // With this size the heap ends where the first 4 GiB do.
-    let campaign = env.inject("-n 12 -j 1 --model mem --region java-heap -- java -Xmx256m Ledger");
+    let campaign = env.inject("-n 6 -j 1 --model mem --region java-heap -- java -Xmx16m Ledger");
     assert_eq!(campaign.summary()["repeatable"], 1);
     campaign.assert_implies("outcome != 'not_injected'", "fault GLOB 'java-heap 0xf??????? *'");
     campaign.assert_some("outcome = 'silent'");

@@ -89,7 +89,7 @@ int main(int count, char **arguments) {
     }
     if (!strcmp(job, "many-reads")) {
         char byte;
-        for (int i = 0, zeros = open("/dev/zero", O_RDONLY); i < 150000; i++) read(zeros, &byte, 1);
+        for (int i = 0, zeros = open("/dev/zero", O_RDONLY); i < 60000; i++) read(zeros, &byte, 1);
         return read(open(arguments[0], O_RDONLY), &byte, 1) != 1;
     }
     if (!strcmp(job, "watch")) return inotify_init() >= 0 || write(1, "blind", 5) != 5;

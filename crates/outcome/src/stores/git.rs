@@ -108,17 +108,15 @@ impl GitRepositoryContent {
     fn parse(listing: &str) -> Self {
         let mut content = Self::default();
         let mut lines = listing.lines();
-        let sections: [(_, fn(String) -> GitEntryName); 3] = [
-            ("[stash]", GitEntryName::Ref),
-            ("[index]", GitEntryName::StashedFile),
-            ("[config]", GitEntryName::IndexedFile),
-        ];
-        for (next_heading, entry_name) in sections {
+        let mut read_section = |next_heading: &str, entry_name: fn(String) -> GitEntryName| {
             let section = lines.by_ref().take_while(|&line| line != next_heading);
             for (value, name) in section.filter_map(|line| line.split_once('\t')) {
                 content.add(entry_name(name.into()), value);
             }
-        }
+        };
+        read_section("[stash]", GitEntryName::Ref);
+        read_section("[index]", GitEntryName::StashedFile);
+        read_section("[config]", GitEntryName::IndexedFile);
         content.entries.remove(&GitEntryName::Ref("refs/stash".into()));
         for (key, value) in lines.map(|line| line.split_once('=').unwrap_or((line, ""))) {
             if !PROBED_SETTINGS.contains(&key) {

@@ -34,10 +34,11 @@ pub fn prepare(
     known_profile: Option<GoldenProfile>,
 ) -> Result<PreparedEngine> {
     let mut launcher = first_run::build_launcher(sandbox, setup)?;
-    match prepare_with(launcher.clone(), setup, known_profile) {
+    let mut golden_runs = GoldenRunMaker::new(setup)?;
+    match prepare_with(launcher.clone(), &mut golden_runs, setup, known_profile) {
         Err(error) if error.is::<NeedsPreemption>() && setup.conditions.is_none() => {
             launcher.policy = SchedulingPolicy::Preemptive;
-            prepare_with(launcher, setup, None)
+            prepare_with(launcher, &mut golden_runs, setup, None)
         }
         prepared => prepared,
     }
@@ -45,6 +46,7 @@ pub fn prepare(
 
 fn prepare_with(
     mut launcher: ProgramLauncher,
+    golden_runs: &mut GoldenRunMaker,
     setup: &WorkerSetup,
     known_profile: Option<GoldenProfile>,
 ) -> Result<PreparedEngine> {
@@ -55,7 +57,6 @@ fn prepare_with(
         created_names: Default::default(),
     };
     let mut writable = Vec::new();
-    let mut golden_runs = GoldenRunMaker::new(setup)?;
     let (first_run, EndedGoldenRun { mut run, cpu_time, .. }) =
         golden_runs.first_run(&mut launcher, &mut writable, setup)?;
     let usage = run.resource_usage();
@@ -80,7 +81,7 @@ fn prepare_with(
         None => {
             let (mut golden, plan) =
                 profile_golden_run(&context, &mut translators, &first_run.journal, native.cpu_time)?;
-            golden.cost.time = min_native_time(&context.launcher, &mut golden_runs, cpu_time)?;
+            golden.cost.time = min_native_time(&context.launcher, golden_runs, cpu_time)?;
             golden.cost.memory = usage.peak_private;
             let cores = setup.spec.cores.unwrap_or(1);
             golden.notes.extend(unmet_thread_count(&context.launcher.environment, cores, usage.peak_threads));
