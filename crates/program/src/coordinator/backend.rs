@@ -163,8 +163,8 @@ impl CampaignBackend for ProgramCampaignBackend {
         let mismatch = manifest.golden_mismatch(profiled)?;
         // A manifest of format 1 lets the environment variables differ. They move the stack, which changes the
         // instruction count but not the results, so the golden run is tried again with the stored ones. If that fails,
-        // the mismatch stands.
-        if manifest.has_same_results(profiled) {
+        // the mismatch stands. A campaign that began in timed mode also stays there, even if exact mode could now run it.
+        if manifest.has_same_results(profiled) || manifest.timed_mode_reason().is_some() {
             let setup = manifest.worker_setup(profiled.setup.hidden.clone(), self.golden_timeout, resources);
             if let Ok(repeated) = GoldenRunWithWorker::make(setup, resources, None)
                 && manifest.golden_mismatch(&repeated).is_none()

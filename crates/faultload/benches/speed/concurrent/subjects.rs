@@ -65,7 +65,7 @@ fn build_script(name: &str) -> String {
 
 impl ConcurrentSubject {
     /// Prepares a program's input and command. Apart from its start, its time is roughly proportional to `work`.
-    /// With a `work` of 1 it still uses all its threads.
+    /// Even a `work` of 1 keeps all its threads busy.
     fn sized(name: &'static str, work: f64, python: &str, directory: &Path) -> Result<Self> {
         let count = |unit: f64| format!("{:.0}", work * unit);
         let (input_lines, command) = match name {
