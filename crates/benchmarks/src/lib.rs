@@ -22,7 +22,7 @@ pub struct StandardBenchmark {
     pub files: &'static [(&'static str, &'static str)],
 }
 
-pub const ALL: [StandardBenchmark; 9] = [
+pub const ALL: [StandardBenchmark; 12] = [
     StandardBenchmark {
         name: "etcd",
         summary: "Cuts off the leader of three etcd members, and checks reads for linearizability",
@@ -32,6 +32,24 @@ pub const ALL: [StandardBenchmark; 9] = [
         name: "redis-sentinel",
         summary: "Cuts off a Redis master from its replicas and sentinels, and counts lost writes",
         files: &[(EXPERIMENT_FILE_NAME, include_str!("../redis-sentinel/experiment.toml"))],
+    },
+    StandardBenchmark {
+        name: "postgres-isolation",
+        summary: "Checks transactions for anomalies at each isolation level of PostgreSQL, through a crash",
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../postgres-isolation/experiment.toml"))],
+    },
+    StandardBenchmark {
+        name: "galera",
+        summary: "Partitions and kills nodes of a MariaDB Galera cluster, and checks its transactions",
+        files: &[(EXPERIMENT_FILE_NAME, include_str!("../galera/experiment.toml"))],
+    },
+    StandardBenchmark {
+        name: "jetstream",
+        summary: "Kills a NATS JetStream server or cuts the power of all three, and counts lost messages",
+        files: &[
+            (EXPERIMENT_FILE_NAME, include_str!("../jetstream/experiment.toml")),
+            ("client.py", include_str!("../jetstream/client.py")),
+        ],
     },
     StandardBenchmark {
         name: "fail-silent",

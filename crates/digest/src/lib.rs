@@ -27,3 +27,4 @@ pub mod sources;
 pub mod statistics;
 pub mod summary;
 pub mod timeline;
+pub mod workloads;

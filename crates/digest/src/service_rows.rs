@@ -2,6 +2,7 @@
 
 use super::mechanisms::MAX_MECHANISMS;
 use super::rows::{TypedRowWithJson, from_json_text, null_as_default};
+use super::workloads::WorkloadSummaryRow;
 use anyhow::Result;
 use results::ResultsFile;
 use results::service::{AnomalyExample, OperationFailureMode, RecoveryStatus};
@@ -124,6 +125,8 @@ pub enum HistoryOperationKind {
 /// All cases of one kind of anomaly in a history: a row of the `anomalies` view.
 #[derive(Serialize, Deserialize)]
 pub struct HistoryAnomalyRow {
+    /// The workload whose history has the anomaly, in an experiment with several.
+    pub workload: Option<String>,
     pub name: String,
     pub count: u64,
     /// Whether the anomaly breaks the check, or is one that the claimed consistency level permits.
@@ -234,6 +237,7 @@ pub struct ServiceReportTables {
     pub counterexample: Vec<TypedRowWithJson<CounterexampleOperation>>,
     /// The anomalies of the history, starting with the forbidden ones.
     pub anomalies: Vec<HistoryAnomalyRow>,
+    pub workloads: Vec<TypedRowWithJson<WorkloadSummaryRow>>,
     pub spread: Vec<TypedRowWithJson<CrossNodeSpreadRow>>,
     pub measures: Vec<UserMeasureRow>,
     pub detections: Vec<GuardDetectionCountRow>,
@@ -252,8 +256,12 @@ impl ServiceReportTables {
                 file,
                 "SELECT * FROM phases WHERE operations > 0 ORDER BY fault, start_s",
             )?,
-            counterexample: TypedRowWithJson::read_all(file, "SELECT * FROM counterexample ORDER BY sent_s")?,
+            counterexample: TypedRowWithJson::read_all(
+                file,
+                "SELECT * FROM counterexample WHERE workload IS (SELECT min(workload) FROM counterexample) ORDER BY sent_s",
+            )?,
             anomalies: file.rows("SELECT * FROM anomalies")?,
+            workloads: WorkloadSummaryRow::read_all(file)?,
             spread: TypedRowWithJson::read_all(file, "SELECT * FROM spread")?,
             measures: UserMeasureRow::read_all(file)?,
             detections: GuardDetectionCountRow::read_all(file)?,

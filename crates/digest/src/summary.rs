@@ -142,7 +142,7 @@ pub struct ServiceRunSummary {
     /// How many anomalies of the history its check forbids.
     pub anomalies: Option<f64>,
     /// The strongest consistency levels that the transactions satisfy, separated by commas.
-    pub consistency: Option<String>,
+    pub strongest_level: Option<String>,
     pub reordered_messages: Option<f64>,
     /// How many rows broke the consistency rules of the workload's data.
     pub violations: Option<f64>,

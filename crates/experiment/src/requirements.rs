@@ -82,7 +82,7 @@ pub fn external_nodes_config<'a>(
     let mut proxied = experiment.proxied_ports(layout);
     let external_hosts = (0..layout.hosts.len()).filter(|&host| layout.hosts[host].external.is_some());
     let needs_of = |host: usize| {
-        let workload_ports = experiment.workload.iter().flat_map(|workload| workload.ports_on(host, layout));
+        let workload_ports = experiment.workloads().flat_map(|workload| workload.ports_on(host, layout));
         let faults = experiment.faults.iter().filter(|fault| fault.possible_targets(layout).contains(&host));
         let needs = ExternalNodeNeeds {
             ports: workload_ports.chain(proxied.remove(&host).unwrap_or_default().into_keys()).collect(),

@@ -11,6 +11,7 @@ use crate::run::{
     ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase, unless_interrupted,
 };
 use crate::wire::RemoteAgentRequest;
+use crate::workload_phases::RunningWorkloads;
 use crate::{guard, sensors, workload_impact, workload_phases};
 use anyhow::{Context, Error, Result, anyhow};
 use futures_util::future::try_join_all;
@@ -30,9 +31,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::{Instant, interval, sleep_until};
-use workload::{
-    FinalPhaseRequest, SettlingProgress, WorkloadConfig, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest,
-};
+use workload::{FinalPhaseRequest, SettlingProgress, WorkloadConfig, WorkloadStepRequest};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -144,7 +143,7 @@ pub fn run(
         }
         let work = async {
             set_up.await?;
-            run_phases(&scheduler, workload_network).await
+            run_phases(&scheduler, workload_network, &config.file.directory).await
         };
         let work = until_failure(work, fatal_errors, watch_recorder);
         let outcome = match (&scheduler.injector.pool, &role) {
@@ -186,6 +185,7 @@ pub fn open_results(
     let mut results = ResultsFile::open(results_path)?;
     results.set_redactor(file.redactor.clone());
     let nodes = variant.layout.nodes().iter();
+    let workloads = || variant.experiment.workloads();
     results.add_service(&ServiceRunMetadata {
         variant: name,
         name: &file.name,
@@ -193,9 +193,12 @@ pub fn open_results(
         experiment: file.text(),
         vars: serde_json::to_string(&variant.vars)?,
         duration_s: variant.duration().as_secs_f64(),
-        check: variant.experiment.workload.as_ref().and_then(WorkloadConfig::consistency_check),
+        check: workloads().find(|workload| workload.name().is_none()).and_then(WorkloadConfig::consistency_check),
         nodes: nodes.map(|node| (&*node.name, &*node.group, node.site.as_deref(), node.address.to_string())).collect(),
     })?;
+    for (name, workload) in workloads().filter_map(|workload| Some((workload.name()?, workload))) {
+        results.add_named_workload(name, workload.kind_name(), workload.consistency_check())?;
+    }
     Ok(results)
 }
 
@@ -284,7 +287,7 @@ async fn set_up_hosts(
 }
 
 /// Takes the run through its phases on the controller, or on the only machine, once the hosts are set up.
-async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd>) -> Result<()> {
+async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd>, directory: &Path) -> Result<()> {
     let ServiceFaultInjector { nodes, network, pool } = &*scheduler.injector;
     let run = &nodes.run;
     let pool = pool.as_deref();
@@ -306,16 +309,12 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     external::wait_for_managed_nodes(run, nodes).await?;
     external::note_shared_networks(run);
     workload_phases::run_before_workload(nodes, pool).await?;
-    let workload = workload_network.map(|namespace| start_workload(nodes, namespace)).transpose()?;
-    let tell_workload = async |command| match &workload {
-        Some(workload) => workload.execute(command).await,
-        None => Ok(()),
-    };
-    tell_workload(WorkloadStepRequest::Prepare).await?;
+    let workloads = RunningWorkloads::start(nodes, workload_network, directory)?;
+    workloads.execute(WorkloadStepRequest::Prepare).await?;
     nodes.run_before_run_commands().await?;
     tell_agents(|| RemoteAgentRequest::RunBeforeRunCommands).await?;
     if workload_phases::may_have_initial_data(&run.variant) {
-        tell_workload(WorkloadStepRequest::ReadInitialData).await?;
+        workloads.execute(WorkloadStepRequest::ReadInitialData).await?;
     }
     sensors::start(nodes).await?;
     tell_agents(|| RemoteAgentRequest::StartSensors).await?;
@@ -334,7 +333,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
         Ok(())
     };
     let measure = async {
-        tokio::try_join!(end_measurement, tell_workload(WorkloadStepRequest::Run { origin: start, duration }))?;
+        tokio::try_join!(end_measurement, workloads.execute(WorkloadStepRequest::Run { origin: start, duration }))?;
         enter_phase(ServiceRunPhase::Recovering);
         Ok(())
     };
@@ -344,7 +343,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     tell_agents(|| RemoteAgentRequest::Finish).await?;
     let request =
         FinalPhaseRequest { origin: start, duration, nodes: workload_phases::node_end_states(scheduler).await? };
-    tell_workload(WorkloadStepRequest::RunFinalPhase(request)).await?;
+    workloads.execute(WorkloadStepRequest::RunFinalPhase(request)).await?;
     workload_phases::run_verify(nodes, pool).await?;
     workload_impact::check(run).await?;
     nodes.record_notes();
@@ -369,20 +368,4 @@ async fn start_all_nodes(nodes: &Rc<RunNodeHandles>, pool: Option<&RemoteAgentPo
         }
     };
     try_join_all((0..variant.node_count()).filter(starts_now).map(&start)).await.map(drop)
-}
-
-/// Starts the workload's thread in the network namespace of its host.
-fn start_workload(nodes: &RunNodeHandles, namespace: OwnedFd) -> Result<WorkloadHandle> {
-    let run = &nodes.run;
-    let workload = run.variant.experiment.workload.clone();
-    let (workload, host) = workload.zip(run.layout().workload_host()).context("there is no workload")?;
-    let config = WorkloadStartContext {
-        workload,
-        layout: run.layout().clone(),
-        host: nodes[host].agent.clone(),
-        seed: run.seed,
-        control: run.workload.clone(),
-        recorder: run.recorder.clone(),
-    };
-    WorkloadHandle::start(config, namespace)
 }

@@ -32,7 +32,7 @@ pub async fn check(run: &ExperimentRunContext) -> Result<()> {
     if (0..affecting.rows.len()).filter_map(|row| affecting.text(row, "node")).any(is_listed) {
         return Ok(());
     }
-    let advice = if experiment.workload.is_some() {
+    let advice = if experiment.has_workload() {
         "Change target, port or path in [workload] to a request that succeeds and needs them"
     } else {
         "Add a [workload] whose requests need them"

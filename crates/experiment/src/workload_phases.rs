@@ -1,15 +1,54 @@
-//! The steps of a run that surround its measured time: the user's commands before the workload, and the final phase.
+//! The steps of a run that surround its measured time: the workloads' start, the user's commands, and the final phase.
 
 use crate::controller::RemoteAgentPool;
 use crate::file::ExperimentVariant;
 use crate::injection::FaultScheduler;
 use crate::nodes::{HostUserCommands, NodeHandle, RunNodeHandles};
 use crate::wire::RemoteAgentRequest;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use faults::ServiceFaultKind;
 use futures_util::future::try_join_all;
 use results::service::{ServiceEventRecord, VerifyCommandOutcome, VerifyCommandRecord};
-use workload::{NodeDownCause, NodeEndState};
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use workload::{NodeDownCause, NodeEndState, WorkloadHandle, WorkloadStartContext, WorkloadStepRequest};
+
+/// The threads of a run's workloads, each with the name that the file gives it.
+pub struct RunningWorkloads(Vec<(Option<String>, WorkloadHandle)>);
+
+impl RunningWorkloads {
+    /// Starts a thread for each workload, in the `network` namespace of their host. `directory` is the experiment's.
+    pub fn start(nodes: &RunNodeHandles, network: Option<OwnedFd>, directory: &Path) -> Result<Self> {
+        let run = &nodes.run;
+        let Some((network, host)) = network.zip(run.layout().workload_host()) else { return Ok(Self(Vec::new())) };
+        let mut handles = Vec::new();
+        for workload in run.variant.experiment.workloads() {
+            let context = WorkloadStartContext {
+                workload: workload.clone(),
+                layout: run.layout().clone(),
+                host: nodes[host].agent.clone(),
+                directory: directory.into(),
+                seed: run.seed,
+                control: run.workload.clone(),
+                recorder: run.recorder.clone(),
+            };
+            handles.push((workload.name().map(String::from), WorkloadHandle::start(context, network.try_clone()?)?));
+        }
+        Ok(Self(handles))
+    }
+
+    /// Has every workload carry out a step, and waits until all are done.
+    pub async fn execute(&self, step: WorkloadStepRequest) -> Result<()> {
+        let execute = async |(name, handle): &(Option<String>, WorkloadHandle)| {
+            let outcome = handle.execute(step.clone()).await;
+            match name {
+                Some(name) => outcome.with_context(|| format!("workload {name}")),
+                None => outcome,
+            }
+        };
+        try_join_all(self.0.iter().map(&execute)).await.map(drop)
+    }
+}
 
 /// Whether commands can be run on a host: it is the workload's, or its node is running.
 fn is_available(nodes: &RunNodeHandles, host: &NodeHandle) -> bool {

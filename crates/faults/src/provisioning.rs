@@ -51,13 +51,14 @@ pub fn require_provisioned(
     Ok(())
 }
 
-/// The ports that need a fault proxy: those that the file's faults could hit, and the workload's port on `api_targets`,
-/// where faults from the control API may want one. The first fault to name a port decides its protocol.
+/// The ports that need a fault proxy: those that the file's faults could hit, and each workload's port on the nodes
+/// that come with it in `workloads`, where faults from the control API may want one. The first fault to name a port
+/// decides its protocol.
 pub fn proxied_ports(
     faults: &[ServiceFaultSpec],
     layout: &ExperimentHostList,
-    workload: Option<ServiceEndpoint>,
-    api_targets: &[usize],
+    default_port: Option<u16>,
+    workloads: &[(ServiceEndpoint, Vec<usize>)],
 ) -> ProxiedPorts {
     let mut ports = ProxiedPorts::new();
     let mut add = |hosts: &[usize], endpoint: ServiceEndpoint| {
@@ -67,14 +68,15 @@ pub fn proxied_ports(
     };
     for fault in faults.iter().filter(|fault| !fault.origin.is_api) {
         let Some(needs) = fault.kind.requirements().proxy else { continue };
-        let Some(port) = needs.port.or(workload.map(|workload| workload.port)) else { continue };
-        let workload_protocol = workload.filter(|workload| workload.port == port).map(|workload| workload.protocol);
+        let Some(port) = needs.port.or(default_port) else { continue };
+        let workload_protocol =
+            workloads.iter().find(|(endpoint, _)| endpoint.port == port).map(|(endpoint, _)| endpoint.protocol);
         if let Some(protocol) = needs.protocol.or(workload_protocol) {
             add(&fault.possible_targets(layout), ServiceEndpoint { port, protocol });
         }
     }
-    if let Some(workload) = workload {
-        add(api_targets, workload);
+    for (endpoint, api_targets) in workloads {
+        add(api_targets, *endpoint);
     }
     ports
 }

@@ -100,32 +100,35 @@ impl JepsenOperation {
 }
 
 /// Reads what each node held of the set at the end.
-fn final_set_reads(file: &ResultsFile) -> Result<Vec<JepsenOperation>> {
-    let sql = "SELECT node, read_s, (SELECT json_group_array(value) FROM final_reads AS r WHERE r.node = n.node)
+fn final_set_reads(file: &ResultsFile, workload: Option<&str>) -> Result<Vec<JepsenOperation>> {
+    let sql = "SELECT workload, node, read_s,
+            (SELECT json_group_array(value) FROM final_reads AS r WHERE r.node = n.node AND r.workload IS n.workload)
         FROM final_nodes AS n WHERE status = 'answered' AND read_s NOTNULL";
-    let to_read = |(node, read_s, members): (String, f64, String)| JepsenOperation {
+    let to_read = |(_, node, read_s, members): (Option<String>, String, f64, String)| JepsenOperation {
         fields: format!(", :node {}", Json::from(node)),
         // A JSON array of numbers and strings is also an EDN vector.
         ..JepsenOperation::succeeded("read", "nil".into(), Some(members), (read_s * NANOSECONDS_PER_SECOND) as i64)
     };
-    Ok(file.rows(sql)?.into_iter().map(to_read).collect())
+    let mut reads: Vec<(Option<String>, _, _, _)> = file.rows(sql)?;
+    reads.retain(|(name, ..)| name.as_deref() == workload);
+    Ok(reads.into_iter().map(to_read).collect())
 }
 
-/// Returns the history of the selected variant. The load generator has no sessions, so each operation gets a process
-/// of its own.
-pub fn jepsen_history(file: &ResultsFile) -> Result<String> {
+/// Returns the history of the selected variant, or of its workload with this name. The load generator has no sessions,
+/// so each operation gets a process of its own.
+pub fn jepsen_history(file: &ResultsFile, workload: Option<&str>) -> Result<String> {
     let mut operations = Vec::new();
     let mut is_set = false;
-    file.for_each_recorded_operation(|operation| {
+    file.for_each_recorded_operation(workload, |operation| {
         is_set |= matches!(operation.action, OperationAction::Add(_));
         operations.extend(JepsenOperation::of(operation));
     })?;
     ensure!(!operations.is_empty(), "the run has no history; only a workload with a `check` records one");
     if is_set {
-        operations.extend(final_set_reads(file)?);
+        operations.extend(final_set_reads(file, workload)?);
     }
     let initial_write = |(key, value)| JepsenOperation::succeeded("write", format!("[{key} {value}]"), None, -1);
-    operations.extend(file.initial_registers()?.into_iter().map(initial_write));
+    operations.extend(file.initial_registers(workload)?.into_iter().map(initial_write));
     operations.sort_by_key(|operation| operation.times[0]);
 
     // At equal times the invocations come first, so that the operations count as concurrent.

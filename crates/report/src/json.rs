@@ -36,6 +36,10 @@ pub fn summary_json(file: &ResultsFile) -> Result<Json> {
         // This copies the `notes` view, in which `fails` is 0 or 1.
         let row = |RunNote { note, fails, effect }| json!({"note": note, "fails": u8::from(fails), "effect": effect});
         summary["notes"] = RunNote::read_all(file)?.into_iter().map(row).collect();
+        let workloads = to_json(&file.query("SELECT * FROM workloads")?);
+        if !workloads.is_empty() {
+            summary["workloads"] = workloads.into();
+        }
         if summary.get("variant").is_some() {
             add_service_verdict(&mut summary, &RunReport::read_selected(file)?);
         }
@@ -50,6 +54,7 @@ fn add_service_verdict(object: &mut Json, run: &RunReport) {
         json!({
             "measure": violation.measure,
             "node": violation.node,
+            "workload": violation.workload,
             "count": violation.count,
             "sample": violation.sample,
             "first_s": violation.window.map(|window| window.first_s),
@@ -148,6 +153,7 @@ fn bucket_json(bucket: &TimelineBucket) -> Json {
 
 fn add_service_detail(object: &mut Json, ServiceRunReport { timeline, tables }: &ServiceRunReport) {
     object["faults"] = all_columns(&timeline.faults);
+    object["workloads"] = all_columns(&tables.workloads);
     object["phases"] = all_columns(&tables.phases);
     object["counterexample"] = all_columns(&tables.counterexample);
     object["anomalies"] = json!(tables.anomalies);

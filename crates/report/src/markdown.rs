@@ -155,7 +155,7 @@ fn findings(run: &RunReport, WorstCampaignFindings { shown, total }: &WorstCampa
 
 fn service_detail(run: &RunReport, service: &ServiceRunResults, tables: &ServiceReportTables) -> String {
     use report_tables::service::{client_errors, counterexample, counterexample_title, detections, faults, phases};
-    let mut text = key_figure_table(run);
+    let mut text = key_figure_table(run) + &table(&report_tables::service::workloads(tables));
     let anomalies = report_tables::anomalies::anomaly_paragraphs(&tables.anomalies);
     text.extend(anomalies.iter().map(|paragraph| fenced("text", paragraph.trim_end())));
     if let Some(title) = counterexample_title(tables) {

@@ -24,6 +24,14 @@ pub struct ConfigKeyValidationError {
     pub message: String,
 }
 
+impl ConfigKeyValidationError {
+    /// Takes the key to be one within the table at this path.
+    pub fn within(self, table: &str) -> Self {
+        let key = format!("{table}/{}", self.key.trim_start_matches('/'));
+        Self { key: key.trim_end_matches('/').into(), ..self }
+    }
+}
+
 /// A mistake in an experiment file, with its path and line. The errors of [`ExperimentSource`] downcast to this type.
 #[derive(Debug)]
 pub struct ExperimentFileError {

@@ -1,4 +1,4 @@
-//! The state that the experiment's runner and its faults share with the workload's thread.
+//! The state that the experiment's runner and its faults share with the workloads' threads.
 
 use crate::common_keys::MAX_RATE;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,13 @@ pub enum RateFaultAdjustment {
     Times(f64),
 }
 
+/// The change of rate that one firing of a fault keeps in force.
+struct ActiveRateChange {
+    /// The workload whose rate changes, or `None` if that of each does.
+    workload: Option<String>,
+    adjustment: RateFaultAdjustment,
+}
+
 /// Why the final phase is still waiting for the service to settle, and when it will give up.
 #[derive(Clone)]
 pub struct SettlingProgress {
@@ -26,20 +33,20 @@ pub struct SettlingProgress {
     pub deadline: Instant,
 }
 
-/// Lets other threads change a running workload's rate and targets, and read its progress.
+/// Lets other threads change the running workloads' rates and targets, and read their progress.
 pub struct WorkloadControl {
-    /// The rate that the file gives, in operations a second.
-    base_rate: f64,
+    /// The name of each workload, with the rate that the file gives it, in operations a second.
+    base_rates: Vec<(Option<String>, f64)>,
     /// The active changes of rate, by the id of the fault firing that made each, and so in the order of time.
-    changes: Mutex<BTreeMap<u64, RateFaultAdjustment>>,
+    changes: Mutex<BTreeMap<u64, ActiveRateChange>>,
     /// Whether each host belongs to the service and so gets operations. A node that is only down still belongs.
     members: Vec<AtomicBool>,
     /// Whether each host is running and ready.
     are_up: Vec<AtomicBool>,
     /// A count that rises when a node is about to stop, and again when it has stopped.
     node_stops: AtomicU64,
-    /// What the final phase is waiting for, while it is.
-    settling: Mutex<Option<SettlingProgress>>,
+    /// What the final phase of each workload is waiting for, while it is.
+    settling: Mutex<BTreeMap<Option<String>, SettlingProgress>>,
     /// Whether a fault has fired, or could have on another machine without word of it having arrived.
     may_have_faults: AtomicBool,
     operations: AtomicU64,
@@ -47,12 +54,12 @@ pub struct WorkloadControl {
 }
 
 impl WorkloadControl {
-    pub(crate) fn with_rate(base_rate: f64, layout: &ExperimentHostList) -> Self {
+    pub(crate) fn with_rates(base_rates: Vec<(Option<String>, f64)>, layout: &ExperimentHostList) -> Self {
         let members = layout.hosts.iter().map(|host| AtomicBool::new(!host.is_spare)).collect();
         let are_up = layout.hosts.iter().map(|_| AtomicBool::new(false)).collect();
         let may_have_faults = (0..layout.hosts.len()).any(|host| !layout.is_local(host)).into();
         Self {
-            base_rate,
+            base_rates,
             changes: Mutex::default(),
             members,
             are_up,
@@ -64,24 +71,33 @@ impl WorkloadControl {
         }
     }
 
-    /// The current rate, in operations a second, with every active change applied.
-    pub fn rate(&self) -> f64 {
-        let apply = |rate: f64, change: &RateFaultAdjustment| match *change {
-            RateFaultAdjustment::To(new) => new,
-            RateFaultAdjustment::Times(factor) => rate * factor,
+    /// The current rate of one workload, or with `None` of all together, in operations a second.
+    pub fn rate(&self, workload: Option<&str>) -> f64 {
+        let changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
+        let changed_rate = |(name, base_rate): &(Option<String>, f64)| {
+            let own = changes.values().filter(|change| change.workload.is_none() || change.workload == *name);
+            let apply = |rate: f64, change: &ActiveRateChange| match change.adjustment {
+                RateFaultAdjustment::To(new) => new,
+                RateFaultAdjustment::Times(factor) => rate * factor,
+            };
+            own.fold(*base_rate, apply).min(MAX_RATE)
         };
-        self.changes.lock().unwrap_or_else(PoisonError::into_inner).values().fold(self.base_rate, apply).min(MAX_RATE)
+        self.base_rates
+            .iter()
+            .filter(|(name, _)| workload.is_none() || name.as_deref() == workload)
+            .map(changed_rate)
+            .sum()
     }
 
-    /// Applies the change of one fault firing, or undoes it if `change` is `None`. Returns the new rate.
-    pub fn change_rate(&self, firing: u64, change: Option<RateFaultAdjustment>) -> f64 {
-        let mut changes = self.changes.lock().unwrap_or_else(PoisonError::into_inner);
-        match change {
-            Some(change) => changes.insert(firing, change),
-            None => changes.remove(&firing),
-        };
-        drop(changes);
-        self.rate()
+    /// Applies the change that one fault firing makes to a workload's rate, or with `None` to that of each.
+    pub fn change_rate(&self, firing: u64, workload: Option<String>, adjustment: RateFaultAdjustment) {
+        let change = ActiveRateChange { workload, adjustment };
+        self.changes.lock().unwrap_or_else(PoisonError::into_inner).insert(firing, change);
+    }
+
+    /// Undoes the change of rate that one fault firing has made.
+    pub fn restore_rate(&self, firing: u64) {
+        self.changes.lock().unwrap_or_else(PoisonError::into_inner).remove(&firing);
     }
 
     pub fn is_member(&self, host: usize) -> bool {
@@ -107,11 +123,15 @@ impl WorkloadControl {
 
     /// What the final phase is waiting for, or `None` if it is not waiting for the service to settle.
     pub fn settling(&self) -> Option<SettlingProgress> {
-        self.settling.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.settling.lock().unwrap_or_else(PoisonError::into_inner).values().next().cloned()
     }
 
-    pub(crate) fn set_settling(&self, progress: Option<SettlingProgress>) {
-        *self.settling.lock().unwrap_or_else(PoisonError::into_inner) = progress;
+    pub(crate) fn set_settling(&self, workload: &Option<String>, progress: Option<SettlingProgress>) {
+        let mut settling = self.settling.lock().unwrap_or_else(PoisonError::into_inner);
+        match progress {
+            Some(progress) => settling.insert(workload.clone(), progress),
+            None => settling.remove(workload),
+        };
     }
 
     /// Takes note that a fault is about to be applied.

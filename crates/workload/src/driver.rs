@@ -1,82 +1,45 @@
 //! The interface between the load generator and the client of one protocol.
 
+use crate::check_keys::{ConsistencyCheckKeys, WorkloadOperationFamily};
 use crate::common_keys::CommonWorkloadKeys;
 use crate::control::WorkloadControl;
 use anyhow::{Result, bail};
+use clients::ServerEndpoint;
 use node::NodeAgentClient;
-use results::service::{ConsistencyCheckKind, ExperimentRecorderHandle, OperationAction};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use results::service::{
+    ConsistencyLevel, ExperimentRecorderHandle, OperationAction, SafetyMeasure, SafetyViolation, TransactionStep,
+};
 use spec::layout::ExperimentHostList;
-use spec::{ValidationResult, require};
+use std::cell::Cell;
 use std::net::SocketAddr;
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
+use tls::TlsClient;
 
-const DEFAULT_REGISTERS: u32 = 4;
-
-/// The consistency check that a workload's operations are made for.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkloadCheckKind {
-    /// Values are added to a set, and each acknowledged one must be there at the end.
-    Set,
-    /// Registers are read and written, and their history must be linearizable.
-    Register,
-    /// Only requests are made, and the client judges each answer. This is for the `command` workload.
-    None,
-}
-
-/// The operations that the load generator sends.
-#[derive(Clone, Copy, PartialEq)]
-pub enum WorkloadOperationFamily {
-    /// Independent requests, each judged by its own answer.
-    Requests,
-    /// Additions of distinct numbers to a set, which is read back after the run.
-    SetAdditions,
-    /// Reads and writes, in equal shares, on `count` registers.
-    Registers { count: u32 },
-}
-
-impl WorkloadOperationFamily {
-    /// The mix that a workload's keys `check` and `keys` ask for.
-    pub fn from_keys(check: Option<WorkloadCheckKind>, keys: Option<u32>) -> Self {
-        match check.unwrap_or(WorkloadCheckKind::Set) {
-            WorkloadCheckKind::Set => Self::SetAdditions,
-            WorkloadCheckKind::Register => Self::Registers { count: keys.unwrap_or(DEFAULT_REGISTERS) },
-            WorkloadCheckKind::None => Self::Requests,
-        }
-    }
-
-    /// The check that is applied to a history of these operations.
-    pub fn consistency_check(self) -> Option<ConsistencyCheckKind> {
-        match self {
-            Self::Requests => None,
-            Self::SetAdditions => Some(ConsistencyCheckKind::Set),
-            Self::Registers { .. } => Some(ConsistencyCheckKind::Register),
-        }
-    }
-}
-
-/// Checks a workload's key `keys`, which is the number of registers or of stored values.
-pub fn validate_key_count(keys: Option<u32>) -> ValidationResult {
-    require(keys != Some(0), "workload/keys", "keys is from 1")
-}
-
-/// Checks the keys `check` and `keys` of a workload on a data store, which always has a consistency check.
-pub fn validate_store_keys(check: Option<WorkloadCheckKind>, keys: Option<u32>) -> ValidationResult {
-    validate_key_count(keys)?;
-    require(check != Some(WorkloadCheckKind::None), "workload/check", "this workload's check is set or register")
-}
+/// The balance with which each account of the bank check is opened.
+pub const OPENING_BALANCE: i64 = 100;
+/// How many operations are due at once by default if they are meant to overlap.
+pub const OVERLAPPING_BURST: u32 = 8;
 
 /// What every workload driver is given: the keys common to all workloads, the hosts, and the run's shared state.
 #[derive(Clone)]
 pub struct WorkloadDriverContext {
+    /// The NAME of `[workloads.NAME]`, or `None` for `[workload]`.
+    pub name: Option<String>,
+    /// What is added to the names of the workload's tables and keys, so that several workloads can share a server.
+    pub data_suffix: String,
     pub keys: CommonWorkloadKeys,
+    pub checks: ConsistencyCheckKeys,
     /// The port that the targets listen on.
     pub port: u16,
+    pub tls: Option<Rc<TlsClient>>,
     pub mix: WorkloadOperationFamily,
+    /// A number added to every set member, key and account that is sent. External nodes outlive a run, and this keeps a
+    /// run's data apart from that of earlier runs.
+    pub key_offset: Rc<Cell<i64>>,
     pub layout: ExperimentHostList,
     /// The node agent of the workload's own host, which starts the user's client programs.
     pub host: NodeAgentClient,
@@ -91,6 +54,28 @@ impl WorkloadDriverContext {
         (self.keys.address.unwrap_or(self.layout.hosts[node].address), self.port).into()
     }
 
+    /// The server on a node, as a client connects to it.
+    pub fn server(&self, node: usize) -> ServerEndpoint<'_> {
+        ServerEndpoint { address: self.address(node), host: self.node_name(node), tls: self.tls.as_deref() }
+    }
+
+    /// The value of the `Host` header in an HTTP request to a node.
+    pub fn http_host(&self, node: usize) -> String {
+        let server_name = self.tls.as_ref().and_then(|tls| tls.server_name.as_deref());
+        format!("{}:{}", server_name.unwrap_or(self.node_name(node)), self.port)
+    }
+
+    /// The accounts of the bank check, as the service knows them. Another check has none.
+    pub fn accounts(&self) -> Range<i64> {
+        let count = if let WorkloadOperationFamily::BankTransfers { count } = self.mix { count.into() } else { 0 };
+        self.key_offset.get()..self.key_offset.get() + count
+    }
+
+    /// The workload's current rate, in operations a second.
+    pub fn rate(&self) -> f64 {
+        self.control.rate(self.name.as_deref())
+    }
+
     pub fn node_name(&self, node: usize) -> &str {
         &self.layout.hosts[node].name
     }
@@ -100,8 +85,16 @@ impl WorkloadDriverContext {
 #[derive(Debug, PartialEq)]
 pub enum WorkloadOperationResult {
     Success,
-    /// A read returned this value, or `None` if the register is empty.
+    /// A read returned this value, or `None` if the register or the counter is empty.
     Value(Option<i64>),
+    /// A transaction has committed; holds the list that each of its reads returned.
+    Lists(Vec<Vec<i64>>),
+    /// A read returned these accounts, as the service knows them, each with its balance.
+    Balances(Vec<(i64, Option<i64>)>),
+    /// A dequeue returned these messages, or none if the queue is empty.
+    Messages(Vec<i64>),
+    /// The service rightly changed nothing, because a compared value differed or the funds were too low.
+    Declined,
     /// The service returned an error that means that the operation did not happen.
     Rejected(String),
     /// The service returned an error that leaves open whether the operation happened.
@@ -122,7 +115,15 @@ impl WorkloadOperationResult {
 
     /// Whether the operation succeeded with a well-formed answer.
     pub fn is_success(&self) -> bool {
-        matches!(self, Self::Success | Self::Value(_))
+        !matches!(self, Self::Rejected(_) | Self::Indeterminate(_) | Self::Wrong(_))
+    }
+
+    /// Turns any result but a success into an error with its description.
+    pub fn require_success(self) -> Result<Self> {
+        match self {
+            Self::Rejected(reason) | Self::Indeterminate(reason) | Self::Wrong(reason) => bail!(reason),
+            success => Ok(success),
+        }
     }
 }
 
@@ -148,16 +149,19 @@ pub trait WorkloadProtocolDriver: 'static {
     const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
     /// Whether nodes that are down get no operations. That suits a peer-to-peer system, whose users are on the nodes.
     const SKIPS_DOWN_NODES: bool = false;
-    /// Whether the data has invariants, which [`violations`](Self::violations) checks.
-    const HAS_INVARIANTS: bool = false;
 
     /// How many different requests the workload makes in turn. A node must answer each of them at the end of the run.
     fn distinct_requests(&self) -> u64 {
         1
     }
 
-    /// How many operations are due at the same moment.
-    fn burst_size(&self) -> usize {
+    /// How many operations are due at the same moment, unless the file says so or the check needs more.
+    fn burst_size(&self) -> u32 {
+        1
+    }
+
+    /// How many requests one operation is made of. Its default timeout grows with that.
+    fn requests_per_operation(&self) -> u32 {
         1
     }
 
@@ -179,14 +183,44 @@ pub trait WorkloadProtocolDriver: 'static {
         action: OperationAction,
     ) -> io::Result<WorkloadOperationResult>;
 
+    /// Runs the steps as one transaction, and returns [`WorkloadOperationResult::Lists`] if it commits.
+    async fn transact(
+        &self,
+        _connection: &mut Self::Connection,
+        _steps: &[TransactionStep],
+    ) -> io::Result<WorkloadOperationResult> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// The consistency level that the service claims for its transactions. It is asked for once the targets are prepared.
+    fn claimed_consistency(&self) -> ConsistencyLevel {
+        ConsistencyLevel::Serializable
+    }
+
+    /// For an operation of several requests: what users call its write, if the service has acknowledged that, whatever
+    /// became of the later requests.
+    fn acknowledged_write(&self, _action: OperationAction) -> Option<String> {
+        None
+    }
+
     /// Reads every member of the workload's set from one node, as text. A corrupted member may not be a number.
     async fn read_set(&self, _connection: &mut Self::Connection) -> Result<Vec<String>> {
         bail!("this workload keeps no set")
     }
 
-    /// Lists the invariants of the data, each with the number of rows that break it.
-    async fn violations(&self, _connection: &mut Self::Connection) -> Result<Vec<(String, u64)>> {
-        bail!("this workload's data has no invariants")
+    /// Checks the invariants of one node's data at the end of the run, if the workload has any.
+    async fn check_invariants(&self, _connection: &mut Self::Connection, _node: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sums up what the checks of invariants have found. `origin` is the start of the measured time.
+    fn invariant_violations(&self, _origin: tokio::time::Instant) -> SafetyViolation {
+        SafetyViolation::new(SafetyMeasure::Violations, 0)
+    }
+
+    /// Whether the data has invariants, which [`check_invariants`](Self::check_invariants) checks.
+    fn has_invariants(&self) -> bool {
+        false
     }
 
     /// Prepares one target before the measured time, and may return a note for the results. It is retried until it

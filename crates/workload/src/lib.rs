@@ -1,15 +1,15 @@
-//! The workload of a service experiment: clients that send operations at a fixed rate and record each result.
+//! The workloads of a service experiment: clients that send operations at a fixed rate and record each result.
 //!
-//! The load is an open loop, so operations are sent when they are due, whether or not earlier ones were answered. It
-//! runs on a thread of its own, in the network namespace of the workload's host.
+//! The load is an open loop, so operations are sent when they are due, whether or not earlier ones were answered. Each
+//! workload runs on a thread of its own, in the network namespace of the workload's host.
 //!
 //! Each kind of workload is one file in `kinds`, with its keys and a driver for its protocol. The `generator` does the
-//! rest for all of them: pacing, connection pools, timeouts and recording.
+//! rest for all of them: pacing, connection pools, timeouts and recording. The kinds `postgres` and `mysql` share the
+//! driver in `sql`.
 
 #![forbid(unsafe_code)]
 
-mod body;
-mod clients;
+mod check_keys;
 mod common_keys;
 mod config;
 mod control;
@@ -17,6 +17,8 @@ mod driver;
 mod generator;
 mod kind;
 mod kinds;
+mod parameters;
+mod sql;
 mod thread;
 
 pub use common_keys::CommonWorkloadKeys;

@@ -1,4 +1,4 @@
-//! The thread on which the workload runs, and the handle by which the experiment's runner directs it.
+//! The thread on which a workload runs, and the handle by which the experiment's runner directs it.
 
 use crate::config::WorkloadConfig;
 use crate::control::WorkloadControl;
@@ -9,8 +9,13 @@ use linux::process;
 use node::NodeAgentClient;
 use results::service::ExperimentRecorderHandle;
 use spec::layout::ExperimentHostList;
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+use tls::TlsClient;
 use tokio::sync::{mpsc, oneshot};
 
 /// Everything that is needed to start a workload in one run of an experiment.
@@ -19,6 +24,8 @@ pub struct WorkloadStartContext {
     pub layout: ExperimentHostList,
     /// The node agent of the workload's own host, which starts the user's client programs.
     pub host: NodeAgentClient,
+    /// The directory of the experiment file.
+    pub directory: PathBuf,
     pub seed: u64,
     pub control: Arc<WorkloadControl>,
     pub recorder: ExperimentRecorderHandle,
@@ -70,16 +77,24 @@ fn serve_commands(
     commands: &mut mpsc::UnboundedReceiver<PendingWorkloadCommand>,
 ) -> Result<()> {
     process::enter_network_namespace(network).context("cannot enter the workload's host")?;
-    let WorkloadStartContext { workload, layout, host, seed, control, recorder } = config;
+    let WorkloadStartContext { workload, layout, host, directory, seed, control, recorder } = config;
+    let tls = workload.common.tls_settings().map(|settings| TlsClient::load(&settings, &directory)).transpose()?;
+    let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
+    let key_offset = if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 };
     let context = WorkloadDriverContext {
+        name: workload.name.clone(),
+        data_suffix: workload.data_suffix(),
         keys: workload.common.clone(),
+        checks: workload.checks.clone(),
+        tls: tls.map(Rc::new),
+        key_offset: Rc::new(Cell::new(key_offset)),
         port: workload.port(),
-        mix: workload.kind.operation_mix(),
+        mix: workload.operation_mix(),
         layout,
         host,
-        seed,
+        seed: workload.name().map_or(seed, |name| rng::derive_seed(seed, name)),
         control,
-        recorder,
+        recorder: recorder.for_workload(workload.name()),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {

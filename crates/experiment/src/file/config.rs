@@ -45,7 +45,11 @@ pub struct ExperimentConfig {
     pub nodes: IndexMap<String, NodeGroupConfig>,
     pub hosts: Option<RemoteHostsConfig>,
     pub network: Option<EmulatedNetworkConfig>,
-    pub workload: Option<WorkloadConfig>,
+    workload: Option<WorkloadConfig>,
+    /// Several workloads that run at once, in place of `workload`. Each has its own check and its own measures.
+    #[serde(default)]
+    #[schemars(skip_serializing_if = "IndexMap::is_empty")]
+    workloads: IndexMap<String, WorkloadConfig>,
     /// The user's own measurements of each node, by the name of their column in the `nodes` view.
     #[serde(default)]
     pub sensors: IndexMap<String, SensorConfig>,
@@ -142,18 +146,35 @@ impl ExperimentConfig {
     pub(super) fn from_table(mut root: ConfigTable) -> Result<Self, ConfigError> {
         let fault_tables = root.remove_tables("faults")?;
         let workload_table = root.remove_table("workload")?;
+        if workload_table.is_some() && root.keys().any(|key| key == "workloads") {
+            let message = "with several workloads each needs a name; rename [workload] to [workloads.NAME]";
+            return Err(root.error_at_key("workloads", message));
+        }
+        let named_tables = root.remove_named_tables("workloads")?;
         let mut config: Self = root.deserialize()?;
-        config.workload = workload_table.map(WorkloadConfig::from_table).transpose()?;
+        config.workload = workload_table.map(|table| WorkloadConfig::from_table(None, table)).transpose()?;
+        for (name, table) in named_tables {
+            config.workloads.insert(name.clone(), WorkloadConfig::from_table(Some(name), table)?);
+        }
         for (position, table) in fault_tables.into_iter().enumerate() {
             config.faults.push(ServiceFaultSpec::from_table(table, FaultOrigin { is_api: false, position })?);
         }
         Ok(config)
     }
 
+    /// The file's `[workload]`, or each of its `[workloads.NAME]`.
+    pub fn workloads(&self) -> impl Iterator<Item = &WorkloadConfig> {
+        self.workload.iter().chain(self.workloads.values())
+    }
+
+    pub fn has_workload(&self) -> bool {
+        self.workloads().next().is_some()
+    }
+
     pub(super) fn layout(&self) -> ExperimentHostList {
         let topology = self.network.as_ref().and_then(|network| network.transit_stub.as_ref());
         let stubs = topology.map(network::stub_names).unwrap_or_default();
-        let workload = self.workload.as_ref().map(|workload| WorkloadHost { site: workload.site() });
+        let workload = self.workloads().next().map(|workload| WorkloadHost { site: workload.site() });
         ExperimentHostList::new(&self.nodes, workload, &stubs)
     }
 
@@ -175,19 +196,21 @@ impl ExperimentConfig {
         self.measures.keys().map(String::as_str).collect()
     }
 
-    /// The port that the workload sends to, if the fault proxy speaks its protocol.
-    pub fn workload_endpoint(&self) -> Option<ServiceEndpoint> {
-        let workload = self.workload.as_ref()?;
-        Some(ServiceEndpoint { port: workload.port(), protocol: workload.proxy_protocol()? })
+    /// The port that the workloads send to, if the fault proxy speaks its protocol and there is only one such port.
+    pub fn workload_port(&self) -> Option<u16> {
+        let mut ports =
+            self.workloads().filter(|workload| workload.proxy_protocol().is_some()).map(WorkloadConfig::port);
+        ports.next().filter(|&first| ports.all(|port| port == first))
     }
 
     /// The ports that get a fault proxy before their nodes start.
     pub fn proxied_ports(&self, layout: &ExperimentHostList) -> ProxiedPorts {
-        let api_targets = match &self.workload {
-            Some(workload) if self.has_control_api => layout.resolve(workload.target()),
-            _ => Vec::new(),
+        let endpoint = |workload: &WorkloadConfig| {
+            let api_targets = if self.has_control_api { layout.resolve(workload.target()) } else { Vec::new() };
+            Some((ServiceEndpoint { port: workload.port(), protocol: workload.proxy_protocol()? }, api_targets))
         };
-        faults::proxied_ports(&self.faults, layout, self.workload_endpoint(), &api_targets)
+        let endpoints: Vec<_> = self.workloads().filter_map(endpoint).collect();
+        faults::proxied_ports(&self.faults, layout, self.workload_port(), &endpoints)
     }
 
     /// Whether traffic goes through the network emulator. Otherwise it goes through the kernel's bridge.

@@ -39,7 +39,7 @@ fn unset_message(name: &str) -> String {
 
 /// Whether an unknown variable in this value means something to whatever reads the value.
 fn may_stay_unexpanded(scalar: &ConfigScalar, name: &str) -> bool {
-    let is_path_in_node = scalar.key() == "path" && scalar.keys[0] != "workload" && name == "NODE_DIR";
+    let is_path_in_node = scalar.key() == "path" && !scalar.keys[0].starts_with("workload") && name == "NODE_DIR";
     let is_regex_replacement = scalar.key() == "with";
     !is_conventional_name(name) || is_path_in_node || is_regex_replacement || scalar.keys == ["program", "command"]
 }

@@ -18,8 +18,10 @@ fn add_scalar(known: &mut KnownSecrets, scalar: &ConfigScalar) {
             .is_some_and(|name| text.len() <= name.len() + 3 && !name.contains(char::is_lowercase));
     match keys[..] {
         _ if is_reference || is_query(scalar) => {}
-        ["workload", "password"] => known.add_secret(text.as_bytes()),
-        [.., "vars" | "headers" | "env", name] if variable_names(text).next().is_none() || keys.contains(&"vars") => {
+        ["workload", "password"] | ["workloads", _, "password"] => known.add_secret(text.as_bytes()),
+        [.., "vars" | "headers" | "env" | "json" | "form", name]
+            if variable_names(text).next().is_none() || keys.contains(&"vars") =>
+        {
             known.add_variable(name, text.as_bytes())
         }
         _ => known.add_text(text),

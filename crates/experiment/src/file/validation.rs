@@ -12,6 +12,7 @@ use spec::{
 };
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
+use workload::WorkloadConfig;
 
 const MAX_NODES: usize = 500;
 const MAX_FAULTS: usize = 5000;
@@ -113,6 +114,24 @@ pub(super) fn validate_expectations(
     Ok(())
 }
 
+/// Checks a workload's own `expect`, and returns its conditions as conditions on the `summary` view.
+pub(super) fn read_workload_expectations(
+    workload: &WorkloadConfig,
+    keys: &ExperimentKeyValidator,
+) -> Result<Vec<String>, ConfigKeyValidationError> {
+    let (key, conditions) = (format!("{}/expect", workload.table_path()), &workload.common_keys().expect);
+    validate_expectations(keys, &key, conditions)?;
+    let Some(name) = workload.name() else { return Ok(conditions.to_vec()) };
+    let on_own_row = |condition: &String| {
+        let line_end = if condition.contains("--") { "\n" } else { " " };
+        format!("(SELECT {}{line_end}FROM workloads WHERE workload = '{name}')", condition.trim_end_matches([';', ' ']))
+    };
+    let conditions: Vec<_> = conditions.iter().map(on_own_row).collect();
+    // Without a row of `summary` around it, a column that only that view has is an error.
+    conditions.iter().try_for_each(|condition| keys.validate_sql(&key, &format!("SELECT {condition}")))?;
+    Ok(conditions)
+}
+
 /// Checks the `allow` lists of the file and of the variant, and returns the measures in the one that applies.
 pub(super) fn read_allowed_measures(
     experiment: &ExperimentConfig,
@@ -167,9 +186,7 @@ pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &ExperimentKe
     }
     let faults = fault_validator(experiment, keys);
     faults.validate_faultload()?;
-    if let Some(workload) = &experiment.workload {
-        workload.validate(keys)?;
-    }
+    WorkloadConfig::validate_all(&Vec::from_iter(experiment.workloads()), keys)?;
     (0..experiment.faults.len()).try_for_each(|index| faults.validate_fault(index))
 }
 
@@ -188,7 +205,7 @@ pub(super) fn fault_validator<'a>(
         network: experiment.network.as_ref(),
         devices: &experiment.devices,
         benchmark_targets: benchmark.map(|benchmark| keys.layout.resolve(&benchmark.target)).unwrap_or_default(),
-        workload_port: experiment.workload_endpoint().map(|endpoint| endpoint.port),
+        workload_port: experiment.workload_port(),
         proxied_ports: experiment.proxied_ports(keys.layout),
     })
 }

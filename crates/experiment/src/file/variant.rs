@@ -39,7 +39,7 @@ impl ExperimentVariant {
         let locate = |error| source.locate_error(error);
         let read = source.root_table(&vars).and_then(ExperimentConfig::from_table);
         let mut experiment = read.map_err(|error| source.add_line(error))?;
-        let (expect_key, expect) = match experiment.variants.get(name).and_then(|variant| variant.expect.as_ref()) {
+        let (expect_key, mut expect) = match experiment.variants.get(name).and_then(|variant| variant.expect.as_ref()) {
             Some(expect) => (format!("variants/{name}/expect"), expect.to_vec()),
             None => ("expect".into(), experiment.expect.to_vec()),
         };
@@ -56,6 +56,9 @@ impl ExperimentVariant {
         validation::validate_expectations(&keys, &expect_key, &expect).map_err(locate)?;
         let allow = validation::read_allowed_measures(&experiment, &keys).map_err(locate)?;
         validation::validate_tables(&experiment, &keys).map_err(locate)?;
+        for workload in experiment.workloads() {
+            expect.extend(validation::read_workload_expectations(workload, &keys).map_err(locate)?);
+        }
         experiment.faults.retain(|fault| fault.is_in_variant(name));
         require_awaited_faults(&experiment.faults, name).map_err(locate)?;
         Ok(Self { name: name.into(), vars, expect, allow, experiment, layout })

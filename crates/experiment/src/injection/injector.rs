@@ -116,7 +116,7 @@ impl ServiceFaultPrimitives for ServiceFaultInjector {
     }
 
     fn workload_port(&self) -> Option<u16> {
-        self.run().variant.experiment.workload_endpoint().map(|endpoint| endpoint.port)
+        self.run().variant.experiment.workload_port()
     }
 
     fn node_status(&self, host: usize) -> NodeStatus {

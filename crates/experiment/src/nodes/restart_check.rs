@@ -48,8 +48,7 @@ pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle])
 /// Waits until a node of this machine that is down has been started again, if its restart policy or its manager is
 /// about to do that.
 async fn wait_for_pending_restart(run: &ExperimentRunContext, node: &NodeHandle) {
-    let has_final_phase =
-        run.variant.experiment.workload.is_some() || !run.variant.group_of(node.index).verify.is_empty();
+    let has_final_phase = run.variant.experiment.has_workload() || !run.variant.group_of(node.index).verify.is_empty();
     if !has_final_phase || !run.layout().is_local(node.index) {
         return;
     }

@@ -33,7 +33,7 @@ impl ExperimentRunContext {
         firings: FiringCounter,
     ) -> (Self, mpsc::UnboundedReceiver<Error>) {
         let (fatal_errors, receiver) = mpsc::unbounded_channel();
-        let workload = Arc::new(WorkloadControl::new(variant.experiment.workload.as_ref(), &variant.layout));
+        let workload = Arc::new(WorkloadControl::new(variant.experiment.workloads(), &variant.layout));
         let clock = ServiceRunClock::start();
         let announcements = RefCell::default();
         (Self { variant, seed, clock, recorder, workload, firings, announcements, fatal_errors }, receiver)

@@ -1,5 +1,6 @@
 //! The speed benchmarks, which measure faultload against comparable tools in the same run. See docs/speed.md.
 
+mod append;
 mod concurrent;
 mod correct_services;
 mod crashes;
@@ -89,6 +90,7 @@ enum BenchmarkPart {
     Links,
     StartUp,
     Workload,
+    Append,
     Disks,
     Overlay,
     Guard,
@@ -143,6 +145,7 @@ fn main() -> Result<()> {
             BenchmarkPart::StartUp => services::start_up(bench.directory)?,
             BenchmarkPart::Disks => services::disks(bench.directory)?,
             BenchmarkPart::Overlay => services::overlay(bench.directory)?,
+            BenchmarkPart::Append => append::run(bench.directory)?,
             BenchmarkPart::Workload => services::workload(bench.directory)?,
         }
     }

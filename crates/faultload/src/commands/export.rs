@@ -1,7 +1,7 @@
 //! `faultload export`, which prints the history of a service experiment in Jepsen's format.
 
 use super::CliExitStatus;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use results::ResultsFile;
 use std::path::PathBuf;
@@ -14,6 +14,9 @@ pub struct ExportHistoryArgs {
     /// The run whose history is printed, if the file has several
     #[arg(long, value_name = "NAME")]
     variant: Option<String>,
+    /// The workload whose history is printed, if the experiment has several
+    #[arg(long, value_name = "NAME")]
+    workload: Option<String>,
 }
 
 impl ExportHistoryArgs {
@@ -30,7 +33,14 @@ impl ExportHistoryArgs {
         file.select_variant(
             variant.with_context(|| format!("choose a run of {name} with --variant: {}", variants.join(", ")))?,
         )?;
-        report::write_to_stdout(report::jepsen_history(&file).with_context(|| name.to_string())?.as_bytes())?;
+        let workloads = file.workload_names()?;
+        match &self.workload {
+            Some(_) if workloads.is_empty() => bail!("{name} has no [workloads.NAME]; leave out --workload"),
+            Some(workload) if workloads.contains(workload) => {}
+            _ => ensure!(workloads.is_empty(), "choose a workload of {name} with --workload: {}", workloads.join(", ")),
+        }
+        let history = report::jepsen_history(&file, self.workload.as_deref()).with_context(|| name.to_string())?;
+        report::write_to_stdout(history.as_bytes())?;
         Ok(CliExitStatus::Success)
     }
 }

@@ -45,7 +45,7 @@ fn write_compose_experiment(compose: &Path) -> Result<()> {
 }
 
 fn list_benchmarks() -> Result<()> {
-    print(benchmarks::ALL.map(|benchmark| format!("{:16}{}\n", benchmark.name, benchmark.summary)).concat())
+    print(benchmarks::ALL.map(|benchmark| format!("{:20}{}\n", benchmark.name, benchmark.summary)).concat())
 }
 
 /// Writes a benchmark's files to a directory with its name, unless any of them exists already.

@@ -15,7 +15,8 @@ fn store_as_format_1(env: &TestEnvironment, last_id: u32) {
     }
     // The manifest of format 1 has none of these keys, and no hashes of variables.
     script += "UPDATE main.recipe SET recipe = json_set(
-        json_remove(recipe, '$.circumstances', '$.golden.exit_status', '$.spec.server', '$.spec.server_ready', '$.spec.is_stdin_piped'),
+        json_remove(recipe, '$.circumstances', '$.golden.exit_status', '$.spec.cores', '$.spec.server',
+            '$.spec.server_ready', '$.spec.is_stdin_piped'),
         '$.environment', (SELECT json_group_array(json_remove(value, '$.hash')) FROM json_each(recipe, '$.environment')));";
     env.write("age.sql", format!("{script} DELETE FROM main.injection WHERE id > {last_id};"));
     env.run("sqlite3 -bail unfinished.db < age.sql && mv unfinished.db old.db").assert_success();

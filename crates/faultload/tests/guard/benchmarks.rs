@@ -91,7 +91,7 @@ fn the_ecu_has_one_trace_as_a_loop_and_as_threads_and_its_faults_land_in_its_mem
     let (_, results) = run(&env, "ecu", "--set FAULTS=80 --variant loop-top,loop-top-lines");
     results.assert_each("summary", "faults > not_injected AND repeatable");
     env.run("'my tools/fl' run ecu --out ../results/threads.db --set FAULTS=12 --variant threads-top").assert_success();
-    env.results("../results/threads.db").assert_each("summary", "faults > not_injected AND NOT repeatable");
+    env.results("../results/threads.db").assert_each("summary", "faults > not_injected AND repeatable");
     let region = "iif(variant LIKE '%lines', fault LIKE '%SENSOR_LINES+%', fault LIKE '%ENGINE_STATUS+%' OR fault LIKE '%CALIBRATION+%')";
     results.assert_implies(
         "model = 'mem' AND outcome != 'not_injected'",

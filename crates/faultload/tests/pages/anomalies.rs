@@ -181,7 +181,7 @@ fn a_cycle_is_drawn_in_the_report_and_put_into_words_in_the_other_formats() {
     let parameters = HistoryCheckParameters::Append { consistency: ConsistencyLevel::StrictSerializable };
     let file = record(&env, Some(parameters), skewed_transactions());
     assert_eq!(
-        file.row::<String>("SELECT consistency FROM summary").unwrap(),
+        file.row::<String>("SELECT strongest_level FROM summary").unwrap(),
         "snapshot-isolation, strong-read-committed"
     );
     drop(file);

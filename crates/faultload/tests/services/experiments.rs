@@ -60,6 +60,35 @@ pub fn postgres(options: &str) -> Option<String> {
     })
 }
 
+/// Returns the group `db`: one MariaDB server, started with these options, or `None` if the test is skipped.
+pub fn mariadb(options: &str) -> Option<String> {
+    let common = "--no-defaults --datadir=$NODE_DIR/data --innodb-log-file-size=8M --innodb-use-native-aio=0";
+    (!skip_without("/usr/sbin/mariadbd")).then(|| {
+        format!(
+            r#"
+            [nodes.db]
+            user = "nobody"
+            setup = "mkdir -p data/test"
+            command = "exec /usr/sbin/mariadbd {common} --socket=/tmp/socket --skip-grant-tables --skip-name-resolve {options}"
+            ready = {{ log = "ready for connections" }}
+            "#
+        )
+    })
+}
+
+/// Returns the first block of code in this language under a heading of the manual's page on workloads.
+pub fn example_in_manual(heading: &str, language: &str) -> String {
+    let page = include_str!("../../../../docs/workloads.md");
+    let (_, section) = page.split_once(&format!("## {heading}\n")).unwrap();
+    let (_, block) = section.split_once(&format!("```{language}\n")).unwrap();
+    format!("\n{}", block.split_once("```").unwrap().0)
+}
+
+/// Returns a brief `kill`, which fires once more than so many operations have succeeded.
+pub fn crash(target: &str, successes: u32) -> String {
+    format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nfor = '100ms'\n{}", when_succeeded(successes))
+}
+
 /// A workload of 200 requests a second to the group `web`. More keys may be appended.
 pub const HTTP: &str = "\n[workload]\nkind = 'http'\ntarget = 'web'\nrate = 200\n";
 
@@ -95,6 +124,16 @@ pub fn when_succeeded(count: u32) -> String {
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
 
 impl TestEnvironment {
+    /// Writes `NAME.pem`, a certificate for this host, and its private key `NAME.key`. `options` of OpenSSL may name
+    /// an authority to sign it.
+    pub fn create_certificate(&self, name: &str, host: &str, options: &str) {
+        self.run(&format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} {options} \
+            -addext subjectAltName=DNS:{host} -out {name}.pem -keyout {name}.key && chmod a+r {name}.key"
+        ))
+        .assert_success();
+    }
+
     /// Runs an experiment for this many seconds, and returns the command and its results, whether or not it passed.
     pub fn attempt(&self, seconds: f64, text: &str) -> (FinishedCommand, TestResultsFile<'_>) {
         self.write("experiment.toml", format!("duration = '{seconds}s'\n{text}"));

@@ -1,16 +1,13 @@
 //! Each workload and its consistency checks, on a server that keeps acknowledged writes and on one that loses them.
 
-use crate::experiments::{ANSWERED_S, HTTP, LONG_TIMEOUT, NGINX, SHORT_SETTLE, postgres, redis, web, when_succeeded};
+use crate::experiments::{
+    ANSWERED_S, HTTP, LONG_TIMEOUT, NGINX, SHORT_SETTLE, crash, postgres, redis, web, when_succeeded,
+};
 use crate::support::{TestEnvironment, assert_contains_all, skip_without};
 
 /// Two variants, in which Redis has an append-only file or is allowed to lose its data.
 const AOF_VARIANTS: &str =
     "variants = { no = { vars.AOF = 'no', allow = ['lost_writes', 'linearizable'] }, yes.vars.AOF = 'yes' }";
-
-/// Returns a brief `kill`, which fires once more than so many operations have succeeded.
-fn crash(target: &str, successes: u32) -> String {
-    format!("\n[[faults]]\nkind = 'kill'\ntarget = '{target}'\nfor = '100ms'\n{}", when_succeeded(successes))
-}
 
 #[test]
 fn http_tells_a_wrong_body_from_an_error_and_leaves_out_what_is_masked() {
@@ -106,9 +103,11 @@ fn etcd_keeps_its_writes_through_a_crash() {
     let server = "[nodes.etcd]\nready = { port = 2379 }
         command = '''etcd --election-timeout 100 --heartbeat-interval 10 \\
             --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://etcd:2379'''";
-    let results =
-        env.experiment(3.0, &format!("{server}\n[workload]\nkind = 'etcd'\ntarget = 'etcd'{}", crash("etcd", 60)));
-    results.assert_each("summary", "lost_writes = 0 AND failed > 0 AND ok > 60");
+    let workloads = "[workloads.set]\nkind = 'etcd'\ntarget = 'etcd'
+        [workloads.cas]\nkind = 'etcd'\ntarget = 'etcd'\ncheck = 'register'\ncas = true";
+    let results = env.experiment(3.0, &format!("{server}\n{workloads}{}", crash("etcd", 60)));
+    results.assert_each("summary", "lost_writes = 0 AND linearizable AND failed > 0 AND ok > 60");
+    assert!(results.query_number("SELECT count(*) FROM operations WHERE action = 'cas' AND outcome = 'ok'") > 0.0);
 }
 
 /// A shell client for the `command` workload, which performs each request with `redis-cli`.
@@ -142,4 +141,39 @@ fn a_client_of_the_users_own_gets_the_same_checks() {
         env.experiment(3.0, &text)
             .assert_each("summary", &format!("({verdict}) = (variant = 'yes') AND ok < operations"));
     }
+}
+
+#[test]
+fn several_workloads_on_one_redis_each_get_their_own_check_and_measures() {
+    if skip_without("redis-server") {
+        return;
+    }
+    let env = TestEnvironment::new();
+    let workload = |check, more| {
+        format!(
+            "[workloads.{check}]\nkind = 'redis'\ntarget = 'redis'\ncheck = '{check}'\n{SHORT_SETTLE}{LONG_TIMEOUT}{more}\n"
+        )
+    };
+    let workloads =
+        [workload("counter", ""), workload("queue", ""), workload("set", ""), workload("register", "cas = true")]
+            .concat();
+    let run = |options, faults: &str| env.attempt(3.0, &format!("{}{workloads}{faults}", redis(options)));
+
+    let halve = "[[faults]]\nkind = 'rate'\nworkload = 'set'\nfactor = 0.5";
+    let (intact, results) = run("", halve);
+    intact.assert_success();
+    results
+        .assert_each("workloads", "ifnull(lost_writes = 0, linearizable) AND (operations < 250) = (workload = 'set')");
+    results.assert_each("summary", "operations = (SELECT sum(operations) FROM workloads)");
+    env.assert_rejected("faultload export ../results/run.db", &["--workload", "counter, queue, set, register"]);
+    for check in ["counter", "queue", "set", "register"] {
+        let line =
+            format!("faultload export ../results/run.db --workload {check} > h.edn && faultload judge --json h.edn");
+        assert_contains_all(&env.run(&line).assert_success().stdout, &[check]);
+    }
+
+    let (crashed, results) = run("", &crash("redis", 400));
+    crashed.assert_exit_code(1);
+    results.assert_each("workloads WHERE workload != 'register'", "lost_writes > 0");
+    results.assert_each("summary", "lost_writes = (SELECT sum(lost_writes) FROM workloads)");
 }

@@ -18,6 +18,8 @@ pub struct WorkloadRateFault {
     rate: Option<f64>,
     /// The factor by which the workload's rate is multiplied, in place of `rate`.
     factor: Option<f64>,
+    /// The name of the workload whose rate changes. The default is each of them.
+    workload: Option<String>,
 }
 
 impl ServiceFaultBehavior for WorkloadRateFault {
@@ -30,22 +32,27 @@ impl ServiceFaultBehavior for WorkloadRateFault {
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
-        require(validator.keys.layout.workload_host().is_some(), "", "there is no [workload] whose rate could change")
+        require(validator.keys.layout.workload_host().is_some(), "", "there is no [workload] whose rate could change")?;
+        let Some(name) = &self.workload else { return Ok(()) };
+        let names = validator.keys.source.keys("workloads");
+        require(names.contains(name), "workload", format!("there is no [workloads.{name}]"))
     }
 
     fn effect(&self, _: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
-        match (self.rate, self.factor) {
-            (Some(rate @ 0.0..1e9), None) => Ok(Box::new(WorkloadRateFaultApplier(RateFaultAdjustment::To(rate)))),
-            (None, Some(factor @ 0.0..1e9)) => {
-                Ok(Box::new(WorkloadRateFaultApplier(RateFaultAdjustment::Times(factor))))
-            }
-            _ => Err(FaultConfigError::new("", "a rate fault needs either rate or factor, from 0 up")),
-        }
+        let adjustment = match (self.rate, self.factor) {
+            (Some(rate @ 0.0..1e9), None) => RateFaultAdjustment::To(rate),
+            (None, Some(factor @ 0.0..1e9)) => RateFaultAdjustment::Times(factor),
+            _ => return Err(FaultConfigError::new("", "a rate fault needs either rate or factor, from 0 up")),
+        };
+        Ok(Box::new(WorkloadRateFaultApplier { workload: self.workload.clone(), adjustment }))
     }
 }
 
 /// The effect that changes the workload's rate until it is undone.
-struct WorkloadRateFaultApplier(RateFaultAdjustment);
+struct WorkloadRateFaultApplier {
+    workload: Option<String>,
+    adjustment: RateFaultAdjustment,
+}
 
 #[async_trait(?Send)]
 impl FaultApplier for WorkloadRateFaultApplier {
@@ -54,7 +61,8 @@ impl FaultApplier for WorkloadRateFaultApplier {
     }
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
-        let rate = hit.run.workload().change_rate(hit.id.firing, Some(self.0));
+        hit.run.workload().change_rate(hit.id.firing, self.workload.clone(), self.adjustment);
+        let rate = hit.run.workload().rate(self.workload.as_deref());
         Ok(format!("the rate went to {rate:.0} a second"))
     }
 
@@ -63,7 +71,7 @@ impl FaultApplier for WorkloadRateFaultApplier {
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
-        hit.run.workload().change_rate(hit.id.firing, None);
+        hit.run.workload().restore_rate(hit.id.firing);
         Ok(String::new())
     }
 }

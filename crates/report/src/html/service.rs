@@ -82,6 +82,7 @@ pub fn sections(service: &ServiceRunResults, detail: &ServiceRunReport) -> Marku
         (table("Detections", &tables::detections(&detail.tables)))
     };
     html! {
+        (section("Workloads", "", table("Workloads", &tables::workloads(&detail.tables))))
         (counterexample_section(&detail.tables))
         (anomalies_section(&detail.tables))
         (section("Timeline", "", timeline::chart_with_logs(&detail.timeline)))

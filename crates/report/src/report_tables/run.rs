@@ -88,7 +88,7 @@ fn service_key_figures(service: &ServiceRunResults) -> Vec<ReportKeyFigure> {
     }
     if let Some(anomalies) = summary.anomalies {
         let remark = summary
-            .consistency
+            .strongest_level
             .as_ref()
             .map_or("in its reads".into(), |levels| format!("holds: {}", sanitize_line(levels, 200)));
         figures.push(ReportKeyFigure::harm_count("anomalies", anomalies, &remark));

@@ -3,8 +3,10 @@
 use super::table::ReportTable;
 use digest::run::ServiceRunResults;
 use digest::service_rows::{CounterexampleOperation, FaultFiringSummary, HistoryOperationKind, ServiceReportTables};
+use digest::workloads::WorkloadSummaryRow;
 use humanize::{
-    escape_control, format_count, format_milliseconds, format_number, format_percent, format_seconds, space_commas,
+    escape_control, format_count, format_milliseconds, format_number, format_percent, format_seconds, pluralize,
+    space_commas,
 };
 use results::service::{OperationFailureMode, RecoveryStatus};
 
@@ -43,6 +45,41 @@ pub fn format_recovery(recovery_s: Option<f64>, status: Option<RecoveryStatus>) 
 
 fn firing_label(firing: &FaultFiringSummary) -> String {
     format!("{}: {}{}", firing.id, firing.kind, if firing.corrective { " (repair)" } else { "" })
+}
+
+/// Says in a few words what the checks of one of several workloads have found.
+fn describe_checks(row: &WorkloadSummaryRow) -> String {
+    let wrong = Some(row.wrong).filter(|&count| count > 0.0);
+    let phrases = [
+        row.lost_writes.map(|count| pluralize(count, "lost write")),
+        row.linearizable.map(|holds| if holds { "linearizable" } else { "not linearizable" }.into()),
+        row.anomalies
+            .map(|count| if count == 1.0 { "1 anomaly".into() } else { format!("{} anomalies", format_count(count)) }),
+        row.strongest_level.clone(),
+        row.violations.map(|count| pluralize(count, "violation")),
+        wrong.map(|count| pluralize(count, "wrong answer")),
+    ];
+    phrases.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// Tabulates the measures of each workload, in an experiment with several.
+pub fn workloads(tables: &ServiceReportTables) -> ReportTable {
+    let rows = tables.workloads.iter().map(|row| {
+        vec![
+            row.workload.clone(),
+            format_count(row.operations),
+            row.availability.map(format_percent).unwrap_or_default(),
+            format_number(row.throughput.unwrap_or(0.0)),
+            format_milliseconds(row.p50_ms),
+            format_milliseconds(row.p99_ms),
+            row.downtime_s.map(format_seconds).unwrap_or_default(),
+            row.downtime_s.map(|_| format_recovery(row.recovery_s, None)).unwrap_or_default(),
+            describe_checks(row),
+        ]
+    });
+    let header =
+        ["workload", "operations", "availability", "ok a second", "p50", "p99", "downtime", "recovery", "checks"];
+    ReportTable::new(&header, rows)
 }
 
 /// Tabulates the firings of faults, with the downtime and recovery time after each.

@@ -1,5 +1,6 @@
 //! The terminal summary of one run of a service experiment.
 
+use crate::report_tables::ReportTable;
 use crate::report_tables::anomalies::anomaly_paragraphs;
 use crate::report_tables::service::{
     CounterexampleOperationText, counterexample_title, describe_operation, format_period, format_targets,
@@ -25,6 +26,7 @@ pub fn sections(file: &ResultsFile, run: &RunReport, service: &ServiceRunResults
     Ok(vec![
         heading(run, &service.settings, &tables),
         workload_figures(&service.summary, &tables),
+        workloads(&tables),
         faults(&service.firings, &tables),
         detections(&tables),
         counterexample(&tables),
@@ -85,7 +87,7 @@ fn workload_figures(summary: &ServiceRunSummary, tables: &ServiceReportTables) -
     if let Some(anomalies) = summary.anomalies {
         add("anomalies", format!("{} that the check forbids", format_count(anomalies)));
     }
-    if let Some(levels) = &summary.consistency {
+    if let Some(levels) = &summary.strongest_level {
         add("strongest level", escape_control(levels));
     }
     if let Some(messages) = summary.reordered_messages {
@@ -98,6 +100,16 @@ fn workload_figures(summary: &ServiceRunSummary, tables: &ServiceReportTables) -
         add(&measure.name.replace('_', " "), measure.number.map_or("-".into(), format_number));
     }
     align_columns(&rows, |_| false)
+}
+
+fn workloads(tables: &ServiceReportTables) -> String {
+    let ReportTable { header, rows } = crate::report_tables::service::workloads(tables);
+    if rows.is_empty() {
+        return String::new();
+    }
+    let figures = 1..header.len() - 1;
+    let rows = rows.into_iter().map(|row| row.into_iter().map(|cell| cell.text).collect());
+    align_columns(&[header].into_iter().chain(rows).collect::<Vec<_>>(), |column| figures.contains(&column))
 }
 
 fn faults(firings: &[FaultFiringSummary], tables: &ServiceReportTables) -> String {

@@ -16,7 +16,7 @@ fn counted_clause(measure: SafetyMeasure, count: f64) -> String {
         SafetyMeasure::DuplicatedValues => format!("held {}", counted("duplicated value")),
         SafetyMeasure::FailedWritesPresent => format!("kept {} that it had reported as failed", counted("write")),
         SafetyMeasure::Wrong => format!("gave {}", counted("wrong answer")),
-        SafetyMeasure::Violations => format!("broke its data's rules in {}", counted("row")),
+        SafetyMeasure::Violations => format!("had {} of its data's rules", counted("violation")),
         SafetyMeasure::Anomalies if count == 1.0 => "showed 1 anomaly".into(),
         SafetyMeasure::Anomalies => format!("showed {} anomalies", format_count(count)),
         SafetyMeasure::ReorderedMessages => format!("delivered {} out of order", counted("message")),
@@ -72,8 +72,9 @@ pub struct ViolationText {
 
 impl ViolationText {
     pub(super) fn new(violation: &SafetyViolation) -> Self {
-        let SafetyViolation { measure, node, count, sample, window, detail } = violation;
-        let clause = counted_clause(*measure, *count as f64);
+        let SafetyViolation { measure, node, workload, count, sample, window, detail } = violation;
+        let mut clause = counted_clause(*measure, *count as f64);
+        clause.extend(workload.iter().map(|name| format!(" under the workload {}", sanitize_line(name, 60))));
         let claim = match node.as_ref().map(|node| sanitize_line(node, 60)) {
             Some(node) if *measure == SafetyMeasure::DivergedReplicas => {
                 format!("{node} diverged from the other replicas")

@@ -64,6 +64,7 @@ impl OperationColumns<&'static str> {
             (Dequeue { limit, .. }, _) => Some(json!(StoredDequeue { limit, messages: Vec::new() })),
             (_, OperationData::Steps(steps)) => Some(json!(steps)),
             (_, OperationData::Balances(balances)) => Some(json!(balances)),
+            (_, OperationData::AcknowledgedWrite(label)) => Some(json!({ "acknowledged": label })),
             (_, OperationData::Messages(_) | OperationData::None) => None,
         };
         Self { action: name, key, value, data: data.map(|data| data.to_string()) }

@@ -14,6 +14,9 @@ pub enum OperationData {
     Balances(Vec<(i64, Option<i64>)>),
     /// The messages that a dequeue returned, in order. There are none if the queue was empty.
     Messages(Vec<i64>),
+    /// The service acknowledged the write of a scenario, whatever became of the later steps; holds what users call that
+    /// write, such as `order 17`.
+    AcknowledgedWrite(String),
 }
 
 /// One step of a transaction on lists. In JSON it is one of Maelstrom's triples, `["append", 1, 5]` or `["r", 1, [5]]`.
@@ -89,7 +92,7 @@ pub enum HistoryCheckParameters {
     Queue {
         /// Whether messages must be delivered in the order in which they were enqueued.
         ordered: bool,
-        /// Whether the broker delivers a message again if its consumer got no answer.
+        /// Whether the broker may deliver a message more than once.
         redelivers: bool,
     },
 }

@@ -25,7 +25,7 @@ pub enum SafetyMeasure {
     Anomalies,
     /// A queue delivered messages after others that were enqueued later.
     ReorderedMessages,
-    /// Rows of the service's data break an invariant.
+    /// The service's data breaks an invariant.
     Violations,
     /// Replicas still disagree after the time that they have to settle.
     DivergedReplicas,
@@ -82,6 +82,8 @@ pub struct SafetyViolation {
     pub measure: SafetyMeasure,
     /// The node on which the breach was found; `None` if it concerns the whole service.
     pub node: Option<String>,
+    /// The workload that found the breach, in an experiment with several. Storing the violation sets it.
+    pub workload: Option<String>,
     /// The number of writes, values, answers, keys, rows or nodes that are affected.
     pub count: u64,
     /// Examples of the affected values. The first [`MAX_SAMPLE_VALUES`](Self::MAX_SAMPLE_VALUES) are stored.
@@ -98,6 +100,6 @@ impl SafetyViolation {
 
     /// Makes a violation of the whole service, with no sample, window or detail.
     pub fn new(measure: SafetyMeasure, count: u64) -> Self {
-        Self { measure, node: None, count, sample: Vec::new(), window: None, detail: None }
+        Self { measure, node: None, workload: None, count, sample: Vec::new(), window: None, detail: None }
     }
 }

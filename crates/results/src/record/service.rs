@@ -224,6 +224,7 @@ pub struct ServiceRunMetadata<'a> {
     pub vars: String,
     /// The planned length of the measured time.
     pub duration_s: f64,
+    /// The check of `[workload]`. Each of several workloads is added with its own.
     pub check: Option<ConsistencyCheckKind>,
     /// The name, group, site and address of each node.
     pub nodes: Vec<(&'a str, &'a str, Option<&'a str>, String)>,
@@ -299,8 +300,8 @@ pub enum ServiceEventRecord {
     FinalOperation(FinalOperationRecord),
     FinalState(FinalStateRecord),
     Verification(VerifyCommandRecord),
-    /// The name of each invariant of the data, with the number of rows that break it.
-    Violations(Vec<(String, u64)>),
+    /// What the checks of the data's invariants have found. Its count is 0 if they all held.
+    Violations(SafetyViolation),
     RemoteHost(RemoteHostRecord),
     /// The experiment has reached its planned end.
     Finished,

@@ -21,14 +21,22 @@ CREATE TABLE service (
     verdict TEXT NOT NULL DEFAULT 'inconclusive', requires_faults INTEGER NOT NULL DEFAULT 0,
     recovery_s REAL, recovery_status TEXT, recovery_min_s REAL,
     p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, lost_writes INTEGER, linearizable INTEGER, violations INTEGER,
-    anomalies INTEGER, reordered_messages INTEGER, consistency TEXT
+    anomalies INTEGER, reordered_messages INTEGER, strongest_level TEXT
+);
+CREATE TABLE named_workload (
+    variant TEXT NOT NULL, workload TEXT NOT NULL, kind TEXT NOT NULL, checks TEXT, unsent INTEGER NOT NULL DEFAULT 0,
+    kept_up INTEGER, p50_ms REAL, p90_ms REAL, p99_ms REAL, max_ms REAL, downtime_s REAL, recovery_s REAL,
+    lost_writes INTEGER, unexpected_values INTEGER, duplicated_values INTEGER, failed_writes_present INTEGER,
+    linearizable INTEGER, anomalies INTEGER, strongest_level TEXT, reordered_messages INTEGER, violations INTEGER,
+    diverged_replicas INTEGER, unresponsive_nodes INTEGER, PRIMARY KEY (variant, workload)
 );
 CREATE TABLE measure (variant TEXT, name TEXT, value NUMERIC, PRIMARY KEY (variant, name));
 CREATE TABLE contagion (variant TEXT NOT NULL, fault INTEGER NOT NULL, node TEXT NOT NULL, sign TEXT NOT NULL, time_s REAL NOT NULL);
 CREATE TABLE node (variant TEXT, node TEXT, node_group TEXT, site TEXT, address TEXT, PRIMARY KEY (variant, node));
 CREATE TABLE operation (
     id INTEGER PRIMARY KEY, variant TEXT NOT NULL, start_s REAL NOT NULL, sent_s REAL, latency_ms REAL NOT NULL, node TEXT,
-    outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, data TEXT
+    outcome TEXT NOT NULL, mode TEXT, action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, data TEXT,
+    workload TEXT
 );
 CREATE TABLE violation (operation INTEGER PRIMARY KEY);
 CREATE TABLE sample (variant TEXT NOT NULL, time_s REAL NOT NULL, node TEXT NOT NULL, sensor TEXT NOT NULL, value NUMERIC);
@@ -55,7 +63,7 @@ CREATE TABLE allowance (variant TEXT, measure TEXT, source TEXT NOT NULL, PRIMAR
 CREATE TABLE undecided_expectation (variant TEXT NOT NULL, condition TEXT NOT NULL, null_columns TEXT NOT NULL);
 CREATE TABLE safety_violation (
     measure TEXT NOT NULL, node TEXT, count INTEGER NOT NULL, sample TEXT NOT NULL, first_s REAL, last_s REAL, detail TEXT,
-    variant TEXT NOT NULL
+    variant TEXT NOT NULL, workload TEXT
 );
 
 CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, experiment, tool_version, variant FROM service;
@@ -64,10 +72,10 @@ CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW hosts AS SELECT * FROM machine;
 CREATE VIEW notes AS SELECT note, fails, variant, effect FROM note;
 CREATE VIEW safety_violations AS
-SELECT measure, node, count, sample, first_s, last_s, detail, source AS allowed_by, variant
+SELECT measure, node, count, sample, first_s, last_s, detail, source AS allowed_by, variant, workload
 FROM safety_violation LEFT JOIN allowance USING (variant, measure) ORDER BY safety_violation.rowid;
 CREATE VIEW operations AS
-SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant, data FROM operation;
+SELECT id, start_s, latency_ms, node, outcome, mode, action, key, value, detail, sent_s, variant, data, workload FROM operation;
 CREATE VIEW samples AS
 SELECT time_s - ifnull(origin_s, 0) AS time_s, node, sensor, value, variant FROM sample JOIN service USING (variant);
 CREATE VIEW logs AS
@@ -91,43 +99,45 @@ FROM phase;
 /// The tables and views of the final phase and of the checks. A row of `violation` is the id of an operation, which is
 /// negative for one of the final phase. The `value` of a final read has no type, so that text stays as it was read.
 const FINAL_PHASE_TABLES: &str = "
-CREATE TABLE initial_register (variant TEXT NOT NULL, key INTEGER NOT NULL, value INTEGER NOT NULL);
+CREATE TABLE initial_register (variant TEXT NOT NULL, key INTEGER NOT NULL, value INTEGER NOT NULL, workload TEXT);
 CREATE TABLE final_operation (
     id INTEGER PRIMARY KEY, sent_s REAL NOT NULL, ended_s REAL NOT NULL, node TEXT NOT NULL, outcome TEXT NOT NULL,
-    action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, variant TEXT NOT NULL, data TEXT
+    action TEXT NOT NULL, key INTEGER, value INTEGER, detail TEXT, variant TEXT NOT NULL, data TEXT, workload TEXT
 );
-CREATE TABLE final_state (variant TEXT PRIMARY KEY, replicated INTEGER, settle_s REAL NOT NULL, write_error TEXT, role_error TEXT);
+CREATE TABLE final_state (
+    variant TEXT NOT NULL, replicated INTEGER, settle_s REAL NOT NULL, write_error TEXT, role_error TEXT, workload TEXT
+);
 CREATE TABLE final_node (
     id INTEGER PRIMARY KEY, node TEXT NOT NULL, status TEXT NOT NULL, is_target INTEGER NOT NULL,
-    may_hold_data INTEGER NOT NULL, down_s REAL, read_s REAL, detail TEXT, variant TEXT NOT NULL
+    may_hold_data INTEGER NOT NULL, down_s REAL, read_s REAL, detail TEXT, variant TEXT NOT NULL, workload TEXT
 );
 CREATE TABLE final_read (node_id INTEGER NOT NULL, key INTEGER, value);
 CREATE INDEX final_read_by_node ON final_read (node_id);
 CREATE TABLE verification (node TEXT NOT NULL, outcome TEXT NOT NULL, ending TEXT NOT NULL, output TEXT NOT NULL, variant TEXT NOT NULL);
-CREATE TABLE check_parameters (variant TEXT PRIMARY KEY, parameters TEXT NOT NULL);
+CREATE TABLE check_parameters (variant TEXT NOT NULL, parameters TEXT NOT NULL, workload TEXT);
 CREATE TABLE anomaly (
     name TEXT NOT NULL, count INTEGER NOT NULL, forbidden INTEGER NOT NULL, explanation TEXT NOT NULL, example TEXT NOT NULL,
-    variant TEXT NOT NULL
+    variant TEXT NOT NULL, workload TEXT
 );
 
 CREATE VIEW anomalies AS SELECT * FROM anomaly ORDER BY rowid;
 CREATE VIEW final_operations AS SELECT * FROM final_operation ORDER BY id DESC;
 CREATE VIEW final_nodes AS
 SELECT node, status, is_target, iif(read_s NOTNULL, (SELECT count(value) FROM final_read WHERE node_id = id), NULL) AS count,
-    read_s, down_s, detail, variant
+    read_s, down_s, detail, variant, workload
 FROM final_node;
-CREATE VIEW final_reads AS SELECT node, key, value, read_s, variant FROM final_node JOIN final_read ON node_id = id;
+CREATE VIEW final_reads AS SELECT node, key, value, read_s, variant, workload FROM final_node JOIN final_read ON node_id = id;
 CREATE VIEW verifications AS SELECT * FROM verification;
 CREATE VIEW counterexample AS
 SELECT id, sent_s, iif(outcome = 'ok', start_s + latency_ms / 1000, NULL) AS answered_s, node, action, key, value, outcome, variant,
-    data ->> 'from' AS expected
+    data ->> 'from' AS expected, workload
 FROM violation JOIN operation ON id = violation.operation
-UNION ALL SELECT id, sent_s, iif(outcome = 'ok', ended_s, NULL), node, action, key, value, outcome, variant, data ->> 'from'
+UNION ALL SELECT id, sent_s, iif(outcome = 'ok', ended_s, NULL), node, action, key, value, outcome, variant, data ->> 'from', workload
 FROM violation JOIN final_operation ON id = violation.operation;
 ";
 
-/// Builds the `summary` view, with a column for each of the user's own measures.
-fn summary_view(measures: &[&str]) -> String {
+/// Builds the `summary` view, with a column for each of the user's own measures, and the `workloads` view.
+fn summary_views(measures: &[&str]) -> String {
     let measure_column = |name| {
         format!(
             "(SELECT value FROM measure AS m WHERE m.variant = counted.variant AND m.name = '{name}') AS \"{name}\", "
@@ -150,9 +160,17 @@ fn summary_view(measures: &[&str]) -> String {
             recovery_s,
             (SELECT count(DISTINCT id) {of_faults}) AS faults, late, error, no_answer, unsent, kept_up, {measures}{shares}, variant,
             unexpected_values, duplicated_values, failed_writes_present, diverged_replicas, unresponsive_nodes, verified,
-            verdict, recovery_status, recovery_min_s, anomalies, reordered_messages, consistency
+            verdict, recovery_status, recovery_min_s, anomalies, reordered_messages, strongest_level
         FROM (SELECT service.*, count(id) AS operations, {counts}, {modes}
-            FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;"
+            FROM service LEFT JOIN operation USING (variant) GROUP BY variant) AS counted;
+        CREATE VIEW workloads AS
+        SELECT workload, kind, operations, {names}, {availability}, ok / nullif(seconds, 0) AS throughput,
+            p50_ms, p90_ms, p99_ms, max_ms, downtime_s, recovery_s, lost_writes, unexpected_values, duplicated_values,
+            failed_writes_present, linearizable, anomalies, strongest_level, reordered_messages, violations, diverged_replicas,
+            unresponsive_nodes, late, error, no_answer, unsent, kept_up, {shares}, variant
+        FROM (SELECT named_workload.*, seconds, count(id) AS operations, {counts}, {modes}
+            FROM named_workload JOIN service USING (variant) LEFT JOIN operation USING (variant, workload)
+            GROUP BY named_workload.rowid);"
     )
 }
 
@@ -171,6 +189,6 @@ fn nodes_view(sensors: &[&str]) -> String {
 /// `measures` become columns, and must be plain identifiers.
 pub fn create(connection: &Connection, sensors: &[&str], measures: &[&str]) -> Result<()> {
     sqlite::write_header(connection)?;
-    let views = summary_view(measures) + &nodes_view(sensors);
+    let views = summary_views(measures) + &nodes_view(sensors);
     connection.execute_batch(&[TABLES, FINAL_PHASE_TABLES, &views, provenance::CREATE_IF_MISSING].concat())
 }

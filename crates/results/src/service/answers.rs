@@ -1,9 +1,11 @@
 //! Judges the answers that any workload got, whichever consistency check it asked for.
 
 use super::store::{store_note, store_safety_violation};
+use super::workloads::WorkloadScope;
 use crate::record::safety::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 use crate::record::service::NoteEffect;
 use crate::rows::SqliteTypedQueryExt;
+use crate::sqlite::quote_text;
 use anyhow::Result;
 use rusqlite::Connection;
 
@@ -11,24 +13,25 @@ use rusqlite::Connection;
 const MAX_QUOTED_ANSWERS: usize = 3;
 
 /// Stores a violation if the service gave wrong answers, and makes the run inconclusive if it gave none at all.
-pub fn check_answers(connection: &Connection, variant: &str) -> Result<()> {
-    if let Some(violation) = find_wrong_answers(connection, variant)? {
-        return Ok(store_safety_violation(connection, variant, &violation)?);
+pub(super) fn check_answers(connection: &Connection, scope: WorkloadScope, has_check: bool) -> Result<()> {
+    let is_own = format!("workload IS {}", scope.workload.map_or("NULL".into(), quote_text));
+    if let Some(violation) = find_wrong_answers(connection, scope.variant, &is_own)? {
+        return Ok(store_safety_violation(connection, scope, &violation)?);
     }
-    // A consistency check says by itself when it had nothing to check.
-    let sql = "SELECT finished AND checks ISNULL AND EXISTS (SELECT 1 FROM operation WHERE variant = ?1)
-            AND NOT EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND outcome = 'ok')
+    let sql = "SELECT finished AND EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND workload IS ?2)
+            AND NOT EXISTS (SELECT 1 FROM operation WHERE variant = ?1 AND workload IS ?2 AND outcome = 'ok')
         FROM service WHERE variant = ?1";
-    if connection.row(sql, [variant])? {
+    // A consistency check says by itself when it had nothing to check.
+    if !has_check && connection.row(sql, scope.parameters())? {
         let note = "No operation of the workload succeeded, so there was no answer to check.";
-        store_note(connection, variant, note, NoteEffect::Inconclusive)?;
+        store_note(connection, scope, note, NoteEffect::Inconclusive)?;
     }
     Ok(())
 }
 
-/// Sums up the wrong answers of a run, if it had any.
-pub fn find_wrong_answers(connection: &Connection, variant: &str) -> Result<Option<SafetyViolation>> {
-    let wrong = "FROM operation WHERE variant = ? AND outcome = 'wrong'";
+/// Sums up the wrong answers among a run's operations that meet an SQL condition, if there are any.
+pub fn find_wrong_answers(connection: &Connection, variant: &str, condition: &str) -> Result<Option<SafetyViolation>> {
+    let wrong = format!("FROM operation WHERE variant = ? AND outcome = 'wrong' AND {condition}");
     let sql = format!(
         "SELECT count(*), iif(min(node) = max(node), min(node), NULL), min(start_s), max(start_s + latency_ms / 1000) {wrong}"
     );

@@ -42,6 +42,9 @@ struct ServiceCheckResults {
 struct SafetyViolationRow {
     measure: SafetyMeasure,
     node: Option<String>,
+    /// An older file has no such column.
+    #[serde(default)]
+    workload: Option<String>,
     count: u64,
     /// The sample values, as a JSON array.
     sample: String,
@@ -68,7 +71,7 @@ impl ResultsFile {
         let mut violations = if records_verdicts {
             read_violations(connection, variant)?
         } else {
-            Vec::from_iter(answers::find_wrong_answers(connection, variant)?)
+            Vec::from_iter(answers::find_wrong_answers(connection, variant, "1")?)
         };
         for violation in results.implied_violations() {
             if violations.iter().all(|known| known.measure != violation.measure) {
@@ -110,9 +113,9 @@ impl ServiceCheckResults {
 
 fn read_violations(connection: &Connection, variant: &str) -> Result<Vec<SafetyViolation>> {
     let rows = connection.rows("SELECT * FROM safety_violation WHERE variant = ? ORDER BY rowid", [variant])?;
-    let convert = |SafetyViolationRow { measure, node, count, sample, first_s, last_s, detail }| {
+    let convert = |SafetyViolationRow { measure, node, workload, count, sample, first_s, last_s, detail }| {
         let window = MeasuredTimeWindow::spanning(first_s.into_iter().chain(last_s));
-        Ok(SafetyViolation { measure, node, count, sample: serde_json::from_str(&sample)?, window, detail })
+        Ok(SafetyViolation { measure, node, workload, count, sample: serde_json::from_str(&sample)?, window, detail })
     };
     rows.into_iter().map(convert).collect()
 }

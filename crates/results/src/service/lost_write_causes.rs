@@ -21,6 +21,7 @@ const MAX_GAP_SECONDS: f64 = 0.25;
 /// A write that the service acknowledged.
 #[derive(Deserialize)]
 struct AcknowledgedWrite {
+    workload: Option<String>,
     node: Option<String>,
     start_s: f64,
     is_lost: bool,
@@ -30,15 +31,15 @@ struct AcknowledgedWrite {
 /// firing, or the time of the write if it came later. The firings are in order of their start.
 pub fn loss_times_by_firing(connection: &Connection, variant: &str, firings: &[Range<f64>]) -> Result<Vec<Vec<f64>>> {
     let has_losses = "SELECT ifnull(lost_writes, 0) > 0 FROM service WHERE variant = ?";
-    let sql = "SELECT node, start_s, mode IS 'lost' AS is_lost FROM operation
-        WHERE variant = ? AND value NOTNULL AND (outcome = 'ok' OR mode IN ('late', 'lost')) ORDER BY node, start_s";
+    let sql = "SELECT workload, node, start_s, mode IS 'lost' AS is_lost FROM operation
+        WHERE variant = ? AND value NOTNULL AND (outcome = 'ok' OR mode IN ('late', 'lost')) ORDER BY workload, node, start_s";
     let writes = if connection.row(has_losses, [variant])? { connection.rows(sql, [variant])? } else { Vec::new() };
     Ok(attribute(&writes, firings))
 }
 
 fn attribute(writes: &[AcknowledgedWrite], firings: &[Range<f64>]) -> Vec<Vec<f64>> {
     let mut loss_times = vec![Vec::new(); firings.len()];
-    for of_node in writes.chunk_by(|one, next| one.node == next.node) {
+    for of_node in writes.chunk_by(|one, next| (&one.workload, &one.node) == (&next.workload, &next.node)) {
         let mut streaks = of_node.chunk_by(|one, next| one.is_lost == next.is_lost).peekable();
         while let Some(streak) = streaks.next() {
             let (first_s, last_s) = (streak[0].start_s, streak[streak.len() - 1].start_s);
@@ -77,7 +78,12 @@ mod tests {
         let mut writes = Vec::new();
         for node in ["a", "b"] {
             for start_s in (0..100).map(|tenth| f64::from(tenth) / 10.0) {
-                writes.push(AcknowledgedWrite { node: Some(node.into()), start_s, is_lost: is_lost(node, start_s) });
+                writes.push(AcknowledgedWrite {
+                    workload: None,
+                    node: Some(node.into()),
+                    start_s,
+                    is_lost: is_lost(node, start_s),
+                });
             }
         }
         attribute(&writes, firings).iter().map(Vec::len).collect()

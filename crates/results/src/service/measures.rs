@@ -5,7 +5,8 @@
 
 use super::recovery::{self, FiringRecovery};
 use super::timeline::{OperationSample, OperationSampleSlice};
-use super::{answers, checks, lost_write_causes};
+use super::workloads::{self, WorkloadScope};
+use super::{checks, lost_write_causes};
 use crate::file::ResultsFile;
 use crate::record::service::OperationFailureMode;
 use crate::rows::SqliteTypedQueryExt;
@@ -39,7 +40,8 @@ INSERT INTO contagion SELECT ?1, ?2, 'workload', 'lost', ?3
 WHERE NOT EXISTS (SELECT 1 FROM contagion WHERE variant = ?1 AND fault = ?2 AND node = 'workload')";
 
 /// Cuts a run short at `?2`, the time at which a remote host was lost. What was seen later says nothing of the service.
-const HOST_LOSS_CLEANUP_SQL: [&str; 4] = [
+const HOST_LOSS_CLEANUP_SQL: [&str; 5] = [
+    "UPDATE named_workload SET violations = NULL WHERE variant = ?1 AND ?2 NOTNULL",
     "DELETE FROM operation WHERE variant = ?1 AND start_s + latency_ms / 1000 > ?2",
     "UPDATE service SET seconds = min(seconds, ?2), finished = 0, was_read = 0, violations = NULL WHERE variant = ?1",
     "UPDATE note SET fails = 0, effect = 'none' WHERE variant = ?1 AND ?2 NOTNULL",
@@ -68,13 +70,12 @@ impl ResultsFile {
         }
         let host_lost_s = host_lost_s.unwrap_or(f64::MAX);
         checks::check_history(&transaction, &variant)?;
-        answers::check_answers(&transaction, &variant)?;
+        workloads::sum_up(&transaction, &variant)?;
 
-        let samples = load_operations(&transaction, &variant)?;
+        let whole_run = WorkloadScope { variant: &variant, workload: None };
+        let samples = load_operations(&transaction, whole_run)?;
         let operations = OperationSampleSlice(&samples);
-        let [p50, p90, p99, max] = operations.percentiles([0.5, 0.9, 0.99, 1.0]);
-        let sql = "UPDATE service SET p50_ms = ?, p90_ms = ?, p99_ms = ?, max_ms = ? WHERE variant = ?";
-        transaction.execute(sql, params![p50, p90, p99, max, variant])?;
+        store_latencies(&transaction, whole_run, operations)?;
 
         let end_s: f64 = transaction.row("SELECT seconds FROM service WHERE variant = ?", [&variant])?;
         let sql = "SELECT id, min(start_s) AS start_s, min(?2, max(ifnull(end_s, ?2))) AS end_s FROM fault
@@ -83,7 +84,14 @@ impl ResultsFile {
         let periods: Vec<_> = firings.iter().map(|firing| firing.start_s..firing.end_s).collect();
         let loss_times = lost_write_causes::loss_times_by_firing(&transaction, &variant, &periods)?;
         transaction.execute(INSERT_SPREAD_SQL, params![variant, host_lost_s])?;
-        OperationAndFaultTimeline { operations, firings, loss_times, end_s }.store_measures(&transaction, &variant)?;
+        let timeline = OperationAndFaultTimeline { operations, firings: &firings, loss_times: &loss_times, end_s };
+        timeline.store_measures(&transaction, &variant)?;
+        for name in transaction.rows::<String>("SELECT workload FROM named_workload WHERE variant = ?", [&variant])? {
+            let scope = WorkloadScope { workload: Some(&name), ..whole_run };
+            let operations = OperationSampleSlice(&load_operations(&transaction, scope)?);
+            store_latencies(&transaction, scope, operations)?;
+            OperationAndFaultTimeline { operations, ..timeline }.store_workload_measures(&transaction, scope)?;
+        }
         transaction.commit()?;
         // The user's measures and expectations may read the verdict that the run has without them.
         self.store_service_verdict().map(drop)
@@ -97,10 +105,19 @@ impl ResultsFile {
     }
 }
 
-/// Reads a variant's operations in the order in which they were due.
-fn load_operations(connection: &Connection, variant: &str) -> Result<Vec<OperationSample>> {
-    let sql = "SELECT start_s, latency_ms, outcome = 'ok' AS is_ok, mode FROM operation WHERE variant = ?";
-    let mut samples: Vec<OperationSample> = connection.rows(sql, [variant])?;
+fn store_latencies(connection: &Connection, scope: WorkloadScope, operations: OperationSampleSlice) -> Result<()> {
+    let latencies = operations.percentiles([0.5, 0.9, 0.99, 1.0]);
+    for (column, latency) in ["p50_ms", "p90_ms", "p99_ms", "max_ms"].into_iter().zip(latencies) {
+        scope.set_column(connection, column, latency)?;
+    }
+    Ok(())
+}
+
+/// Reads the operations of a named workload, or else of the whole run, in the order in which they were due.
+fn load_operations(connection: &Connection, scope: WorkloadScope) -> Result<Vec<OperationSample>> {
+    let sql = "SELECT start_s, latency_ms, outcome = 'ok' AS is_ok, mode FROM operation
+        WHERE variant = ?1 AND (?2 ISNULL OR workload = ?2)";
+    let mut samples: Vec<OperationSample> = connection.rows(sql, scope.parameters())?;
     samples.sort_by(|one, other| one.start_s.total_cmp(&other.start_s));
     Ok(samples)
 }
@@ -109,9 +126,9 @@ fn load_operations(connection: &Connection, variant: &str) -> Result<Vec<Operati
 struct OperationAndFaultTimeline<'a> {
     operations: OperationSampleSlice<'a>,
     /// The applied faults, without repair actions, in order of their start.
-    firings: Vec<FaultFiringPeriod>,
+    firings: &'a [FaultFiringPeriod],
     /// For each firing, the times at which the writes that are attributed to it were lost.
-    loss_times: Vec<Vec<f64>>,
+    loss_times: &'a [Vec<f64>],
     /// The end of the measured time.
     end_s: f64,
 }
@@ -146,6 +163,24 @@ impl OperationAndFaultTimeline<'_> {
             }
         }
         recovery::store_recoveries(connection, variant, &recoveries)
+    }
+
+    /// Stores the longest downtime and the slowest recovery that one of several workloads saw. The answers to the others
+    /// would hide its downtime, so each firing keeps the longest of any workload.
+    fn store_workload_measures(&self, connection: &Connection, scope: WorkloadScope) -> Result<()> {
+        let (mut downtimes_s, mut recoveries_s) = (Vec::new(), Vec::new());
+        for (index, firing) in self.firings.iter().enumerate() {
+            let over_s = self.end_of_responsibility(index, self.gap_around(index).end);
+            let Some(downtime_s) = self.operations_under(firing, over_s).downtime(over_s) else { continue };
+            let sql =
+                "UPDATE fault SET downtime_s = max(ifnull(downtime_s, 0), ?) WHERE variant = ? AND id = ? AND applied";
+            connection.execute(sql, params![downtime_s, scope.variant, firing.id])?;
+            downtimes_s.push(downtime_s);
+            recoveries_s.push(self.recovery_time(firing, over_s));
+        }
+        scope.set_column(connection, "downtime_s", downtimes_s.into_iter().reduce(f64::max))?;
+        let slowest_s = recoveries_s.into_iter().reduce(|one, other| Some(one?.max(other?))).flatten();
+        Ok(scope.set_column(connection, "recovery_s", slowest_s)?)
     }
 
     /// The period from the last end of a fault before this firing to the first start of a fault after it.

@@ -15,6 +15,7 @@ mod recovery;
 mod redaction;
 mod store;
 mod timeline;
+mod workloads;
 
 pub use crate::record::final_state::{
     FinalNodeRecord, FinalNodeStatus, FinalStateRecord, NodeWorkloadData, StoredWorkloadValue, VerifyCommandOutcome,

@@ -1,6 +1,7 @@
 //! Reads a run's operations back as the workload recorded them, for the checks and for the export of its history.
 
 use super::history::IS_ACKNOWLEDGED_SQL;
+use super::workloads::WorkloadScope;
 use crate::file::ResultsFile;
 use crate::record::operation_columns::OperationColumns;
 use crate::record::operation_data::OperationData;
@@ -48,37 +49,42 @@ pub(super) fn to_seconds(nanoseconds: u64) -> f64 {
 }
 
 impl ResultsFile {
-    /// Passes each operation of the selected variant's history to `visit`.
-    pub fn for_each_recorded_operation(&self, visit: impl FnMut(RecordedOperation)) -> Result<()> {
-        for_each_recorded_operation(&self.connection, self.variant(), visit)
+    /// Passes each operation of the selected variant's history to `visit`. Of several workloads, one must be named.
+    pub fn for_each_recorded_operation(
+        &self,
+        workload: Option<&str>,
+        visit: impl FnMut(RecordedOperation),
+    ) -> Result<()> {
+        for_each_recorded_operation(&self.connection, WorkloadScope { variant: self.variant(), workload }, visit)
     }
 
     /// The key and the value of each register of the selected variant that was not empty before the run.
-    pub fn initial_registers(&self) -> Result<Vec<(i64, i64)>> {
+    pub fn initial_registers(&self, workload: Option<&str>) -> Result<Vec<(i64, i64)>> {
         if !self.connection.table_exists(None, "initial_register")? {
             return Ok(Vec::new());
         }
-        self.connection.rows("SELECT key, value FROM initial_register WHERE variant = ?", [self.variant()])
+        let sql = "SELECT key, value FROM initial_register WHERE variant = ?1 AND workload IS ?2";
+        self.connection.rows(sql, (self.variant(), workload))
     }
 }
 
 /// Passes on the operations of the measured time, and then those of the final phase, each as they were recorded.
 pub(super) fn for_each_recorded_operation(
     connection: &Connection,
-    variant: &str,
+    scope: WorkloadScope,
     mut visit: impl FnMut(RecordedOperation),
 ) -> Result<()> {
     let columns = "id, node, outcome, action, key, value, data, detail";
     let measured = format!(
         "SELECT {columns}, {IS_ACKNOWLEDGED_SQL} AS is_acknowledged, ifnull(sent_s, start_s) AS sent_s,
-            start_s + latency_ms / 1000 AS ended_s FROM operations WHERE variant = ?"
+            start_s + latency_ms / 1000 AS ended_s FROM operations WHERE variant = ?1 AND workload IS ?2"
     );
     let last = format!(
         "SELECT {columns}, outcome = 'ok' AS is_acknowledged, sent_s, ended_s FROM final_operations
-        WHERE variant = ? ORDER BY id DESC"
+        WHERE variant = ?1 AND workload IS ?2 ORDER BY id DESC"
     );
     for sql in [measured, last] {
-        connection.for_each_row(&sql, [variant], |row| {
+        connection.for_each_row(&sql, scope.parameters(), |row| {
             let RecordedOperationRow {
                 id,
                 node,

@@ -16,7 +16,8 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A request to the thread that owns the results file.
 enum ResultsRecorderCommand {
-    Records(Vec<ServiceEventRecord>),
+    /// Records of the workload with this name, if they belong to one of several.
+    Records(Option<Arc<str>>, Vec<ServiceEventRecord>),
     Query(String, oneshot::Sender<Result<QueryResult>>),
     Close,
 }
@@ -28,6 +29,8 @@ pub struct ExperimentRecorderHandle {
     /// Aborts the query that the thread is running.
     interrupt: Arc<Mutex<dyn Fn() + Send>>,
     redactor: SecretRedactor,
+    /// The `[workloads.NAME]` whose records this handle sends.
+    pub(super) workload: Option<Arc<str>>,
     /// A callback that sees each record before it is sent to be stored.
     pub observer: Option<RecordObserver>,
 }
@@ -39,9 +42,9 @@ fn serve(mut file: ResultsFile, commands: mpsc::Receiver<ResultsRecorderCommand>
     let mut last_commit = Instant::now();
     loop {
         match commands.recv_timeout(COMMIT_INTERVAL) {
-            Ok(ResultsRecorderCommand::Records(records)) => {
+            Ok(ResultsRecorderCommand::Records(workload, records)) => {
                 for record in records {
-                    file.record(record)?;
+                    file.record_of_workload(workload.as_deref(), record)?;
                 }
             }
             // The asker is gone if its query timed out, and has then reported that.
@@ -64,7 +67,12 @@ impl ExperimentRecorderHandle {
         let interrupt = Arc::new(Mutex::new(file.interrupter()));
         let redactor = file.redactor.clone();
         let thread = thread::Builder::new().name("recorder".into()).spawn(move || serve(file, receiver))?;
-        Ok((Self { commands, interrupt, redactor, observer: None }, thread))
+        Ok((Self { commands, interrupt, redactor, workload: None, observer: None }, thread))
+    }
+
+    /// A handle whose records belong to the workload with this name, and whose history is that workload's.
+    pub fn for_workload(&self, name: Option<&str>) -> Self {
+        Self { workload: name.map(Arc::from), ..self.clone() }
     }
 
     fn send(&self, command: ResultsRecorderCommand) {
@@ -79,7 +87,7 @@ impl ExperimentRecorderHandle {
                 observer(record);
             }
         }
-        self.send(ResultsRecorderCommand::Records(records));
+        self.send(ResultsRecorderCommand::Records(self.workload.clone(), records));
     }
 
     /// Queues one record to be stored, without waiting for the disk.

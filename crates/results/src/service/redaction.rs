@@ -2,6 +2,7 @@
 
 use crate::file::ResultsFile;
 use crate::record::final_state::{NodeWorkloadData, StoredWorkloadValue};
+use crate::record::operation_data::OperationData;
 use crate::record::service::ServiceEventRecord;
 use anyhow::Result;
 use secrets::SecretRedactor;
@@ -32,20 +33,28 @@ fn stored_texts(data: &mut NodeWorkloadData) -> impl Iterator<Item = &mut String
     values.into_iter().filter_map(|value| if let StoredWorkloadValue::Text(text) = value { Some(text) } else { None })
 }
 
+fn label(data: &mut OperationData) -> Option<&mut String> {
+    if let OperationData::AcknowledgedWrite(label) = data { Some(label) } else { None }
+}
+
 impl ServiceEventRecord {
     /// Redacts the record's free text. Names, such as those of nodes, stay as they are.
     pub(super) fn redact(&mut self, redactor: &SecretRedactor) {
         let redact = |text: &mut String| redactor.redact_in_place(text);
         match self {
-            Self::Operation(operation) => operation.detail.iter_mut().for_each(redact),
+            Self::Operation(operation) => {
+                operation.detail.iter_mut().chain(label(&mut operation.data)).for_each(redact)
+            }
             Self::AnswersFoundWrong { detail: text, .. } | Self::Log { line: text, .. } | Self::Note { text, .. } => {
                 redact(text)
             }
             Self::Fault(fault) => fault.evidence.iter_mut().chain(&mut fault.undo).for_each(redact),
-            Self::SafetyViolation(violation) => {
+            Self::SafetyViolation(violation) | Self::Violations(violation) => {
                 violation.sample.iter_mut().chain(&mut violation.detail).for_each(redact)
             }
-            Self::FinalOperation(operation) => operation.detail.iter_mut().for_each(redact),
+            Self::FinalOperation(operation) => {
+                operation.detail.iter_mut().chain(label(&mut operation.data)).for_each(redact)
+            }
             Self::FinalState(state) => {
                 state.write_error.iter_mut().chain(&mut state.role_error).for_each(redact);
                 for node in &mut state.nodes {
@@ -61,7 +70,6 @@ impl ServiceEventRecord {
             | Self::WorkloadPace { .. }
             | Self::InitialRegisters(_)
             | Self::CheckParameters(_)
-            | Self::Violations(_)
             | Self::RemoteHost(_)
             | Self::Finished => {}
         }

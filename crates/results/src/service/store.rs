@@ -2,9 +2,10 @@
 
 use super::final_store::{store_final_operation, store_final_state, store_initial_registers, store_verification};
 use super::redaction::redact_json_text;
+use super::workloads::WorkloadScope;
 use crate::file::ResultsFile;
 use crate::record::operation_columns::OperationColumns;
-use crate::record::safety::{SafetyMeasure, SafetyViolation};
+use crate::record::safety::SafetyViolation;
 use crate::record::service::{
     NoteEffect, OperationFailureMode, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata,
     WorkloadOperationRow,
@@ -42,12 +43,20 @@ impl ResultsFile {
 
     /// Adds a record to the selected variant. This connection's queries see it at once, and other processes see it
     /// after [`commit`](Self::commit).
-    pub fn record(&mut self, mut record: ServiceEventRecord) -> Result<()> {
+    pub fn record(&mut self, record: ServiceEventRecord) -> Result<()> {
+        self.record_of_workload(None, record)
+    }
+
+    /// Like [`record`](Self::record), for a record of the `[workloads.NAME]` with this name.
+    pub fn record_of_workload(&mut self, workload: Option<&str>, mut record: ServiceEventRecord) -> Result<()> {
         record.redact(&self.redactor);
         if self.connection.is_autocommit() {
             self.connection.execute_batch("BEGIN").with_context(|| self.write_error_message())?;
         }
-        let writer = VariantResultsWriter { connection: &self.connection, variant: self.variant() };
+        let writer = VariantResultsWriter {
+            connection: &self.connection,
+            scope: WorkloadScope { variant: self.variant(), workload },
+        };
         writer.store(record).with_context(|| self.write_error_message())
     }
 
@@ -69,19 +78,19 @@ impl ResultsFile {
 /// Stores the records of one variant in the tables of a service experiment.
 struct VariantResultsWriter<'a> {
     connection: &'a Connection,
-    variant: &'a str,
+    scope: WorkloadScope<'a>,
 }
 
 impl VariantResultsWriter<'_> {
     fn store(&self, record: ServiceEventRecord) -> rusqlite::Result<()> {
-        let variant = self.variant;
+        let scope @ WorkloadScope { variant, workload } = self.scope;
         match record {
             ServiceEventRecord::Operation(operation) => self.store_operation(&operation),
             ServiceEventRecord::AnswersFoundWrong { node, requests, detail } => {
-                let change = "outcome = 'wrong', detail = ? WHERE variant = ? AND outcome = 'ok'
+                let change = "outcome = 'wrong', detail = ? WHERE variant = ? AND workload IS ? AND outcome = 'ok'
                     AND node = ifnull(?, node) AND key IN (SELECT value FROM json_each(?))";
                 let requests = serde_json::Value::from(requests).to_string();
-                let parameters = params![detail, variant, node, requests];
+                let parameters = params![detail, variant, workload, node, requests];
                 self.execute(&format!("UPDATE operation SET mode = 'wrong', {change}"), parameters)?;
                 self.execute(&format!("UPDATE final_operation SET {change}"), parameters)
             }
@@ -97,9 +106,9 @@ impl VariantResultsWriter<'_> {
                 self.execute("INSERT INTO log VALUES (?, ?, ?, ?)", params![variant, time_s, &*node, line])
             }
             ServiceEventRecord::Fault(fault) => self.store_fault(&fault),
-            ServiceEventRecord::Note { text, effect } => store_note(self.connection, variant, &text, effect),
+            ServiceEventRecord::Note { text, effect } => store_note(self.connection, scope, &text, effect),
             ServiceEventRecord::SafetyViolation(violation) => {
-                store_safety_violation(self.connection, variant, &violation)
+                store_safety_violation(self.connection, scope, &violation)
             }
             ServiceEventRecord::MeasurementStart(seconds) => {
                 self.execute("UPDATE service SET origin_s = ? WHERE variant = ?", params![seconds, variant])
@@ -107,19 +116,19 @@ impl VariantResultsWriter<'_> {
             ServiceEventRecord::MeasuredSeconds(seconds) => {
                 self.execute("UPDATE service SET seconds = ? WHERE variant = ?", params![seconds, variant])
             }
-            ServiceEventRecord::WorkloadPace { unsent, kept_up } => self.execute(
-                "UPDATE service SET unsent = ?, kept_up = ? WHERE variant = ?",
-                params![unsent as i64, kept_up, variant],
-            ),
-            ServiceEventRecord::InitialRegisters(values) => store_initial_registers(self.connection, variant, &values),
+            ServiceEventRecord::WorkloadPace { unsent, kept_up } => {
+                scope.set_column(self.connection, "unsent", unsent as i64)?;
+                scope.set_column(self.connection, "kept_up", kept_up)
+            }
+            ServiceEventRecord::InitialRegisters(values) => store_initial_registers(self.connection, scope, &values),
             ServiceEventRecord::CheckParameters(parameters) => self.execute(
-                "REPLACE INTO check_parameters VALUES (?, ?)",
-                params![variant, serde_json::json!(parameters).to_string()],
+                "INSERT INTO check_parameters VALUES (?, ?, ?)",
+                params![variant, serde_json::json!(parameters).to_string(), workload],
             ),
-            ServiceEventRecord::FinalOperation(record) => store_final_operation(self.connection, variant, &record),
-            ServiceEventRecord::FinalState(state) => store_final_state(self.connection, variant, &state),
+            ServiceEventRecord::FinalOperation(record) => store_final_operation(self.connection, scope, &record),
+            ServiceEventRecord::FinalState(state) => store_final_state(self.connection, scope, &state),
             ServiceEventRecord::Verification(record) => store_verification(self.connection, variant, &record),
-            ServiceEventRecord::Violations(invariants) => self.store_violations(&invariants),
+            ServiceEventRecord::Violations(violation) => self.store_violations(&violation),
             ServiceEventRecord::RemoteHost(host) => self.store_host(&host),
             ServiceEventRecord::Finished => {
                 self.execute("UPDATE service SET finished = 1 WHERE variant = ?", [variant])
@@ -135,9 +144,9 @@ impl VariantResultsWriter<'_> {
     fn store_operation(&self, operation: &WorkloadOperationRow) -> rusqlite::Result<()> {
         let OperationColumns { action, key, value, data } = OperationColumns::encode(operation.action, &operation.data);
         self.execute(
-            "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO operation VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
-                self.variant,
+                self.scope.variant,
                 operation.start_s,
                 operation.sent_s,
                 operation.latency_ms,
@@ -149,6 +158,7 @@ impl VariantResultsWriter<'_> {
                 value,
                 operation.detail,
                 data,
+                self.scope.workload,
             ],
         )
     }
@@ -159,7 +169,7 @@ impl VariantResultsWriter<'_> {
                 required)
             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             params![
-                self.variant,
+                self.scope.variant,
                 fault.id as i64,
                 fault.hit as i64,
                 fault.name,
@@ -176,15 +186,11 @@ impl VariantResultsWriter<'_> {
         )
     }
 
-    fn store_violations(&self, invariants: &[(String, u64)]) -> rusqlite::Result<()> {
-        let total: u64 = invariants.iter().map(|(_, rows)| rows).sum();
-        if total > 0 {
-            let broken = invariants.iter().filter(|(_, rows)| *rows > 0);
-            let sample = broken.map(|(invariant, rows)| format!("{invariant} ({rows})")).collect();
-            let violation = SafetyViolation { sample, ..SafetyViolation::new(SafetyMeasure::Violations, total) };
-            store_safety_violation(self.connection, self.variant, &violation)?;
+    fn store_violations(&self, violation: &SafetyViolation) -> rusqlite::Result<()> {
+        if violation.count > 0 {
+            store_safety_violation(self.connection, self.scope, violation)?;
         }
-        self.execute("UPDATE service SET violations = ? WHERE variant = ?", params![total as i64, self.variant])
+        self.scope.set_column(self.connection, "violations", violation.count as i64)
     }
 
     fn store_host(&self, host: &RemoteHostRecord) -> rusqlite::Result<()> {
@@ -203,7 +209,7 @@ impl VariantResultsWriter<'_> {
                 host.control_bytes.map(|count| count as i64),
                 host.total_bytes as i64,
                 host.lost_s,
-                self.variant,
+                self.scope.variant,
             ],
         )
     }
@@ -212,11 +218,12 @@ impl VariantResultsWriter<'_> {
 /// Adds a row to the `notes` view.
 pub(super) fn store_note(
     connection: &Connection,
-    variant: &str,
+    WorkloadScope { variant, workload }: WorkloadScope,
     text: &str,
     effect: NoteEffect,
 ) -> rusqlite::Result<()> {
     let fails = matches!(effect, NoteEffect::Fails | NoteEffect::FaultFailed);
+    let text = workload.map_or(text.into(), |name| format!("Workload {name}: {text}"));
     let mut insert = connection.prepare_cached("INSERT INTO note VALUES (?, ?, ?, ?)")?;
     insert.execute(params![variant, fails, text, effect.name()])?;
     Ok(())
@@ -225,15 +232,15 @@ pub(super) fn store_note(
 /// Adds a row to the `safety_violations` view.
 pub(super) fn store_safety_violation(
     connection: &Connection,
-    variant: &str,
+    WorkloadScope { variant, workload }: WorkloadScope,
     violation: &SafetyViolation,
 ) -> rusqlite::Result<()> {
-    let SafetyViolation { measure, node, count, sample, window, detail } = violation;
+    let SafetyViolation { measure, node, count, sample, window, detail, .. } = violation;
     let sample = serde_json::Value::from_iter(sample.iter().take(SafetyViolation::MAX_SAMPLE_VALUES).cloned());
     let (first_s, last_s) = window.map(|window| (window.first_s, window.last_s)).unzip();
     connection.execute(
-        "INSERT INTO safety_violation VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        params![measure.name(), node, *count as i64, sample.to_string(), first_s, last_s, detail, variant],
+        "INSERT INTO safety_violation VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        params![measure.name(), node, *count as i64, sample.to_string(), first_s, last_s, detail, variant, workload],
     )?;
     Ok(())
 }

@@ -257,15 +257,19 @@ fn a_check_without_an_acknowledged_write_is_inconclusive() {
 }
 
 #[test]
-fn violations_add_up_over_the_invariants() {
-    let violations = |rows: [u64; 2]| {
-        let invariants = vec![("balance".into(), rows[0]), ("stock".into(), rows[1])];
-        let test = TempResultsFile::service(None, [ServiceEventRecord::Violations(invariants)]);
-        test.file
-            .row::<(u32, u32)>(
-                "SELECT violations, (SELECT count(*) FROM safety_violations, json_each(sample)) FROM summary",
-            )
-            .unwrap()
-    };
-    assert_eq!([[0, 0], [0, 3], [2, 3]].map(violations), [(0, 0), (3, 1), (5, 2)]);
+fn each_of_several_workloads_is_checked_by_itself_and_the_run_has_the_totals() {
+    let mut test = TempResultsFile::service(None, []);
+    let kept = [set("a", &[1, 2, 3])];
+    for (name, nodes) in [("keeps", kept), ("loses", [set("a", &[1])])] {
+        test.file.add_named_workload(name, "redis", Some(ConsistencyCheckKind::Set)).unwrap();
+        let adds = (1..=3).map(|value| operation(value as f64, Add(value), Ok, None));
+        for record in adds.chain(ending(None, nodes)) {
+            test.file.record_of_workload(Some(name), record).unwrap();
+        }
+    }
+    test.file.commit().unwrap();
+    test.file.compute_measures().unwrap();
+    let sql = "SELECT workload, operations, lost_writes FROM workloads UNION ALL SELECT verdict, operations, lost_writes FROM summary";
+    let rows: Vec<(String, u32, u32)> = test.file.rows(sql).unwrap();
+    assert_eq!(rows, [("keeps".into(), 3, 0), ("loses".into(), 3, 2), ("fail".into(), 6, 2)]);
 }

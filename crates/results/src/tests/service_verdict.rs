@@ -60,7 +60,10 @@ fn an_expectation_takes_over_only_the_measures_that_it_reads() {
     ] {
         assert_eq!(judge(&test, &[condition]), expected, "{condition}");
     }
-    let test = finished([answer(OperationOutcome::Wrong), ServiceEventRecord::Violations(vec![("stock".into(), 2)])]);
+    let test = finished([
+        answer(OperationOutcome::Wrong),
+        ServiceEventRecord::Violations(SafetyViolation::new(SafetyMeasure::Violations, 2)),
+    ]);
     assert_eq!([judge(&test, &["wrong = 1"]), judge(&test, &["wrong = 1", "violations = 2"])], [Fail, Pass]);
     let wrong_only_in_the_final_phase = finished([answer(OperationOutcome::Ok), violation(SafetyMeasure::Wrong)]);
     assert_eq!(judge(&wrong_only_in_the_final_phase, &["wrong = 0"]), Fail);

@@ -67,6 +67,12 @@ impl ConfigTable {
         self.entries.shift_remove(key).map(|entry| into_table(entry.value)).transpose()
     }
 
+    /// Removes the table of tables at `key`, such as `[workloads.NAME]`, and returns each with its name.
+    pub fn remove_named_tables(&mut self, key: &str) -> Result<Vec<(String, Self)>, ConfigError> {
+        let entries = self.remove_table(key)?.into_iter().flat_map(|table| table.entries);
+        entries.map(|(name, entry)| Ok((name, into_table(entry.value)?))).collect()
+    }
+
     /// Removes the array of tables at `key`, such as `[[faults]]`. A missing key gives no tables.
     pub fn remove_tables(&mut self, key: &str) -> Result<Vec<Self>, ConfigError> {
         let Some(entry) = self.entries.shift_remove(key) else { return Ok(Vec::new()) };

@@ -21,7 +21,8 @@ fn is_shell_command(path: &[&str]) -> bool {
     match path {
         ["program", key] => ["check", "state", "server", "server_ready", "server-ready"].contains(key),
         // The user chooses these names, so one may be "command" without being a command.
-        ["nodes" | "sensors" | "variants" | "measures" | "needs", _] | ["faults", "match", _] => false,
+        ["nodes" | "sensors" | "variants" | "measures" | "needs" | "workloads", _] | ["faults", "match", _] => false,
+        ["workload", _, _, ..] | ["workloads", _, _, _, ..] => false,
         _ => path.last().is_some_and(|key| SHELL_COMMAND_KEYS.contains(key)),
     }
 }

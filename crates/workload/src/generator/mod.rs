@@ -1,10 +1,13 @@
 //! The load generator. It sends each operation when it is due, through a driver, and records what became of it.
 
+mod exchange;
+mod expected_data;
 mod final_phase;
 mod open_loop;
 mod operation;
 mod overload;
 mod pacer;
+mod planner;
 mod register_rereads;
 mod setup;
 mod single_call;
@@ -21,6 +24,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// A step of the run that the experiment's runner asks the workload to carry out.
+#[derive(Clone)]
 pub enum WorkloadStepRequest {
     /// Prepares every target before the measured time, for example by creating tables.
     Prepare,
@@ -43,7 +47,7 @@ pub fn new_generator(
     driver: impl WorkloadProtocolDriver,
     context: &WorkloadDriverContext,
 ) -> Result<Rc<dyn DynLoadGenerator>> {
-    Ok(Rc::new(LoadGenerator::new(driver, context.clone())?))
+    Ok(Rc::new(LoadGenerator::new(driver, context.clone())))
 }
 
 impl<D: WorkloadProtocolDriver> DynLoadGenerator for LoadGenerator<D> {
@@ -51,7 +55,10 @@ impl<D: WorkloadProtocolDriver> DynLoadGenerator for LoadGenerator<D> {
         Box::pin(async move {
             match command {
                 WorkloadStepRequest::Prepare => setup::prepare_targets(&self).await,
-                WorkloadStepRequest::Run { origin, duration } => open_loop::run(self, *origin, *duration).await,
+                WorkloadStepRequest::Run { origin, duration } => {
+                    setup::record_check_parameters(&self);
+                    open_loop::run(self, *origin, *duration).await
+                }
                 WorkloadStepRequest::ReadInitialData => setup::read_initial_data(&self).await,
                 WorkloadStepRequest::RunFinalPhase(request) => final_phase::run(&self, request).await,
             }

@@ -1,20 +1,19 @@
 //! The loop that starts operations when they are due, and sheds load when the generator itself cannot keep up.
 
+use super::exchange::WorkloadOperation;
 use super::operation::{self, DueOperation};
 use super::overload::{GeneratorOverloadDetector, LoadGeneratorSample};
 use super::pacer::{HighResolutionTimer, RatePacer};
 use super::state::LoadGenerator;
-use crate::driver::{WorkloadOperationFamily, WorkloadProtocolDriver};
+use crate::check_keys::WorkloadOperationFamily;
+use crate::driver::{OVERLAPPING_BURST, WorkloadProtocolDriver};
 use anyhow::Result;
 use results::service::{OperationAction, ServiceEventRecord};
-use rng::SeededRng;
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep};
 
-/// The random stream that chooses registers, and chooses between reads and writes.
-const RNG_STREAM: u64 = 1 << 60;
 /// The most bursts of operations that are started before the loop lets answers be read.
 const MAX_BURSTS_PER_ITERATION: usize = 64;
 /// The loop reads the current rate, and passes records to the recorder, at least this often.
@@ -33,7 +32,6 @@ struct OpenLoopSender<D: WorkloadProtocolDriver> {
     burst_size: u64,
     pacer: RatePacer,
     overload: GeneratorOverloadDetector,
-    rng: SeededRng,
     /// The index, in the list of targets, of the node that gets the next operation.
     next_target: usize,
     sent: u64,
@@ -49,14 +47,15 @@ pub async fn run<D: WorkloadProtocolDriver>(
     origin: Instant,
     duration: Duration,
 ) -> Result<()> {
-    let burst_size = generator.driver.burst_size() as u64;
+    let context = &generator.context;
+    let default_burst = if context.mix.needs_overlap() { OVERLAPPING_BURST } else { generator.driver.burst_size() };
+    let burst_size = context.keys.burst.unwrap_or(default_burst).into();
     let mut open_loop = OpenLoopSender {
         origin,
         duration: duration.as_secs_f64(),
         burst_size,
-        pacer: RatePacer::new(generator.context.control.rate() / burst_size as f64),
+        pacer: RatePacer::new(generator.context.rate() / burst_size as f64),
         overload: GeneratorOverloadDetector::default(),
-        rng: SeededRng::new(generator.context.seed, RNG_STREAM),
         next_target: 0,
         sent: 0,
         late: 0,
@@ -83,7 +82,7 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
         let mut has_slept = true;
         while self.now() < self.duration || self.pacer.is_due_before(self.duration) {
             let now = self.now();
-            self.pacer.set_rate(now, self.generator.context.control.rate() / self.burst_size as f64);
+            self.pacer.set_rate(now, self.generator.context.rate() / self.burst_size as f64);
             self.shed_load(now, has_slept);
             for _ in 0..MAX_BURSTS_PER_ITERATION {
                 let Some(due) = self.pacer.take_before(now.min(self.duration)) else { break };
@@ -111,7 +110,7 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
             LoadGeneratorSample { time: now, sent: self.sent, responses: self.generator.responses.get(), backlog };
         if let Some(sent_while_overloaded) = self.overload.update(sample, has_slept) {
             // New operations would also wait behind the backlog that the generator has caused.
-            let backlog_wait = backlog as f64 / self.generator.context.control.rate();
+            let backlog_wait = backlog as f64 / self.generator.context.rate();
             if backlog_wait > LATE_THRESHOLD_SECONDS {
                 self.late += sent_while_overloaded;
             }
@@ -124,7 +123,7 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
     }
 
     fn start_operation(&mut self, due: f64, now: f64) {
-        let operation = DueOperation { start_s: due, action: self.next_action(due), node: self.next_node() };
+        let operation = DueOperation { start_s: due, operation: self.next_operation(due), node: self.next_node() };
         self.sent += 1;
         if now - due > LATE_THRESHOLD_SECONDS {
             self.late += 1;
@@ -134,28 +133,17 @@ impl<D: WorkloadProtocolDriver> OpenLoopSender<D> {
         spawn_local(async move { operation::perform(&generator, origin, operation).await });
     }
 
-    fn next_action(&mut self, due: f64) -> OperationAction {
-        if let Some(action) = self.generator.driver.custom_action(self.sent) {
-            return action;
+    fn next_operation(&self, due: f64) -> WorkloadOperation {
+        let LoadGenerator { driver, context, planner, targets, .. } = &*self.generator;
+        if let Some(action) = driver.custom_action(self.sent) {
+            return action.into();
         }
-        // Every written value is distinct, which lets the checkers tell which write a read has seen.
-        let value = self.sent as i64 + 1;
-        match self.generator.context.mix {
-            WorkloadOperationFamily::Requests => {
-                OperationAction::Request(self.sent / self.generator.targets.len() as u64)
-            }
-            WorkloadOperationFamily::SetAdditions => OperationAction::Add(value),
-            WorkloadOperationFamily::Registers { count } => {
-                let key = self.rng.below(count.into()) as i64;
-                let mut rereads = self.generator.register_rereads.borrow_mut();
-                rereads.observe_node_stops(self.generator.context.control.node_stops(), due);
-                if self.rng.chance(0.5) && rereads.admit_write(key) {
-                    OperationAction::Write { key, value }
-                } else {
-                    OperationAction::Read { key, value: None }
-                }
-            }
+        if context.mix == WorkloadOperationFamily::Requests {
+            return OperationAction::Request(self.sent / targets.len() as u64).into();
         }
+        let mut planner = planner.borrow_mut();
+        planner.register_rereads.observe_node_stops(context.control.node_stops(), due);
+        planner.next(self.sent + 1)
     }
 
     /// The next target in turn that can take an operation, or `None` if none can.

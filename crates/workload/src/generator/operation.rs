@@ -1,5 +1,6 @@
 //! Performs one operation within its timeout, and decides whether it happened, did not happen, or may have.
 
+use super::exchange::{self, WorkloadOperation};
 use super::state::LoadGenerator;
 use crate::driver::{WorkloadOperationResult, WorkloadProtocolDriver};
 use results::service::{
@@ -23,7 +24,7 @@ pub struct DueOperation {
     pub start_s: f64,
     /// The target whose turn it is, or `None` if every target has left the service.
     pub node: Option<usize>,
-    pub action: OperationAction,
+    pub operation: WorkloadOperation,
 }
 
 /// How the attempt to perform one operation ended, as the client saw it.
@@ -38,8 +39,20 @@ pub enum OperationAttemptEnd {
     NeverSent,
     /// The operation was sent, and the timeout passed without an answer.
     TimedOut {
-        succeeded_later: bool,
+        /// The answer, if it came soon afterwards and was a success.
+        late_success: Option<WorkloadOperationResult>,
     },
+}
+
+impl OperationAttemptEnd {
+    /// The service's answer, if that says that the operation was carried out, even if it came too late.
+    pub fn success(&self) -> Option<&WorkloadOperationResult> {
+        match self {
+            Self::Answered(result) => Some(result).filter(|result| result.is_success()),
+            Self::TimedOut { late_success } => late_success.as_ref(),
+            Self::Broken { .. } | Self::NeverSent => None,
+        }
+    }
 }
 
 /// Why an operation did not succeed, in the terms of the `operations` view.
@@ -56,9 +69,6 @@ pub fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<Ope
     // An operation that only reads has changed nothing, whatever its error.
     let in_doubt = if action.is_read_only() { Failed } else { Unknown };
     let (outcome, mode, detail) = match end {
-        OperationAttemptEnd::Answered(WorkloadOperationResult::Success | WorkloadOperationResult::Value(_)) => {
-            return None;
-        }
         OperationAttemptEnd::Answered(WorkloadOperationResult::Wrong(detail)) => {
             (Wrong, OperationFailureMode::Wrong, detail)
         }
@@ -68,6 +78,7 @@ pub fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<Ope
         OperationAttemptEnd::Answered(WorkloadOperationResult::Indeterminate(detail)) => {
             (in_doubt, OperationFailureMode::Error, detail)
         }
+        OperationAttemptEnd::Answered(_) => return None,
         OperationAttemptEnd::Broken { error, was_sent: true } => {
             (in_doubt, OperationFailureMode::Error, error.to_string())
         }
@@ -75,10 +86,10 @@ pub fn classify(end: OperationAttemptEnd, action: OperationAction) -> Option<Ope
             (Failed, OperationFailureMode::Error, error.to_string())
         }
         OperationAttemptEnd::NeverSent => (Failed, OperationFailureMode::NoAnswer, "no connection in time".into()),
-        OperationAttemptEnd::TimedOut { succeeded_later: true } => {
+        OperationAttemptEnd::TimedOut { late_success: Some(_) } => {
             (Unknown, OperationFailureMode::Late, "timed out".into())
         }
-        OperationAttemptEnd::TimedOut { succeeded_later: false } => {
+        OperationAttemptEnd::TimedOut { late_success: None } => {
             (Unknown, OperationFailureMode::NoAnswer, "timed out".into())
         }
     };
@@ -101,25 +112,12 @@ impl Drop for CounterGuard<'_> {
     }
 }
 
-/// The operation as it is sent to the service, with `offset` added to its set member, register key or commit mark.
-pub fn with_key_offset(mut action: OperationAction, offset: i64) -> OperationAction {
-    if let OperationAction::Add(number)
-    | OperationAction::Write { key: number, .. }
-    | OperationAction::Read { key: number, .. }
-    | OperationAction::Custom { mark: Some(number), .. } = &mut action
-    {
-        *number += offset;
-    }
-    action
-}
-
 /// Performs an operation and adds its record to the generator's. `origin` is the start of the measured time.
 pub async fn perform<D: WorkloadProtocolDriver>(
     generator: &LoadGenerator<D>,
     origin: Instant,
-    operation: DueOperation,
+    DueOperation { start_s, node: turn, operation }: DueOperation,
 ) {
-    let DueOperation { start_s, node: turn, action } = operation;
     let due = origin + Duration::from_secs_f64(start_s);
     // The attempt fills these in as it goes, so that they are known even if it times out.
     let node = Cell::new(turn);
@@ -147,10 +145,7 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         has_permit.set(true);
         let mut connection = generator.take_connection(routed).await?;
         sent_s.set(Some(origin.elapsed().as_secs_f64()));
-        let result = generator
-            .driver
-            .perform(&mut connection, routed, with_key_offset(action, generator.key_offset.get()))
-            .await?;
+        let result = exchange::send(generator, &mut connection, routed, &operation).await?;
         generator.return_connection(routed, connection);
         generator.responses.update(|count| count + 1);
         Ok::<_, io::Error>(result)
@@ -185,21 +180,12 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         None => {
             // The client has given up, but waits a little longer to tell a late answer from none.
             let later = timeout((2 * generator.timeout).min(MAX_LATE_ANSWER_WAIT), attempt).await;
-            OperationAttemptEnd::TimedOut { succeeded_later: matches!(later, Ok(Ok(result)) if result.is_success()) }
+            let late_success = later.ok().and_then(Result::ok).filter(WorkloadOperationResult::is_success);
+            OperationAttemptEnd::TimedOut { late_success }
         }
     };
-    let action = match (action, &end) {
-        (OperationAction::Read { key, .. }, &OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value))) => {
-            OperationAction::Read { key, value }
-        }
-        _ => action,
-    };
-    let failure = classify(end, action);
-    if let OperationAction::Read { key, .. } = action
-        && failure.as_ref().is_none_or(|failure| failure.outcome == OperationOutcome::Wrong)
-    {
-        generator.register_rereads.borrow_mut().note_answered_read(key, start_s);
-    }
+    let (operation, failure) = exchange::finish(generator, operation.clone(), end, start_s);
+    let WorkloadOperation { action, data } = operation;
     generator.context.control.count_operation(failure.is_none());
     generator.records.borrow_mut().push(ServiceEventRecord::Operation(WorkloadOperationRow {
         start_s,
@@ -209,7 +195,7 @@ pub async fn perform<D: WorkloadProtocolDriver>(
         outcome: failure.as_ref().map_or(OperationOutcome::Ok, |failure| failure.outcome),
         mode: failure.as_ref().map(|failure| failure.mode),
         action,
-        data: Default::default(),
+        data,
         detail: failure.map(|failure| failure.detail),
     }));
     generator.in_flight.update(|count| count - 1);
@@ -262,7 +248,10 @@ mod tests {
             outcome(OperationAttemptEnd::Answered(WorkloadOperationResult::from_register(Some("x"))), READ),
             Some(Wrong)
         );
-        let timed_out = |succeeded_later| classify(OperationAttemptEnd::TimedOut { succeeded_later }, WRITE).unwrap();
+        let timed_out = |has_succeeded: bool| {
+            let late_success = has_succeeded.then_some(WorkloadOperationResult::Success);
+            classify(OperationAttemptEnd::TimedOut { late_success }, WRITE).unwrap()
+        };
         assert_eq!((timed_out(true).outcome, timed_out(true).mode), (Unknown, OperationFailureMode::Late));
         assert_eq!((timed_out(false).outcome, timed_out(false).mode), (Unknown, OperationFailureMode::NoAnswer));
     }

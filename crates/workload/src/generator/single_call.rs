@@ -1,10 +1,10 @@
 //! Calls on one node outside the measured time, each with a time limit of its own.
 
-use super::operation::{OperationAttemptEnd, with_key_offset};
+use super::exchange::{self, WorkloadOperation};
+use super::operation::OperationAttemptEnd;
 use super::state::LoadGenerator;
 use crate::driver::WorkloadProtocolDriver;
 use anyhow::{Context, Result, anyhow};
-use results::service::OperationAction;
 use std::io;
 use std::time::Duration;
 use tokio::time::timeout;
@@ -33,14 +33,13 @@ pub async fn perform_once<D: WorkloadProtocolDriver>(
     generator: &LoadGenerator<D>,
     node: usize,
     limit: Duration,
-    action: OperationAction,
+    operation: &WorkloadOperation,
 ) -> OperationAttemptEnd {
     let mut was_sent = false;
     let attempt = async {
         let mut connection = generator.take_connection(node).await?;
         was_sent = true;
-        let action = with_key_offset(action, generator.key_offset.get());
-        let result = generator.driver.perform(&mut connection, node, action).await?;
+        let result = exchange::send(generator, &mut connection, node, operation).await?;
         if result.is_success() {
             generator.return_connection(node, connection);
         }
@@ -49,7 +48,7 @@ pub async fn perform_once<D: WorkloadProtocolDriver>(
     match timeout(limit, attempt).await {
         Ok(Ok(result)) => OperationAttemptEnd::Answered(result),
         Ok(Err(error)) => OperationAttemptEnd::Broken { error, was_sent },
-        Err(_) if was_sent => OperationAttemptEnd::TimedOut { succeeded_later: false },
+        Err(_) if was_sent => OperationAttemptEnd::TimedOut { late_success: None },
         Err(_) => OperationAttemptEnd::NeverSent,
     }
 }

@@ -1,8 +1,8 @@
 //! The state that the load generator shares with its operations in flight, with the connection pools.
 
-use super::register_rereads::RegisterRereadTracker;
+use super::expected_data::ExpectedFinalData;
+use super::planner::OperationPlanner;
 use crate::driver::{WorkloadDriverContext, WorkloadProtocolDriver};
-use anyhow::Result;
 use results::service::ServiceEventRecord;
 use spec::layout::ExperimentHost;
 use spec::values::duration_or_millis;
@@ -10,7 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 use tokio::sync::Semaphore;
 
 /// The workload's connections to one node.
@@ -53,12 +53,10 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
     pub targets: Vec<usize>,
     /// How long an operation may wait for a free connection, and how long it may take without that wait.
     pub timeout: Duration,
-    /// A number added to every set member and register key that is sent. External nodes outlive a run, and this keeps
-    /// a run's data apart from that of earlier runs.
-    pub key_offset: Cell<i64>,
     /// The members that the set had before the run, as the service gave them.
     pub initial_members: RefCell<HashSet<String>>,
-    pub register_rereads: RefCell<RegisterRereadTracker>,
+    pub planner: RefCell<OperationPlanner>,
+    pub expected: RefCell<ExpectedFinalData>,
     /// The connection pool of each host, by the host's index.
     pub pools: Vec<WorkloadConnectionPool<D::Connection>>,
     /// How many operations have been started and have not ended.
@@ -76,7 +74,7 @@ pub struct LoadGenerator<D: WorkloadProtocolDriver> {
 }
 
 impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
-    pub fn new(driver: D, context: WorkloadDriverContext) -> Result<Self> {
+    pub fn new(driver: D, context: WorkloadDriverContext) -> Self {
         let WorkloadDriverContext { keys, layout, .. } = &context;
         let new_pool = |host: &ExperimentHost| WorkloadConnectionPool {
             name: keys.address.map_or(host.name.clone(), |address| address.to_string()).into(),
@@ -85,14 +83,13 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             timely_ends: Cell::new(0),
             timeouts: Cell::new(0),
         };
-        let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
-        Ok(Self {
-            driver,
+        Self {
             targets: layout.resolve(&keys.target),
-            timeout: duration_or_millis(keys.timeout, 1000),
-            key_offset: Cell::new(if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 }),
+            timeout: duration_or_millis(keys.timeout, 1000 * u64::from(driver.requests_per_operation())),
+            driver,
             initial_members: RefCell::default(),
-            register_rereads: RefCell::default(),
+            planner: OperationPlanner::new(context.mix, context.seed).into(),
+            expected: RefCell::default(),
             pools: layout.hosts.iter().map(new_pool).collect(),
             in_flight: Cell::new(0),
             backlog: Cell::new(0),
@@ -101,7 +98,7 @@ impl<D: WorkloadProtocolDriver> LoadGenerator<D> {
             responses: Cell::new(0),
             records: RefCell::default(),
             context,
-        })
+        }
     }
 
     /// Takes an idle connection to the node that is still usable, or else opens a new one.

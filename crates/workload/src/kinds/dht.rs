@@ -1,14 +1,13 @@
 //! The `dht` workload: lookups in a distributed hash table, through an HTTP gateway like OpenDHT's on each node.
 
-use crate::clients::http::{build_request, round_trip};
-use crate::clients::stream::BufferedTcpStream;
-use crate::driver::{
-    WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver, validate_key_count,
-};
+use crate::check_keys::{WorkloadOperationFamily, validate_key_count};
+use crate::driver::{WorkloadDriverContext, WorkloadOperationResult, WorkloadProtocolDriver};
 use crate::generator::{DynLoadGenerator, new_generator};
 use crate::kind::WorkloadKindBehavior;
 use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clients::http::{build_request, round_trip};
+use clients::stream::BufferedTcpStream;
 use results::service::OperationAction;
 use rng::SeededRng;
 use schemars::JsonSchema;
@@ -34,21 +33,17 @@ pub struct DhtWorkload {
 }
 
 impl WorkloadKindBehavior for DhtWorkload {
-    fn default_port(&self) -> u16 {
+    fn default_port(&self, _: bool) -> u16 {
         8080
     }
 
-    fn operation_mix(&self) -> WorkloadOperationFamily {
-        WorkloadOperationFamily::Requests
+    fn fixed_operation_mix(&self) -> Option<WorkloadOperationFamily> {
+        Some(WorkloadOperationFamily::Requests)
     }
 
     fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         validate_key_count(self.keys)?;
-        require(
-            self.askers.is_none_or(|count| (1..=100).contains(&count)),
-            "workload/askers",
-            "askers is from 1 to 100",
-        )
+        require(self.askers.is_none_or(|count| (1..=100).contains(&count)), "askers", "askers is from 1 to 100")
     }
 
     fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
@@ -103,7 +98,7 @@ impl WorkloadProtocolDriver for DhtDriver {
     const SKIPS_DOWN_NODES: bool = true;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
-        BufferedTcpStream::connect(self.context.address(node)).await
+        BufferedTcpStream::connect(self.context.server(node)).await
     }
 
     async fn is_usable(stream: &mut BufferedTcpStream) -> bool {
@@ -125,8 +120,8 @@ impl WorkloadProtocolDriver for DhtDriver {
         Ok(None)
     }
 
-    fn burst_size(&self) -> usize {
-        self.askers
+    fn burst_size(&self) -> u32 {
+        self.askers as u32
     }
 
     fn custom_action(&self, number: u64) -> Option<OperationAction> {

@@ -1,15 +1,13 @@
 //! The `etcd` workload: a set or registers, through the JSON gateway of etcd's v3 API.
 
-use crate::clients::http::{build_request, round_trip};
-use crate::clients::stream::{BufferedTcpStream, malformed_response};
-use crate::driver::{
-    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
-    validate_store_keys,
-};
+use crate::check_keys::WorkloadCheckKind;
+use crate::driver::{WorkloadDriverContext, WorkloadOperationResult, WorkloadProtocolDriver};
 use crate::generator::{DynLoadGenerator, new_generator};
 use crate::kind::WorkloadKindBehavior;
 use anyhow::{Error, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clients::http::{build_request, round_trip};
+use clients::stream::{BufferedTcpStream, malformed_response};
 use proxy::ProxyProtocol;
 use results::service::OperationAction;
 use schemars::JsonSchema;
@@ -19,18 +17,9 @@ use spec::{ExperimentKeyValidator, ValidationResult};
 use std::io;
 use std::rc::Rc;
 
-/// Each member of the set is stored as a key with this prefix.
-const SET_PREFIX: &str = "faultload/set/";
-/// The first key that sorts after every key with [`SET_PREFIX`].
-const SET_RANGE_END: &str = "faultload/set0";
-
 /// A workload that keeps a set or registers in etcd.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct EtcdWorkload {
-    /// The consistency check that the operations are made for. The default is "set".
-    check: Option<WorkloadCheckKind>,
-    /// How many registers the register check uses. The default is 4.
-    keys: Option<u32>,
     /// How registers are read. The default is "linearizable".
     reads: Option<EtcdReadConsistency>,
 }
@@ -46,16 +35,17 @@ enum EtcdReadConsistency {
 }
 
 impl WorkloadKindBehavior for EtcdWorkload {
-    fn default_port(&self) -> u16 {
+    fn default_port(&self, _: bool) -> u16 {
         2379
     }
 
-    fn operation_mix(&self) -> WorkloadOperationFamily {
-        WorkloadOperationFamily::from_keys(self.check, self.keys)
+    fn supported_checks(&self) -> &'static [WorkloadCheckKind] {
+        use WorkloadCheckKind::*;
+        &[Set, Register]
     }
 
     fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
-        validate_store_keys(self.check, self.keys)
+        Ok(())
     }
 
     fn proxy_protocol(&self) -> Option<ProxyProtocol> {
@@ -64,13 +54,16 @@ impl WorkloadKindBehavior for EtcdWorkload {
 
     fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
         let has_serializable_reads = self.reads == Some(EtcdReadConsistency::Serializable);
-        new_generator(EtcdDriver { context: context.clone(), has_serializable_reads }, context)
+        let set_prefix = format!("faultload/set{}/", context.data_suffix);
+        new_generator(EtcdDriver { context: context.clone(), set_prefix, has_serializable_reads }, context)
     }
 }
 
 /// Performs the operations of the `etcd` workload as requests to the JSON gateway.
 struct EtcdDriver {
     context: WorkloadDriverContext,
+    /// Each member of the set is stored as a key with this prefix, which ends with a slash.
+    set_prefix: String,
     has_serializable_reads: bool,
 }
 
@@ -117,7 +110,7 @@ impl WorkloadProtocolDriver for EtcdDriver {
     type Connection = BufferedTcpStream;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
-        BufferedTcpStream::connect(self.context.address(node)).await
+        BufferedTcpStream::connect(self.context.server(node)).await
     }
 
     async fn is_usable(stream: &mut BufferedTcpStream) -> bool {
@@ -125,7 +118,7 @@ impl WorkloadProtocolDriver for EtcdDriver {
     }
 
     async fn prepare(&self, stream: &mut BufferedTcpStream, _: usize) -> Result<Option<String>> {
-        call(stream, "range", json!({"key": encode(SET_PREFIX)})).await?.map_err(Error::msg)?;
+        call(stream, "range", json!({"key": encode(&self.set_prefix)})).await?.map_err(Error::msg)?;
         Ok(None)
     }
 
@@ -135,16 +128,20 @@ impl WorkloadProtocolDriver for EtcdDriver {
         _: usize,
         action: OperationAction,
     ) -> io::Result<WorkloadOperationResult> {
-        let register = |key| encode(format!("faultload/register/{key}"));
+        let register = |key| encode(format!("faultload/register{}/{key}", self.context.data_suffix));
         let (method, arguments) = match action {
-            OperationAction::Add(value) => ("put", json!({"key": encode(format!("{SET_PREFIX}{value}"))})),
+            OperationAction::Add(value) => ("put", json!({"key": encode(format!("{}{value}", self.set_prefix))})),
             OperationAction::Write { key, value } => ("put", json!({"key": register(key), "value": encode(value)})),
             OperationAction::Read { key, .. } => {
                 ("range", json!({"key": register(key), "serializable": self.has_serializable_reads}))
             }
-            _ => {
-                return Err(io::ErrorKind::Unsupported.into());
+            OperationAction::Cas { key, from: Some(from), to, .. } => {
+                let compare =
+                    json!({"key": register(key), "target": "VALUE", "result": "EQUAL", "value": encode(from)});
+                let put = json!({"request_put": {"key": register(key), "value": encode(to)}});
+                ("txn", json!({"compare": [compare], "success": [put]}))
             }
+            _ => return Err(io::ErrorKind::Unsupported.into()),
         };
         Ok(match call(stream, method, arguments).await? {
             Err(message) if is_refusal(&message) => WorkloadOperationResult::Rejected(message),
@@ -152,14 +149,20 @@ impl WorkloadProtocolDriver for EtcdDriver {
             Ok(reply) if matches!(action, OperationAction::Read { .. }) => {
                 WorkloadOperationResult::from_register(entry_fields(&reply, "value").next().as_deref())
             }
+            // The gateway leaves out a field that is false.
+            Ok(reply) if matches!(action, OperationAction::Cas { .. }) && reply["succeeded"] != true => {
+                WorkloadOperationResult::Declined
+            }
             Ok(_) => WorkloadOperationResult::Success,
         })
     }
 
     async fn read_set(&self, stream: &mut BufferedTcpStream) -> Result<Vec<String>> {
+        // The character after the slash is 0.
+        let end = format!("{}0", self.set_prefix.trim_end_matches('/'));
         // This read is always linearizable, as a member that has just restarted may not have applied its whole log.
-        let range = json!({"key": encode(SET_PREFIX), "range_end": encode(SET_RANGE_END), "keys_only": true});
+        let range = json!({"key": encode(&self.set_prefix), "range_end": encode(end), "keys_only": true});
         let reply = call(stream, "range", range).await?.map_err(Error::msg)?;
-        Ok(entry_fields(&reply, "key").map(|key| key.strip_prefix(SET_PREFIX).unwrap_or(&key).into()).collect())
+        Ok(entry_fields(&reply, "key").map(|key| key.strip_prefix(&self.set_prefix).unwrap_or(&key).into()).collect())
     }
 }

@@ -1,16 +1,14 @@
 //! The `http` workload: each response must have the status, the media type and the body that its node gave before any
 //! fault, apart from the parts of the body that vary by themselves.
 
-use crate::body::{BodyBaseline, BodyCheckConclusion, BodyObservation, FaultTimes, WrongAnswerSeries};
-use crate::clients::http::{ReceivedHttpResponse, build_request, round_trip};
-use crate::clients::stream::BufferedTcpStream;
-use crate::driver::{
-    FatalWorkloadSetupError, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult,
-    WorkloadProtocolDriver,
-};
+use crate::check_keys::WorkloadOperationFamily;
+use crate::driver::{FatalWorkloadSetupError, WorkloadDriverContext, WorkloadOperationResult, WorkloadProtocolDriver};
 use crate::generator::{DynLoadGenerator, new_generator};
 use crate::kind::WorkloadKindBehavior;
 use anyhow::{Result, bail, ensure};
+use bodies::{BodyBaseline, BodyCheckConclusion, BodyObservation, FaultTimes, WrongAnswerSeries};
+use clients::http::{ReceivedHttpResponse, build_request, is_safe_method, is_token, is_valid_header, round_trip};
+use clients::stream::BufferedTcpStream;
 use indexmap::IndexMap;
 use proxy::ProxyProtocol;
 use regex::bytes::Regex;
@@ -54,33 +52,32 @@ pub struct HttpWorkload {
     status: Option<u16>,
 }
 
-/// Whether the text can be a method or the name of a header.
-fn is_token(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+pub(super) fn default_port(uses_tls: bool) -> u16 {
+    if uses_tls { 443 } else { 80 }
 }
 
 impl WorkloadKindBehavior for HttpWorkload {
-    fn default_port(&self) -> u16 {
-        80
+    fn default_port(&self, uses_tls: bool) -> u16 {
+        default_port(uses_tls)
     }
 
-    fn operation_mix(&self) -> WorkloadOperationFamily {
-        WorkloadOperationFamily::Requests
+    fn fixed_operation_mix(&self) -> Option<WorkloadOperationFamily> {
+        Some(WorkloadOperationFamily::Requests)
     }
 
     fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         for path in self.path.iter() {
-            validator.validate_request_path("workload/path", path)?;
+            validator.validate_request_path("path", path)?;
         }
-        require(self.method.as_deref().is_none_or(is_token), "workload/method", "a method is one word, such as POST")?;
+        require(self.method.as_deref().is_none_or(is_token), "method", "a method is one word, such as POST")?;
         for (name, value) in &self.headers {
             require(
-                is_token(name) && !value.chars().any(char::is_control),
-                &format!("workload/headers/{name}"),
+                is_valid_header(name, value),
+                &format!("headers/{name}"),
                 "a header has a name of one word, and a value of one line",
             )?;
         }
-        self.mask.iter().try_for_each(|mask| validator.validate_regex("workload/mask", Some(mask)))
+        self.mask.iter().try_for_each(|mask| validator.validate_regex("mask", Some(mask)))
     }
 
     fn proxy_protocol(&self) -> Option<ProxyProtocol> {
@@ -122,7 +119,7 @@ impl HttpWorkloadDriver {
         let method = keys.method.as_deref().unwrap_or("GET").to_uppercase();
         let headers: Vec<_> = keys.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
         let requests_for = |node| {
-            let host = format!("{}:{}", context.node_name(node), context.port);
+            let host = context.http_host(node);
             paths.iter().map(|path| build_request(&method, &host, path, &headers, keys.body.as_deref())).collect()
         };
         let host_count = context.layout.hosts.len();
@@ -131,7 +128,7 @@ impl HttpWorkloadDriver {
             required_status: keys.status,
             masks: keys.mask.iter().map(|mask| Regex::new(mask)).collect::<Result<_, _>>()?,
             requests: (0..host_count).map(requests_for).collect(),
-            is_method_safe: matches!(method.as_str(), "GET" | "HEAD" | "OPTIONS" | "TRACE"),
+            is_method_safe: is_safe_method(&method),
             node_names: context
                 .layout
                 .hosts
@@ -245,8 +242,7 @@ impl HttpWorkloadDriver {
 
 /// Judges a response that has another status than its baseline. RFC 9110 says of a status from 400 to 499, of 501 and
 /// of 505 that the request was not carried out. After any other error, such as a gateway's timeout, it may have been.
-fn judge_unexpected_status(status: u16, is_method_safe: bool) -> WorkloadOperationResult {
-    let detail = format!("status {status}");
+pub(super) fn judge_unexpected_status(status: u16, is_method_safe: bool, detail: String) -> WorkloadOperationResult {
     match status {
         ..400 => WorkloadOperationResult::Wrong(detail),
         400..=499 | 501 | 505 => WorkloadOperationResult::Rejected(detail),
@@ -263,7 +259,7 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
     }
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
-        BufferedTcpStream::connect(self.context.address(node)).await
+        BufferedTcpStream::connect(self.context.server(node)).await
     }
 
     async fn is_usable(stream: &mut BufferedTcpStream) -> bool {
@@ -326,7 +322,11 @@ impl WorkloadProtocolDriver for HttpWorkloadDriver {
         let mut baselines = self.baselines.borrow_mut();
         let Some(baseline) = baselines[node][path].as_mut().filter(|baseline| baseline.status == response.status)
         else {
-            return Ok(judge_unexpected_status(response.status, self.is_method_safe));
+            return Ok(judge_unexpected_status(
+                response.status,
+                self.is_method_safe,
+                format!("status {}", response.status),
+            ));
         };
         if let Some(expected) = baseline.media_type.as_ref().filter(|expected| **expected != response.media_type) {
             let detail = format!("the media type is {:?} in place of {expected:?}", response.media_type);
@@ -349,9 +349,10 @@ mod tests {
     #[test]
     fn a_request_that_changes_data_has_failed_only_if_its_status_says_that_it_was_not_carried_out() {
         use WorkloadOperationResult::{Indeterminate, Rejected, Wrong};
-        assert_eq!(judge_unexpected_status(204, true), Wrong("status 204".into()));
-        assert_eq!(judge_unexpected_status(504, true), Rejected("status 504".into()));
-        assert_eq!(judge_unexpected_status(504, false), Indeterminate("status 504".into()));
-        assert_eq!(judge_unexpected_status(429, false), Rejected("status 429".into()));
+        let judge = |status, is_safe| judge_unexpected_status(status, is_safe, format!("status {status}"));
+        assert_eq!(judge(204, true), Wrong("status 204".into()));
+        assert_eq!(judge(504, true), Rejected("status 504".into()));
+        assert_eq!(judge(504, false), Indeterminate("status 504".into()));
+        assert_eq!(judge(429, false), Rejected("status 429".into()));
     }
 }

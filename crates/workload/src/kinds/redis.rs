@@ -1,14 +1,13 @@
-//! The `redis` workload: a set or registers, on the given nodes or on the master that the sentinels name.
+//! The `redis` workload: a set, registers, a counter or queues, on the given nodes or on the master that the sentinels name.
 
-use crate::clients::resp::{call, is_refusal};
-use crate::clients::stream::BufferedTcpStream;
-use crate::driver::{
-    WorkloadCheckKind, WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver,
-    validate_store_keys,
-};
+use crate::check_keys::WorkloadCheckKind;
+use crate::driver::{WorkloadDriverContext, WorkloadOperationResult, WorkloadProtocolDriver};
 use crate::generator::{DynLoadGenerator, new_generator};
 use crate::kind::WorkloadKindBehavior;
 use anyhow::{Error, Result, ensure};
+use clients::ServerEndpoint;
+use clients::resp::{call, is_refusal};
+use clients::stream::BufferedTcpStream;
 use futures_util::future::try_join_all;
 use proxy::ProxyProtocol;
 use results::service::OperationAction;
@@ -22,18 +21,16 @@ use std::rc::Rc;
 use std::time::Duration;
 use tokio::time::timeout;
 
-const SET_KEY: &str = "faultload:set";
+/// Sets a register to the second argument if it holds the first, and returns whether it did.
+const CAS_SCRIPT: &str =
+    "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end redis.call('SET', KEYS[1], ARGV[2]) return 1";
 const DEFAULT_SENTINEL_PORT: u16 = 26379;
 /// How long a sentinel gets to name the master.
 const SENTINEL_QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A workload that keeps a set or registers in Redis.
+/// A workload that keeps a set, registers, a counter or queues in Redis.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RedisWorkload {
-    /// The consistency check that the operations are made for. The default is "set".
-    check: Option<WorkloadCheckKind>,
-    /// How many registers the register check uses. The default is 4.
-    keys: Option<u32>,
     /// The server's password.
     password: Option<String>,
     /// The nodes that run Redis Sentinel. Operations then go to the target that they name as the master.
@@ -52,17 +49,17 @@ impl RedisWorkload {
 }
 
 impl WorkloadKindBehavior for RedisWorkload {
-    fn default_port(&self) -> u16 {
+    fn default_port(&self, _: bool) -> u16 {
         6379
     }
 
-    fn operation_mix(&self) -> WorkloadOperationFamily {
-        WorkloadOperationFamily::from_keys(self.check, self.keys)
+    fn supported_checks(&self) -> &'static [WorkloadCheckKind] {
+        use WorkloadCheckKind::*;
+        &[Set, Register, Counter, Queue]
     }
 
     fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
-        validator.validate_host_names("workload/sentinels", &self.sentinels, false)?;
-        validate_store_keys(self.check, self.keys)
+        validator.validate_host_names("sentinels", &self.sentinels, false)
     }
 
     fn proxy_protocol(&self) -> Option<ProxyProtocol> {
@@ -97,12 +94,22 @@ struct RedisDriver {
 }
 
 impl RedisDriver {
+    fn set_key(&self) -> String {
+        format!("faultload:set{}", self.context.data_suffix)
+    }
+
+    /// The name of one of the workload's registers, counters or queues.
+    fn key(&self, content: &str, key: i64) -> String {
+        format!("faultload:{content}{}:{key}", self.context.data_suffix)
+    }
+
     /// Asks one sentinel which node is the master.
     async fn query_sentinel(&self, sentinel: usize) -> io::Result<usize> {
         let hosts = &self.context.layout.hosts;
         let master_name = self.keys.master.as_deref().unwrap_or("mymaster");
+        let address = (hosts[sentinel].address, self.keys.sentinel_port()).into();
         let mut stream =
-            BufferedTcpStream::connect((hosts[sentinel].address, self.keys.sentinel_port()).into()).await?;
+            BufferedTcpStream::connect(ServerEndpoint { address, ..self.context.server(sentinel) }).await?;
         let reply = call(&mut stream, &["SENTINEL", "get-master-addr-by-name", master_name]).await?;
         let address = reply.map_err(io::Error::other)?.into_iter().next().flatten();
         let master = address.and_then(|address| {
@@ -123,7 +130,7 @@ impl WorkloadProtocolDriver for RedisDriver {
     type Connection = BufferedTcpStream;
 
     async fn connect(&self, node: usize) -> io::Result<BufferedTcpStream> {
-        let mut stream = BufferedTcpStream::connect(self.context.address(node)).await?;
+        let mut stream = BufferedTcpStream::connect(self.context.server(node)).await?;
         if let Some(password) = &self.keys.password {
             call(&mut stream, &["AUTH", password]).await?.map_err(io::Error::other)?;
         }
@@ -135,7 +142,7 @@ impl WorkloadProtocolDriver for RedisDriver {
     }
 
     async fn prepare(&self, stream: &mut BufferedTcpStream, _: usize) -> Result<Option<String>> {
-        call(stream, &["EXISTS", SET_KEY]).await?.map_err(Error::msg)?;
+        call(stream, &["EXISTS", &self.set_key()]).await?.map_err(Error::msg)?;
         Ok(None)
     }
 
@@ -175,20 +182,39 @@ impl WorkloadProtocolDriver for RedisDriver {
         _: usize,
         action: OperationAction,
     ) -> io::Result<WorkloadOperationResult> {
-        let register = |key| format!("faultload:register:{key}");
+        let register = |key| self.key("register", key);
+        let counter = || self.key("counter", self.context.key_offset.get());
         let reply = match action {
-            OperationAction::Add(value) => call(stream, &["SADD", SET_KEY, &value.to_string()]).await?,
+            OperationAction::Add(value) => call(stream, &["SADD", &self.set_key(), &value.to_string()]).await?,
             OperationAction::Write { key, value } => call(stream, &["SET", &register(key), &value.to_string()]).await?,
             OperationAction::Read { key, .. } => call(stream, &["GET", &register(key)]).await?,
-            _ => {
-                return Err(io::ErrorKind::Unsupported.into());
+            OperationAction::Cas { key, from: Some(from), to, .. } => {
+                call(stream, &["EVAL", CAS_SCRIPT, "1", &register(key), &from.to_string(), &to.to_string()]).await?
             }
+            OperationAction::Increment(delta) => call(stream, &["INCRBY", &counter(), &delta.to_string()]).await?,
+            OperationAction::ReadCounter(_) => call(stream, &["GET", &counter()]).await?,
+            OperationAction::Enqueue { key, value } => {
+                call(stream, &["RPUSH", &self.key("queue", key), &value.to_string()]).await?
+            }
+            OperationAction::Dequeue { key, limit } => {
+                call(stream, &["LPOP", &self.key("queue", key), &limit.to_string()]).await?
+            }
+            _ => return Err(io::ErrorKind::Unsupported.into()),
         };
         Ok(match reply {
             Err(message) if is_refusal(&message) => WorkloadOperationResult::Rejected(message),
             Err(message) => WorkloadOperationResult::Indeterminate(message),
-            Ok(items) if matches!(action, OperationAction::Read { .. }) => {
+            Ok(items) if matches!(action, OperationAction::Read { .. } | OperationAction::ReadCounter(_)) => {
                 WorkloadOperationResult::from_register(items.into_iter().next().flatten().as_deref())
+            }
+            Ok(items) if matches!(action, OperationAction::Cas { .. }) && items == [Some("0".into())] => {
+                WorkloadOperationResult::Declined
+            }
+            Ok(items) if matches!(action, OperationAction::Dequeue { .. }) => {
+                match items.iter().flatten().map(|message| message.parse()).collect() {
+                    Ok(messages) => WorkloadOperationResult::Messages(messages),
+                    Err(_) => WorkloadOperationResult::Wrong(format!("the queue held {items:?}")),
+                }
             }
             Ok(_) => WorkloadOperationResult::Success,
         })
@@ -212,7 +238,7 @@ impl WorkloadProtocolDriver for RedisDriver {
     }
 
     async fn read_set(&self, stream: &mut BufferedTcpStream) -> Result<Vec<String>> {
-        let members = call(stream, &["SMEMBERS", SET_KEY]).await?.map_err(Error::msg)?;
+        let members = call(stream, &["SMEMBERS", &self.set_key()]).await?.map_err(Error::msg)?;
         Ok(members.into_iter().map(Option::unwrap_or_default).collect())
     }
 }

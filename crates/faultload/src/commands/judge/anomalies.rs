@@ -30,6 +30,7 @@ impl AnomalyVerdict {
             if has_transactions { ConsistencyLevel::StrictSerializable } else { ConsistencyLevel::Serializable };
         let level = level.unwrap_or(default);
         let to_row = |Anomaly { kind, count, example }: &Anomaly| HistoryAnomalyRow {
+            workload: None,
             name: kind.to_string(),
             count: *count as u64,
             forbidden: kind.is_forbidden_by(level) && !allowed.contains(kind),

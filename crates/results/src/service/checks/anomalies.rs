@@ -38,7 +38,7 @@ impl CheckedOperationOrigins {
     ) -> Result<Self> {
         let mut origins = Self { all: Vec::new(), has_measured_write: false };
         let mut names = HashMap::<String, Rc<str>>::new();
-        for_each_recorded_operation(findings.connection, findings.variant, |operation| {
+        for_each_recorded_operation(findings.connection, findings.scope, |operation| {
             let node = operation.node.map(|name| names.entry(name.into()).or_insert_with(|| name.into()).clone());
             let (id, span, is_acknowledged) = (operation.id, operation.span, operation.is_acknowledged);
             let is_write =
@@ -121,8 +121,16 @@ pub fn store_anomaly(findings: &CheckFindingsWriter, anomaly: &Anomaly, is_forbi
     let Anomaly { kind, count, example } = anomaly;
     let (explanation, example) = (example.lines().join("\n"), serde_json::to_string(example)?);
     findings.connection.execute(
-        "INSERT INTO anomaly VALUES (?, ?, ?, ?, ?, ?)",
-        params![kind.to_string(), *count as i64, is_forbidden, explanation, example, findings.variant],
+        "INSERT INTO anomaly VALUES (?, ?, ?, ?, ?, ?, ?)",
+        params![
+            kind.to_string(),
+            *count as i64,
+            is_forbidden,
+            explanation,
+            example,
+            findings.scope.variant,
+            findings.scope.workload
+        ],
     )?;
     Ok(())
 }

@@ -67,8 +67,7 @@ pub fn check(findings: &CheckFindingsWriter, state: Option<&StoredFinalState>, l
 fn store_anomalies(findings: &CheckFindingsWriter, anomalies: &AnomalyTally, level: ConsistencyLevel) -> Result<()> {
     let strongest = Vec::from_iter(anomalies.strongest_levels(false).into_iter().map(ConsistencyLevel::name));
     let strongest = if strongest.is_empty() { "none".into() } else { strongest.join(", ") };
-    let sql = "UPDATE service SET consistency = ? WHERE variant = ?";
-    findings.connection.execute(sql, [&strongest, findings.variant])?;
+    findings.scope.set_column(findings.connection, "strongest_level", &strongest)?;
     let (forbidden, permitted): (Vec<_>, Vec<_>) = anomalies.iter().partition(|it| it.kind.is_forbidden_by(level));
     let detail = format!("The level {level} forbids these. Strongest that holds: {strongest}.");
     store_forbidden_anomalies(findings, forbidden.into_iter(), Some(detail))?;

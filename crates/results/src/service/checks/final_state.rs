@@ -2,6 +2,7 @@
 
 use crate::record::final_state::{FinalNodeStatus, StoredWorkloadValue};
 use crate::rows::SqliteTypedQueryExt;
+use crate::service::workloads::WorkloadScope;
 use anyhow::Result;
 use rusqlite::Connection;
 use serde::Deserialize;
@@ -60,10 +61,12 @@ pub struct StoredFinalState {
 }
 
 impl StoredFinalState {
-    pub fn load(connection: &Connection, variant: &str) -> Result<Self> {
-        let state = connection.row("SELECT * FROM final_state WHERE variant = ?", [variant])?;
-        let nodes = connection.rows("SELECT * FROM final_node WHERE variant = ? ORDER BY id", [variant])?;
-        Ok(Self { nodes, ..state })
+    pub(super) fn load(connection: &Connection, scope: WorkloadScope) -> Result<Option<Self>> {
+        let sql = "SELECT * FROM final_state WHERE variant = ?1 AND workload IS ?2";
+        let state: Option<Self> = connection.optional_row(sql, scope.parameters())?;
+        let nodes = connection
+            .rows("SELECT * FROM final_node WHERE variant = ?1 AND workload IS ?2 ORDER BY id", scope.parameters())?;
+        Ok(state.map(|state| Self { nodes, ..state }))
     }
 
     pub fn nodes_with(&self, status: FinalNodeStatus) -> impl Iterator<Item = &StoredFinalNode> + Clone {

@@ -3,8 +3,9 @@
 use crate::record::safety::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 use crate::record::service::NoteEffect;
 use crate::service::store::{store_note, store_safety_violation};
+use crate::service::workloads::WorkloadScope;
 use anyhow::Result;
-use rusqlite::{Connection, ToSql, params};
+use rusqlite::{Connection, ToSql};
 use std::fmt::Display;
 
 /// The most characters of a value that a violation shows.
@@ -12,22 +13,21 @@ const MAX_VALUE_CHARS: usize = 100;
 /// The most nodes that one sentence lists.
 const MAX_LISTED_NODES: usize = 20;
 
-/// Writes the findings of the checks on one variant to its results file.
-pub struct CheckFindingsWriter<'a> {
+/// Writes the findings of the checks on one workload to its results file.
+#[derive(Clone, Copy)]
+pub(super) struct CheckFindingsWriter<'a> {
     pub connection: &'a Connection,
-    pub variant: &'a str,
+    pub scope: WorkloadScope<'a>,
 }
 
 impl CheckFindingsWriter<'_> {
-    /// Sets the measure's column of the `summary` view.
+    /// Sets the measure's column of the `summary` view, or of the `workloads` view.
     pub fn set_measure(&self, measure: SafetyMeasure, value: impl ToSql) -> Result<()> {
-        let sql = format!("UPDATE service SET {} = ? WHERE variant = ?", measure.name());
-        self.connection.execute(&sql, params![value, self.variant])?;
-        Ok(())
+        Ok(self.scope.set_column(self.connection, measure.name(), value)?)
     }
 
     pub fn add_violation(&self, violation: &SafetyViolation) -> Result<()> {
-        Ok(store_safety_violation(self.connection, self.variant, violation)?)
+        Ok(store_safety_violation(self.connection, self.scope, violation)?)
     }
 
     /// Sets the violation's measure to its count, and stores the violation unless that is zero.
@@ -38,7 +38,7 @@ impl CheckFindingsWriter<'_> {
 
     /// Records why the run cannot pass.
     pub fn add_inconclusive(&self, reason: &str) -> Result<()> {
-        Ok(store_note(self.connection, self.variant, reason, NoteEffect::Inconclusive)?)
+        Ok(store_note(self.connection, self.scope, reason, NoteEffect::Inconclusive)?)
     }
 }
 

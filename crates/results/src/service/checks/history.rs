@@ -3,6 +3,7 @@
 use crate::record::service::OperationOutcome;
 use crate::rows::SqliteTypedQueryExt;
 use crate::service::history::IS_ACKNOWLEDGED_SQL;
+use crate::service::workloads::WorkloadScope;
 use anyhow::Result;
 use rusqlite::Connection;
 use serde::Deserialize;
@@ -19,6 +20,8 @@ pub struct CheckedOperationRow<'a> {
     pub expected: Option<i64>,
     pub key: Option<i64>,
     pub value: Option<i64>,
+    /// What users call the write of a scenario, such as `order 17`.
+    pub label: Option<&'a str>,
     pub outcome: OperationOutcome,
     /// Whether the service reported success, even if it did so after the timeout.
     pub is_acknowledged: bool,
@@ -35,20 +38,21 @@ impl CheckedOperationRow<'_> {
     }
 }
 
-/// Passes each read and each write of a variant to `visit`, in the order in which they were sent.
-pub fn for_each_operation(
+/// Passes each read and each write of a workload to `visit`, in the order in which they were sent.
+pub(super) fn for_each_operation(
     connection: &Connection,
-    variant: &str,
+    scope: WorkloadScope,
     mut visit: impl FnMut(CheckedOperationRow),
 ) -> Result<()> {
-    let columns = "id, node, action = 'read' AS is_read, key, value, outcome, action = 'cas' AS is_cas,
+    let columns = "id, node, action = 'read' AS is_read, key, value, outcome,
+        iif(action = 'scenario', data ->> 'acknowledged', NULL) AS label, action = 'cas' AS is_cas,
         iif(action = 'cas', data ->> 'from', NULL) AS expected";
-    let condition = "variant = ?1 AND (action = 'read' OR value NOTNULL)";
+    let condition = "variant = ?1 AND workload IS ?2 AND (action = 'read' OR value NOTNULL)";
     let sql = format!(
         "SELECT {columns}, {IS_ACKNOWLEDGED_SQL} AS is_acknowledged, ifnull(sent_s, start_s) AS sent_s,
             start_s + latency_ms / 1000 AS ended_s FROM operation WHERE {condition}
         UNION ALL SELECT {columns}, outcome = 'ok', sent_s, ended_s FROM final_operation WHERE {condition}
         ORDER BY sent_s"
     );
-    connection.for_each_row(&sql, [variant], |row| row.read().map(&mut visit))
+    connection.for_each_row(&sql, scope.parameters(), |row| row.read().map(&mut visit))
 }

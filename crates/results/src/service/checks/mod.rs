@@ -15,6 +15,8 @@ mod set;
 mod totals;
 mod verification;
 
+use super::answers;
+use super::workloads::WorkloadScope;
 use crate::record::operation_data::HistoryCheckParameters;
 use crate::record::service::ConsistencyCheckKind;
 use crate::rows::SqliteTypedQueryExt;
@@ -28,6 +30,8 @@ use serde::Deserialize;
 /// What decides which checks can be made on a run.
 #[derive(Deserialize)]
 struct HistoryCheckPreconditions {
+    /// The name of the workload, if it is one of several.
+    workload: Option<String>,
     checks: Option<ConsistencyCheckKind>,
     /// Whether the workload's final phase has been recorded.
     was_read: bool,
@@ -36,10 +40,33 @@ struct HistoryCheckPreconditions {
 
 /// Makes every check that applies to one variant.
 pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
-    let sql = "SELECT checks, was_read, finished FROM service WHERE variant = ?";
-    let run: HistoryCheckPreconditions = connection.row(sql, [variant])?;
-    let findings = CheckFindingsWriter { connection, variant };
-    let final_state = run.was_read.then(|| StoredFinalState::load(connection, variant)).transpose()?;
+    let sql = "SELECT NULL AS workload, checks, was_read, finished FROM service WHERE variant = ?1
+        UNION ALL SELECT workload, named_workload.checks, was_read, finished
+        FROM named_workload JOIN service USING (variant) WHERE variant = ?1";
+    for run in connection.rows::<HistoryCheckPreconditions>(sql, [variant])? {
+        let findings =
+            CheckFindingsWriter { connection, scope: WorkloadScope { variant, workload: run.workload.as_deref() } };
+        check_workload(findings, &run)?;
+        answers::check_answers(connection, findings.scope, run.checks.is_some())?;
+        if run.finished {
+            if run.workload.is_some() { require_result(&findings)? } else { verification::check(&findings)? }
+        }
+    }
+    Ok(())
+}
+
+/// Makes the run inconclusive if the check of one of several workloads gave no result, which the totals would not show.
+fn require_result(findings: &CheckFindingsWriter) -> Result<()> {
+    let sql = "SELECT checks NOTNULL AND coalesce(lost_writes, linearizable, anomalies) ISNULL FROM named_workload
+        WHERE variant = ?1 AND workload = ?2";
+    if findings.connection.row(sql, findings.scope.parameters())? {
+        findings.add_inconclusive("The consistency check gave no result.")?;
+    }
+    Ok(())
+}
+
+fn check_workload(findings: CheckFindingsWriter, run: &HistoryCheckPreconditions) -> Result<()> {
+    let final_state = StoredFinalState::load(findings.connection, findings.scope)?.filter(|_| run.was_read);
     match (run.checks, &final_state) {
         (Some(ConsistencyCheckKind::Set), Some(final_state)) => set::check(&findings, final_state)?,
         // A run that was cut short has no record of the writes that were in flight.
@@ -50,16 +77,15 @@ pub fn check_history(connection: &Connection, variant: &str) -> Result<()> {
     if let Some(final_state) = &final_state {
         responsiveness::check(&findings, final_state)?;
     }
-    if run.finished {
-        verification::check(&findings)?;
-    }
     Ok(())
 }
 
 /// Makes the check whose parameters the workload has recorded, if it has.
 fn check_with_parameters(findings: &CheckFindingsWriter, state: Option<&StoredFinalState>) -> Result<()> {
-    let sql = "SELECT parameters FROM check_parameters WHERE variant = ?";
-    let Some(parameters) = findings.connection.optional_row::<String>(sql, [findings.variant])? else { return Ok(()) };
+    let sql = "SELECT parameters FROM check_parameters WHERE variant = ?1 AND workload IS ?2";
+    let Some(parameters) = findings.connection.optional_row::<String>(sql, findings.scope.parameters())? else {
+        return Ok(());
+    };
     match serde_json::from_str(&parameters)? {
         HistoryCheckParameters::Append { consistency } => append::check(findings, state, consistency)?,
         HistoryCheckParameters::Bank { accounts, total, negative_balances } => {

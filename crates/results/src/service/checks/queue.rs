@@ -39,18 +39,23 @@ pub fn check(findings: &CheckFindingsWriter, state: &StoredFinalState, rules: Qu
     if !origins.require_activity(findings, "queue", has_read)? && violations.is_empty() {
         return Ok(());
     }
-    total.anomalies.iter().try_for_each(|anomaly| store_anomaly(findings, anomaly, true))?;
+    let is_forbidden = |kind| match kind {
+        AnomalyKind::Duplicated => !rules.redelivers,
+        AnomalyKind::Reordered => rules.is_ordered,
+        _ => true,
+    };
+    total.anomalies.iter().try_for_each(|anomaly| store_anomaly(findings, anomaly, is_forbidden(anomaly.kind)))?;
     let messages = |kind| {
         let of_kind = violations.iter().filter(|violation| violation.kind == kind);
         Vec::from_iter(of_kind.map(|&QueueViolation { message, operation, .. }| (message, operation)))
     };
-    let order = rules.is_ordered.then_some((SafetyMeasure::ReorderedMessages, AnomalyKind::Reordered));
     let measures = [
         (SafetyMeasure::UnexpectedValues, AnomalyKind::Unexpected),
         (SafetyMeasure::DuplicatedValues, AnomalyKind::Duplicated),
         (SafetyMeasure::FailedWritesPresent, AnomalyKind::FailedButPresent),
+        (SafetyMeasure::ReorderedMessages, AnomalyKind::Reordered),
     ];
-    for (measure, kind) in measures.into_iter().chain(order) {
+    for (measure, kind) in measures.into_iter().filter(|&(_, kind)| is_forbidden(kind)) {
         findings.set_count(origins.violation(measure, &messages(kind)))?;
     }
     let lost = messages(AnomalyKind::Lost);

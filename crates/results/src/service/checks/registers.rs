@@ -75,15 +75,15 @@ impl RecordedRegisterHistory {
 
 /// Checks the history of every register, with the reads of the final phase at its end, and stores each measure.
 pub fn check(findings: &CheckFindingsWriter, final_state: Option<&StoredFinalState>) -> Result<()> {
-    let CheckFindingsWriter { connection, variant } = *findings;
+    let CheckFindingsWriter { connection, scope } = *findings;
     let mut registers = BTreeMap::<i64, RecordedRegisterHistory>::new();
     let mut has_measured_write = false;
-    history::for_each_operation(connection, variant, |row| {
+    history::for_each_operation(connection, scope, |row| {
         has_measured_write |= row.is_measured_write();
         registers.entry(row.key.unwrap_or_default()).or_default().add(&row);
     })?;
-    let sql = "SELECT key, value FROM initial_register WHERE variant = ?";
-    for (key, value) in connection.rows::<(i64, i64)>(sql, [variant])? {
+    let sql = "SELECT key, value FROM initial_register WHERE variant = ?1 AND workload IS ?2";
+    for (key, value) in connection.rows::<(i64, i64)>(sql, scope.parameters())? {
         registers.entry(key).or_default().initial = Some(value);
     }
     if !registers.values().any(RecordedRegisterHistory::has_read) {

@@ -51,8 +51,9 @@ pub fn check(findings: &CheckFindingsWriter, state: &StoredFinalState) -> Result
 
 /// Stores a violation for the wrong answers of the final phase, which the `wrong` column does not count.
 fn store_wrong_answers(findings: &CheckFindingsWriter) -> Result<()> {
-    let sql = "SELECT ifnull(detail, ''), ended_s FROM final_operation WHERE variant = ? AND outcome = 'wrong' ORDER BY sent_s";
-    let answers: Vec<(String, Option<f64>)> = findings.connection.rows(sql, [findings.variant])?;
+    let sql = "SELECT ifnull(detail, ''), ended_s FROM final_operation
+        WHERE variant = ?1 AND workload IS ?2 AND outcome = 'wrong' ORDER BY sent_s";
+    let answers: Vec<(String, Option<f64>)> = findings.connection.rows(sql, findings.scope.parameters())?;
     if answers.is_empty() {
         return Ok(());
     }

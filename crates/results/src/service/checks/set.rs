@@ -17,6 +17,8 @@ struct SetInsertionOrigin {
     /// The position, among the nodes of the final state, of the node that it was sent to.
     node: Option<usize>,
     sent_s: f64,
+    /// What users call the write, if that is not its member.
+    label: Option<String>,
 }
 
 impl SetInsertionOrigin {
@@ -38,7 +40,7 @@ impl RecordedSetHistory {
     fn load(findings: &CheckFindingsWriter, state: &StoredFinalState) -> Result<Self> {
         let positions: HashMap<&str, usize> = state.nodes.iter().map(|node| node.node.as_str()).zip(0..).collect();
         let mut history = Self::default();
-        history::for_each_operation(findings.connection, findings.variant, |row| {
+        history::for_each_operation(findings.connection, findings.scope, |row| {
             let Some(value) = row.value else { return };
             let outcome = match row.outcome {
                 _ if row.is_acknowledged => SetInsertOutcome::Acknowledged,
@@ -48,14 +50,22 @@ impl RecordedSetHistory {
             history.has_measured_write |= row.is_measured_write();
             history.insertions.push(SetInsertOperation { member: StoredWorkloadValue::Number(value), outcome });
             let node = row.node.and_then(|name| positions.get(name).copied());
-            history.origins.push(SetInsertionOrigin { id: row.id, node, sent_s: row.sent_s });
+            history.origins.push(SetInsertionOrigin {
+                id: row.id,
+                node,
+                sent_s: row.sent_s,
+                label: row.label.map(String::from),
+            });
         })?;
         Ok(history)
     }
 
     /// Describes the insertions with these indices as a violation of `measure`.
     fn violation(&self, measure: SafetyMeasure, indices: &[usize]) -> SafetyViolation {
-        let describe = |&index: &usize| (&self.insertions[index].member, Some(self.origins[index].sent_s));
+        let describe = |&index: &usize| {
+            let SetInsertionOrigin { label, sent_s, .. } = &self.origins[index];
+            (label.clone().unwrap_or_else(|| self.insertions[index].member.to_string()), Some(*sent_s))
+        };
         violation_of(measure, indices.iter().map(describe))
     }
 

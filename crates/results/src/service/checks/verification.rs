@@ -9,7 +9,7 @@ use anyhow::Result;
 /// Stores a violation for each command that failed, and makes the run inconclusive for each that did not finish.
 pub fn check(findings: &CheckFindingsWriter) -> Result<()> {
     let sql = "SELECT * FROM verification WHERE variant = ? ORDER BY rowid";
-    let records: Vec<VerifyCommandRecord> = findings.connection.rows(sql, [findings.variant])?;
+    let records: Vec<VerifyCommandRecord> = findings.connection.rows(sql, [findings.scope.variant])?;
     for VerifyCommandRecord { node, outcome, ending, output } in &records {
         let output = if output.is_empty() { ".".into() } else { format!(", and printed: {output}") };
         match outcome {

@@ -15,6 +15,7 @@ use node::describe_status;
 use probes::FinalPhaseProber;
 use results::service::{FinalNodeRecord, FinalNodeStatus, FinalStateRecord, NodeWorkloadData, ServiceEventRecord};
 use settling::{FinalTargetObservation, FinalWriteState, ServiceSettlingWait};
+use tokio::time::Instant;
 
 /// Waits for the service to settle, and records its final state and the violations of its data's invariants.
 pub async fn run<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, request: &FinalPhaseRequest) -> Result<()> {
@@ -35,10 +36,9 @@ pub async fn run<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, reques
         ServiceSettlingWait::run(prober, &nodes, settle).await?;
     generator.driver.conclude(request.origin).await?;
 
-    if let Some(answering) = targets.iter().find(|target| target.read.is_some()) {
-        record_broken_invariants(generator, answering.node).await;
-        targets.retain(|target| target.read.is_some() || !D::SKIPS_DOWN_NODES);
-    }
+    let answering: Vec<_> = targets.iter().filter(|target| target.read.is_some()).map(|target| target.node).collect();
+    record_broken_invariants(generator, &answering, request.origin).await;
+    targets.retain(|target| target.read.is_some() || answering.is_empty() || !D::SKIPS_DOWN_NODES);
     let targets = targets.into_iter().map(|target| target_record(generator, target));
     let down_nodes = request.nodes.iter().enumerate().filter_map(|(node, state)| down_record(generator, node, state));
     generator.context.recorder.record(ServiceEventRecord::FinalState(FinalStateRecord {
@@ -51,15 +51,27 @@ pub async fn run<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, reques
     Ok(())
 }
 
-async fn record_broken_invariants<D: WorkloadProtocolDriver>(generator: &LoadGenerator<D>, node: usize) {
-    if !D::HAS_INVARIANTS {
+/// Checks the invariants on each of `nodes`, and records what this and any earlier check have found.
+async fn record_broken_invariants<D: WorkloadProtocolDriver>(
+    generator: &LoadGenerator<D>,
+    nodes: &[usize],
+    origin: Instant,
+) {
+    let LoadGenerator { driver, context, .. } = generator;
+    if !driver.has_invariants() {
         return;
     }
-    let recorder = &generator.context.recorder;
-    let count = async |connection: &mut D::Connection| generator.driver.violations(connection).await;
-    match with_connection(generator, node, D::SETUP_TIMEOUT, count).await {
-        Ok(violations) => recorder.record(ServiceEventRecord::Violations(violations)),
-        Err(error) => recorder.note_inconclusive(format!("The data's invariants could not be checked: {error:#}.")),
+    let mut is_complete = !nodes.is_empty();
+    for &node in nodes {
+        let check = async |connection: &mut D::Connection| driver.check_invariants(connection, node).await;
+        if let Err(error) = with_connection(generator, node, D::SETUP_TIMEOUT, check).await {
+            context.recorder.note_inconclusive(format!("The data's invariants could not be checked: {error:#}."));
+            is_complete = false;
+        }
+    }
+    let violations = driver.invariant_violations(origin);
+    if is_complete || violations.count > 0 {
+        context.recorder.record(ServiceEventRecord::Violations(violations));
     }
 }
 

@@ -1,12 +1,15 @@
 //! The single reads, writes and requests with which the final phase examines one node.
 
-use crate::driver::{WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver};
-use crate::generator::operation::{OperationAttemptEnd, classify};
+use crate::check_keys::WorkloadOperationFamily;
+use crate::driver::WorkloadProtocolDriver;
+use crate::generator::exchange::{self, WorkloadOperation};
+use crate::generator::planner::FINAL_DEQUEUE_LIMIT;
 use crate::generator::single_call::{perform_once, with_connection};
 use crate::generator::state::LoadGenerator;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use results::service::{
-    FinalOperationRecord, NodeWorkloadData, OperationAction, OperationOutcome, ServiceEventRecord, StoredWorkloadValue,
+    FinalOperationRecord, NodeWorkloadData, OperationAction, OperationData, OperationOutcome, ServiceEventRecord,
+    StoredWorkloadValue, TransactionStep,
 };
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -19,6 +22,8 @@ const MIN_CALL_LIMIT: Duration = Duration::from_secs(5);
 /// How many numbers are skipped after those of the measured time, so that a service which invents the next value is
 /// not taken for right.
 const NUMBER_GAP: u64 = 1000;
+/// How many lists one transaction of the final phase reads.
+const LISTS_PER_READ: i64 = 50;
 
 /// Sends the operations of the final phase, and records them as the end of the run's history.
 pub struct FinalPhaseProber<'a, D: WorkloadProtocolDriver> {
@@ -38,9 +43,9 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
         let recorder = &generator.context.recorder;
         let (mut keys, mut acknowledged) = (Vec::new(), Vec::new());
         match generator.context.mix {
-            WorkloadOperationFamily::Requests => {}
             WorkloadOperationFamily::SetAdditions => acknowledged = recorder.acknowledged_members().await?,
             WorkloadOperationFamily::Registers { .. } => keys = recorder.used_register_keys().await?,
+            _ => {}
         }
         if keys.is_empty() {
             keys.push(0);
@@ -64,24 +69,26 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
     }
 
     /// Performs one operation, and returns its record.
-    async fn perform(&self, node: usize, action: OperationAction) -> FinalOperationRecord {
-        let sent_s = self.now_s();
-        let end = perform_once(self.generator, node, self.call_limit(), action).await;
-        let action = match (action, &end) {
-            (
-                OperationAction::Read { key, .. },
-                &OperationAttemptEnd::Answered(WorkloadOperationResult::Value(value)),
-            ) => OperationAction::Read { key, value },
-            _ => action,
-        };
-        let (outcome, detail) = classify(end, action).map(|failure| (failure.outcome, failure.detail)).unzip();
+    async fn perform(&self, node: usize, operation: impl Into<WorkloadOperation>) -> FinalOperationRecord {
+        let (sent_s, operation) = (self.now_s(), operation.into());
+        let end = perform_once(self.generator, node, self.call_limit(), &operation).await;
+        let ended_s = self.now_s();
+        let (WorkloadOperation { action, data }, failure) = exchange::finish(self.generator, operation, end, sent_s);
+        let (outcome, detail) = failure.map(|failure| (failure.outcome, failure.detail)).unzip();
         let node = self.generator.pools[node].name.to_string();
-        let outcome = outcome.unwrap_or(OperationOutcome::Ok);
-        FinalOperationRecord { sent_s, ended_s: self.now_s(), node, outcome, action, data: Default::default(), detail }
+        FinalOperationRecord {
+            sent_s,
+            ended_s,
+            node,
+            outcome: outcome.unwrap_or(OperationOutcome::Ok),
+            action,
+            data,
+            detail,
+        }
     }
 
     /// Adds an operation to the history.
-    fn record(&self, operation: &FinalOperationRecord) {
+    pub fn record(&self, operation: &FinalOperationRecord) {
         self.generator.context.recorder.record(ServiceEventRecord::FinalOperation(operation.clone()));
     }
 
@@ -98,21 +105,19 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
 
     /// Writes a new value on the node, to show that the service takes writes.
     pub async fn write(&self, node: usize) -> Result<()> {
-        let (action, value) = loop {
+        let write = loop {
             let number = self.take_number();
-            let value = number as i64;
-            match (self.generator.driver.custom_action(number), self.generator.context.mix) {
-                (Some(action @ OperationAction::Custom { mark: Some(mark), .. }), _) => break (action, mark),
-                (Some(_), _) => {}
-                (None, WorkloadOperationFamily::Registers { .. }) => {
-                    break (OperationAction::Write { key: self.keys[0], value }, value);
-                }
-                (None, _) => break (OperationAction::Add(value), value),
+            match self.generator.driver.custom_action(number) {
+                Some(action) if action.is_read_only() => {}
+                Some(action) => break action.into(),
+                None => break self.generator.planner.borrow_mut().write(number, self.keys[0]),
             }
         };
-        let operation = self.perform(node, action).await;
+        let operation = self.perform(node, write).await;
         self.record(&operation);
-        if operation.outcome == OperationOutcome::Ok {
+        if let (OperationAction::Add(value) | OperationAction::Custom { mark: Some(value), .. }, OperationOutcome::Ok) =
+            (operation.action, operation.outcome)
+        {
             self.acknowledged.borrow_mut().push(value);
         }
         require_answer(&operation)
@@ -137,14 +142,76 @@ impl<'a, D: WorkloadProtocolDriver> FinalPhaseProber<'a, D> {
         Ok(NodeWorkloadData::Registers(registers))
     }
 
+    /// Reads all of the node's lists, its accounts or its counter. The caller decides which reads join the history.
+    pub async fn read_snapshot(&self, node: usize) -> Result<Vec<FinalOperationRecord>> {
+        let reads: Vec<WorkloadOperation> = match self.generator.context.mix {
+            WorkloadOperationFamily::BankTransfers { .. } => vec![OperationAction::ReadBalances.into()],
+            WorkloadOperationFamily::CounterIncrements => vec![OperationAction::ReadCounter(None).into()],
+            _ => {
+                let count = self.generator.planner.borrow().list_count();
+                let read = |first: i64| {
+                    WorkloadOperation::reading_lists(self.take_number(), first..count.min(first + LISTS_PER_READ))
+                };
+                (0..count).step_by(LISTS_PER_READ as usize).map(read).collect()
+            }
+        };
+        let mut records = Vec::new();
+        for read in reads {
+            let record = self.perform(node, read).await;
+            require_answer(&record)?;
+            records.push(record);
+        }
+        Ok(records)
+    }
+
+    /// Takes messages from each of `count` queues until it is empty, for no longer than `limit`.
+    pub async fn drain_queues(&self, target: usize, count: u32, limit: Duration) -> Result<NodeWorkloadData> {
+        let (driver, start) = (&self.generator.driver, Instant::now());
+        let node = driver.route(target).await?;
+        for key in 0..count.into() {
+            loop {
+                let operation = self.perform(node, OperationAction::Dequeue { key, limit: FINAL_DEQUEUE_LIMIT }).await;
+                self.record(&operation);
+                require_answer(&operation).inspect_err(|_| driver.on_failure(node))?;
+                if operation.data == OperationData::Messages(Vec::new()) {
+                    break;
+                }
+                ensure!(start.elapsed() < limit, "queue {key} is not empty after {limit:.0?}");
+            }
+        }
+        Ok(NodeWorkloadData::None)
+    }
+
     /// Reads the whole set from the node, without the members that were there before the run.
     pub async fn read_set(&self, node: usize, limit: Duration) -> Result<NodeWorkloadData> {
-        let LoadGenerator { driver, key_offset, initial_members, .. } = self.generator;
+        let LoadGenerator { driver, context, initial_members, .. } = self.generator;
+        let key_offset = &context.key_offset;
         let read = async |connection: &mut D::Connection| driver.read_set(connection).await;
         let members = with_connection(self.generator, node, limit, read).await?;
         let own_numbers = key_offset.get()..key_offset.get() + self.next_number.get() as i64;
         Ok(NodeWorkloadData::Set(parse_members(members, &initial_members.borrow(), own_numbers)))
     }
+}
+
+/// What the reads of [`FinalPhaseProber::read_snapshot`] have found, by key, in a form that compares between nodes.
+pub fn snapshot_contents(reads: &[FinalOperationRecord]) -> NodeWorkloadData {
+    let mut contents = Vec::new();
+    for read in reads {
+        match (read.action, &read.data) {
+            (OperationAction::ReadCounter(count), _) => contents.push((0, count.map(StoredWorkloadValue::Number))),
+            (_, OperationData::Balances(balances)) => {
+                contents.extend(balances.iter().map(|&(account, sum)| (account, sum.map(StoredWorkloadValue::Number))))
+            }
+            (_, OperationData::Steps(steps)) => contents.extend(steps.iter().filter_map(|step| match step {
+                TransactionStep::Read { key, list } => {
+                    Some((*key, list.as_ref().map(|list| StoredWorkloadValue::Text(format!("{list:?}")))))
+                }
+                TransactionStep::Append { .. } => None,
+            })),
+            _ => {}
+        }
+    }
+    NodeWorkloadData::Registers(contents)
 }
 
 /// Fails with the operation's error, unless the service carried it out or gave a wrong answer.

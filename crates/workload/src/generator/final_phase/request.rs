@@ -4,6 +4,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 /// The state of the run at the start of its final phase, when the faults have been lifted.
+#[derive(Clone)]
 pub struct FinalPhaseRequest {
     /// The start of the measured time.
     pub origin: Instant,
@@ -14,6 +15,7 @@ pub struct FinalPhaseRequest {
 }
 
 /// The state of a node once the faults have been lifted.
+#[derive(Clone)]
 pub enum NodeEndState {
     /// The node is running, or is about to be started again.
     Running,
@@ -24,6 +26,7 @@ pub enum NodeEndState {
 }
 
 /// Why a node stays down at the end of a run.
+#[derive(Clone)]
 pub enum NodeDownCause {
     /// A fault without `for` ended the node.
     Killed,

@@ -1,11 +1,12 @@
 //! Reads every target in rounds, until the service has settled or its time is up.
 
-use super::probes::FinalPhaseProber;
+use super::probes::{FinalPhaseProber, snapshot_contents};
+use crate::check_keys::WorkloadOperationFamily;
 use crate::control::SettlingProgress;
-use crate::driver::{WorkloadOperationFamily, WorkloadProtocolDriver};
+use crate::driver::WorkloadProtocolDriver;
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
-use results::service::{NodeWorkloadData, StoredWorkloadValue};
+use results::service::{FinalOperationRecord, NodeWorkloadData, StoredWorkloadValue};
 use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -27,6 +28,9 @@ pub struct FinalTargetObservation {
     /// The error of the latest read, if that failed.
     pub error: Option<String>,
     pub has_taken_write: bool,
+    /// The reads of lists, accounts or a counter that gave the latest data. Only these join the history, so that a long
+    /// wait does not fill it with copies.
+    snapshot: Vec<FinalOperationRecord>,
     failed_reads: u32,
     /// How many of the workload's distinct requests the node has answered.
     answered_requests: u64,
@@ -73,11 +77,14 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
             if round >= MIN_ROUNDS && time_left().is_zero() {
                 break;
             }
-            context.control.set_settling(Some(SettlingProgress { reason, deadline }));
+            context.control.set_settling(&context.name, Some(SettlingProgress { reason, deadline }));
             sleep(interval.min(time_left())).await;
             interval = MAX_INTERVAL.min(2 * interval);
         }
-        context.control.set_settling(None);
+        context.control.set_settling(&context.name, None);
+        for target in wait.targets.iter().filter(|target| target.read.is_some()) {
+            target.snapshot.iter().for_each(|read| wait.prober.record(read));
+        }
         Ok(wait)
     }
 
@@ -137,6 +144,17 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
             WorkloadOperationFamily::Registers { .. } => {
                 prober.read_registers(target.node, authoritative.contains(&target.node)).await
             }
+            WorkloadOperationFamily::ListTransactions { .. }
+            | WorkloadOperationFamily::BankTransfers { .. }
+            | WorkloadOperationFamily::CounterIncrements => {
+                let reads = prober.read_snapshot(target.node).await?;
+                let contents = snapshot_contents(&reads);
+                target.snapshot = if authoritative.contains(&target.node) { reads } else { Vec::new() };
+                Ok(contents)
+            }
+            WorkloadOperationFamily::QueueMessages { count } => {
+                prober.drain_queues(target.node, count, prober.call_limit().max(settle / 2)).await
+            }
             WorkloadOperationFamily::Requests => {
                 while target.answered_requests < driver.distinct_requests() {
                     prober.request(target.node, target.answered_requests).await?;
@@ -168,11 +186,14 @@ impl<'a, D: WorkloadProtocolDriver> ServiceSettlingWait<'a, D> {
         }
         let reads: Vec<_> = self.targets.iter().filter_map(|target| Some(&target.read.as_ref()?.0)).collect();
         let is_missing = |&value: &i64| !reads.iter().any(|read| holds(read, value));
+        let snapshots = self.targets.iter().flat_map(|target| &target.snapshot);
         let reason = if self.write != FinalWriteState::Taken {
             "no target has taken a write"
         } else if self.role_error.is_some() {
             "the targets' roles are unclear"
-        } else if self.prober.acknowledged.borrow().iter().any(is_missing) {
+        } else if self.prober.acknowledged.borrow().iter().any(is_missing)
+            || !self.prober.generator.expected.borrow().is_met_by(snapshots)
+        {
             "acknowledged writes are missing"
         } else if context.keys.replicated != Some(false) && !reads.windows(2).all(|pair| agree(pair[0], pair[1])) {
             "the replicas disagree"

@@ -1,14 +1,13 @@
-//! One connection type over both database servers that the `tpcc` workload supports.
+//! The queries and the errors of the `tpcc` workload, on either of its database servers.
 
-use crate::clients::mysql::MysqlSession;
-use crate::clients::postgres::PostgresSession;
 use anyhow::anyhow;
+use clients::sql::{SqlDialect, SqlErrorKind, SqlSession};
 use std::io;
 
 /// An open connection to PostgreSQL or to MariaDB.
-pub enum SqlConnection {
-    Postgres(PostgresSession),
-    Mariadb(MysqlSession),
+pub struct SqlConnection {
+    pub session: SqlSession,
+    pub dialect: SqlDialect,
 }
 
 /// The reason why a TPC-C transaction did not commit.
@@ -40,12 +39,13 @@ impl From<TpccTransactionError> for anyhow::Error {
 impl SqlConnection {
     /// Runs a query, and returns the first cell of each row as text.
     pub async fn query_column(&mut self, sql: &str) -> Result<Vec<String>, TpccTransactionError> {
-        let result = match self {
-            Self::Postgres(session) => session.query(sql).await,
-            Self::Mariadb(session) => session.query(sql).await,
-        };
-        let rows = result.map_err(TpccTransactionError::Connection)?.map_err(TpccTransactionError::Rejected)?;
-        Ok(rows.into_iter().filter_map(|row| row.into_iter().next()).collect())
+        match self.session.query(sql).await {
+            Ok(rows) => Ok(rows.into_first_column()),
+            Err(error) if error.kind == SqlErrorKind::Indeterminate => {
+                Err(TpccTransactionError::Connection(io::Error::other(error)))
+            }
+            Err(error) => Err(TpccTransactionError::Rejected(error.message)),
+        }
     }
 
     pub async fn execute(&mut self, sql: &str) -> Result<(), TpccTransactionError> {

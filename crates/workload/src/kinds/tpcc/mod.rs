@@ -6,24 +6,26 @@ mod consistency;
 mod population;
 mod transactions;
 
-use crate::clients::mysql::MysqlSession;
-use crate::clients::postgres::{self, PostgresSession};
-use crate::clients::sql::SqlLogin;
-use crate::driver::{WorkloadDriverContext, WorkloadOperationFamily, WorkloadOperationResult, WorkloadProtocolDriver};
+use crate::check_keys::WorkloadOperationFamily;
+use crate::driver::{WorkloadDriverContext, WorkloadOperationResult, WorkloadProtocolDriver};
 use crate::generator::{DynLoadGenerator, new_generator};
 use crate::kind::WorkloadKindBehavior;
 use anyhow::{Context, Result};
+use clients::sql::{SqlDialect, SqlIsolationLevel, SqlLogin, SqlSession};
 use connection::{SqlConnection, TpccTransactionError};
+use indexmap::IndexMap;
 use population::TpccScale;
-use results::service::OperationAction;
+use results::service::{OperationAction, SafetyMeasure, SafetyViolation};
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::Fraction;
 use spec::{ExperimentKeyValidator, ValidationResult, require};
+use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
+use tokio::time::Instant;
 use transactions::TpccTransaction;
 
 /// The first of the random streams of the transactions, one for each. The stream before it fills the tables.
@@ -56,41 +58,40 @@ enum TpccDatabaseKind {
     Mariadb,
 }
 
-impl WorkloadKindBehavior for TpccWorkload {
-    fn default_port(&self) -> u16 {
+impl TpccWorkload {
+    fn dialect(&self) -> SqlDialect {
         match self.system {
-            TpccDatabaseKind::Postgres => postgres::DEFAULT_PORT,
-            TpccDatabaseKind::Mariadb => 3306,
+            TpccDatabaseKind::Postgres => SqlDialect::Postgres,
+            TpccDatabaseKind::Mariadb => SqlDialect::Mysql,
         }
+    }
+}
+
+impl WorkloadKindBehavior for TpccWorkload {
+    fn default_port(&self, _: bool) -> u16 {
+        self.dialect().default_port()
     }
 
     /// Each transaction that commits a change also adds its number to a set, which reveals lost commits.
-    fn operation_mix(&self) -> WorkloadOperationFamily {
-        WorkloadOperationFamily::SetAdditions
+    fn fixed_operation_mix(&self) -> Option<WorkloadOperationFamily> {
+        Some(WorkloadOperationFamily::SetAdditions)
     }
 
     fn validate(&self, _: &ExperimentKeyValidator) -> ValidationResult {
         require(
             self.warehouses.is_none_or(|count| (1..=1000).contains(&count)),
-            "workload/warehouses",
+            "warehouses",
             "warehouses is from 1 to 1000",
         )?;
-        require(self.scale.is_none_or(|scale| scale.0 >= 0.01), "workload/scale", "scale is from 1% up")
+        require(self.scale.is_none_or(|scale| scale.0 >= 0.01), "scale", "scale is from 1% up")
     }
 
     fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {
-        let (default_user, default_database) = match self.system {
-            TpccDatabaseKind::Postgres => (postgres::DEFAULT_NAME, postgres::DEFAULT_NAME),
-            TpccDatabaseKind::Mariadb => ("root", "test"),
-        };
         let driver = TpccDriver {
             context: context.clone(),
-            system: self.system,
-            login: SqlLogin {
-                user: self.user.as_deref().unwrap_or(default_user).into(),
-                database: self.database.as_deref().unwrap_or(default_database).into(),
-                password: self.password.clone(),
-            },
+            dialect: self.dialect(),
+            login: self.dialect().login(&self.user, &self.database, &self.password),
+            broken_rows: RefCell::default(),
             size: TpccScale::new(self.warehouses.unwrap_or(1), self.scale.map_or(1.0, |scale| scale.0)),
             loading: tokio::sync::Mutex::default(),
         };
@@ -101,8 +102,10 @@ impl WorkloadKindBehavior for TpccWorkload {
 /// Loads the database of the `tpcc` workload, runs its transactions, and checks its consistency afterwards.
 struct TpccDriver {
     context: WorkloadDriverContext,
-    system: TpccDatabaseKind,
+    dialect: SqlDialect,
     login: SqlLogin,
+    /// For each consistency condition, the most rows that break it on any one node.
+    broken_rows: RefCell<IndexMap<String, u64>>,
     size: TpccScale,
     /// Held while a target is prepared. Targets may share one database, which must be loaded only once.
     loading: tokio::sync::Mutex<()>,
@@ -119,31 +122,16 @@ impl WorkloadProtocolDriver for TpccDriver {
     /// TPC-C gives each warehouse ten terminals.
     const DEFAULT_CONNECTIONS: usize = 10;
     const SETUP_TIMEOUT: Duration = Duration::from_secs(3600);
-    const HAS_INVARIANTS: bool = true;
 
     async fn connect(&self, node: usize) -> io::Result<SqlConnection> {
-        let address = self.context.address(node);
-        match self.system {
-            TpccDatabaseKind::Postgres => {
-                PostgresSession::connect(address, &self.login).await.map(SqlConnection::Postgres)
-            }
-            TpccDatabaseKind::Mariadb => {
-                let mut session = MysqlSession::connect(address, &self.login).await?;
-                // This is PostgreSQL's default level, so both servers run the same transactions.
-                session
-                    .query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-                    .await?
-                    .map_err(io::Error::other)?;
-                Ok(SqlConnection::Mariadb(session))
-            }
-        }
+        // This is PostgreSQL's default level, so both servers run the same transactions.
+        let isolation = (self.dialect == SqlDialect::Mysql).then_some(SqlIsolationLevel::ReadCommitted);
+        let session = SqlSession::connect(self.dialect, self.context.server(node), &self.login, isolation).await?;
+        Ok(SqlConnection { session, dialect: self.dialect })
     }
 
     async fn is_usable(sql: &mut SqlConnection) -> bool {
-        match sql {
-            SqlConnection::Postgres(session) => session.is_open(),
-            SqlConnection::Mariadb(session) => session.is_open().await,
-        }
+        sql.session.is_usable().await
     }
 
     async fn prepare(&self, sql: &mut SqlConnection, _: usize) -> Result<Option<String>> {
@@ -183,12 +171,26 @@ impl WorkloadProtocolDriver for TpccDriver {
         Ok(sql.query_column("SELECT number FROM acknowledged").await?)
     }
 
-    async fn violations(&self, sql: &mut SqlConnection) -> Result<Vec<(String, u64)>> {
-        let mut violations = Vec::new();
+    fn has_invariants(&self) -> bool {
+        true
+    }
+
+    async fn check_invariants(&self, sql: &mut SqlConnection, _: usize) -> Result<()> {
         for (rule, query) in consistency::conditions(self.size) {
             let count = sql.query_number(&query).await.map_err(anyhow::Error::from).with_context(|| rule.clone())?;
-            violations.push((rule, count as u64));
+            let mut broken_rows = self.broken_rows.borrow_mut();
+            let most = broken_rows.entry(rule).or_default();
+            *most = (count as u64).max(*most);
         }
-        Ok(violations)
+        Ok(())
+    }
+
+    fn invariant_violations(&self, _: Instant) -> SafetyViolation {
+        let broken_rows = self.broken_rows.borrow();
+        let broken = broken_rows.iter().filter(|(_, rows)| **rows > 0);
+        SafetyViolation {
+            sample: broken.map(|(rule, rows)| format!("{rule} ({rows})")).collect(),
+            ..SafetyViolation::new(SafetyMeasure::Violations, broken_rows.values().sum())
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! As in the columns, `w`, `d`, `c`, `o` and `i` number a warehouse, a district, a customer, an order and an item.
 
 use super::connection::{SqlConnection, TpccTransactionError};
+use clients::sql::SqlDialect;
 use rng::SeededRng;
 
 /// The number of districts in each warehouse.
@@ -167,11 +168,8 @@ pub async fn load(sql: &mut SqlConnection, size: TpccScale, mut rng: SeededRng) 
         }
     }
     for (table, _) in TABLES {
-        sql.execute(&format!(
-            "ANALYZE {}{table}",
-            if matches!(sql, SqlConnection::Mariadb(_)) { "TABLE " } else { "" }
-        ))
-        .await?;
+        sql.execute(&format!("ANALYZE {}{table}", if sql.dialect == SqlDialect::Mysql { "TABLE " } else { "" }))
+            .await?;
     }
     // Each transaction that commits a change leaves its number in this table. It is created last, so that it also
     // shows that the load is complete.
