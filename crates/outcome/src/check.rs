@@ -24,16 +24,16 @@ impl OutputCheckCommand {
         actual: &SandboxedRunFiles,
         golden: &SandboxedRunFiles,
     ) -> Result<Option<String>> {
-        self.run_in(launcher, &actual.copy(true)?, golden)
+        self.interpret(self.execute(launcher, &actual.copy(true)?, golden)?)
     }
 
-    /// Runs the command like [`Self::run`], in files that it may change.
-    pub fn run_in(
+    /// Runs the command in files that it may change.
+    pub fn execute(
         &self,
         launcher: &ProgramLauncher,
         scratch: &SandboxedRunFiles,
         golden: &SandboxedRunFiles,
-    ) -> Result<Option<String>> {
+    ) -> Result<ShellCommandOutput> {
         let command = SandboxedShellCommand {
             script: &self.command,
             arguments: &[],
@@ -45,7 +45,12 @@ impl OutputCheckCommand {
             reads_run_stdout: true,
             timeout: self.timeout,
         };
-        let ShellCommandOutput { status, last_message: message, .. } = command.run(launcher, scratch)?;
+        command.run(launcher, scratch)
+    }
+
+    /// Returns the command's last message if it has found the results wrong. Fails if it has given no verdict.
+    pub fn interpret(&self, output: ShellCommandOutput) -> Result<Option<String>> {
+        let ShellCommandOutput { status, last_message: message, .. } = output;
         match status.map(|status| (status.code(), status)) {
             Some((Some(0), _)) => Ok(None),
             Some((Some(1), _)) => Ok(Some(message)),

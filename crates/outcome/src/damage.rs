@@ -1,12 +1,14 @@
 //! The marks `leaked` and `damaged`: the harm that a run did before it crashed, hung or reported an error.
 
 use crate::OutputComparator;
+use crate::file_roles::{has_log_name, has_pid_name, has_temporary_name};
 use crate::outputs::ProgramOutputPaths;
 use crate::stores::ContentJudgedStores;
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use sandbox::content::FileContentComparison;
 use sandbox::{ComparableFileState, SandboxFileChange};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::RangeInclusive;
@@ -23,20 +25,25 @@ pub struct FailedRunHarmFlags {
 }
 
 /// When the golden run first and last modified each path, as positions in the sequence of all its modifications.
-pub struct FileModificationOrder(FxHashMap<PathBuf, RangeInclusive<usize>>);
+pub struct FileModificationOrder {
+    spans: FxHashMap<PathBuf, RangeInclusive<usize>>,
+    /// The modified files whose old content the run may have read, apart from locks and temporary files.
+    opened: FxHashSet<PathBuf>,
+}
 
 impl FileModificationOrder {
-    pub fn new(modified: &[PathBuf]) -> Self {
+    pub fn new(modified: &[PathBuf], opened: &BTreeSet<PathBuf>) -> Self {
         let mut spans = FxHashMap::<_, RangeInclusive<usize>>::default();
         for (index, path) in modified.iter().enumerate() {
             spans.entry(path.clone()).and_modify(|span| *span = *span.start()..=index).or_insert(index..=index);
         }
-        Self(spans)
+        let is_data = |path: &&PathBuf| spans.contains_key(*path) && !has_temporary_name(path) && !has_pid_name(path);
+        Self { opened: opened.iter().filter(is_data).cloned().collect(), spans }
     }
 
     /// Returns when a path was modified. A path that no call named takes the span of its nearest modified ancestor.
     fn of(&self, path: &Path) -> Option<&RangeInclusive<usize>> {
-        path.ancestors().find_map(|name| self.0.get(name))
+        path.ancestors().find_map(|name| self.spans.get(name))
     }
 }
 
@@ -114,11 +121,13 @@ impl OutcomeMarkAssessor<'_> {
     /// Whether a file has lost the content that it had before the run, without having its new content or a complete
     /// replacement. An empty file has nothing to lose.
     fn is_lost(&self, path: &Path, change: &SandboxFileChange, actual: &ProgramOutputPaths) -> Result<bool> {
-        let Some(old) = change.before.content() else { return Ok(false) };
         let holds = |wanted| self.has_same_content(&change.after, wanted);
-        let is_safe = old.metadata()?.len() == 0
+        let new = self.golden.final_entry(path, &change.before);
+        // A file that the golden run reads and leaves empty has handed its data on, as a removed one has.
+        let is_drained = self.modification_spans.opened.contains(path) && !has_data(new);
+        let is_safe = !has_data(&change.before)
             || holds(&change.before)?
-            || holds(self.golden.final_entry(path, &change.before))?
+            || (!is_drained && holds(new)?)
             || has_only_gained_lines(change)?
             || (self.golden.changes.contains_key(path) && self.is_replaced(path, actual)?)
             || self.stores.can_restore(path, &change.before, self.are_stores_complete == Some(true));
@@ -126,12 +135,20 @@ impl OutcomeMarkAssessor<'_> {
     }
 
     /// Whether the data of a lost file survives elsewhere. Its replacement is every file that the golden run had begun
-    /// to write by the time that it last modified the lost one. If the golden run writes no files at all, the
-    /// replacement is stdout.
+    /// to write by the time that it last modified the lost one. If there is none and it has read the lost one, that is
+    /// the first file that it writes afterwards. If the golden run writes no files at all, the replacement is stdout.
     fn is_replaced(&self, lost: &Path, actual: &ProgramOutputPaths) -> Result<bool> {
         let spans = self.modification_spans;
-        let deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
-        let mut written = self.golden.changes.iter().filter(|(_, change)| change.after.content().is_some()).peekable();
+        let mut deadline = spans.of(lost).map_or(usize::MAX, |span| *span.end());
+        let is_written = |(path, change): &(&PathBuf, &SandboxFileChange)| {
+            change.after.content().is_some() && (*path != lost || has_data(&change.after))
+        };
+        let mut written = self.golden.changes.iter().filter(is_written).peekable();
+        if spans.opened.contains(lost) {
+            let with_data = written.clone().filter(|(path, change)| has_data(&change.after) && !has_log_name(path));
+            deadline =
+                deadline.max(with_data.filter_map(|(path, _)| Some(*spans.of(path)?.start())).min().unwrap_or(0));
+        }
         if self.are_stores_complete == Some(false) {
             return Ok(false);
         }
@@ -151,6 +168,10 @@ impl OutcomeMarkAssessor<'_> {
         let Some((actual, wanted)) = actual.content().zip(wanted.content()) else { return Ok(false) };
         Ok(self.comparator.difference(actual, wanted)?.is_none())
     }
+}
+
+fn has_data(file: &ComparableFileState) -> bool {
+    file.content().is_some_and(|content| content.metadata().is_ok_and(|metadata| metadata.len() > 0))
 }
 
 /// Whether a text file has all of its old content, followed by whole lines.
@@ -234,7 +255,7 @@ mod tests {
         let assessor = OutcomeMarkAssessor {
             golden: &golden,
             comparator,
-            modification_spans: &FileModificationOrder::new(&modified),
+            modification_spans: &FileModificationOrder::new(&modified, &BTreeSet::new()),
             stores: &ContentJudgedStores::default(),
             are_stores_complete: None,
         };

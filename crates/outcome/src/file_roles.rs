@@ -55,6 +55,11 @@ pub fn has_temporary_name(path: &Path) -> bool {
         || TEMPORARY_SUFFIXES.iter().any(|suffix| name.ends_with(suffix))
 }
 
+/// Whether a file is named like one that holds a process id, which is worthless once that process has ended.
+pub fn has_pid_name(path: &Path) -> bool {
+    path.extension() == Some(OsStr::new("pid"))
+}
+
 /// Whether a file is named like a log, in which a program may tell of an error.
 pub fn has_log_name(path: &Path) -> bool {
     file_name(path) == "log" || path.extension() == Some(OsStr::new("log"))

@@ -26,6 +26,14 @@ pub struct FailedCallTraits<'a> {
     /// The file on which the call operated.
     pub path: Option<&'a Path>,
     pub is_delay: bool,
+    pub timing: FaultedRunTiming,
+}
+
+/// What is known of how time passed in a faulted run.
+#[derive(Clone, Copy, Default)]
+pub struct FaultedRunTiming {
+    /// Whether the run has had several threads or processes, whose order a failed call can change.
+    pub is_concurrent: bool,
     /// Whether the run is known to have seen as much time pass as the golden run. A time that differs in its output
     /// does not then come from a clock, and is wrong data.
     pub has_golden_clock: bool,
@@ -37,7 +45,7 @@ impl<'a> FailedCallTraits<'a> {
         matches!(row.model, RecordedFaultModelKind::Syscall | RecordedFaultModelKind::Call).then(|| Self {
             path: row.path.as_deref().map(Path::new),
             is_delay: row.kind.as_deref() == Some(DELAY_KIND),
-            has_golden_clock: false,
+            timing: FaultedRunTiming::default(),
         })
     }
 
@@ -52,6 +60,12 @@ pub fn is_wrong_mode(actual: u32, golden: u32) -> bool {
     let (gained, lost) = (actual & !golden, golden & !actual);
     // The sticky bit takes a right away.
     gained & !STICKY != 0 || lost & (OWNER_EXECUTE | STICKY) != 0
+}
+
+fn sorted_lines(text: &[u8]) -> Vec<&[u8]> {
+    let mut lines: Vec<_> = text.split_inclusive(|&byte| byte == b'\n').collect();
+    lines.sort_unstable();
+    lines
 }
 
 fn is_empty_lock(path: &Path, content: &Path) -> bool {
@@ -159,10 +173,13 @@ impl HarmlessDifferenceRules<'_> {
             return Ok(false);
         }
         let (actual, golden) = (fs::read(actual)?, fs::read(golden)?);
-        let error_messages = name.is_none_or(file_roles::has_log_name);
+        let is_stdout_or_log = name.is_none_or(file_roles::has_log_name);
+        if is_stdout_or_log && failed_call.timing.is_concurrent && sorted_lines(&actual) == sorted_lines(&golden) {
+            return Ok(true);
+        }
         let allowed = HarmlessTextDifferences {
-            error_messages,
-            times: !failed_call.has_golden_clock,
+            error_messages: is_stdout_or_log,
+            times: !failed_call.timing.has_golden_clock,
             whole_durations: failed_call.is_delay,
         };
         let is_same_line = |one: &[u8], other: &[u8]| self.comparator.fuzzy_matches(one, other, false);

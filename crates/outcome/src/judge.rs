@@ -155,7 +155,7 @@ impl OutcomeJudge {
             check,
             stores,
             roles,
-            modification_spans: FileModificationOrder::new(&journal.modified),
+            modification_spans: FileModificationOrder::new(&journal.modified, &journal.opened),
             timeout,
         })
     }

@@ -97,12 +97,12 @@ impl VirtualTaskTable {
         let start = self.schedule.draw_below(others as u64) as usize;
         let others = || self.threads().filter(|thread| thread.id != self.current_thread);
         // A run cannot be forked while a child of `vfork` has its parent's memory, so such a child goes first.
-        let borrowers = self.processes().filter_map(|parent| match parent.state {
+        let vfork_children = self.processes().filter_map(|parent| match parent.state {
             ProcessRunState::InVfork(child) => self.thread(child).filter(|child| child.blocked.is_none()),
             _ => None,
         });
         let rotated = others().skip(start).chain(others().take(start));
-        let mut in_turn = borrowers.chain(rotated).chain(self.thread(self.current_thread));
+        let mut in_turn = vfork_children.chain(rotated).chain(self.thread(self.current_thread));
         let is_eligible = |thread: &&VirtualThread| {
             self.processes[&thread.process].state == ProcessRunState::Running
                 && thread.blocked.as_ref().is_none_or(|call| self.may_finish(thread, call, now, &mut is_ready))

@@ -4,6 +4,7 @@
 //! and the variable `EXITED` is 1 if the program had ended.
 
 use super::history::{PlaceInHistory, StoreHistory};
+use super::versions::read_histories;
 use super::{CrashHarm, CrashProblem};
 use crate::states::RecordedRunStates;
 use anyhow::{Result, bail};
@@ -45,10 +46,12 @@ impl CrashCheckCommand {
     ) -> Result<Self> {
         let check = OutputCheckCommand { command: script.into(), initial_tree: launcher.new_tree()?, timeout };
         let command = Self { check, golden: states.sandbox_with(launcher, &states.after, states.run.end())? };
-        if let Some(message) = command.run(states, launcher, &states.after, states.run.end())? {
+        if let Some(message) =
+            command.check.interpret(command.run(states, launcher, &states.after, states.run.end())?)?
+        {
             bail!("--check must pass on the golden run, but exits 1{message}");
         }
-        if let Some(message) = command.run(states, launcher, &states.before, 0)? {
+        if let Some(message) = command.check.interpret(command.run(states, launcher, &states.before, 0)?)? {
             bail!(
                 "--check must pass on the files as they are before the run, since a crash can leave them so, but exits \
                  1{message}; demand the new data only if $EXITED is 1, or if standard input acknowledges it"
@@ -63,9 +66,9 @@ impl CrashCheckCommand {
         launcher: &ProgramLauncher,
         tree: &DiskTree,
         point: usize,
-    ) -> Result<Option<String>> {
+    ) -> Result<ShellCommandOutput> {
         let files = states.sandbox_with(launcher, tree, point)?;
-        self.check.run_in(&launcher_at(launcher, states, point), &files, &self.golden)
+        self.check.execute(&launcher_at(launcher, states, point), &files, &self.golden)
     }
 
     pub fn judge(
@@ -75,8 +78,15 @@ impl CrashCheckCommand {
         tree: &DiskTree,
         crash_point: usize,
     ) -> Result<Option<CrashProblem>> {
-        let message = self.run(states, launcher, tree, crash_point)?;
-        Ok(message.and_then(|message| problem(CrashHarm::Lost, format!("--check finds the files wrong{message}"))))
+        // The command works on the files from before and after the run, so however it fails here, the state is to blame.
+        let ShellCommandOutput { status, last_message, .. } = self.run(states, launcher, tree, crash_point)?;
+        let how = match status {
+            Some(status) if status.success() => return Ok(None),
+            Some(status) if status.code() == Some(1) => "finds the files wrong".into(),
+            Some(status) => format!("ends with {status}"),
+            None => format!("does not end within {:?}", self.check.timeout),
+        };
+        Ok(problem(CrashHarm::Lost, format!("--check {how}{last_message}")))
     }
 }
 
@@ -155,7 +165,14 @@ impl CrashStateCommand {
         let run_after = || runner.run(states, launcher, &states.after, end);
         let new = run_after()?;
         outcome::ensure_state_is_usable(&old, &new, run_after, timeout, comparator)?;
-        let prints = (0..end).filter(|&index| states.run.calls[index].printed.is_some()).map(|index| (index + 1, true));
+        // A message in the middle of rewriting a file tells of progress, and acknowledges nothing.
+        let histories = read_histories(states.run);
+        let old_files = states.before.entries.iter().filter(|old| old.content.size() > 0);
+        let old_histories: Vec<_> = old_files.filter_map(|old| histories.get(&old.file)).collect();
+        let acknowledges = |&index: &usize| {
+            states.run.calls[index].printed.is_some() && !old_histories.iter().any(|file| file.is_being_refilled(index))
+        };
+        let prints = (0..end).filter(acknowledges).map(|index| (index + 1, true));
         let sees_change = outcome::state_difference(&old, &new, comparator)?.is_some();
         Ok(Self { runner, new, history: StoreHistory::new(prints, end), sees_change })
     }

@@ -9,6 +9,7 @@ mod plain_files;
 mod stores;
 mod versions;
 
+use crate::recorded_run::RecordedRun;
 use crate::states::{RecordedRunStates, absolute_path};
 use anyhow::Result;
 use commands::{CrashCheckCommand, CrashStateCommand};
@@ -21,6 +22,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use stores::CrashedStoreJudge;
 use tracer::run::ProgramLauncher;
+
+const LATE_OUTPUT_NOTE: &str = "The program prints only after its last change to a file, so the command sees no earlier \
+    acknowledgement. If it buffers its output, make it flush, for example with stdbuf -oL.";
 
 /// The ways in which a crash state can be bad, the worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,6 +90,12 @@ pub struct CrashStateJudge<'a> {
     pub notes: Vec<String>,
 }
 
+/// Whether the program prints, but only once it has made all its changes and syncs.
+fn prints_only_at_the_end(run: &RecordedRun) -> bool {
+    let first_print = run.calls.iter().position(|call| call.printed.is_some());
+    first_print.is_some_and(|first| (first..run.end()).all(|index| run.subject(index).is_none()))
+}
+
 /// Names a path of a tree as the user would.
 fn show_path(comparator: &OutputComparator, path: &Path) -> String {
     comparator.ignored.relative(&Path::new("/").join(path)).to_string_lossy().into_owned()
@@ -124,6 +134,9 @@ impl<'a> CrashStateJudge<'a> {
                 CrashJudgingMethod::BuiltIn { files: files.into(), stores: stores.into() }
             }
         };
+        if !matches!(method, CrashJudgingMethod::BuiltIn { .. }) && prints_only_at_the_end(states.run) {
+            notes.push(LATE_OUTPUT_NOTE.into());
+        }
         Ok(Self { launcher, comparator, method, notes })
     }
 

@@ -2,9 +2,9 @@
 //! replacement.
 
 use super::stores::CrashedStoreJudge;
-use super::versions::{FileVersion, WholeFileVersions};
+use super::versions::{FileLifeHistory, FileVersion, WholeFileVersions, is_empty_file};
 use super::{CrashHarm, CrashProblem};
-use crate::states::{RecordedRunStates, absolute_path};
+use crate::states::{RecordedRunStates, absolute_path, tree_path};
 use anyhow::Result;
 use disk::{DiskTree, FileId, FileKind, TreeEntry};
 use outcome::{OutputComparator, ProgramFileRoles};
@@ -17,6 +17,8 @@ struct ReplacementFile {
     file: FileId,
     /// The point from which it has all that the run writes to it before the removal.
     complete_from: usize,
+    /// Whether another replacement is named after the removed file and this one is not, so that it may hold no data.
+    is_doubtful: bool,
 }
 
 /// What a path is to the judge.
@@ -41,6 +43,8 @@ pub struct PlainFileJudge {
     /// The path of each file that the run leaves, and its role there.
     final_paths: FxHashMap<FileId, (PathBuf, JudgedPathRole)>,
     replacements: FxHashMap<FileId, Vec<ReplacementFile>>,
+    /// For the path of an old file, the object in which the run stores that file's content in a git repository.
+    git_objects: FxHashMap<PathBuf, TreeEntry>,
 }
 
 /// One crash state, with its entries by file.
@@ -53,6 +57,11 @@ struct IndexedTree<'a> {
 
 fn is_log(path: &Path) -> bool {
     outcome::has_log_name(Path::new(&path.to_string_lossy().to_lowercase()))
+}
+
+/// Whether one file's name is the other's with a suffix, as `f.gz` is for `f`.
+fn have_related_names(one: &Path, other: &Path) -> bool {
+    one.file_stem() == other.file_name() || other.file_stem() == one.file_name()
 }
 
 /// Whether an entry holds a version, or that version with more bytes after it.
@@ -82,7 +91,11 @@ fn holds_any(states: &mut RecordedRunStates, entry: &TreeEntry, versions: &[File
 }
 
 /// Says how an entry falls short of the content that it should have.
-fn shortfall(states: &mut RecordedRunStates, entry: Option<&TreeEntry>, wanted: &TreeEntry) -> Result<String> {
+fn describe_difference(
+    states: &mut RecordedRunStates,
+    entry: Option<&TreeEntry>,
+    wanted: &TreeEntry,
+) -> Result<String> {
     let Some(entry) = entry else { return Ok("is missing".into()) };
     let (size, wanted_size) = (entry.content.size(), wanted.content.size());
     Ok(if states.kind(entry) != states.kind(wanted) {
@@ -102,6 +115,38 @@ fn shortfall(states: &mut RecordedRunStates, entry: Option<&TreeEntry>, wanted: 
     } else {
         "has parts that were never written".into()
     })
+}
+
+/// Finds the replacements of each file that the run removes or empties. `final_paths` has the files that it leaves.
+fn find_replacements(
+    states: &RecordedRunStates,
+    versions: &WholeFileVersions,
+    final_paths: &FxHashMap<FileId, (PathBuf, JudgedPathRole)>,
+) -> FxHashMap<FileId, Vec<ReplacementFile>> {
+    let old_paths: FxHashMap<_, _> = states.before.entries.iter().map(|old| (old.file, &old.path)).collect();
+    let mut replacements = FxHashMap::default();
+    for &removed in versions.files.keys().filter(|file| !final_paths.contains_key(file)) {
+        let is_named_after_it = |file| {
+            let paths = old_paths.get(&removed).zip(final_paths.get(&file));
+            paths.is_some_and(|(old_path, (new_path, _))| have_related_names(old_path, new_path))
+        };
+        let holds_data = |file| {
+            final_paths.get(&file).is_none_or(|(path, role)| {
+                *role != JudgedPathRole::Ignored && (!is_log(path) || is_named_after_it(file))
+            })
+        };
+        let found = versions.replacements(states.run, removed, holds_data, |file| final_paths.contains_key(&file));
+        let has_named_one = found.iter().any(|&(file, _)| is_named_after_it(file));
+        let describe = |(file, complete_from)| ReplacementFile {
+            file,
+            complete_from,
+            is_doubtful: has_named_one && !is_named_after_it(file),
+        };
+        let mut found: Vec<_> = found.into_iter().map(describe).collect();
+        found.sort_by_key(|replacement| replacement.is_doubtful);
+        replacements.extend((!found.is_empty()).then_some((removed, found)));
+    }
+    replacements
 }
 
 impl PlainFileJudge {
@@ -128,31 +173,53 @@ impl PlainFileJudge {
             FileKind::Directory => false,
             FileKind::Symlink(_) => true,
             FileKind::Regular => {
-                let (path, is_pid_file) = (absolute_path(entry), entry.path.extension() == Some("pid".as_ref()));
+                let path = absolute_path(entry);
                 let real = ComparableFileState::File { mode: entry.mode, content: path.clone() };
-                entry.content.size() > 0 && !is_pid_file && !stores.known.can_restore(&path, &real, false)
+                entry.content.size() > 0
+                    && !outcome::has_pid_name(&path)
+                    && !stores.known.can_restore(&path, &real, false)
             }
         };
+        let kept = states.after.entries.iter().filter(|entry| !is_empty_file(states, entry));
         let final_paths: FxHashMap<_, _> =
-            states.after.entries.iter().map(|entry| (entry.file, (entry.path.clone(), role_of(entry)))).collect();
-        let holds_data =
-            |file| final_paths.get(&file).is_none_or(|(path, role)| *role != JudgedPathRole::Ignored && !is_log(path));
-        let mut replacements = FxHashMap::default();
-        for &removed in versions.files.keys().filter(|file| !final_paths.contains_key(file)) {
-            let found = versions.replacements(states.run, removed, holds_data).into_iter();
-            let found: Vec<_> = found.map(|(file, complete_from)| ReplacementFile { file, complete_from }).collect();
-            replacements.extend((!found.is_empty()).then_some((removed, found)));
-        }
+            kept.map(|entry| (entry.file, (entry.path.clone(), role_of(entry)))).collect();
+        let replacements = find_replacements(states, &versions, &final_paths);
+        // A file that the run overwrites unread and then renames is what an earlier run has left of a temporary one.
+        let is_leftover = |entry: &TreeEntry| {
+            let is_discarded = |history: &FileLifeHistory| {
+                history.is_emptied_unread() || (outcome::has_temporary_name(&entry.path) && !history.changes.is_empty())
+            };
+            states.after.get(&entry.path).is_none() && versions.files.get(&entry.file).is_some_and(is_discarded)
+        };
+        let before = states.before.entries.iter();
+        let old_data: Vec<_> = before
+            .clone()
+            .filter(is_data)
+            .filter(has_something_to_lose)
+            .filter(|old| !is_leftover(old))
+            .cloned()
+            .collect();
+        let git_object = |old: &TreeEntry| {
+            let object = stores.known.loose_object_path(&absolute_path(old))?;
+            Some((old.path.clone(), states.after.get(tree_path(&object))?.clone()))
+        };
         let is_deleted = |entry: &&TreeEntry| {
             states.after.get(&entry.path).is_none()
                 && !final_paths.contains_key(&entry.file)
                 && !replacements.contains_key(&entry.file)
                 && !outcome::has_temporary_name(&entry.path)
         };
-        let (before, after) = (states.before.entries.iter(), states.after.entries.iter());
         Ok(Self {
-            old_data: before.clone().filter(is_data).filter(has_something_to_lose).cloned().collect(),
-            results: after.filter(is_data).filter(|entry| !is_as_before(entry)).cloned().collect(),
+            git_objects: old_data.iter().filter_map(git_object).collect(),
+            old_data,
+            results: states
+                .after
+                .entries
+                .iter()
+                .filter(is_data)
+                .filter(|entry| !is_as_before(entry))
+                .cloned()
+                .collect(),
             deletions: before.clone().filter(is_data).filter(is_deleted).cloned().collect(),
             old_files: before.map(|entry| entry.file).collect(),
             versions,
@@ -195,15 +262,22 @@ impl PlainFileJudge {
         {
             return Ok(None);
         }
-        let Some(wanted) = states.after.get(&old.path).filter(|new| *states.kind(new) != FileKind::Directory).cloned()
-        else {
-            let Some(lack) = self.lack_in_successors(states, state, old, name, &mut FxHashSet::default())? else {
+        let is_stored =
+            |object: &TreeEntry| state.tree.get(&object.path).is_some_and(|it| states.hold_same_data(it, object));
+        if self.git_objects.get(&old.path).is_some_and(is_stored) {
+            return Ok(None);
+        }
+        let has_data = |new: &&TreeEntry| *states.kind(new) != FileKind::Directory && !is_empty_file(states, new);
+        let Some(wanted) = states.after.get(&old.path).filter(has_data).cloned() else {
+            let Some((harm, lack)) =
+                self.find_loss_in_successors(states, state, old, name, &mut FxHashSet::default())?
+            else {
                 return Ok(None);
             };
             let own_state = if entry.is_some() { "has lost its content" } else { "is gone" };
-            return Ok(Some((CrashHarm::Lost, format!("{own_state}, and {lack}"))));
+            return Ok(Some((harm, format!("{own_state}, and {lack}"))));
         };
-        let how = shortfall(states, entry, &wanted)?;
+        let how = describe_difference(states, entry, &wanted)?;
         if let Some(copy) = self.find_elsewhere(states, state, old)? {
             return Ok(Some((
                 CrashHarm::Untidy,
@@ -214,7 +288,7 @@ impl PlainFileJudge {
         let is_overwritten = |entry: &TreeEntry| {
             let was_whole =
                 entry.file == old.file || versions.iter().any(|version| self.is_changed_after(entry, version));
-            was_whole && self.versions.files.get(&entry.file).is_some_and(|history| !history.is_emptied)
+            was_whole && self.versions.files.get(&entry.file).is_some_and(|history| history.emptyings.is_empty())
         };
         if entry.is_some_and(is_overwritten) {
             return Ok(Some((
@@ -256,49 +330,56 @@ impl PlainFileJudge {
         Ok(state.tree.entries.iter().find(is_copy))
     }
 
-    /// Says what a state lacks of the files to which the run hands on the data of `old`, whose path it leaves unused.
-    fn lack_in_successors(
+    /// Says what a state lacks of the files to which the run hands on the data of `old`, whose path it leaves without data.
+    fn find_loss_in_successors(
         &self,
         states: &mut RecordedRunStates,
         state: &IndexedTree,
         old: &TreeEntry,
         name: &dyn Fn(&Path) -> String,
         visited: &mut FxHashSet<FileId>,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<(CrashHarm, String)>> {
         if self.find_elsewhere(states, state, old)?.is_some() {
             return Ok(None);
         }
-        self.lack_in(states, state, &ReplacementFile { file: old.file, complete_from: 0 }, name, visited)
+        self.find_loss_in(
+            states,
+            state,
+            &ReplacementFile { file: old.file, complete_from: 0, is_doubtful: false },
+            name,
+            visited,
+        )
     }
 
     /// Says what a state lacks of a file that is to hold data, and of the files that replace that one in turn.
-    fn lack_in(
+    fn find_loss_in(
         &self,
         states: &mut RecordedRunStates,
         state: &IndexedTree,
-        &ReplacementFile { file, complete_from }: &ReplacementFile,
+        &ReplacementFile { file, complete_from, is_doubtful }: &ReplacementFile,
         name: &dyn Fn(&Path) -> String,
         visited: &mut FxHashSet<FileId>,
-    ) -> Result<Option<String>> {
+    ) -> Result<Option<(CrashHarm, String)>> {
         let versions = self.versions.files.get(&file).map_or(&[][..], |history| &history.versions);
         let versions = &versions[versions.partition_point(|version| version.point < complete_from)..];
         let entry = state.by_file.get(&file).copied();
         if !visited.insert(file) || entry.map(|entry| holds_any(states, entry, versions)).transpose()? == Some(true) {
             return Ok(None);
         }
+        let harm = if is_doubtful { CrashHarm::Partial } else { CrashHarm::Lost };
         match (self.final_paths.get(&file), versions.last()) {
             (Some((path, JudgedPathRole::InStore)), _) => {
                 let store = state.unchanged_stores.iter().find(|store| {
                     path.as_os_str().as_encoded_bytes().starts_with(store.as_os_str().as_encoded_bytes())
                 });
-                Ok(store.map(|store| format!("{} still has its old content", name(store))))
+                Ok(store.map(|store| (harm, format!("{} still has its old content", name(store)))))
             }
             (Some((path, _)), Some(last)) => {
-                Ok(Some(format!("{} {}", name(path), shortfall(states, entry, &last.entry)?)))
+                Ok(Some((harm, format!("{} {}", name(path), describe_difference(states, entry, &last.entry)?))))
             }
             _ => {
                 for replacement in self.replacements.get(&file).into_iter().flatten() {
-                    if let Some(lack) = self.lack_in(states, state, replacement, name, visited)? {
+                    if let Some(lack) = self.find_loss_in(states, state, replacement, name, visited)? {
                         return Ok(Some(lack));
                     }
                 }
@@ -322,7 +403,7 @@ impl PlainFileJudge {
         let undeleted: Vec<_> = self.deletions.iter().filter(|deleted| tree.get(&deleted.path).is_some()).collect();
         let first = match (missing.first(), undeleted.first()) {
             (Some(result), _) => {
-                format!("{} {}", name(&result.path), shortfall(states, tree.get(&result.path), result)?)
+                format!("{} {}", name(&result.path), describe_difference(states, tree.get(&result.path), result)?)
             }
             (None, Some(deleted)) => format!("{} is there again", name(&deleted.path)),
             (None, None) => return Ok(None),

@@ -54,7 +54,7 @@ fn pgbench_rate(directory: &Path) -> Result<f64> {
     }
     write!(
         command,
-        "pgbench -h db -U postgres -n -D n=0 -c {CONNECTIONS} -T {SECONDS}{files} | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'"
+        "pgbench -h db -U postgres -n -D n=0 -c {CONNECTIONS} -T {SECONDS}{files} postgres | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'"
     )?;
     Ok(*probe(&command, "after = 'db'", SERVER, directory)?.first().context("pgbench gave no rate")?)
 }

@@ -232,3 +232,65 @@ fn a_state_command_confirms_the_torn_stores_of_gdbm() {
     assert_one_finding(&inject(""), "severity = 'medium' AND call = 'store'");
     assert_one_finding(&inject("--state 'gdbmtool -r db list | sort'"), "severity = 'high' AND call = 'store'");
 }
+
+/// Returns whether a shell script that starts with a file `f` has high findings, and whether it has medium ones.
+fn findings_of(options: &str, setup: &str, script: &str) -> [bool; 2] {
+    let env = TestEnvironment::new();
+    env.write("../.gitconfig", "[user]\nname = a\nemail = a@b\n[init]\ntemplateDir =\ndefaultBranch = main\n");
+    env.run(&format!("seq 10000 12000 > f; {setup}")).assert_success();
+    env.write("../script", script);
+    let summary = env.inject(&format!("{options} -- sh -e ../script")).summary();
+    ["high", "medium"].map(|severity| summary[severity].as_u64() > Some(0))
+}
+
+const HIGH: [bool; 2] = [true, false];
+const MEDIUM: [bool; 2] = [false, true];
+const NONE: [bool; 2] = [false, false];
+
+#[test]
+fn data_that_moves_to_another_file_must_arrive_before_it_leaves() {
+    let ext4 = &format!("{POWER_LOSS} --filesystem ext4");
+    let failed_open = "--model syscall --calls openat --errors ENOSPC --path g";
+    for (options, setup, script, expected) in [
+        (&**ext4, "", "cp f f.1; : > f", HIGH),
+        (ext4, "", "cp f f.1; sync; : > f", NONE),
+        (ext4, "", "mv f f.1; touch f; gzip f.1", HIGH),
+        (ext4, "mv f app.log; gzip app.log", "gunzip app.log.gz", HIGH),
+        (ext4, "", "gzip --synchronous -k f; echo done >> history.txt; rm f; sync", MEDIUM),
+        (KILL, "", "x=$(cat f); : > f; echo $x > g", HIGH),
+        (KILL, "", ": > f; echo unrelated > g", NONE),
+        (KILL, "echo junk > f.part2", "echo new > f.part2; mv f.part2 f", NONE),
+        (KILL, "seq 20000 22000 > new", "dd if=new of=f bs=4k conv=notrunc oflag=sync", MEDIUM),
+        (failed_open, "", "x=$(cat f); rm f; echo $x > g", HIGH),
+        (failed_open, "", "x=$(cat f); : > f; echo $x > g", HIGH),
+        (failed_open, "", "rm f; echo unrelated > g", NONE),
+        (failed_open, "mv f stale.pid", "cat stale.pid > /dev/null; rm stale.pid; echo new > g", NONE),
+        (failed_open, "", "cat f > g; : > f", NONE),
+    ] {
+        assert_eq!(findings_of(options, setup, script), expected, "{options}: {script}");
+    }
+}
+
+#[test]
+fn data_that_moves_into_a_store_is_judged_by_the_stores_content() {
+    if skip_without("git") || skip_without("sqlite3") {
+        return;
+    }
+    let repository = "git init -q .; git add f; git commit -qm 1; echo edit >> f";
+    let topic = &format!("{repository}; git checkout -qb topic; git commit -qam 2; git checkout -q main");
+    for (setup, script, expected) in [
+        (repository, "git stash -q", NONE),
+        (topic, "git branch -m topic renamed", HIGH),
+        (topic, "git branch renamed topic; git branch -qD topic", NONE),
+        ("sqlite3 db 'CREATE TABLE t (a)'", "x=$(tail -n1 f); rm f; sqlite3 db \"INSERT INTO t VALUES ($x)\"", HIGH),
+    ] {
+        assert_eq!(findings_of(KILL, setup, script), expected, "{script}");
+    }
+}
+
+#[test]
+fn neither_a_progress_message_nor_a_failing_check_hides_a_broken_state() {
+    let rewrite = "{ echo saving >&3; echo new; } 3>&1 > f";
+    assert_eq!(findings_of(&format!("{KILL} --state 'cat f'"), "", rewrite), HIGH);
+    assert_eq!(findings_of(&format!("{KILL} --check '[ -s f ] || exit 4'"), "", rewrite), HIGH);
+}

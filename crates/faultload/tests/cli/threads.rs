@@ -74,6 +74,26 @@ fn a_recovery_path_may_start_a_child() {
 }
 
 #[test]
+fn a_recovery_may_wait_spin_reorder_and_outlive_the_first_process() {
+    let env = TestEnvironment::new();
+    env.compile("recoveries.c", "-pthread -Wno-unused-result");
+    for (job, expected) in [
+        ("poll", "outcome = 'correct'"),
+        ("order", "outcome = 'correct' AND ifnull(severity, 'low') = 'low'"),
+        ("background", "outcome = 'correct'"),
+        ("late", "severity = 'medium' AND ending = 'exit 0, while another process was still running'"),
+        ("spin", "outcome = 'correct'"),
+        ("watchdog", "outcome = 'detected' AND exit_status = 3"),
+        ("commands", "outcome = 'correct'"),
+        ("children", "ending LIKE '%killed by SIGUSR1'"),
+        ("select", "outcome = 'correct'"),
+    ] {
+        let options = "-j1 --model syscall --calls write --errors EIO --persistence transient --path 'out*'";
+        env.inject(&format!("{options} -- ./recoveries {job}")).assert_all(&format!("{expected} AND '{job}' NOTNULL"));
+    }
+}
+
+#[test]
 fn the_program_sees_the_chosen_cores_and_the_summary_notes_settings_that_ask_for_more() {
     let env = env_with_threaded_program();
     env.inject("-n 1 --check 'grep -qx 1' -- ./threads cores");

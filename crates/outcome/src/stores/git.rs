@@ -54,6 +54,12 @@ pub fn is_managed_file(relative: &Path) -> bool {
     !is_users_hook && !relative.starts_with("lfs") && !relative.starts_with("annex")
 }
 
+/// The name of the object in which git stores a file with this content.
+pub fn blob_name(content: &[u8]) -> String {
+    let hash = Sha1::new().chain_update(format!("blob {}\0", content.len())).chain_update(content).finalize();
+    hash.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// The name of one thing that a git repository records.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum GitEntryName {
@@ -133,8 +139,7 @@ impl GitRepositoryContent {
     /// Whether the index or the latest stash has `content` for the file at `relative` in the working tree, so that git
     /// can restore it.
     pub fn can_restore(&self, relative: &Path, content: &[u8]) -> bool {
-        let hash = Sha1::new().chain_update(format!("blob {}\0", content.len())).chain_update(content).finalize();
-        let object: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
+        let object = blob_name(content);
         let names =
             [GitEntryName::IndexedFile, GitEntryName::StashedFile].map(|name| name(relative.to_string_lossy().into()));
         names.iter().filter_map(|name| self.entries.get(name)).flatten().any(|value| value.contains(&object))
@@ -150,6 +155,12 @@ impl GitRepositoryContent {
         let is_lost = |name: &&&GitEntryName| match (old.entries.get(name), new.entries.get(name)) {
             (Some(_), Some(_)) if !self.entries.contains_key(name) => true,
             (Some(old), Some(new)) => old == new && matches!(name, GitEntryName::Ref(name) if name != "HEAD"),
+            (None, Some(commit)) if matches!(name, GitEntryName::Ref(_)) && !self.entries.contains_key(name) => {
+                // The ref is being renamed, and has neither name.
+                old.entries.iter().any(|(old_name, value)| {
+                    value == commit && !new.entries.contains_key(old_name) && !self.entries.contains_key(old_name)
+                })
+            }
             _ => false,
         };
         let lost = differing.iter().find(is_lost);

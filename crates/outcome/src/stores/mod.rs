@@ -150,6 +150,14 @@ impl ContentJudgedStores {
         !self.stores.is_empty() && path.ancestors().find_map(is_kept_in).unwrap_or(false)
     }
 
+    /// The path at which the repository around a real file would store that file's content as a loose object.
+    pub fn loose_object_path(&self, path: &Path) -> Option<PathBuf> {
+        let repository =
+            path.ancestors().map(|directory| directory.join(".git")).find(|it| self.stores.contains_key(it))?;
+        let name = git::blob_name(&fs::read(path).ok()?);
+        Some(repository.join("objects").join(&name[..2]).join(&name[2..]))
+    }
+
     /// Judges each store that has a file among `differing`, the paths at which a run's files differ from the golden
     /// run's. Those that hold the expected content are left out, and each description begins with the store's name.
     pub fn assess(

@@ -7,8 +7,8 @@ use crate::plan::{CampaignPlan, FaultPopulation, InjectionRequest};
 use anyhow::{Result, bail, ensure};
 use models::{EnumeratedModelFaults, FaultDescriptionColumns, FaultModelContext, ProgramFaultModel};
 use outcome::{
-    EndedFaultedRun, FailedCallTraits, JudgedGoldenRun, JudgedOutcome, OutcomeJudge, OutputCheckCommand,
-    RunStdoutAndFileChanges,
+    EndedFaultedRun, FailedCallTraits, FaultedRunTiming, JudgedGoldenRun, JudgedOutcome, OutcomeJudge,
+    OutputCheckCommand, RunStdoutAndFileChanges,
 };
 use results::InjectionOutcome;
 use std::time::Duration;
@@ -193,7 +193,7 @@ impl ProgramWorkerContext {
     }
 
     /// Fills in the outcome of a run whose fault was injected. `at_fault` holds the files as they were at the
-    /// injection. `has_golden_clock` says that the run is known to have seen as much time pass as the golden run.
+    /// injection.
     pub fn judge(
         &self,
         report: &mut WorkerInjectionResult,
@@ -201,9 +201,9 @@ impl ProgramWorkerContext {
         files: &SandboxedRunFiles,
         at_fault: &SandboxedRunFiles,
         memory_faults: &MemoryFaultSignals,
-        has_golden_clock: bool,
+        timing: FaultedRunTiming,
     ) -> Result<()> {
-        let failed_call = FailedCallTraits::of(&report.row).map(|call| FailedCallTraits { has_golden_clock, ..call });
+        let failed_call = FailedCallTraits::of(&report.row).map(|call| FailedCallTraits { timing, ..call });
         let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
         let JudgedOutcome {
             outcome,

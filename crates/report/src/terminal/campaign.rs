@@ -171,7 +171,9 @@ fn finding_paragraph(finding: &CampaignFinding) -> String {
     let CampaignFindingDescription { title, outcome, ending, stderr, similar_faults } = describe_finding(finding);
     let example = &finding.example;
     let harm: Vec<_> = [&*ending, &*example.difference].into_iter().filter(|part| !part.is_empty()).collect();
-    let mut lines = vec![format!("{outcome}: {} (fault {})", example.fault, example.id), harm.join("; ")];
+    let mut lines = vec![format!("{outcome}: {} (fault {})", example.fault, example.id)];
+    // A deadlock has a line for each thread.
+    lines.extend(harm.join("; ").split('\n').map(String::from));
     lines.extend(stderr.iter().map(|line| format!("stderr: {line}")));
     if example.severity != Some(FindingSeverity::Low) {
         lines.extend((stderr.is_empty() && finding.calls.is_empty()).then(|| "nothing on stderr".into()));

@@ -58,6 +58,9 @@ fn shared_sites() -> String {
 /// A finding's example is the first of its most serious rows. A corrupted parameter makes the least telling one.
 fn grouped() -> String {
     const ID_RANGE: u64 = 1 << 48;
+    // Among crash states, the example is one that holds on the most file systems.
+    const NARROWNESS: &str =
+        "31 - ifnull((SELECT length(file_systems) FROM injection AS state WHERE state.id = attributed.id), 0)";
     const FILE_AND_LINE: &str = "variant, site, path, coalesce(line, address, 0)";
     let (failure, site) = (format!("ifnull(losing_failure, {FAILURE})"), format!("ifnull(losing_site, {SITE})"));
     let shared_sites = shared_sites();
@@ -93,7 +96,7 @@ fn grouped() -> String {
         ), {shared_sites}, grouped AS (
             SELECT variant AS group_variant, failure, ifnull(shared_site, site) AS group_site,
                 min(level) AS level, count(*) AS faults,
-                min((8 * level + preference) * {ID_RANGE} + id) % {ID_RANGE} AS example, group_concat(DISTINCT kind) AS kinds
+                min((32 * (8 * level + preference) + {NARROWNESS}) * {ID_RANGE} + id) % {ID_RANGE} AS example, group_concat(DISTINCT kind) AS kinds
             FROM attributed LEFT JOIN shared_sites USING (variant, failure, site) GROUP BY variant, failure, group_site
         )"
     )

@@ -2,7 +2,7 @@
 
 use super::blocking::SyscallWait;
 use super::{SyscallDisposition, SyscallHandlerContext};
-use crate::clock_calls::{MICROSECOND, SECOND};
+use crate::clock_calls::{MICROSECOND, SECOND, split_seconds};
 use anyhow::Result;
 use libc::*;
 use linux::tracee::SCRATCH;
@@ -30,6 +30,11 @@ impl SyscallHandlerContext<'_> {
             Some(unit) => call.read_timeout(given, unit),
             None => Ok(u64::try_from(given as i32).ok().map(|milliseconds| milliseconds * (SECOND / 1000))),
         })?;
+        // These calls tell how much of their timeout is left, and a caller may rely on that to wait for the rest.
+        if let (SYS_select | SYS_pselect6 | SYS_ppoll, Some(deadline), Some(unit)) = (self.number, deadline, unit) {
+            // Like the kernel, this ignores a timeout in read-only memory.
+            let _ = self.write_words(given, &split_seconds(deadline.saturating_sub(self.kernel.time.now), unit));
+        }
         let temporary_mask = self.take_mask_argument(index + 1)?;
         let sets = self.read_select_sets()?;
         self.show_pending_signals()?;

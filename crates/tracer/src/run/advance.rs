@@ -14,7 +14,7 @@ use std::time::Duration;
 use translator::{Translator, TranslatorStopCondition, TranslatorStopReason};
 
 /// The most instructions that the translator runs at once, so that time limits are checked in between.
-const SLICE_INSTRUCTIONS: u64 = 1 << 27;
+const INSTRUCTIONS_BETWEEN_CHECKS: u64 = 1 << 27;
 
 impl ExactModeRun {
     /// Runs the program under the translator until the condition is met or the run ends.
@@ -68,7 +68,7 @@ impl ExactModeRun {
         until: TranslatorStopCondition,
         trigger: TranslatorStopCondition,
     ) -> Result<ControlFlow<ExactRunStopReason, Option<ProgramTermination>>> {
-        let limits = [trigger.instructions, self.next_preemption(), self.instructions() + SLICE_INSTRUCTIONS];
+        let limits = [trigger.instructions, self.next_preemption(), self.instructions() + INSTRUCTIONS_BETWEEN_CHECKS];
         let slice = TranslatorStopCondition {
             instructions: limits.into_iter().fold(until.instructions, u64::min),
             site: until.site.min(trigger.site),

@@ -94,7 +94,7 @@ impl ExactModeRun {
             kernel,
             effects: Default::default(),
             memory_faults: self.memory_faults.clone(),
-            first_killed_child: self.first_killed_child.clone(),
+            killed_children: self.killed_children.clone(),
             fault: None,
             awaited_returns: Default::default(),
             switched_out: self.switched_out.clone(),

@@ -12,7 +12,7 @@ use translator::Translator;
 impl ExactModeRun {
     /// Prepares a program that has just been loaded, and attaches the translator to it.
     pub(super) fn prepare_image(&mut self, translator: &mut Translator) -> Result<()> {
-        self.return_borrowed_memory();
+        self.pass_code_to_vfork_parent();
         // A thread that loads a program takes over the id of its process.
         let former_id = self.kernel.tasks.current_thread_id();
         self.kernel.tasks.load_image(self.tracee.registers.stack_pointer());

@@ -18,8 +18,11 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use translator::MappedCode;
 
-/// The virtual time for which the processes that outlive the first one may go on.
-const EXIT_GRACE_PERIOD: u64 = SECOND;
+/// The virtual time for which the processes that outlive the first one may go on in any case.
+const MIN_GRACE_PERIOD: u64 = SECOND;
+/// They may go on for this long if they mostly sleep, and so make no more than [`GRACE_PERIOD_STOPS`] stops.
+const MAX_GRACE_PERIOD: u64 = 60 * SECOND;
+const GRACE_PERIOD_STOPS: u64 = 2_000;
 
 /// What the tracer has set up in a real process, which a fork of it inherits.
 #[derive(Clone, Copy, Default)]
@@ -45,8 +48,17 @@ pub(super) struct SwitchedOutProcess {
 #[derive(Clone, Copy)]
 pub(super) struct MainProcessEnd {
     pub termination: ProgramTermination,
-    /// The virtual time at which the others are given up.
-    pub deadline: u64,
+    /// The virtual time and the number of stops at which it ended.
+    time: u64,
+    stops: u64,
+}
+
+impl MainProcessEnd {
+    /// Whether the other processes are given up at this virtual time and this number of stops.
+    pub fn is_grace_period_over(&self, now: u64, stops: u64) -> bool {
+        let is_busy = stops - self.stops > GRACE_PERIOD_STOPS;
+        now - self.time > if is_busy { MIN_GRACE_PERIOD } else { MAX_GRACE_PERIOD }
+    }
 }
 
 /// Stores an id where `clone` was asked to. Like the kernel, it ignores a bad address.
@@ -126,14 +138,13 @@ impl ExactModeRun {
         }
         self.unshare_descriptors()?;
         if id == MAIN_PID {
-            let deadline = self.kernel.virtual_time() + EXIT_GRACE_PERIOD;
-            self.main_end = Some(MainProcessEnd { termination, deadline });
+            self.main_end = Some(MainProcessEnd { termination, time: self.kernel.virtual_time(), stops: self.stops });
         }
         if let ChildStatusChange::Killed(signal) = change {
             self.record_fatal_signal(signal);
         }
         self.release_futexes();
-        self.return_borrowed_memory();
+        self.pass_code_to_vfork_parent();
         self.record_process_usage();
         self.tracee.kill();
         self.kernel.real_pids.remove(&id);
@@ -153,7 +164,9 @@ impl ExactModeRun {
         if self.kernel.tasks.current_process_id() != MAIN_PID && signal != SIGPIPE {
             self.memory_faults.record_child_death(signal);
             let description = format!("{} was killed by {}", self.program_name(), signal_name(signal));
-            self.first_killed_child.get_or_insert(description);
+            if !self.killed_children.contains(&description) {
+                self.killed_children.push(description);
+            }
         }
     }
 
@@ -179,12 +192,12 @@ impl ExactModeRun {
     }
 
     /// If the current process is a child of `vfork`, tells its parent what has become of their code.
-    pub(super) fn return_borrowed_memory(&mut self) {
+    pub(super) fn pass_code_to_vfork_parent(&mut self) {
         let tasks = &self.kernel.tasks;
-        let lends_memory = ProcessRunState::InVfork(tasks.current_process_id());
-        let lender = tasks.processes().find(|process| process.state == lends_memory);
-        if let Some(lender) = lender.and_then(|lender| self.switched_out.get_mut(&lender.id)) {
-            lender.code = self.translator_state.code.clone();
+        let waits_for_child = ProcessRunState::InVfork(tasks.current_process_id());
+        let parent = tasks.processes().find(|process| process.state == waits_for_child);
+        if let Some(parent) = parent.and_then(|parent| self.switched_out.get_mut(&parent.id)) {
+            parent.code = self.translator_state.code.clone();
         }
     }
 

@@ -2,7 +2,7 @@
 //! calls again, and lets virtual time pass while every thread waits.
 
 use super::{ExactModeRun, HangReason, ProgramTermination};
-use crate::clock_calls::MICROSECOND;
+use crate::clock_calls::{MICROSECOND, SECOND};
 use crate::kernel::filter;
 use crate::x86_64;
 use anyhow::Result;
@@ -26,6 +26,8 @@ const LONGEST_PREEMPTIVE_SLICE: u64 = 1 << 23;
 const SPINNING_INSTRUCTIONS: u64 = 1 << 31;
 /// The same in `pause` instructions. Most locks spin for less than this before they block.
 const SPINNING_PAUSES: u64 = 20_000;
+/// How far ahead a timeout or a timer may be, and still get its chance to end a loop that has used up its budget.
+const MAX_SPINNING_TIME: u64 = 60 * SECOND;
 
 /// Why a thread gives up the processor although it could go on.
 #[derive(Clone, Copy)]
@@ -113,6 +115,17 @@ impl ExactModeRun {
     /// Deals with a thread that has executed as many instructions, or as many of `pause`, as its slice allows.
     pub(super) fn preempt(&mut self, why: TimeSliceEnd) -> Result<Option<ProgramTermination>> {
         if self.instructions() >= self.preemptive_from {
+            let now = self.kernel.virtual_time();
+            if !self.could_another_run_now() {
+                // Only time can end the loop, so it need not be executed until then.
+                match self.kernel.tasks.next_deadline(now).filter(|deadline| deadline - now <= MAX_SPINNING_TIME) {
+                    Some(deadline) => self.kernel.charge_time(deadline - now),
+                    None if self.policy == SchedulingPolicy::Cooperative && self.debugged_process.is_none() => {
+                        return Ok(Some(ProgramTermination::Hang(HangReason::Instructions)));
+                    }
+                    None => {}
+                }
+            }
             self.policy = SchedulingPolicy::Preemptive;
         }
         match self.policy {
@@ -134,10 +147,13 @@ impl ExactModeRun {
 
     /// Whether another thread could run, now or once time has passed, if the current one were preempted.
     fn could_another_run(&self) -> bool {
-        let (mut tasks, now) = (self.kernel.tasks.clone(), self.kernel.virtual_time());
+        self.kernel.tasks.next_deadline(self.kernel.virtual_time()).is_some() || self.could_another_run_now()
+    }
+
+    fn could_another_run_now(&self) -> bool {
+        let mut tasks = self.kernel.tasks.clone();
         tasks.end_slice();
-        tasks.next_deadline(now).is_some()
-            || choose_thread(&mut tasks, &self.kernel.real_pids, now) != Some(tasks.current_thread_id())
+        choose_thread(&mut tasks, &self.kernel.real_pids, self.kernel.virtual_time()) != Some(tasks.current_thread_id())
     }
 
     /// Sets when the current thread is preempted, if the policy does that.
@@ -166,7 +182,8 @@ impl ExactModeRun {
         loop {
             self.fire_timers()?;
             let now = self.kernel.virtual_time();
-            if let Some(main_end) = self.main_end.filter(|main_end| now > main_end.deadline) {
+            if let Some(main_end) = self.main_end.filter(|main_end| main_end.is_grace_period_over(now, self.stops)) {
+                self.has_cut_off_processes = true;
                 return Ok(Some(main_end.termination));
             }
             let termination = match choose_thread(&mut self.kernel.tasks, &self.kernel.real_pids, now) {

@@ -35,16 +35,22 @@ pub struct ExactModeRun {
     pub cpu_queries: u64,
     /// The number of those instructions beyond which the run counts as a hang.
     pub max_cpu_queries: u64,
+    /// The further stops that the run may make while one of its threads sleeps, as it does before it tries again.
+    pub spare_stops_while_sleeping: u64,
+    /// The most forks and execs for which both of those limits grow.
+    pub max_credited_images: u64,
     /// The number of signal handlers that the run has entered.
     pub signals_handled: u64,
     pub memory_faults: MemoryFaultSignals,
-    /// A description of the first process, other than the main one, that a signal has killed.
-    pub first_killed_child: Option<String>,
+    /// A description of each way in which a signal has killed a process other than the main one.
+    pub killed_children: Vec<String>,
+    /// Whether the run has ended processes that outlived the first one, and that could have gone on.
+    pub has_cut_off_processes: bool,
     /// The number of threads, in all processes, beyond which the run counts as a hang.
     pub max_threads: usize,
     pub policy: SchedulingPolicy,
     /// The number of instructions from which the policy is preemptive in any case. A fault can make a program spin that
-    /// otherwise never does, and that is no hang if another thread would end it.
+    /// otherwise never does, and that is no hang if another thread or a timer would end it.
     pub preemptive_from: u64,
     /// The CPU time that the run may still use once it has a second thread or a timer.
     pub cpu_time_once_scheduled: Option<Duration>,

@@ -10,6 +10,12 @@ use linux::tracee::{SyscallWouldBlockError, TraceeStop};
 use scheduler::BlockedSyscall;
 use translator::{EmulatedInstruction, Translator};
 
+/// What each credited fork or exec adds to the limits. Starting a small program takes about half of these.
+const STOPS_PER_IMAGE: u64 = 100;
+const CPU_QUERIES_PER_IMAGE: u64 = 100;
+/// The stops that are left to a thread when it wakes, however long another has polled.
+const STOPS_AFTER_SLEEP: u64 = 5_000;
+
 impl ExactModeRun {
     /// Returns `termination` or, if there is none, a hang if the run has passed its budget of stops, time or memory.
     pub(super) fn check_limits(
@@ -18,9 +24,14 @@ impl ExactModeRun {
     ) -> Result<Option<ProgramTermination>> {
         let pid = self.tracee.pid();
         let is_alive = !self.tracee.has_ended();
+        self.grant_stops_to_sleepers();
+        let images = self.kernel.tasks.images_created().min(self.max_credited_images);
+        let max_cpu_queries = self.max_cpu_queries.saturating_add(images * CPU_QUERIES_PER_IMAGE);
         let termination = match termination {
-            None if self.stops > self.max_stops => Some(ProgramTermination::Hang(HangReason::Syscalls)),
-            None if self.cpu_queries > self.max_cpu_queries => Some(ProgramTermination::Hang(HangReason::CpuQueries)),
+            None if self.stops > self.max_stops.saturating_add(images * STOPS_PER_IMAGE) => {
+                Some(ProgramTermination::Hang(HangReason::Syscalls))
+            }
+            None if self.cpu_queries > max_cpu_queries => Some(ProgramTermination::Hang(HangReason::CpuQueries)),
             None if is_alive && self.tracee.watchdog.has_too_much_memory(pid) => {
                 Some(ProgramTermination::Hang(HangReason::Memory))
             }
@@ -33,9 +44,28 @@ impl ExactModeRun {
         Ok(match (termination, self.main_end) {
             (Some(ProgramTermination::Unsupported(_) | ProgramTermination::Spins), _) => termination,
             _ if self.debugged_process.is_some() => termination,
-            (Some(_), Some(main_end)) => Some(main_end.termination),
+            (Some(last), Some(main_end)) => {
+                self.has_cut_off_processes |= matches!(last, ProgramTermination::Hang(reason)
+                    if !matches!(reason, HangReason::Blocked | HangReason::Deadlock));
+                Some(main_end.termination)
+            }
             _ => termination,
         })
+    }
+
+    /// Keeps the limit on stops ahead of a run in which one thread polls while another sleeps.
+    fn grant_stops_to_sleepers(&mut self) {
+        let tasks = &self.kernel.tasks;
+        let is_sleeping = |thread: &scheduler::VirtualThread| {
+            thread.id != tasks.current_thread_id()
+                && thread.blocked.as_ref().is_some_and(|call| call.deadline.is_some())
+        };
+        let wanted =
+            (self.stops + STOPS_AFTER_SLEEP).saturating_sub(self.max_stops).min(self.spare_stops_while_sleeping);
+        if wanted > 0 && tasks.threads().any(is_sleeping) {
+            self.spare_stops_while_sleeping -= wanted;
+            self.max_stops += wanted;
+        }
     }
 
     pub(super) fn emulate_instruction(&mut self, emulated: EmulatedInstruction) -> Result<()> {

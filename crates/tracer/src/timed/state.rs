@@ -145,6 +145,10 @@ pub struct TimedModeRun {
 }
 
 impl TimedModeRun {
+    pub fn has_had_several_threads(&self) -> bool {
+        self.thread_count > 1
+    }
+
     /// Starts the program in a fresh file tree. It makes progress only during [`finish`](Self::finish).
     pub fn start(
         launcher: &ProgramLauncher,

@@ -6,8 +6,8 @@
 //! A run that finishes natively has no instruction count. Its outcome is accepted only if it used too little CPU time
 //! to have exceeded the budget. Otherwise the injector repeats it under the translator, which counts.
 //!
-//! A run with several threads that uses up its instructions may only be spinning, while the thread that it waits for is
-//! never run. It gets a second, smaller budget, in which its threads are preempted.
+//! A run that uses up its instructions may only be spinning, while the thread or the timer that it waits for never gets
+//! its turn. If there is one, the run gets a second, smaller budget, in which its threads are preempted.
 
 use crate::worker::protocol::GoldenProfile;
 use outcome::FailedCallTraits;
@@ -26,6 +26,9 @@ const EXTRA_INSTRUCTIONS: u64 = 100_000_000;
 /// A failed call may lead into correct code that the golden run never executes. Printing one backtrace with its source
 /// lines takes several hundred million instructions.
 const ERROR_PATH_INSTRUCTIONS: u64 = 5_000_000_000;
+/// It may also sleep before it tries again while another thread polls, and run commands.
+const ERROR_PATH_STOPS_WHILE_SLEEPING: u64 = 250_000;
+const ERROR_PATH_IMAGES: u64 = 1_000;
 const EXTRA_STOPS: u64 = 10_000;
 const EXTRA_CPU_QUERIES: u64 = 2_000;
 const EXTRA_THREADS: usize = 256;
@@ -78,7 +81,7 @@ impl HangBudget {
         let unless_timeout = |budget| if timeout.is_some() { u64::MAX } else { budget };
         Self {
             instructions: unless_timeout(GOLDEN_RUN_MULTIPLE * golden_instructions + EXTRA_INSTRUCTIONS),
-            preempted_instructions: if native.peak_threads > 1 { golden_instructions + EXTRA_INSTRUCTIONS } else { 0 },
+            preempted_instructions: golden_instructions + EXTRA_INSTRUCTIONS,
             threads: GOLDEN_RUN_MULTIPLE as usize * native.peak_threads + EXTRA_THREADS,
             stops: unless_timeout(GOLDEN_RUN_MULTIPLE * (native.stops + golden.calls) + EXTRA_STOPS),
             cpu_queries: unless_timeout(GOLDEN_RUN_MULTIPLE * golden.cpu_queries + EXTRA_CPU_QUERIES),
@@ -106,7 +109,7 @@ impl HangBudget {
 
     /// Has the threads of a row's run preempted once it has used up the instructions for which they are not.
     pub fn preempt_once_overdue(&self, run: &mut ExactModeRun, row: &InjectionRecord) {
-        run.preemptive_from = if self.preempted_instructions > 0 { self.unpreempted_limit(row) } else { u64::MAX };
+        run.preemptive_from = self.unpreempted_limit(row);
     }
 
     /// Sets the limits on stops, time and memory in a run that is about to get the fault of this row.
@@ -115,6 +118,10 @@ impl HangBudget {
         run.max_threads = self.threads;
         run.max_stops = self.stops;
         run.max_cpu_queries = self.cpu_queries;
+        if FailedCallTraits::of(row).is_some() {
+            run.spare_stops_while_sleeping = ERROR_PATH_STOPS_WHILE_SLEEPING;
+            run.max_credited_images = ERROR_PATH_IMAGES;
+        }
         run.tracee.watchdog.resident_limit = Some(run.kernel.memory_cap());
         run.tracee.watchdog.deadline = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         run.limit_cpu_time(self.cpu_time);

@@ -29,7 +29,7 @@ use models::{
     CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
     ProgramFaultAction, ProgramFaultModel, SeededRng,
 };
-use outcome::RunStateAfterFault;
+use outcome::{FaultedRunTiming, RunStateAfterFault};
 use results::{FaultedRunStrategy, FindingSeverity, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
 use tracer::backtrace::CodeLocation;
@@ -59,8 +59,10 @@ pub struct ExactModeInjector {
     pub binds_address: bool,
     /// The virtual time at which the golden run ends, in nanoseconds.
     pub golden_end_time: Option<u64>,
-    /// The first child that a signal kills in the golden run, as a row would describe it.
-    pub golden_killed_child: Option<String>,
+    /// The children that signals kill in the golden run, as a row would describe them.
+    pub golden_killed_children: Vec<String>,
+    /// Whether the golden run ends processes that outlive its first one.
+    pub does_golden_run_cut_off: bool,
     /// The template run, if the previous fault has left one.
     template: Option<ForkTemplateRun>,
     /// The checkpoint index of each model. An index is built once the runs have executed as many instructions without
@@ -131,7 +133,8 @@ impl ExactModeInjector {
             budget,
             binds_address: false,
             golden_end_time: None,
-            golden_killed_child: None,
+            golden_killed_children: Vec::new(),
+            does_golden_run_cut_off: false,
             template: None,
             checkpoint_indexes,
             checkpoint_budget: memory_budget,
@@ -470,7 +473,10 @@ impl ExactModeInjector {
         let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
         let denied = run.kernel.unsupported_feature;
-        let has_golden_clock = self.golden_end_time == Some(run.kernel.virtual_time());
+        let timing = FaultedRunTiming {
+            has_golden_clock: self.golden_end_time == Some(run.kernel.virtual_time()),
+            is_concurrent: run.kernel.tasks.threads_created() > 1,
+        };
         let mut memory_faults = run.memory_faults.clone();
         if let FaultedExecutionEnd::Ended(ProgramTermination::Signal { number: libc::SIGABRT, .. }, _) = result
             && report.row.call.is_some()
@@ -478,7 +484,9 @@ impl ExactModeInjector {
         {
             memory_faults.abort_message = tracer::read_abort_message(&run.tracee, &self.context.model_context.objects);
         }
-        let killed_child = run.first_killed_child.take();
+        let killed_child =
+            run.killed_children.iter().find(|child| !self.golden_killed_children.contains(child)).cloned();
+        let is_cut_off = run.has_cut_off_processes && !self.does_golden_run_cut_off;
         let blocked_threads = match result {
             FaultedExecutionEnd::Ended(termination, _) => {
                 deadlock::describe_threads(&mut run, termination, &self.context.model_context.objects)?
@@ -494,14 +502,17 @@ impl ExactModeInjector {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
-                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults, has_golden_clock)?;
+                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults, timing)?;
                 if !blocked_threads.is_empty() {
                     report.row.difference = Some(blocked_threads.join("\n"));
                     report.differences = blocked_threads;
                 }
-                if let Some(killed_child) =
-                    killed_child.filter(|child| Some(child) != self.golden_killed_child.as_ref())
-                {
+                if is_cut_off {
+                    report.row.ending = Some(format!("{termination}, while another process was still running"));
+                    // That process might yet have put things right.
+                    report.row.severity = report.row.severity.map(|severity| severity.max(FindingSeverity::Medium));
+                }
+                if let Some(killed_child) = killed_child {
                     report.row.ending = Some(format!("{termination}, after {killed_child}"));
                 }
                 if let Some(what) = denied {

@@ -25,6 +25,8 @@ const TIME_SAMPLES: u64 = 16;
 /// The CPU time that may be spent on timing a short golden run again.
 const REPEATED_TIMING_BUDGET: Duration = Duration::from_millis(30);
 const MAX_TIMING_REPEATS: u32 = 5;
+const CUT_OFF_NOTE: &str = "A process was still running long after the first one had ended, and was ended too. What it \
+    would have done later gets no faults; make the command wait for it if that matters.";
 
 /// Makes the golden runs and builds the exact-mode engine. If another worker's profile is given, only the native run is
 /// made.
@@ -64,7 +66,8 @@ fn prepare_with(
     let native = NativeRunCost { cpu_time: run.cpu_time(), stops: run.stops, peak_threads: usage.peak_threads };
     let is_one_process = tasks.processes_created() == 1 && !run.kernel.has_delayed_write;
     let golden_end_time = run.kernel.virtual_time();
-    let golden_killed_child = run.first_killed_child.take();
+    let golden_killed_children = std::mem::take(&mut run.killed_children);
+    let has_cut_off_processes = run.has_cut_off_processes;
     drop(run);
     let limits = first_run.derive_limits(usage.written + usage.peak_resident, usage.peak_address_space)?;
     let conditions =
@@ -84,7 +87,10 @@ fn prepare_with(
             golden.cost.time = min_native_time(&context.launcher, golden_runs, cpu_time)?;
             golden.cost.memory = usage.peak_private;
             let cores = setup.spec.cores.unwrap_or(1);
-            golden.notes.extend(unmet_thread_count(&context.launcher.environment, cores, usage.peak_threads));
+            // The command may set a variable too, as in `env OMP_NUM_THREADS=4 ./solver`.
+            let assignments = [&*context.launcher.arguments, &context.launcher.environment].concat();
+            golden.notes.extend(unmet_thread_count(&assignments, cores, usage.peak_threads));
+            golden.notes.extend(has_cut_off_processes.then(|| CUT_OFF_NOTE.into()));
             (golden, plan)
         }
     };
@@ -93,7 +99,8 @@ fn prepare_with(
     let mut injector = ExactModeInjector::new(context, translators, budget, can_checkpoint, setup.workers)?;
     injector.binds_address = first_run.journal.needs_network;
     injector.golden_end_time = Some(golden_end_time);
-    injector.golden_killed_child = golden_killed_child;
+    injector.golden_killed_children = golden_killed_children;
+    injector.does_golden_run_cut_off = has_cut_off_processes;
     Ok((Box::new(injector), golden, plan))
 }
 

@@ -96,6 +96,10 @@ impl TimedModeInjector {
             let killed_child = timed_run.first_killed_child.take();
             let length = timed_run.usage.wall_time;
             let memory_faults = timed_run.memory_faults.clone();
+            let timing = outcome::FaultedRunTiming {
+                has_golden_clock: false,
+                is_concurrent: timed_run.has_had_several_threads(),
+            };
             drop(timed_run);
             let Some((mut report, at_fault)) = injection.injected else {
                 // A run that was abandoned for an earlier injection time is no attempt. One that ended too soon is, and
@@ -113,7 +117,7 @@ impl TimedModeInjector {
                     &files,
                     at_fault.as_ref().unwrap_or(&context.judge.golden.files),
                     &memory_faults,
-                    false,
+                    timing,
                 )?;
             }
             if termination == ProgramTermination::Hang(HangReason::Time) {

@@ -143,7 +143,14 @@ impl TimedModeInjector {
         drop(timed_run);
         let mut report = context.blank_report(request, limit.to_listed_fault().fault.label);
         report.row.level_text = Some(limit.amount());
-        context.judge(&mut report, termination, &files, &context.judge.golden.files, &Default::default(), false)?;
+        context.judge(
+            &mut report,
+            termination,
+            &files,
+            &context.judge.golden.files,
+            &Default::default(),
+            Default::default(),
+        )?;
         let kills = limiter
             .cgroup
             .filter(|_| resource == ResourceLimitKind::Memory)
