@@ -105,7 +105,8 @@ impl<Reader: JepsenOperationReader> EntryPairer<'_, Reader> {
 
     fn add(&mut self, entry: &JepsenEntry, line: usize) -> Result<()> {
         self.entries += 1;
-        let process = entry.required(":process")?;
+        // Examples that are written by hand leave out the process if there is only one.
+        let process = entry.get(":process").unwrap_or(&Json::Null);
         if entry.is_of_nemesis() {
             ensure!(
                 entry.name_in(":type") != Some("ok") || !entry.name_in(":f").is_some_and(Reader::knows_function),
@@ -178,7 +179,8 @@ impl<Reader: JepsenOperationReader> EntryPairer<'_, Reader> {
         Ok(())
     }
 
-    /// Fails if the entry's `:time`, or its `:index` if it has no time, contradicts its place in the file.
+    /// Fails if the entry's `:index`, or its `:time` if it has no index, contradicts its place in the file. Jepsen's threads
+    /// take an entry's time before they log it, so its own histories have times that are slightly out of order.
     fn check_order(
         &mut self,
         kind: OrderedEntryKind,
@@ -189,8 +191,8 @@ impl<Reader: JepsenOperationReader> EntryPairer<'_, Reader> {
             return Ok(());
         }
         match (position.scaled_time, entry.get(":index").and_then(Json::as_i64)) {
-            (Some(time), _) => self.time_reversals.add(kind, ":time", time, position.line),
-            (None, Some(index)) => self.index_reversals.add(kind, ":index", index.into(), position.line),
+            (_, Some(index)) => self.index_reversals.add(kind, ":index", index.into(), position.line),
+            (Some(time), None) => self.time_reversals.add(kind, ":time", time, position.line),
             (None, None) => Ok(()),
         }
     }

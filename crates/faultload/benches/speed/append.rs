@@ -6,6 +6,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 const CONNECTIONS: u32 = 8;
+const DEFAULT_LISTS: u32 = 4;
 const MAX_STEPS: u32 = 4;
 const SECONDS: u32 = 5;
 const SERVER: &str = r#"
@@ -17,18 +18,28 @@ command = "exec bin/postgres -D data -h '*' -k /tmp"
 ready = { command = "bin/pg_isready -h /tmp" }
 "#;
 
-/// A script for pgbench with this many steps, of which those with a bit in `appends` append. As in the workload, four
-/// lists are in use at a time, each gets about 16 values, and appends go in the order of their keys.
-fn pgbench_script(steps: u32, appends: u32) -> Result<String> {
-    let mut variables = String::from("\\set n :n + 1\n\\set first :n * 10 / 64 * 4\n\\set last :first\n");
+/// A script for pgbench with this many steps, of which those with a bit in `appends` append. As in the workload, so many
+/// `lists` are in use at a time, each gets about 16 values, and appends go in the order of their keys.
+fn pgbench_script(steps: u32, appends: u32, lists: u32) -> Result<String> {
+    // `n` counts a client's transactions, of which each makes 1.25 appends. With few lists, the clients' counts would
+    // drift apart, and they would never wait for each other. So they then take `n` from the server's transaction ids,
+    // of which 77 are used for every 100 transactions.
+    let (count, ending) = match lists {
+        DEFAULT_LISTS => (":n", format!(" RETURNING txid_current() * 100 / 77 / {CONNECTIONS} AS n \\gset")),
+        _ => (":n + 1", ";".into()),
+    };
+    let mut variables = format!(
+        "\\set n {count}\n\\set first :n * {CONNECTIONS} * 5 / 4 / (16 * {lists}) * {lists}\n\\set last :first\n"
+    );
     let mut statements = String::new();
     for step in 0..steps {
-        let key = ":first + random(0, 3)";
+        let key = format!(":first + random(0, {lists} - 1)");
         if appends >> step & 1 == 1 {
             writeln!(variables, "\\set last greatest(:last, {key})\n\\set k{step} :last")?;
             writeln!(
                 statements,
-                "INSERT INTO list VALUES (:k{step}, :n) ON CONFLICT (key) DO UPDATE SET value = concat(list.value, ',', :n);"
+                "INSERT INTO list VALUES (:k{step}, :n) ON CONFLICT (key) DO UPDATE \
+                SET value = concat(list.value, ',', :n){ending}"
             )?;
         } else {
             writeln!(variables, "\\set k{step} {key}")?;
@@ -40,14 +51,14 @@ fn pgbench_script(steps: u32, appends: u32) -> Result<String> {
 }
 
 /// The transactions that pgbench commits in a second, from a node of its own.
-fn pgbench_rate(directory: &Path) -> Result<f64> {
+fn pgbench_rate(lists: u32, directory: &Path) -> Result<f64> {
     let mut command =
         String::from("psql -qh db -U postgres -c 'CREATE TABLE list (key bigint PRIMARY KEY, value text)'\n");
     let mut files = String::new();
     for steps in 1..=MAX_STEPS {
         for appends in 0..1 << steps {
             let name = format!("{steps}-{appends}.sql");
-            writeln!(command, "cat > {name} <<\"END\"\n{}END", pgbench_script(steps, appends)?)?;
+            writeln!(command, "cat > {name} <<\"END\"\n{}END", pgbench_script(steps, appends, lists)?)?;
             // Each number of steps is equally likely.
             write!(files, " -f {name}@{}", 1 << (MAX_STEPS - steps))?;
         }
@@ -60,17 +71,21 @@ fn pgbench_rate(directory: &Path) -> Result<f64> {
 }
 
 pub fn run(directory: &Path) -> Result<()> {
-    let peer = pgbench_rate(directory)?;
+    [DEFAULT_LISTS, 1000].into_iter().try_for_each(|lists| compare(lists, directory))
+}
+
+fn compare(lists: u32, directory: &Path) -> Result<()> {
+    let peer = pgbench_rate(lists, directory)?;
     println!(
-        "\nThe append workload on PostgreSQL with {CONNECTIONS} connections, where pgbench does {peer:.0} a second.\n"
+        "\nThe append workload on PostgreSQL with {CONNECTIONS} connections and {lists} lists, where pgbench does {peer:.0} a second.\n"
     );
     println!(
         "| rate asked, times pgbench | committed, times pgbench | p50, ms | kept up | seconds for a run of {SECONDS} |"
     );
     println!("|---|---|---|---|---|");
-    for share in [0.5, 0.8, 0.9, 1.0] {
+    for share in [0.8, 0.9, 1.0] {
         let workload = format!(
-            "[workload]\nkind = 'postgres'\ntarget = 'db'\ncheck = 'append'\nconnections = {CONNECTIONS}\nrate = {}",
+            "[workload]\nkind = 'postgres'\ntarget = 'db'\ncheck = 'append'\nkeys = {lists}\nconnections = {CONNECTIONS}\nrate = {}",
             share * peer
         );
         let (results, seconds) = experiment(&format!("duration = '{SECONDS}s'{SERVER}{workload}"), directory)?;

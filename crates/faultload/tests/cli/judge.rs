@@ -150,6 +150,14 @@ fn times_out_of_order_among_invocations_or_among_completions_do_no_harm() {
 }
 
 #[test]
+fn jepsens_own_index_outweighs_times_that_are_slightly_out_of_order() {
+    let history =
+        "0 invoke write 1 :time 1 :index 0 | 0 ok write 1 :time 9 :index 1 | 1 invoke read nil :time 8 :index 2";
+    judge(&edn(&format!("{history} | 1 ok read 1 :time 10 :index 3")), "").assert_success();
+    judge(&edn(&format!("{history} | 1 ok read nil :time 10 :index 3")), "").assert_exit_code(1);
+}
+
+#[test]
 fn every_form_of_a_history_gets_the_same_counterexample() {
     let plain = edn(
         "0 invoke write \"a\" | 0 ok write \"a\" | :nemesis info start {\"n1\" #{:n2}} | 1 invoke read nil | 1 ok read nil",

@@ -52,7 +52,9 @@ impl AnomalyVerdict {
 
     fn notes(&self) -> Vec<String> {
         let values = |count: usize| pluralize(count as f64, "acknowledged value");
-        let gap = self.findings.gap.map(|gap| match gap {
+        // A history in which every value is lost has no read that confirms one, either.
+        let gap = self.findings.gap.filter(|&gap| gap != JepsenCheckGap::NoRead || self.rows.is_empty());
+        let gap = gap.map(|gap| match gap {
             JepsenCheckGap::NoRead => "nothing was read back, so this history says nothing about the data".into(),
             JepsenCheckGap::NoTransaction => "no transaction succeeded".into(),
             JepsenCheckGap::AddedAfterLastRead(count) => format!("{} came too late for the last read", values(count)),
