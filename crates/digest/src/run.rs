@@ -238,6 +238,10 @@ impl RunReport {
     /// Lists the value of each column of the summary that the user's SQL condition names, as in `; silent is 3`.
     pub fn referenced_values(&self, condition: &str) -> String {
         let words = condition.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        // The columns of this view have the same names, and other values.
+        if words.clone().any(|word| word.eq_ignore_ascii_case("workloads")) {
+            return String::new();
+        }
         let values =
             words.filter_map(|word| Some(format!("; {word} is {}", self.summary_columns.get(&word.to_lowercase())?)));
         values.collect::<indexmap::IndexSet<_>>().into_iter().collect()

@@ -123,7 +123,10 @@ pub fn jepsen_history(file: &ResultsFile, workload: Option<&str>) -> Result<Stri
         is_set |= matches!(operation.action, OperationAction::Add(_));
         operations.extend(JepsenOperation::of(operation));
     })?;
-    ensure!(!operations.is_empty(), "the run has no history; only a workload with a `check` records one");
+    ensure!(
+        !operations.is_empty(),
+        "the run has no history; only the operations of a `check` make one, and neither scenarios nor your own SQL do"
+    );
     if is_set {
         operations.extend(final_set_reads(file, workload)?);
     }

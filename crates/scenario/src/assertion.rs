@@ -7,7 +7,8 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// The table form of an assertion. The conditions on a value must all hold for one of the values that are found.
+/// The table form of an assertion. One of the values that are found must be equal, and all must meet the other
+/// conditions.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct JsonAssertionConditions {
@@ -57,15 +58,18 @@ impl JsonAssertion {
         Ok(Self { query: JsonPathTemplate::parse(query)?, written: written.clone(), conditions, pattern })
     }
 
-    fn accepts(&self, found: &Value, values: &ScenarioValues) -> bool {
-        let JsonAssertionConditions { equals, min, max, .. } = &self.conditions;
+    fn has_expected_value(&self, found: &Value, values: &ScenarioValues) -> bool {
         let is_expected = |written: &Value| {
             let expected = template::render_json(written, values);
             // A value from a header or a variable is text, and one that went through a form comes back as text.
             is_equal(found, &expected) || written.is_string() && as_text(found) == as_text(&expected)
         };
-        equals.as_ref().is_none_or(is_expected)
-            && min.is_none_or(|min| found.as_f64().is_some_and(|number| number >= min))
+        self.conditions.equals.as_ref().is_none_or(is_expected)
+    }
+
+    fn is_within_bounds(&self, found: &Value) -> bool {
+        let JsonAssertionConditions { min, max, .. } = self.conditions;
+        min.is_none_or(|min| found.as_f64().is_some_and(|number| number >= min))
             && max.is_none_or(|max| found.as_f64().is_some_and(|number| number <= max))
             && self.pattern.as_ref().is_none_or(|pattern| pattern.is_match(&as_text(found)))
     }
@@ -79,13 +83,15 @@ impl JsonAssertion {
         } else {
             exists != Some(false)
                 && count.is_none_or(|count| count == found.len())
-                && found.iter().any(|value| self.accepts(value, values))
+                && found.iter().any(|value| self.has_expected_value(value, values))
+                && found.iter().all(|value| self.is_within_bounds(value))
         };
         if holds {
             return Ok(());
         }
         let description = match found[..] {
             [] => "is missing".into(),
+            _ if reply.is_private => "has another value".into(),
             [value] => format!("is {}", excerpt(&value.to_string())),
             _ => format!("has {} values, from {} on", found.len(), excerpt(&found[0].to_string())),
         };

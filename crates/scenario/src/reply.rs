@@ -22,11 +22,18 @@ pub struct ScenarioReply<'a> {
     headers: &'a [(String, String)],
     pub body: Cow<'a, str>,
     json: OnceCell<Option<Value>>,
+    /// Whether the reply has a secret to capture, such as a token. Messages do not quote such a reply.
+    pub is_private: bool,
 }
 
 impl<'a> ScenarioReply<'a> {
-    pub fn new(headers: &'a [(String, String)], body: &'a [u8]) -> Self {
-        Self { headers, body: String::from_utf8_lossy(body), json: OnceCell::new() }
+    pub fn new(headers: &'a [(String, String)], body: &'a [u8], is_private: bool) -> Self {
+        Self { headers, body: String::from_utf8_lossy(body), json: OnceCell::new(), is_private }
+    }
+
+    /// The start of the body after a colon, for a message.
+    pub fn quotation(&self) -> String {
+        if self.is_private { String::new() } else { format!(": {:?}", excerpt(&self.body)) }
     }
 
     /// The values of the headers with this name.
@@ -36,7 +43,7 @@ impl<'a> ScenarioReply<'a> {
 
     fn json(&self) -> Result<&Value, String> {
         let json = self.json.get_or_init(|| serde_json::from_str(self.body.trim_start_matches('\u{feff}')).ok());
-        json.as_ref().ok_or_else(|| format!("the body is not JSON: {:?}", excerpt(&self.body)))
+        json.as_ref().ok_or_else(|| format!("the body is not JSON{}", self.quotation()))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::assertion::JsonAssertion;
 use crate::capture::ReplyCapture;
 use crate::config::ScenarioStepConfig;
 use crate::cookies::CookieJar;
-use crate::reply::{ScenarioReply, excerpt};
+use crate::reply::ScenarioReply;
 use crate::request::{FORM_TYPE, JSON_TYPE, render_body, render_target};
 use crate::template::{self, ScenarioValues};
 use clients::http::{ReceivedHttpResponse, build_request, is_safe_method, is_token, is_valid_header};
@@ -23,6 +23,15 @@ impl ScenarioSession {
     /// Starts a pass with these parameters, and without cookies.
     pub fn new(parameters: impl IntoIterator<Item = (String, Value)>) -> Self {
         Self { values: parameters.into_iter().collect(), cookies: CookieJar::default() }
+    }
+
+    /// Replaces the values that have the name of a secret, such as a captured token, in a message.
+    fn redact(&self, message: &str) -> String {
+        let mut known = secrets::KnownSecrets::default();
+        for (name, value) in &self.values {
+            known.add_variable(name, template::as_text(value).as_bytes());
+        }
+        known.into_redactor().redact(message).into()
     }
 }
 
@@ -152,7 +161,9 @@ impl ScenarioStep {
         if !self.config.status.map_or((200..300).contains(&status), |expected| expected == u32::from(status)) {
             return Err(ScenarioStepFailure::Status(status));
         }
-        self.accept_content(session, &ScenarioReply::new(headers, &response.body)).map_err(ScenarioStepFailure::Content)
+        let is_private = self.captures.iter().any(|(name, _)| secrets::is_secret_name(name));
+        let reply = ScenarioReply::new(headers, &response.body, is_private);
+        self.accept_content(session, &reply).map_err(|message| ScenarioStepFailure::Content(session.redact(&message)))
     }
 
     fn accept_content(&self, session: &mut ScenarioSession, reply: &ScenarioReply) -> Result<(), String> {
@@ -162,12 +173,11 @@ impl ScenarioStep {
         }
         for text in self.config.contains.iter().map(|text| template::render_plain(text, values)) {
             if !reply.body.contains(&text) {
-                return Err(format!("the body lacks {text:?}: {:?}", excerpt(&reply.body)));
+                return Err(format!("the body lacks {text:?}{}", reply.quotation()));
             }
         }
         self.assertions.iter().try_for_each(|assertion| assertion.check(reply, values))?;
         for (name, capture) in &self.captures {
-            // A reply with something to capture may hold a token, so it is not quoted.
             let value = capture.find(reply, values)?.ok_or_else(|| format!("the reply has no {name} to capture"))?;
             values.insert(name.clone(), value);
         }

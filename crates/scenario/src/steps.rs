@@ -67,6 +67,12 @@ impl Scenario {
         }
         Ok(Self { proof: WriteProof::find(&steps)?, steps })
     }
+
+    /// Whether the step with this index asks for something that the service itself has named in an earlier reply.
+    pub fn uses_capture(&self, index: usize) -> bool {
+        let names = self.steps[index].names_in_request();
+        self.steps[..index].iter().flat_map(|step| &step.captures).any(|(name, _)| names.contains(name))
+    }
 }
 
 impl WriteProof {
@@ -92,9 +98,36 @@ impl WriteProof {
                 message: message.into(),
             });
         };
-        let is_captured = |name: &&String| earlier.iter().any(|step| captures(step, name));
-        let label_name = identifying_names.iter().find(is_captured).or(identifying_names.first()).cloned();
+        let public_names = || identifying_names.iter().filter(|name| !secrets::is_secret_name(name));
+        let writes_again = |&index: &usize| {
+            let step = &steps[index];
+            let concerns_write = |name: &String| captures(step, name) || step.names_in_request().contains(name);
+            index > acknowledging_step && !step.is_safe() && public_names().any(concerns_write)
+        };
+        if let Some(index) = preparing_steps.iter().copied().find(writes_again) {
+            let message = "repeating this step would make the write again, and so hide its loss; leave out \
+                repeat_at_end here, or if the step only logs in, put it before the write";
+            return Err(ConfigKeyValidationError {
+                key: format!("steps/{index}/repeat_at_end"),
+                message: message.into(),
+            });
+        }
+        let label_name = (public_names().find(|name| captures(&steps[acknowledging_step], name)))
+            .or_else(|| public_names().find(|name| earlier.iter().any(|step| captures(step, name))))
+            .or(public_names().next())
+            .cloned();
         Ok(Some(Self { acknowledging_step, preparing_steps, proving_step, identifying_names, label_name }))
+    }
+
+    /// Whether the step with this index reads the write back, so that a reply without the write shows its loss.
+    pub fn reads_write(&self, scenario: &Scenario, index: usize) -> bool {
+        let step = &scenario.steps[index];
+        let names_write = self.label_name.as_ref().is_some_and(|name| step.names_in_request().contains(name));
+        index == self.proving_step
+            || ((self.acknowledging_step + 1..self.proving_step).contains(&index)
+                && step.config.repeat_at_end
+                && step.is_safe()
+                && names_write)
     }
 
     /// What users know the session's write by, as in `order 17`.

@@ -85,7 +85,8 @@ fn each_condition_holds_for_one_body_and_fails_for_another() {
         ("$.a", json!({"exists": false}), "{}", "not JSON"),
         ("$.a", json!({"exists": false}), "{}", r#"{"a": 0}"#),
         ("$[*]", json!({"count": 2}), "[1, 1]", "[1]"),
-        ("$[*]", json!({"min": 2, "max": 3}), "[3]", r#"[1, 4, "2"]"#),
+        ("$[*]", json!({"min": 2, "max": 3}), "[3, 2]", "[3, -5]"),
+        ("$[*]", json!({"min": 2, "max": 3}), "[3]", r#"["2"]"#),
         ("$", json!({"matches": "^o"}), r#""ok""#, r#""no""#),
         ("$", json!({"equals": {"a": [1], "b": 2}}), r#"{"b": 2, "a": [1.0]}"#, r#"{"a": [1], "b": 2, "c": 3}"#),
     ] {
@@ -141,4 +142,41 @@ proptest! {
         prop_assert_eq!(request.lines().next().unwrap().split(' ').count(), 3);
         prop_assert_eq!(request.matches(['\r', '\n']).count(), if request.contains("Cookie: ") { 8 } else { 6 });
     }
+}
+
+#[test]
+fn a_captured_token_is_neither_quoted_nor_the_name_of_a_write() {
+    const TOKEN: &str = "TOKbb574cf7a91";
+    let body = format!(r#"{{"token": "{TOKEN}", "id": 17}}"#);
+    let capture = json!({"token": "$.token", "order": "$.id"});
+    let proof = json!({"path": "/{{token}}/{{order}}", "repeat_at_end": true});
+    let scenario = compile(json!([{"path": "/", "capture": capture}, proof])).unwrap();
+    let mut session = session("");
+    reply(&scenario, &mut session, &[], &body).unwrap();
+    assert_eq!(scenario.proof.unwrap().label(&session).unwrap(), "order 17");
+
+    for step in [
+        json!({"path": "/", "capture": capture, "contains": "welcome"}),
+        json!({"path": "/", "capture": capture, "assert": {"$.token": 1}}),
+        json!({"path": "/", "contains": "welcome"}),
+    ] {
+        let failure = reply(&compile(json!([step])).unwrap(), &mut session, &[], &body).unwrap_err();
+        assert!(!format!("{failure:?}").contains(TOKEN), "{failure:?}");
+    }
+}
+
+#[test]
+fn the_write_itself_cannot_be_repeated_at_the_end() {
+    let steps = |is_write_repeated: bool| {
+        compile(json!([
+            {"path": "/login", "form": {"user": "{{number}}"}},
+            {"path": "/orders", "body": "", "capture": {"order": "$.id"}, "repeat_at_end": is_write_repeated},
+            {"path": "/orders/{{order}}", "repeat_at_end": true},
+            {"path": "/invoices/{{order}}", "repeat_at_end": true},
+        ]))
+    };
+    assert!(steps(true).err().unwrap().starts_with("steps/1/repeat_at_end: repeating this step"));
+    let scenario = steps(false).unwrap();
+    let proof = scenario.proof.as_ref().unwrap();
+    assert_eq!([0, 1, 2, 3].map(|index| proof.reads_write(&scenario, index)), [false, false, true, true]);
 }

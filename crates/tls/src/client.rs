@@ -73,7 +73,7 @@ impl TlsClient {
                 let config = builder.with_client_auth_cert(parse_certificates("certificate", &chain)?, parsed_key);
                 (config.context("tls.certificate and tls.key cannot be used")?, Some([chain, key]))
             }
-            _ => bail!("tls.certificate and tls.key are given together"),
+            _ => bail!("tls.certificate and tls.key must be given together"),
         };
         let client = Self { config: config.into(), authorities, identity, server_name: settings.server_name.clone() };
         client.server_name_for("localhost").context("tls.server_name")?;

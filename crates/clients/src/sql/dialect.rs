@@ -78,8 +78,8 @@ impl SqlDialect {
         }
     }
 
-    /// Writes a cell as a literal: NULL, a number if it has the form of one, or else a string.
-    pub fn literal(self, cell: Option<&str>) -> String {
+    /// Writes a cell of a numeric column as a literal. A value such as `NaN` becomes a string.
+    pub fn numeric_literal(self, cell: Option<&str>) -> String {
         match cell {
             None => "NULL".into(),
             Some(text) if !is_plain_number(text) => self.string_literal(text),
@@ -97,10 +97,10 @@ mod tests {
 
     #[test]
     fn text_stays_text_and_numbers_stay_numbers() {
-        let literals = ["7", "-7.50", "007", "1e3", "", "o'clock; --"].map(|text| Postgres.literal(Some(text)));
+        let literals = ["7", "-7.50", "007", "1e3", "", "o'clock; --"].map(|text| Postgres.numeric_literal(Some(text)));
         assert_eq!(literals, ["7", "(-7.50)", "'007'", "'1e3'", "''", "'o''clock; --'"]);
-        assert_eq!(Postgres.literal(Some("\\'")), " E'\\\\'''");
-        assert_eq!(Mysql.literal(Some("\\'")), " _utf8mb4 X'5c27'");
-        assert_eq!(Mysql.literal(None), "NULL");
+        assert_eq!(Postgres.numeric_literal(Some("\\'")), " E'\\\\'''");
+        assert_eq!(Mysql.numeric_literal(Some("\\'")), " _utf8mb4 X'5c27'");
+        assert_eq!(Mysql.numeric_literal(None), "NULL");
     }
 }

@@ -24,6 +24,8 @@ pub struct SqlLogin {
 pub struct SqlRows {
     /// The names of the columns. They may be missing if there is no row.
     pub columns: Vec<String>,
+    /// Whether each column has a numeric type, if the server says so with the rows. PostgreSQL's client does not.
+    pub is_numeric: Option<Vec<bool>>,
     /// The cells of each row as text, with NULL as `None`.
     pub rows: Vec<Vec<Option<String>>>,
     /// The number of rows that an INSERT, UPDATE or DELETE has changed.
@@ -57,6 +59,8 @@ pub enum SqlErrorKind {
     /// The statement can never succeed, because of its syntax or of a name in it.
     InvalidStatement,
     MissingTable,
+    /// The statement cannot be evaluated on the data that it found, as in a division by zero.
+    InvalidData,
     /// The server takes no writes, as a standby does not.
     ReadOnly,
     /// The statement was refused or rolled back for another reason, such as a conflict.

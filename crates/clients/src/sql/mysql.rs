@@ -25,6 +25,10 @@ fn error_kind(code: u16) -> SqlErrorKind {
         | 1305 // ER_SP_DOES_NOT_EXIST
         => SqlErrorKind::InvalidStatement,
         1146 => SqlErrorKind::MissingTable, // ER_NO_SUCH_TABLE
+        1242 // ER_SUBQUERY_NO_1_ROW
+        | 1365 // ER_DIVISION_BY_ZERO
+        | 1690 // ER_DATA_OUT_OF_RANGE
+        => SqlErrorKind::InvalidData,
         1036 // ER_OPEN_AS_READONLY
         | 1290 // ER_OPTION_PREVENTS_STATEMENT
         | 1792 // ER_CANT_EXECUTE_IN_READ_ONLY_TRANSACTION
@@ -117,10 +121,12 @@ impl MysqlSession {
         let call = async {
             let mut result = self.0.query_iter(sql).await?;
             let columns = result.columns_ref().iter().map(|column| column.name_str().into()).collect();
+            let is_numeric =
+                Some(result.columns_ref().iter().map(|column| column.column_type().is_numeric_type()).collect());
             let changed = result.affected_rows();
             let rows = result.map(cells_as_text).await?;
             // A procedure may return more results, and its error comes last.
-            result.drop_result().await.map(|()| SqlRows { columns, rows, changed })
+            result.drop_result().await.map(|()| SqlRows { columns, is_numeric, rows, changed })
         };
         catch_panic(call).await.map_err(SqlError::indeterminate)?.map_err(|error| match error {
             Error::Server(error) => SqlError { kind: error_kind(error.code), message: error.message },
@@ -177,7 +183,12 @@ mod tests {
     #[tokio::test]
     async fn rows_and_definite_errors_are_read() {
         let (results, is_open) = converse(&healthy_replies().concat()).await.unwrap();
-        let rows = SqlRows { columns: vec!["n".into()], rows: vec![vec![Some("42".into())], vec![None]], changed: 0 };
+        let rows = SqlRows {
+            columns: vec!["n".into()],
+            is_numeric: Some(vec![true]),
+            rows: vec![vec![Some("42".into())], vec![None]],
+            changed: 0,
+        };
         assert_eq!(results, [Ok(rows), Err(SqlError { kind: SqlErrorKind::RolledBack, message: "Deadlock".into() })]);
         assert!(is_open);
     }

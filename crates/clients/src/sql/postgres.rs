@@ -6,6 +6,7 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::JoinHandle;
 use tokio_postgres::error::{Severity, SqlState};
+use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config, Error, NoTls, SimpleQueryMessage};
 
 /// The message SSLRequest: its length, and a version of the protocol that stands for the wish to start TLS.
@@ -51,6 +52,7 @@ fn classify(error: &Error) -> SqlError {
         Some(&SqlState::UNDEFINED_TABLE) => SqlErrorKind::MissingTable,
         Some(&SqlState::READ_ONLY_SQL_TRANSACTION) => SqlErrorKind::ReadOnly,
         Some(state) if state.code().starts_with("42") => SqlErrorKind::InvalidStatement,
+        Some(state) if ["21", "22"].iter().any(|class| state.code().starts_with(class)) => SqlErrorKind::InvalidData,
         Some(state) if is_rolled_back(state.code()) => SqlErrorKind::RolledBack,
         _ => SqlErrorKind::Indeterminate,
     };
@@ -83,6 +85,14 @@ impl PostgresSession {
 
     pub fn is_open(&self) -> bool {
         !self.client.is_closed()
+    }
+
+    /// Asks whether each column that a statement returns has a numeric type, without running it.
+    pub async fn numeric_columns(&self, sql: &str) -> Result<Vec<bool>, SqlError> {
+        const NUMERIC_TYPES: [Type; 6] =
+            [Type::INT2, Type::INT4, Type::INT8, Type::FLOAT4, Type::FLOAT8, Type::NUMERIC];
+        let statement = self.client.prepare(sql).await.map_err(|error| classify(&error))?;
+        Ok(statement.columns().iter().map(|column| NUMERIC_TYPES.contains(column.type_())).collect())
     }
 
     pub async fn query(&self, sql: &str) -> Result<SqlRows, SqlError> {

@@ -99,6 +99,17 @@ impl SqlTransaction<'_> {
         Err(error)
     }
 
+    /// Tells whether each column in `result`, which the statement `sql` has just returned, has a numeric type.
+    pub async fn numeric_columns(&mut self, sql: &str, result: &SqlRows) -> Result<Vec<bool>, SqlError> {
+        match &self.session.protocol {
+            SqlProtocolSession::Postgres(session) => {
+                // The transaction is never committed after this error.
+                session.numeric_columns(sql).await.map_err(|error| SqlError { kind: SqlErrorKind::RolledBack, ..error })
+            }
+            SqlProtocolSession::Mysql(_) => Ok(result.is_numeric.clone().unwrap_or_default()),
+        }
+    }
+
     async fn begin_with(&mut self, sql: &str) -> Result<SqlRows, SqlError> {
         let session = &mut *self.session;
         match (&session.protocol, session.isolation) {

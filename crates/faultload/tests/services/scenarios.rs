@@ -42,3 +42,15 @@ fn a_shop_with_persistence_passes_and_a_false_assertion_fails_it() {
     run.assert_exit_code(1);
     results.assert_each("operations WHERE outcome = 'wrong'", "detail LIKE 'GET /orders/%$.reference is %'");
 }
+
+#[test]
+fn an_order_that_cannot_be_found_after_it_was_placed_is_a_wrong_answer() {
+    let env = TestEnvironment::new();
+    let Some(text) = shop(&env, "", "30s") else { return };
+    let app = std::fs::read_to_string(env.path("shop.py")).unwrap();
+    let hides_once = "if order and (self.path != '/orders/9' or store.incr('seen') > 1) else";
+    env.write("shop.py", app.replace("if order else", hides_once));
+    let (run, results) = env.attempt(1.0, &text);
+    run.assert_exit_code(1);
+    results.assert_each("summary", "wrong = 1 AND lost_writes = 0");
+}

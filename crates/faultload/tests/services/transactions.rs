@@ -102,3 +102,23 @@ fn each_check_sees_the_commits_that_postgres_has_lost() {
     run.assert_exit_code(1);
     results.assert_each("workloads", "lost_writes > 0");
 }
+
+#[test]
+fn a_column_keeps_its_type_and_an_invariant_that_raises_an_error_is_false() {
+    for (kind, server) in [("postgres", postgres("")), ("mysql", mariadb(""))] {
+        let Some(server) = server else { continue };
+        let env = TestEnvironment::new();
+        let client = if kind == "mysql" { "mariadb --no-defaults -h db test -e" } else { "psql -h db -U postgres -c" };
+        let codes = "CREATE TABLE codes (code varchar(9), uses int); INSERT INTO codes VALUES ('7', 0), ('007', 0)";
+        let keys = format!(
+            "before_workload = \"\"\"{client} \"{codes}\" \"\"\"
+            transactions.use.sql = \"\"\"SELECT code, 1 AS one FROM codes WHERE code = '7';
+                UPDATE codes SET uses = uses + (:one + :one) WHERE code = :code\"\"\"
+            invariant = [\"SELECT uses = 0 FROM codes WHERE code = '007'\", 'SELECT (SELECT 1 FROM codes WHERE uses > 0 OR length(code) = 3) = 1']"
+        );
+        let (run, results) = env.attempt(0.5, &(server + &workload("own", kind, &keys)));
+        run.assert_exit_code(1);
+        results
+            .assert_each("safety_violations", "detail LIKE '%gave the error%more than%' AND detail NOT LIKE '%007%'");
+    }
+}

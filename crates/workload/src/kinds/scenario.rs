@@ -100,6 +100,11 @@ impl ScenarioStepError {
         }
     }
 
+    /// Whether the server has answered, and does not have what the step asks for.
+    fn denies_data(&self) -> bool {
+        matches!(self, Self::Reply(ScenarioStepFailure::Content(_) | ScenarioStepFailure::Status(..300 | 404 | 410)))
+    }
+
     /// The result of an operation that ends at this step. `has_written` is whether an earlier step has changed data.
     fn to_result(&self, step: &ScenarioStep, has_written: bool) -> WorkloadOperationResult {
         use WorkloadOperationResult::{Indeterminate, Rejected, Wrong};
@@ -170,6 +175,11 @@ impl ScenarioDriver {
         let mut has_written = false;
         for (index, step) in self.scenario.steps.iter().enumerate() {
             if let Err(error) = self.run_step(connection, step, &mut session).await {
+                let reads_write =
+                    self.scenario.proof.as_ref().is_some_and(|proof| proof.reads_write(&self.scenario, index));
+                if error.denies_data() && (reads_write || (has_written && self.scenario.uses_capture(index))) {
+                    return WorkloadOperationResult::Wrong(error.describe(step));
+                }
                 return error.to_result(step, has_written);
             }
             has_written |= !step.is_safe();
@@ -193,23 +203,21 @@ impl ScenarioDriver {
         proof: &WriteProof,
         mut session: ScenarioSession,
     ) -> Result<bool> {
-        for step in proof.preparing_steps.iter().map(|&index| &self.scenario.steps[index]) {
-            self.run_step(connection, step, &mut session).await.map_err(|error| anyhow!(error.describe(step)))?;
-        }
-        let step = &self.scenario.steps[proof.proving_step];
-        match self.run_step(connection, step, &mut session).await {
-            Ok(()) => Ok(true),
-            Err(ScenarioStepError::Reply(
-                ScenarioStepFailure::Content(_) | ScenarioStepFailure::Status(..300 | 404 | 410),
-            )) => Ok(false),
-            Err(error @ ScenarioStepError::Reply(ScenarioStepFailure::Status(300..=399 | 401 | 403))) => {
-                bail!(
-                    "{}; if the session has ended, give the step that logs in repeat_at_end too",
-                    error.describe(step)
-                )
+        for &index in proof.preparing_steps.iter().chain([&proof.proving_step]) {
+            let step = &self.scenario.steps[index];
+            match self.run_step(connection, step, &mut session).await {
+                Ok(()) => {}
+                Err(error) if error.denies_data() && proof.reads_write(&self.scenario, index) => return Ok(false),
+                Err(error @ ScenarioStepError::Reply(ScenarioStepFailure::Status(300..=399 | 401 | 403))) => {
+                    bail!(
+                        "{}; if the session has ended, give the step that logs in repeat_at_end too",
+                        error.describe(step)
+                    )
+                }
+                Err(error) => bail!(error.describe(step)),
             }
-            Err(error) => bail!(error.describe(step)),
         }
+        Ok(true)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::driver::FatalWorkloadSetupError;
 use anyhow::{Result, ensure};
-use clients::sql::{SqlDialect, SqlError, SqlRows, SqlSession, SqlStatementTemplate};
+use clients::sql::{SqlDialect, SqlError, SqlErrorKind, SqlRows, SqlSession, SqlStatementTemplate};
 use humanize::{pluralize, sanitize_line};
 use results::service::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 use spec::{ConfigKeyValidationError, require};
@@ -84,7 +84,14 @@ impl InvariantQueries {
         is_at_end: bool,
     ) -> Result<(), SqlError> {
         let invariant = &self.0[index];
-        if let Some(answer) = describe_breach(&session.query_isolated(&invariant.sql).await?) {
+        let breach = match session.query_isolated(&invariant.sql).await {
+            // The query worked before the run, so the data has become what it cannot be.
+            Err(error) if error.kind == SqlErrorKind::InvalidData => {
+                Some(format!("the error \"{}\"", sanitize_line(&error.message, MAX_QUOTED_CHARS)))
+            }
+            answer => describe_breach(&answer?),
+        };
+        if let Some(answer) = breach {
             let breach = InvariantBreach { time: Instant::now(), node: node.into(), answer, is_at_end };
             invariant.breaches.borrow_mut().push(breach);
         }

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{ScalarValue, StringList};
 use spec::{ConfigKeyValidationError, require, suggest_name};
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 
 /// The values of the column `action` that have a meaning of their own.
@@ -34,6 +34,8 @@ pub struct UserTransaction {
     weight: u64,
     pub is_read_only: bool,
     statements: Vec<SqlStatementTemplate>,
+    /// For each statement that has returned a row, whether each of its columns has a numeric type.
+    numeric_columns: Vec<OnceCell<Vec<bool>>>,
     /// Whether the transaction has ever committed, and why it last did not.
     pub has_committed: Cell<bool>,
     pub last_error: Cell<Option<String>>,
@@ -93,6 +95,7 @@ impl UserTransactionMix {
                 name: name.clone().leak(),
                 weight: weight.unwrap_or(1).into(),
                 is_read_only: *read_only,
+                numeric_columns: vec![OnceCell::new(); statements.len()],
                 statements,
                 has_committed: Cell::new(false),
                 last_error: Cell::new(None),
@@ -118,13 +121,13 @@ impl UserTransactionMix {
         let literal = |(name, value): (String, ScalarValue)| match value {
             ScalarValue::Text(text) => (name, self.dialect.string_literal(&text)),
             ScalarValue::Bool(flag) => (name, flag.to_string()),
-            number => (name, self.dialect.literal(Some(&number.to_string()))),
+            number => (name, self.dialect.numeric_literal(Some(&number.to_string()))),
         };
         let parameters: HashMap<_, _> = self.parameters.draw(number, rng).into_iter().map(literal).collect();
         // A column is `None` if its query found no row.
         let mut columns = HashMap::<String, Option<String>>::new();
         let mut transaction = session.transaction();
-        for statement in &script.statements {
+        for (statement, numeric_columns) in script.statements.iter().zip(&script.numeric_columns) {
             let sql = match statement
                 .render(|name| parameters.get(name).or_else(|| columns.get(name)?.as_ref()).map(String::as_str))
             {
@@ -140,9 +143,19 @@ impl UserTransactionMix {
                 }
             };
             let result = transaction.query(&sql).await?;
+            if numeric_columns.get().is_none() && !result.rows.is_empty() {
+                let found = transaction.numeric_columns(&sql, &result).await?;
+                numeric_columns.get_or_init(|| found);
+            }
+            let literal = |index: usize, cell: Option<&str>| match cell {
+                Some(text) if numeric_columns.get().and_then(|all| all.get(index)) != Some(&true) => {
+                    self.dialect.string_literal(text)
+                }
+                _ => self.dialect.numeric_literal(cell),
+            };
             for (index, name) in result.columns.into_iter().enumerate() {
                 let cell = result.rows.first().and_then(|row| row.get(index));
-                columns.insert(name, cell.map(|cell| self.dialect.literal(cell.as_deref())));
+                columns.insert(name, cell.map(|cell| literal(index, cell.as_deref())));
             }
         }
         Ok(transaction)

@@ -57,6 +57,6 @@ fn store_wrong_answers(findings: &CheckFindingsWriter) -> Result<()> {
     if answers.is_empty() {
         return Ok(());
     }
-    let detail = Some("This was after the faults were lifted.".into());
+    let detail = Some("This was in the final phase, with no fault in force.".into());
     findings.add_violation(&SafetyViolation { detail, ..violation_of(SafetyMeasure::Wrong, answers) })
 }
