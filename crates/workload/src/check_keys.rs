@@ -69,7 +69,7 @@ pub enum WorkloadOperationFamily {
 
 /// Reads a consistency level that an experiment can check.
 pub fn parse_consistency(text: &str) -> Result<ConsistencyLevel, String> {
-    let level: ConsistencyLevel = text.parse().map_err(|error| format!("{error}"))?;
+    let level = text.parse::<ConsistencyLevel>().map_err(|error| error.to_string())?;
     if level.has_sessions() {
         return Err(format!("the workload shares its connections, so it has no sessions on which to check {level}"));
     }

@@ -7,7 +7,6 @@ from collections import defaultdict
 from pathlib import Path
 
 
-
 def strikes(bug):
     """Whether this bug is the planted one, and its moment has come."""
     if not os.environ["WORKLOAD"].startswith(bug) or state.get("struck") or state["requests"] < 30:
