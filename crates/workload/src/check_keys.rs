@@ -37,14 +37,14 @@ pub struct ConsistencyCheckKeys {
     pub check: Option<WorkloadCheckKind>,
     /// How many registers, lists, accounts or queues are in use at a time. The default is 4, or 8 accounts, or 1 queue.
     pub keys: Option<u32>,
-    /// With the register check: whether half of the writes are compare-and-set operations. The default is false.
+    /// Whether half of the register check's writes are compare-and-set operations. The default is false.
     pub cas: Option<bool>,
-    /// With the append check: the consistency level that must hold, such as "snapshot-isolation". The default is the
+    /// The consistency level that the append check demands, such as "snapshot-isolation". The default is the
     /// one that the server documents for its isolation level.
     pub consistency: Option<String>,
-    /// With the queue check: whether messages must be delivered in order. The default is true.
+    /// Whether the queue check demands that messages are delivered in order. The default is true.
     pub ordered: Option<bool>,
-    /// With the queue check: whether the broker may deliver a message more than once. The default is false.
+    /// Whether the queue check lets the broker deliver a message more than once. The default is false.
     pub redelivers: Option<bool>,
 }
 

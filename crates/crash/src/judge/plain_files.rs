@@ -43,7 +43,7 @@ pub struct PlainFileJudge {
     /// The path of each file that the run leaves, and its role there.
     final_paths: FxHashMap<FileId, (PathBuf, JudgedPathRole)>,
     replacements: FxHashMap<FileId, Vec<ReplacementFile>>,
-    /// For the path of an old file, the object in which the run stores that file's content in a git repository.
+    /// The git object in which the run stores an old file's content, by that file's path.
     git_objects: FxHashMap<PathBuf, TreeEntry>,
 }
 

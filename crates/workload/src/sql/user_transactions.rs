@@ -34,7 +34,7 @@ pub struct UserTransaction {
     weight: u64,
     pub is_read_only: bool,
     statements: Vec<SqlStatementTemplate>,
-    /// For each statement that has returned a row, whether each of its columns has a numeric type.
+    /// Which columns of each statement have a numeric type. That is known once the statement has returned a row.
     numeric_columns: Vec<OnceCell<Vec<bool>>>,
     /// Whether the transaction has ever committed, and why it last did not.
     pub has_committed: Cell<bool>,

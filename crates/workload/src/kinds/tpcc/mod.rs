@@ -104,7 +104,7 @@ struct TpccDriver {
     context: WorkloadDriverContext,
     dialect: SqlDialect,
     login: SqlLogin,
-    /// For each consistency condition, the most rows that break it on any one node.
+    /// The most rows that break a consistency condition on any one node, by condition.
     broken_rows: RefCell<IndexMap<String, u64>>,
     size: TpccScale,
     /// Held while a target is prepared. Targets may share one database, which must be loaded only once.
