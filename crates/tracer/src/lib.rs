@@ -1,7 +1,7 @@
 //! Runs a program under ptrace, and emulates the system calls whose results would differ from run to run.
 //!
-//! - [`run`] is exact mode: one single-threaded process whose instructions the translator counts, and which can be forked.
-//! - [`timed`] is timed mode: any number of processes and threads, running natively.
+//! - [`run`] is exact mode: one thread runs at a time, the translator counts its instructions, and a run can be forked.
+//!   Timed mode, in which all threads run natively, is built on this crate in `timed`.
 //! - [`kernel`] answers the system calls of both modes.
 //! - [`hook`] is how a fault acts on a run in either mode.
 //! - [`stop_loop`] and [`clock_calls`] serve both modes, and also the faults on running services.
@@ -23,7 +23,6 @@ mod server_commands;
 pub mod stop_loop;
 mod symbol_names;
 mod termination;
-pub mod timed;
 mod x86_64;
 
 pub use abort_message::read_abort_message;

@@ -53,12 +53,12 @@ pub struct MemoryFaultSignals {
 
 impl MemoryFaultSignals {
     /// Records a signal that is about to be delivered. `code` is its `si_code`, which is positive unless a process sent it.
-    pub(crate) fn record_delivery(&mut self, signal: i32, code: i32) {
+    pub fn record_delivery(&mut self, signal: i32, code: i32) {
         self.raised = self.raised.or((is_memory_signal(signal) && code > 0).then_some(signal));
     }
 
     /// Records the signal that has killed a process other than the main one.
-    pub(crate) fn record_child_death(&mut self, signal: i32) {
+    pub fn record_child_death(&mut self, signal: i32) {
         self.killed_child = self.killed_child.or(is_memory_signal(signal).then_some(signal));
     }
 }

@@ -7,10 +7,10 @@ use crate::shell::{SandboxedShellCommand, ShellCommandOutput};
 use anyhow::{Result, bail};
 use linux::memory::{anonymous_file, proc_fd_path};
 use std::time::{Duration, Instant};
+use timed::{TimedModeHangLimits, TimedModeRun};
 use tracer::SerializableOsString;
 use tracer::kernel::VirtualWallClock;
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The shell command of `--state`, with its output before and after the golden run.
 pub struct DataStateCommand {

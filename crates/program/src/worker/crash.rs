@@ -11,6 +11,7 @@ use super::protocol::{
 use super::{limitations, related_files, timed};
 use crate::plan::CampaignPlan;
 use crate::redaction::CampaignSecrets;
+use ::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
 use crash::{CrashPlan, CrashStateExplorer, FileCallRecorder, JudgedCrashState, RecordedRun};
@@ -22,7 +23,6 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::{ProgramLauncher, ProgramTermination};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 const UNREPEATABLE_DATA_NOTE: &str = "The program writes other bytes in each run, and they are too many or too secret for \
     the results file. So this campaign cannot be resumed or replayed.";

@@ -4,6 +4,7 @@ use super::limitations;
 use super::protocol::WorkerSetup;
 use super::sanitizers;
 use super::standard_input::{self, StdinTrialResult};
+use ::timed::TimedModeRun;
 use anyhow::{Result, anyhow, bail, ensure};
 use linux::process;
 use models::ProgramCampaignSpec;
@@ -15,7 +16,6 @@ use std::rc::Rc;
 use std::time::Duration;
 use tracer::kernel::{ContainmentLimits, GoldenSandboxAccessLog, VirtualMachineShape};
 use tracer::run::{HangReason, MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
-use tracer::timed::TimedModeRun;
 use tracer::{SerializableOsString, ServerCommands, quote_last_lines};
 
 /// The most times that the first golden run is started, each time with more writable paths.

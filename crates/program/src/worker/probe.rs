@@ -1,6 +1,7 @@
 //! Tests which features of a campaign this machine allows, for `faultload doctor`.
 
 use super::first_run;
+use ::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 use anyhow::{Result, ensure};
 use linux::privileges;
 use sandbox::SandboxFileViewFactory;
@@ -9,7 +10,6 @@ use std::time::Duration;
 use tracer::SerializableOsString;
 use tracer::kernel::VirtualWallClock;
 use tracer::run::{ExactRunStopReason, ProgramLauncher, ProgramTermination};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 use translator::{FaultSiteFilter, Translator, TranslatorStopCondition};
 
 /// Runs a traced shell in the sandbox, and fails if that is impossible. Returns a note on each feature that campaigns

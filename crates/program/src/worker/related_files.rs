@@ -1,5 +1,6 @@
 //! Finds the files that can change a campaign's rows although the golden run of the program does not read them.
 
+use ::timed::{TimedModeHangLimits, TimedModeRun};
 use anyhow::Result;
 use linux::memory::proc_fd_path;
 use models::ProgramCampaignSpec;
@@ -11,7 +12,6 @@ use std::time::{Duration, Instant};
 use tracer::SerializableOsString;
 use tracer::kernel::{GoldenSandboxAccessLog, VirtualWallClock};
 use tracer::run::{ProgramLauncher, SandboxedRunFiles};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The directories whose files are the machine's own state, which changes by itself.
 const VOLATILE_DIRECTORIES: [&str; 5] = ["/dev", "/proc", "/run", "/sys", "/var/log"];

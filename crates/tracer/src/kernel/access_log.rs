@@ -32,7 +32,7 @@ pub struct GoldenSandboxAccessLog {
 
 impl GoldenSandboxAccessLog {
     /// Adds what the run's server needs of the sandbox, from the server's own log.
-    pub(crate) fn absorb_server_log(&mut self, server: Self) {
+    pub fn absorb_server_log(&mut self, server: Self) {
         self.server_inputs.extend(server.opened.into_iter().chain(server.objects));
         self.denied_writes.extend(server.denied_writes);
         self.probed_writes.extend(server.probed_writes);

@@ -52,14 +52,14 @@ pub struct VirtualKernel {
     pub(super) wall_clock: Option<VirtualWallClock>,
     pub(super) inodes: TraceeInodeNumbers,
     /// The limits of the process that is running.
-    pub(crate) limits: VirtualRlimits,
+    pub limits: VirtualRlimits,
     cpuid: VirtualCpuid,
     /// The real time before any run began. A file with a later modification time was changed by the run itself.
     pub(super) started: SystemTime,
     /// The first feature that the run was denied because only timed mode offers it.
     pub unsupported_feature: Option<&'static str>,
     /// The side to which the calling process belongs, in a run that has a server.
-    pub(crate) file_writer: Option<SandboxFileWriter>,
+    pub file_writer: Option<SandboxFileWriter>,
 }
 
 impl VirtualKernel {

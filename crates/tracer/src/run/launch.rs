@@ -25,7 +25,7 @@ use std::time::{Duration, SystemTime};
 use translator::Translator;
 
 /// The most threads that a run without a fault may have at once, in all its processes.
-pub(crate) const MAX_THREADS: usize = 4096;
+pub const MAX_THREADS: usize = 4096;
 
 /// Everything that is needed to start a campaign's program in the sandbox, identically for each run.
 #[derive(Clone)]

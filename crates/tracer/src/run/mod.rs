@@ -28,7 +28,7 @@ pub use convergence::MemoryDiff;
 pub use files::SandboxedRunFiles;
 pub use fork::UnforkableError;
 pub use image::make_image_deterministic;
-pub(crate) use launch::MAX_THREADS;
+pub use launch::MAX_THREADS;
 pub use launch::ProgramLauncher;
 pub use scheduler::{SchedulingPolicy, TaskId};
 pub use state::{ExactModeRun, ExactRunStopReason};

@@ -7,6 +7,7 @@ use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::engine::InjectionEngine;
 use crate::worker::protocol::WorkerInjectionResult;
+use ::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 use anyhow::{Result, bail};
 use models::{FaultDescriptionColumns, PlannedProgramFault, ProgramFaultAction};
 use outcome::FailedCallTraits;
@@ -15,7 +16,6 @@ use rustc_hash::FxHashSet;
 use std::time::{Duration, Instant};
 use tracer::kernel::VirtualWallClock;
 use tracer::run::{HangReason, ProgramTermination};
-use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The most runs that are made for a system call fault whose call does not occur.
 const MAX_SYSCALL_ATTEMPTS: u32 = 4;

@@ -8,6 +8,7 @@ use crate::worker::engine::PreparedEngine;
 use crate::worker::first_run;
 use crate::worker::first_run::FirstGoldenRun;
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, TimedModeSettings, WorkerSetup};
+use ::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 use anyhow::{Result, bail};
 use models::{
     FaultModelContext, FaultModelName, FaultPersistence, OutputComparisonOptions, ProgramCampaignSpec,
@@ -19,7 +20,6 @@ use std::time::Duration;
 use tracer::hook::InjectionHook;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::ProgramLauncher;
-use tracer::timed::{TimedModeHangLimits, TimedModeRun, TimedRunResourceUsage};
 
 /// The number of golden runs that are timed, in addition to the first run and to those that list faults.
 const GOLDEN_REPEATS: usize = 3;

@@ -3,6 +3,7 @@
 use super::injector::{TimedModeInjector, date_mode};
 use crate::plan::InjectionRequest;
 use crate::worker::protocol::WorkerInjectionResult;
+use ::timed::{TimedModeHangLimits, TimedModeRun};
 use anyhow::{Context, Result};
 use libc::*;
 use linux::privileges::lower_hard_limit;
@@ -15,7 +16,6 @@ use std::time::{Duration, UNIX_EPOCH};
 use tracer::hook::{CallingThread, InjectionHook};
 use tracer::kernel::{SyscallOverride, changes_files, proc_fd_link};
 use tracer::run::SandboxedRunFiles;
-use tracer::timed::{TimedModeHangLimits, TimedModeRun};
 
 /// The approximate longest time that a run may take under the lowest CPU limit which is tried.
 const MAX_THROTTLED_RUN_TIME: Duration = Duration::from_secs(5);

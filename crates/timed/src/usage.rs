@@ -1,17 +1,17 @@
 //! Measures what a run in timed mode uses, and compares that with its budget.
 
-use super::TimedModeHangLimits;
-use super::state::{TimedModeRun, TracedThread};
-use crate::run::HangReason;
+use crate::TimedModeHangLimits;
+use crate::state::{TimedModeRun, TracedThread};
 use linux::memory_usage::resident_bytes;
 use linux::process;
 use linux::status::ProcStatus;
 use std::time::Duration;
+use tracer::run::HangReason;
 
 impl TimedModeRun {
     /// Updates the run's usage, and returns the budget that it has passed, if any. `passed` is the time since the
     /// previous call.
-    pub(super) fn check_budget(&mut self, budget: &TimedModeHangLimits, passed: Duration) -> Option<HangReason> {
+    pub(crate) fn check_budget(&mut self, budget: &TimedModeHangLimits, passed: Duration) -> Option<HangReason> {
         let mut cpu_time_used = Duration::ZERO;
         for (&pid, process) in &mut self.processes {
             let now = process::cpu_time(pid).unwrap_or(process.cpu_time);
@@ -32,7 +32,7 @@ impl TimedModeRun {
     }
 
     /// Updates the peaks of memory and file space. A process that has just exited counts as empty.
-    pub(super) fn measure_memory(&mut self) {
+    pub(crate) fn measure_memory(&mut self) {
         let mut resident = self.memory_files.bytes(self.processes.keys().copied());
         for status in self.processes.keys().flat_map(ProcStatus::for_pid) {
             resident += resident_bytes(&status);

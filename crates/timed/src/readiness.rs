@@ -3,11 +3,8 @@
 //! Unless the user gives a command for it, a server is ready once it listens on a socket and has nothing left to do.
 //! That also waits for a database that recovers after it begins to listen, and for a script that fills it.
 
-use super::server::{ServerStage, TimedRunProcessRole};
-use super::state::TimedModeRun;
-use crate::ServerStartError;
-use crate::output_tail::file_tail;
-use crate::run::ProgramTermination;
+use crate::server::{ServerStage, TimedRunProcessRole};
+use crate::state::TimedModeRun;
 use anyhow::Result;
 use libc::*;
 use linux::process::{self, Pid};
@@ -16,6 +13,9 @@ use nix::sys::socket::{SockType, getsockopt, sockopt};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
+use tracer::ServerStartError;
+use tracer::file_tail;
+use tracer::run::ProgramTermination;
 
 /// How long a server that never rests must have been listening to count as ready.
 const BUSY_SERVER_DELAY: Duration = Duration::from_secs(3);
@@ -63,7 +63,7 @@ fn activity(thread: Pid, patience: Duration) -> ServerThreadActivity {
 
 /// Whether a system call that a thread is entering makes a socket accept clients.
 #[expect(non_upper_case_globals, reason = "the names of system calls")]
-pub(super) fn starts_listening(thread: Pid, number: i64, socket: i32) -> bool {
+pub(crate) fn starts_listening(thread: Pid, number: i64, socket: i32) -> bool {
     let kind = || getsockopt(&process::duplicate_descriptor(thread, socket).ok()?, sockopt::SockType).ok();
     match number {
         SYS_listen => true,
@@ -74,12 +74,12 @@ pub(super) fn starts_listening(thread: Pid, number: i64, socket: i32) -> bool {
 
 impl TimedModeRun {
     /// Whether the program is still waiting for its server.
-    pub(super) fn is_waiting_for_server(&self) -> bool {
+    pub(crate) fn is_waiting_for_server(&self) -> bool {
         self.server.as_ref().is_some_and(|server| matches!(server.stage, ServerStage::Forking | ServerStage::Starting))
     }
 
     /// Takes the server to its next stage if it is due. Returns an error if the server has ended instead.
-    pub(super) fn advance_server(&mut self) -> Result<()> {
+    pub(crate) fn advance_server(&mut self) -> Result<()> {
         let has_settled = self.has_server_settled();
         let is_running = self.processes.values().any(|process| process.role == TimedRunProcessRole::Server);
         let Some(server) = &mut self.server else { return Ok(()) };
@@ -104,7 +104,7 @@ impl TimedModeRun {
     }
 
     /// Whether the server listens, and has been idle at this look and at the one before.
-    pub(super) fn has_server_settled(&mut self) -> bool {
+    pub(crate) fn has_server_settled(&mut self) -> bool {
         let Some(server) = &mut self.server else { return false };
         if !self.processes.values().any(|process| process.is_listener) {
             return false;
@@ -131,7 +131,7 @@ impl TimedModeRun {
     }
 
     /// Builds the error for a server that has used up its time to start.
-    pub(super) fn server_timeout_error(&self) -> anyhow::Error {
+    pub(crate) fn server_timeout_error(&self) -> anyhow::Error {
         let has_check = self.server.as_ref().is_some_and(|server| server.commands.ready.is_some());
         let cause = match (has_check, self.processes.values().any(|process| process.is_listener)) {
             (true, _) => "--server-ready never succeeded",

@@ -1,14 +1,7 @@
 //! Starts a run in timed mode, and keeps track of its processes and threads.
 
-use super::TimedRunResourceUsage;
-use super::server::{TimedRunProcessRole, TimedRunServer};
-use crate::hook::{CallingThread, InjectionHook};
-use crate::kernel::{
-    GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
-    VirtualWallClock, filter,
-};
-use crate::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
-use crate::{SerializableOsString, ServerStateOutput};
+use crate::TimedRunResourceUsage;
+use crate::server::{TimedRunProcessRole, TimedRunServer};
 use anyhow::{Context, Result, ensure};
 use linux::memory_usage::MemoryFileMeter;
 use linux::process::{Pid, signal_name};
@@ -21,10 +14,17 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use tracer::hook::{CallingThread, InjectionHook};
+use tracer::kernel::{
+    GoldenSandboxAccessLog, PID_TARGETING_SYSCALLS, SyscallOverride, TraceeRandomStream, VirtualKernel,
+    VirtualWallClock, filter,
+};
+use tracer::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
+use tracer::{SerializableOsString, ServerStateOutput};
 
 /// What the tracer knows about one process of a timed run.
 #[derive(Clone, Default)]
-pub(super) struct TimedRunProcessState {
+pub(crate) struct TimedRunProcessState {
     /// The process's number, counted from 1 in order of creation among those of the program.
     pub number: u32,
     /// A number for the address space, which changes with each fork and exec.
@@ -84,7 +84,7 @@ impl TimedRunProcessState {
 }
 
 /// What the tracer knows about one thread of a timed run.
-pub(super) struct TracedThread {
+pub(crate) struct TracedThread {
     /// The thread's number, counted from 1 in order of creation across all processes of the program.
     pub number: u32,
     pub role: TimedRunProcessRole,
@@ -100,7 +100,7 @@ pub(super) struct TracedThread {
 }
 
 /// A stopped thread of a timed run, with the tracer's records of it and of its process.
-pub(super) struct TimedRunStoppedThread<'a> {
+pub(crate) struct TimedRunStoppedThread<'a> {
     pub tracee: &'a mut Tracee,
     pub thread: &'a mut TracedThread,
     pub process: &'a mut TimedRunProcessState,
@@ -108,7 +108,7 @@ pub(super) struct TimedRunStoppedThread<'a> {
 
 /// One run of a program in timed mode, with all its processes and threads. Dropping it kills them.
 pub struct TimedModeRun {
-    pub(super) tracees: TracedProcessTree,
+    pub(crate) tracees: TracedProcessTree,
     pub files: SandboxedRunFiles,
     /// The record of what the program accesses, which only a golden run keeps.
     pub access_log: Option<GoldenSandboxAccessLog>,
@@ -116,12 +116,12 @@ pub struct TimedModeRun {
     /// A description of the first process, other than the main one, that a signal killed.
     pub first_killed_child: Option<String>,
     pub memory_faults: MemoryFaultSignals,
-    pub(super) kernel: VirtualKernel,
-    pub(super) memory_files: MemoryFileMeter,
-    pub(super) processes: FxHashMap<Pid, TimedRunProcessState>,
-    pub(super) threads: FxHashMap<Pid, TracedThread>,
+    pub(crate) kernel: VirtualKernel,
+    pub(crate) memory_files: MemoryFileMeter,
+    pub(crate) processes: FxHashMap<Pid, TimedRunProcessState>,
+    pub(crate) threads: FxHashMap<Pid, TracedThread>,
     main_pid: Option<Pid>,
-    pub(super) server: Option<TimedRunServer>,
+    pub(crate) server: Option<TimedRunServer>,
     /// The process that runs the server's command.
     server_pid: Option<Pid>,
     /// The process that repeats the command of `--server-ready`.
@@ -129,19 +129,19 @@ pub struct TimedModeRun {
     /// The process that runs the command of `--state`.
     state_query_pid: Option<Pid>,
     /// The roles of the processes that the init process has yet to fork, in order.
-    pub(super) roles_to_assign: VecDeque<TimedRunProcessRole>,
+    pub(crate) roles_to_assign: VecDeque<TimedRunProcessRole>,
     /// Whether the program has been loaded.
-    pub(super) has_started: bool,
+    pub(crate) has_started: bool,
     /// The number of forks and execs so far.
-    pub(super) image_count: u64,
+    pub(crate) image_count: u64,
     /// The number of threads that the program has created so far, including those that have exited.
     thread_count: u32,
     /// The same for its processes.
     process_count: u32,
     /// The time at which the program was loaded or, until then, at which the run was created.
-    pub(super) started: Instant,
+    pub(crate) started: Instant,
     /// How the main process ended, once it has.
-    pub(super) termination: Option<ProgramTermination>,
+    pub(crate) termination: Option<ProgramTermination>,
 }
 
 impl TimedModeRun {
@@ -238,7 +238,7 @@ impl TimedModeRun {
     }
 
     /// Registers a new thread, and also its process unless `is_thread` says that it shares its parent's.
-    pub(super) fn add_thread(&mut self, parent: Option<Pid>, child: Pid, is_thread: bool) {
+    pub(crate) fn add_thread(&mut self, parent: Option<Pid>, child: Pid, is_thread: bool) {
         let parent_process = parent.and_then(|parent| self.threads.get(&parent)).map(|thread| thread.process);
         let process = parent_process.filter(|_| is_thread).unwrap_or(child);
         if process == child {
@@ -293,12 +293,12 @@ impl TimedModeRun {
     }
 
     /// Whether any thread of the program, as opposed to its server, is left.
-    pub(super) fn has_program_threads(&self) -> bool {
+    pub(crate) fn has_program_threads(&self) -> bool {
         self.threads.values().any(|thread| thread.role == TimedRunProcessRole::Program)
     }
 
     /// Forgets a thread that has exited. If it was the main thread of a process, records how that process ended.
-    pub(super) fn remove_thread(&mut self, thread: Pid, status: ExitStatus) -> Result<()> {
+    pub(crate) fn remove_thread(&mut self, thread: Pid, status: ExitStatus) -> Result<()> {
         self.threads.remove(&thread);
         let Some(process) = self.processes.remove(&thread) else { return Ok(()) };
         if let Some(server) = self.server.as_mut().filter(|_| process.role != TimedRunProcessRole::Program) {
@@ -324,7 +324,7 @@ impl TimedModeRun {
         Ok(())
     }
 
-    pub(super) fn stopped_thread(&mut self, id: Pid) -> Result<TimedRunStoppedThread<'_>> {
+    pub(crate) fn stopped_thread(&mut self, id: Pid) -> Result<TimedRunStoppedThread<'_>> {
         let thread = self.threads.get_mut(&id).context("a thread of the run went unnoticed")?;
         let process = self.processes.get_mut(&thread.process).context("a process of the run went unnoticed")?;
         Ok(TimedRunStoppedThread { tracee: self.tracees.tracee_mut(id)?, thread, process })

@@ -1,15 +1,8 @@
 //! The traced system calls of a run in timed mode.
 
-use super::readiness::starts_listening;
-use super::server::TimedRunProcessRole;
-use super::state::{TimedModeRun, TimedRunStoppedThread};
-use crate::hook::InjectionHook;
-use crate::kernel::{
-    GoldenSandboxAccessLog, SyscallDisposition, SyscallHandlerContext, SyscallOverride, VirtualKernel,
-};
-use crate::objects;
-use crate::run::{ProgramTermination, make_image_deterministic};
-use crate::stop_loop::TraceeStopAction;
+use crate::readiness::starts_listening;
+use crate::server::TimedRunProcessRole;
+use crate::state::{TimedModeRun, TimedRunStoppedThread};
 use anyhow::{Result, ensure};
 use linux::maps;
 use linux::process::Pid;
@@ -17,6 +10,13 @@ use linux::tracee::{Tracee, TraceeSet, TraceeStop};
 use sandbox::{OverlayTree, SandboxFileWriter};
 use std::mem;
 use std::time::Instant;
+use tracer::hook::InjectionHook;
+use tracer::kernel::{
+    GoldenSandboxAccessLog, SyscallDisposition, SyscallHandlerContext, SyscallOverride, VirtualKernel,
+};
+use tracer::objects;
+use tracer::run::{ProgramTermination, make_image_deterministic};
+use tracer::stop_loop::TraceeStopAction;
 
 impl TimedModeRun {
     /// Runs `work` with the virtual kernel as one thread sees it. All processes share that kernel, but each has its own
@@ -39,7 +39,7 @@ impl TimedModeRun {
     }
 
     /// Shows a system call to the hook, and then executes it unless the hook delays it.
-    pub(super) fn enter_syscall(
+    pub(crate) fn enter_syscall(
         &mut self,
         id: Pid,
         foreign: bool,
@@ -66,7 +66,7 @@ impl TimedModeRun {
     }
 
     /// Answers the system call that a thread is entering, or prepares the thread to make it in the real kernel.
-    pub(super) fn execute_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
+    pub(crate) fn execute_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
         let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         thread.delayed_until = None;
         let process = thread.process;
@@ -99,7 +99,7 @@ impl TimedModeRun {
     }
 
     /// Completes the override of a system call that has returned, and tells the hook the result.
-    pub(super) fn finish_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
+    pub(crate) fn finish_syscall(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
         let TimedRunStoppedThread { tracee, thread, .. } = self.stopped_thread(id)?;
         if let Some(syscall_override) = thread.syscall_override.take() {
             syscall_override.finish(tracee)?;
@@ -111,7 +111,7 @@ impl TimedModeRun {
     }
 
     /// Completes an `execve`, and prepares the program that it has loaded.
-    pub(super) fn finish_exec(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
+    pub(crate) fn finish_exec(&mut self, id: Pid, hook: &mut dyn InjectionHook) -> Result<()> {
         self.image_count += 1;
         let image_id = self.image_count;
         let is_first = self.stopped_thread(id)?.thread.role == TimedRunProcessRole::Program && !self.has_started;

@@ -1,20 +1,20 @@
 //! Drives a run in timed mode: handles its stops, enforces its budget, and pauses threads for the hook.
 
-use super::TimedModeHangLimits;
-use super::server::TimedRunProcessRole;
-use super::state::{TimedModeRun, TimedRunStoppedThread};
-use crate::ServerStartError;
-use crate::abort_message::read_abort_message;
-use crate::hook::InjectionHook;
-use crate::objects::ElfCache;
-use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
-use crate::termination::{HangReason, ProgramTermination};
+use crate::TimedModeHangLimits;
+use crate::server::TimedRunProcessRole;
+use crate::state::{TimedModeRun, TimedRunStoppedThread};
 use anyhow::Result;
 use linux::process::Pid;
 use linux::status::ProcStatus;
 use linux::tracee::{TraceeSet, TraceeStop};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use tracer::ServerStartError;
+use tracer::hook::InjectionHook;
+use tracer::objects::ElfCache;
+use tracer::read_abort_message;
+use tracer::run::{HangReason, ProgramTermination};
+use tracer::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
 
 /// How long the processes that outlive the main one are given to finish.
 const EXIT_GRACE_PERIOD: Duration = Duration::from_secs(1);

@@ -1,7 +1,7 @@
 //! The time, memory and threads that a run in timed mode has used, and may use.
 
-use crate::run::MAX_THREADS;
 use std::time::Duration;
+use tracer::run::MAX_THREADS;
 
 /// The time, threads, memory and file space that a run in timed mode has used.
 #[derive(Clone, Copy, Default)]
@@ -18,7 +18,7 @@ pub struct TimedRunResourceUsage {
     pub peak_file_bytes: u64,
     /// The time that the run spent computing, or idle with no thread able to run. Waiting for a core or for the tracer
     /// does not count.
-    pub(super) charged_time: Duration,
+    pub(crate) charged_time: Duration,
 }
 
 /// The limits on time, threads and memory beyond which a run in timed mode counts as a hang.

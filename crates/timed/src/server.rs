@@ -3,9 +3,6 @@
 //! It shares the run's namespaces and files. It is traced like the program, so that it is contained in the same way,
 //! but no hook ever sees it. The program is forked at once, and waits to be executed until the server is ready.
 
-use crate::kernel::{GoldenSandboxAccessLog, filter};
-use crate::run::{ProgramLauncher, ProgramTermination};
-use crate::{SerializableOsString, ServerCommands};
 use anyhow::{Context, Result};
 use linux::memory::{anonymous_file, proc_fd_path};
 use linux::process;
@@ -15,13 +12,16 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
+use tracer::kernel::{GoldenSandboxAccessLog, filter};
+use tracer::run::{ProgramLauncher, ProgramTermination};
+use tracer::{SerializableOsString, ServerCommands};
 
 /// The script that repeats the command of `--server-ready`, which is its first argument, until that succeeds.
 const READY_LOOP: &str = r#"until sh -c "$1" >/dev/null 2>&1; do sleep 0.02; done"#;
 
 /// The part that a process plays in a timed run. A child has its parent's.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum TimedRunProcessRole {
+pub(crate) enum TimedRunProcessRole {
     #[default]
     Program,
     Server,
@@ -32,7 +32,7 @@ pub(super) enum TimedRunProcessRole {
 }
 
 /// A pipe on which new processes wait until the tracer lets them go on.
-pub(super) struct ProcessStartGate {
+pub(crate) struct ProcessStartGate {
     reader: PipeReader,
     writer: PipeWriter,
 }
@@ -53,7 +53,7 @@ impl ProcessStartGate {
 }
 
 /// The server of one timed run, and how far it has come in starting.
-pub(super) struct TimedRunServer {
+pub(crate) struct TimedRunServer {
     pub commands: ServerCommands,
     /// The server's stdout and stderr, which are shown only if it does not start.
     pub output: File,
@@ -77,7 +77,7 @@ pub(super) struct TimedRunServer {
 
 /// The steps that a run's server goes through.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ServerStage {
+pub(crate) enum ServerStage {
     Forking,
     Starting,
     /// The program is running.

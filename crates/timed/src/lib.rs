@@ -3,6 +3,8 @@
 //! No instructions are counted and the real kernel schedules the threads, so a run does not repeat exactly. A fault is
 //! placed by the time since the start, or by the system call that it hits.
 
+#![forbid(unsafe_code)]
+
 mod budget;
 mod readiness;
 mod server;
