@@ -74,7 +74,8 @@ fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
         "qemu-system-arm -M mps2-an385 -kernel 'firm ware' -nodefaults -display none -S \
         -gdb tcp:{gdb} -serial tcp:{serial},server=on,wait=off"
     ));
-    wait_until("it listens", || std::net::TcpStream::connect(gdb).is_ok());
+    // QEMU opens its ports one after the other.
+    wait_until("it listens", || ports.iter().all(|port| std::net::TcpStream::connect(port).is_ok()));
     let keys =
         format!("gdb = '{gdb}'\nserial = '{serial}'\nreset = 'system_reset'\n{PROGRAM}model = 'mutate'\nin = 'sum'");
     let results = env.machine("board", &keys);

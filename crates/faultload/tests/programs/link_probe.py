@@ -4,6 +4,7 @@
 symptom shows. A probe's times are only lower bounds, since a busy machine can only add to them.
 """
 
+import contextlib
 import socket
 import sys
 import time
@@ -11,19 +12,24 @@ from typing import NoReturn
 
 PORT = 7
 CALL_BACK = b"call back"
+SO_RCVBUFFORCE = 33
 link = socket.socket(type=socket.SOCK_DGRAM)
 
 
 def serve() -> NoReturn:
     """Returns each datagram to its sender, or sends it an HTTP request if it asks for one."""
+    # The default buffer overflows when all nodes probe at once.
+    link.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 24)
     link.bind(("", PORT))
     print("serving", flush=True)
     connections = []
     while True:
         data, sender = link.recvfrom(2000)
         if data == CALL_BACK:
-            connections.append(socket.create_connection((sender[0], 80)))
-            connections[-1].sendall(b"GET / HTTP/1.1\r\nHost: node\r\n\r\n")
+            # The sender may have given up by now.
+            with contextlib.suppress(OSError):
+                connections.append(socket.create_connection((sender[0], 80)))
+                connections[-1].sendall(b"GET / HTTP/1.1\r\nHost: node\r\n\r\n")
         else:
             link.sendto(data, sender)
 
@@ -48,6 +54,8 @@ def shows(symptom: str) -> bool:
         return not exchange(3, timeout=1)
     if symptom == "slow-request":
         with socket.create_server(("", 80)) as server:
+            # A datagram can be lost, and the probe then fails so that it is tried again.
+            server.settimeout(10)
             link.sendto(CALL_BACK, ("echo", PORT))
             server.accept()[0].recv(1)
         return time.monotonic() - start > 0.4
