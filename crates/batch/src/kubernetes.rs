@@ -2,11 +2,10 @@
 //! files, so no volume is needed.
 
 use crate::client::{SchedulerCommandOutput, run_client};
-use crate::scheduler::{
-    AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, TASK_COMMAND, format_shards, job_name,
-};
+use crate::job::BatchJob;
+use crate::scheduler::{AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, format_shards, job_name};
 use anyhow::{Context, Result};
-use campaign::{BatchBackend, ShardCollector, format_ranges};
+use campaign::format_ranges;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -27,6 +26,7 @@ const FATAL_WAITING_REASONS: [&str; 4] =
 /// Submits and watches a campaign's tasks on Kubernetes, through `kubectl`.
 pub struct KubernetesScheduler {
     job_name: String,
+    task_command: &'static str,
     image: String,
     /// The number of workers in each task, and so of CPUs that each pod requests.
     workers: usize,
@@ -75,14 +75,22 @@ fn shard_of(pod: &Value) -> Option<u64> {
 }
 
 impl KubernetesScheduler {
-    pub fn new(
-        campaign: &ShardCollector<impl BatchBackend>,
+    pub fn new<Job: BatchJob>(
+        job: &Job,
         image: String,
         workers: usize,
         options: Vec<String>,
         patch: Option<PathBuf>,
     ) -> Self {
-        Self { job_name: job_name(campaign, &image), image, workers, options, patch, pods: BTreeMap::new() }
+        Self {
+            job_name: job_name(job, &image),
+            task_command: Job::TASK_COMMAND,
+            image,
+            workers,
+            options,
+            patch,
+            pods: BTreeMap::new(),
+        }
     }
 
     fn kubectl(&self, arguments: &[&str]) -> Command {
@@ -107,7 +115,7 @@ impl KubernetesScheduler {
         // Kubernetes expands $(NAME) in a command, and reads $$ as $.
         let letters: Vec<_> = assignment.chars().collect();
         let words = letters.chunks(MAX_ARGUMENT_CHARS).map(|word| String::from_iter(word).replace('$', "$$"));
-        let start = ["faultload", TASK_COMMAND, "$(JOB_COMPLETION_INDEX)", "--"].map(String::from);
+        let start = ["faultload", self.task_command, "$(JOB_COMPLETION_INDEX)", "--"].map(String::from);
         let labels = json!({CAMPAIGN_LABEL: self.job_name});
         let annotations = json!({SHARDS_ANNOTATION: format_ranges(shards)});
         json!({

@@ -3,10 +3,10 @@
 //! Each round reads the tasks' logs, and submits a task for every shard that still lacks rows and has none. A shard is
 //! retried for as long as its tasks make progress.
 
+use crate::job::BatchJob;
 use crate::scheduler::{BatchJobStatus, ClusterScheduler, format_shards};
 use anyhow::{Context, Result, bail};
-use campaign::{BatchBackend, BatchTaskLogLineKind, FaultsDoneAndPlanned, ShardCollector};
-use results::ResultsFile;
+use campaign::{BatchTaskLogLineKind, FaultsDoneAndPlanned};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -49,16 +49,15 @@ struct ShardRetryState {
     last_log_line: Option<String>,
 }
 
-/// Runs a campaign on a cluster until every fault has its row or the user interrupts, and then cancels any remaining
-/// tasks. Returns the results file, or `None` if the user interrupted before any task had made the golden run.
+/// Runs a job on a cluster until all its work is done or the user interrupts, and then cancels any remaining tasks.
 pub fn run(
-    mut campaign: ShardCollector<impl BatchBackend>,
+    job: &mut impl BatchJob,
     scheduler: &mut dyn ClusterScheduler,
     on_progress: &mut dyn FnMut(BatchProgress),
-) -> Result<Option<ResultsFile>> {
+) -> Result<()> {
     let interrupted = linux::process::catch_interrupts()?;
     let tasks = scheduler.poll()?;
-    let result = monitor_shards(&mut campaign, scheduler, tasks, interrupted, on_progress);
+    let result = monitor_shards(job, scheduler, tasks, interrupted, on_progress);
     if let Err(error) = scheduler.cancel() {
         on_progress(BatchProgress::Announcement(format!("tasks may be left on the cluster: {error:#}")));
     }
@@ -66,12 +65,11 @@ pub fn run(
     if !interrupted.load(Ordering::Relaxed) {
         result?;
     }
-    campaign.commit()?;
-    Ok(campaign.into_file())
+    job.commit()
 }
 
-fn monitor_shards(
-    campaign: &mut ShardCollector<impl BatchBackend>,
+fn monitor_shards<Job: BatchJob>(
+    job: &mut Job,
     scheduler: &mut dyn ClusterScheduler,
     mut tasks: BatchJobStatus,
     interrupted: &AtomicBool,
@@ -85,14 +83,14 @@ fn monitor_shards(
     }
     loop {
         scheduler.read_logs(&mut |shard, line| {
-            if campaign.handle_log_line(line)? == BatchTaskLogLineKind::Text && !line.trim().is_empty() {
+            if job.handle_log_line(line)? == BatchTaskLogLineKind::Text && !line.trim().is_empty() {
                 retry_states.entry(shard).or_default().last_log_line =
                     Some(line.chars().take(MAX_QUOTED_CHARS).collect());
             }
             Ok(())
         })?;
-        campaign.commit()?;
-        let faults = campaign.progress();
+        job.commit()?;
+        let faults = job.progress();
         let waiting = tasks.active_shards.len().saturating_sub(tasks.running);
         on_progress(BatchProgress::Status { faults, running: tasks.running, waiting });
         if faults.is_some_and(|faults| faults.done == faults.total) || interrupted.load(Ordering::Relaxed) {
@@ -100,17 +98,16 @@ fn monitor_shards(
         } else if let Some(fatal_error) = tasks.fatal_error {
             bail!(fatal_error);
         }
-        let needs_task =
-            |shard: &u64| campaign.missing_count(*shard) != Some(0) && !tasks.active_shards.contains(shard);
-        let idle_shards: Vec<_> = (1..=campaign.shard_count()).filter(needs_task).collect();
+        let needs_task = |shard: &u64| job.missing_count(*shard) != Some(0) && !tasks.active_shards.contains(shard);
+        let idle_shards: Vec<_> = (1..=job.shard_count()).filter(needs_task).collect();
         for &shard in &idle_shards {
             let retry_state = retry_states.entry(shard).or_default();
-            if let Some(loss) = retry_state.record_attempt(shard, campaign.missing_count(shard))? {
+            if let Some(loss) = retry_state.record_attempt(shard, job.missing_count(shard), Job::UNIT)? {
                 on_progress(BatchProgress::Announcement(loss));
             }
         }
         if !idle_shards.is_empty() {
-            let confirmation = scheduler.submit(&idle_shards, &|shards| campaign.assignment(shards))?;
+            let confirmation = scheduler.submit(&idle_shards, &|shards| job.assignment(shards))?;
             on_progress(BatchProgress::Announcement(confirmation));
         }
         let pause = (start.elapsed() / AGE_PER_POLL_INTERVAL).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL);
@@ -121,7 +118,7 @@ fn monitor_shards(
 impl ShardRetryState {
     /// Records that a task is about to be submitted for a shard with `remaining` faults, and fails if the shard is to
     /// be given up. If the shard had an earlier task, returns a line that reports its loss.
-    fn record_attempt(&mut self, shard: u64, remaining: Option<u64>) -> Result<Option<String>> {
+    fn record_attempt(&mut self, shard: u64, remaining: Option<u64>, unit: &str) -> Result<Option<String>> {
         let last_line = self.last_log_line.take().map(|line| line.trim_start_matches("faultload: ").to_owned());
         let remaining_before = std::mem::replace(&mut self.remaining_at_submit, remaining);
         if !std::mem::replace(&mut self.was_submitted, true) {
@@ -135,7 +132,7 @@ impl ShardRetryState {
         }
         let mut line = format!("shard {shard} was lost");
         if let Some(remaining) = remaining {
-            line += &format!(" with {remaining} faults to go");
+            line += &format!(" with {remaining} {unit} to go");
         }
         if let Some(reason) = last_line {
             line += &format!(": {reason}");
@@ -173,11 +170,11 @@ mod tests {
     fn a_shard_is_given_up_only_after_tasks_that_bring_nothing() {
         let mut retry_state = ShardRetryState::default();
         for remaining in [None, None, None, Some(9), Some(9), Some(9), Some(8), Some(8), Some(8)] {
-            assert!(retry_state.record_attempt(2, remaining).is_ok());
+            assert!(retry_state.record_attempt(2, remaining, "faults").is_ok());
         }
         retry_state.last_log_line = Some("faultload: no room".into());
         assert_eq!(
-            retry_state.record_attempt(2, Some(8)).unwrap_err().to_string(),
+            retry_state.record_attempt(2, Some(8), "faults").unwrap_err().to_string(),
             "shard 2 failed 3 times in a row: no room"
         );
     }

@@ -1,11 +1,9 @@
 //! The interface that each cluster scheduler implements.
 
+use crate::job::BatchJob;
 use anyhow::Result;
-use campaign::{BatchBackend, ShardCollector, format_ranges};
+use campaign::format_ranges;
 use std::collections::BTreeSet;
-
-/// The hidden subcommand with which a scheduler starts faultload as a task.
-pub const TASK_COMMAND: &str = "task";
 
 /// A function that serialises the assignment of a job whose tasks, in order, run the shards with the given numbers.
 pub type AssignmentBuilder<'a> = &'a dyn Fn(&[u64]) -> Result<String>;
@@ -45,6 +43,6 @@ pub fn format_shards(shards: &[u64]) -> String {
 }
 
 /// Returns the name of a campaign's jobs. `image` is the container image, or empty if the tasks use none.
-pub fn job_name(campaign: &ShardCollector<impl BatchBackend>, image: &str) -> String {
-    format!("faultload-{}", campaign.campaign_id(image))
+pub fn job_name(job: &impl BatchJob, image: &str) -> String {
+    format!("faultload-{}", job.id(image))
 }

@@ -2,11 +2,10 @@
 //! this machine's file system, as they usually do.
 
 use crate::client::run_client;
-use crate::scheduler::{
-    AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, TASK_COMMAND, format_shards, job_name,
-};
+use crate::job::BatchJob;
+use crate::scheduler::{AssignmentBuilder, BatchJobStatus, ClusterScheduler, LogLineHandler, format_shards, job_name};
 use anyhow::{Context, Result, ensure};
-use campaign::{BatchBackend, ShardCollector, format_ranges};
+use campaign::format_ranges;
 use std::collections::BTreeMap;
 use std::fs;
 use std::fs::File;
@@ -18,6 +17,7 @@ use std::time::SystemTime;
 /// Submits and watches a campaign's tasks with Slurm's `sbatch`, `squeue` and `scancel`.
 pub struct SlurmScheduler {
     job_name: String,
+    task_command: &'static str,
     shard_count: u64,
     /// The directory for assignments and logs. It lies in the default results directory, which the program cannot see.
     directory: PathBuf,
@@ -39,8 +39,8 @@ impl SlurmScheduler {
         run_client(Command::new("sbatch").arg("--version"), b"").map(drop)
     }
 
-    pub fn new(campaign: &ShardCollector<impl BatchBackend>, workers: usize, options: Vec<String>) -> Result<Self> {
-        let name = job_name(campaign, "");
+    pub fn new<Job: BatchJob>(job: &Job, workers: usize, options: Vec<String>) -> Result<Self> {
+        let name = job_name(job, "");
         let directory = std::path::absolute(results::DEFAULT_DIRECTORY)?.join(&name);
         ensure!(
             !path_to_str(&directory)?.contains('\\'),
@@ -48,7 +48,8 @@ impl SlurmScheduler {
         );
         Ok(Self {
             job_name: name,
-            shard_count: campaign.shard_count(),
+            task_command: Job::TASK_COMMAND,
+            shard_count: job.shard_count(),
             directory,
             workers,
             options,
@@ -80,8 +81,9 @@ impl ClusterScheduler for SlurmScheduler {
             .and_then(|()| fs::write(&assignment_path, content))
             .with_context(|| format!("cannot write in {}", self.directory.display()))?;
         let script = format!(
-            "#!/bin/sh\nexec {} {TASK_COMMAND} $((SLURM_ARRAY_TASK_ID - 1)) < {}\n",
+            "#!/bin/sh\nexec {} {} $((SLURM_ARRAY_TASK_ID - 1)) < {}\n",
             shlex::try_quote(path_to_str(&std::env::current_exe()?)?)?,
+            self.task_command,
             shlex::try_quote(path_to_str(&assignment_path)?)?
         );
         let mut sbatch = Command::new("sbatch");

@@ -32,7 +32,10 @@ mod workload_phases;
 
 pub use control::ControlApiListener;
 pub use doctor::diagnose;
-pub use file::{ExperimentFile, ExperimentVariant, MAX_FILE_MIB, fault_kind_names, schema};
+pub use file::{
+    ExperimentFile, ExperimentPurpose, ExperimentVariant, MAX_FILE_MIB, NodeGroupOutline, ServiceOutline,
+    fault_kind_names, schema,
+};
 pub use requirements::check_host_requirements;
 pub use runner::{ServiceRunConfig, ServiceRunProgress};
 pub use supervisor::{create_results, register_run, run};

@@ -55,8 +55,9 @@ pub fn acquire_host_resources(
     };
     let local_targets =
         |fault: &ServiceFaultSpec| fault.possible_targets(layout).into_iter().filter(|&host| layout.is_local(host));
-    let needs_fuse =
-        |fault: &&ServiceFaultSpec| fault.kind.requirements().disk.is_some() && local_targets(fault).next().is_some();
+    let needs_fuse = |fault: &&ServiceFaultSpec| {
+        layout.local_nodes().any(|host| faults::node_features(std::slice::from_ref(fault), layout, host).disk.is_some())
+    };
     // A container or a systemd unit has a cgroup already.
     let needs_cgroup = |fault: &&ServiceFaultSpec| {
         fault.kind.requirements().cgroup_controller.is_some()

@@ -6,7 +6,7 @@ use crate::control::{self, ControlApiListener};
 use crate::controller::RemoteAgentPool;
 use crate::file::{ExperimentFile, ExperimentVariant};
 use crate::injection::{FaultScheduler, ServiceFaultInjector};
-use crate::nodes::{NodeHandle, NodeLifecycleState, RunNodeHandles, external, restart_check};
+use crate::nodes::{NodeHandle, NodeLifecycleState, RunNodeHandles, disk_operations, external, restart_check};
 use crate::run::{
     ExperimentRunContext, FiringCounter, NodeProxies, RunNetworkEmulation, ServiceRunPhase, unless_interrupted,
 };
@@ -318,6 +318,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     }
     sensors::start(nodes).await?;
     tell_agents(|| RemoteAgentRequest::StartSensors).await?;
+    disk_operations::start_counting(nodes).await?;
 
     let start = match pool {
         Some(pool) => pool.start_measurement(run).await?,
@@ -344,6 +345,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     let request =
         FinalPhaseRequest { origin: start, duration, nodes: workload_phases::node_end_states(scheduler).await? };
     workloads.execute(WorkloadStepRequest::RunFinalPhase(request)).await?;
+    disk_operations::record_counts(nodes).await?;
     workload_phases::run_verify(nodes, pool).await?;
     workload_impact::check(run).await?;
     nodes.record_notes();

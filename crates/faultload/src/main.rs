@@ -26,6 +26,7 @@ struct CliArgs {
 enum CliSubcommand {
     Inject(Box<inject::InjectArgs>),
     Run(run::RunArgs),
+    Search(commands::search::SearchArgs),
     Validate(validate::ValidateArgs),
     Init(init::InitArgs),
     Replay(replay::ReplayArgs),
@@ -45,6 +46,8 @@ enum CliSubcommand {
     Worker,
     #[command(name = batch::TASK_COMMAND, hide = true)]
     Task(task::ShardTaskArgs),
+    #[command(name = search::TASK_COMMAND, hide = true)]
+    SearchTask(task::ShardTaskArgs),
     #[command(name = agents::agent::COMMAND, hide = true)]
     Agent,
 }
@@ -66,7 +69,9 @@ fn run() -> Result<CliExitStatus> {
         CliSubcommand::Report(command) => command.run(),
         CliSubcommand::Compare(command) => command.run(),
         CliSubcommand::Merge(command) => command.run(),
-        CliSubcommand::Task(command) => command.run(),
+        CliSubcommand::Task(command) => command.run_campaign(),
+        CliSubcommand::Search(command) => command.run(),
+        CliSubcommand::SearchTask(command) => command.run_search(),
         CliSubcommand::Judge(command) => command.run(),
         CliSubcommand::Export(command) => command.run(),
         CliSubcommand::Proxy(command) => command.run(),

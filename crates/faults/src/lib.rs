@@ -36,5 +36,8 @@ pub use kinds::ServiceFaultKind;
 pub use provisioning::{node_features, proxied_ports, require_provisioned, unsupported_on_external};
 pub use requirements::{EligibleHosts, FaultRequirements, ProxiedPorts, ServiceEndpoint};
 pub use target::{FaultTargetHostChooser, NodeSelector};
-pub use trigger::{FaultFiringSchedule, FaultScheduleProgress, GUARD_LINE_PREFIX, ServiceFaultTrigger};
+pub use trigger::{
+    DiskOperationTrigger, FaultFiringSchedule, FaultScheduleProgress, GUARD_LINE_PREFIX, NodeEventTrigger,
+    NodeLifeEvent, SensorChangeTrigger, ServiceFaultTrigger,
+};
 pub use validation::{FaultValidationContext, ServiceFaultValidator};

@@ -3,15 +3,23 @@
 use crate::fault::ServiceFaultSpec;
 use crate::kind::PROVISIONING_HINT;
 use crate::requirements::{FaultRequirements, ProxiedPorts, ServiceEndpoint, WhenFaultStartsNode};
+use crate::trigger::ServiceFaultTrigger;
 use anyhow::{Result, ensure};
 use node::disk::DiskFaultRequirements;
 use node::protocol::NodeFaultSupportConfig;
+use results::service::DiskOperationKind;
 use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
 
 /// What a host needs for those of the faults that could come to hit it.
 pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, host: usize) -> NodeFaultSupportConfig {
     let mut features = NodeFaultSupportConfig::default();
     for fault in faults {
+        if let ServiceFaultTrigger::OnDisk(trigger) = &fault.schedule.trigger
+            && layout.resolve_or_all_nodes(&trigger.nodes).contains(&host)
+        {
+            // The kernel would otherwise cache a write, and pass it on only later.
+            features.disk.get_or_insert_default().has_io_faults |= trigger.operation == DiskOperationKind::Write;
+        }
         let requirements = fault.kind.requirements();
         if !requirements.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
             continue;
@@ -34,6 +42,13 @@ pub fn require_provisioned(
     file_faults: &[ServiceFaultSpec],
     layout: &ExperimentHostList,
 ) -> Result<()> {
+    if let ServiceFaultTrigger::OnDisk(trigger) = &fault.schedule.trigger {
+        for host in layout.resolve_or_all_nodes(&trigger.nodes) {
+            let disk = node_features(file_faults, layout, host).disk;
+            let is_ready = disk.is_some_and(|disk| disk.has_io_faults || trigger.operation != DiskOperationKind::Write);
+            ensure!(is_ready, "{} was not set up for on_disk; {PROVISIONING_HINT}", layout.hosts[host].name);
+        }
+    }
     if !fault.kind.requirements().needs_node_features() {
         return Ok(());
     }

@@ -1,6 +1,7 @@
 //! When a fault fires.
 
 use crate::kind::{FaultConfigError, FaultKeyResult, require};
+use results::service::DiskOperationKind;
 use rng::SeededRng;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,9 @@ pub enum ServiceFaultTrigger {
     OnLog(LogTrigger),
     OnMark(GuardMarkTrigger),
     OnFault(FaultAppliedTrigger),
+    OnNode(NodeEventTrigger),
+    OnChange(SensorChangeTrigger),
+    OnDisk(DiskOperationTrigger),
     When(ResultsQueryTrigger),
     Slots(WeightedTimeSlotTrigger),
 }
@@ -59,6 +63,46 @@ pub struct FaultAppliedTrigger {
     pub fault: String,
 }
 
+/// An event in the life of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeLifeEvent {
+    /// The node's command is started, so that its recovery begins.
+    Start,
+    /// The node passes its readiness check.
+    Ready,
+    /// The node ends, by itself or by a fault.
+    Exit,
+}
+
+/// Fires a fault when a node starts, becomes ready or ends.
+#[derive(Clone)]
+pub struct NodeEventTrigger {
+    pub event: NodeLifeEvent,
+    /// The names of the nodes that are watched. If it is empty, all are.
+    pub nodes: StringList,
+}
+
+/// Fires a fault when a sensor takes a new value other than 0, as that of a leader does after an election.
+#[derive(Clone)]
+pub struct SensorChangeTrigger {
+    pub sensor: String,
+    /// The query for each node's name and its latest value of the sensor.
+    pub sql: String,
+    /// The names of the nodes that are watched. If it is empty, all are.
+    pub nodes: StringList,
+}
+
+/// Fires a fault in the middle of a file operation, which the node's disk holds until the fault is applied.
+#[derive(Clone)]
+pub struct DiskOperationTrigger {
+    pub operation: DiskOperationKind,
+    /// Globs for the files. If it is empty, all count.
+    pub paths: StringList,
+    /// The names of the nodes whose disks are watched. If it is empty, all are.
+    pub nodes: StringList,
+}
+
 /// Fires a fault when an SQL query on the run's results turns true.
 #[derive(Clone)]
 pub struct ResultsQueryTrigger {
@@ -81,12 +125,21 @@ impl ServiceFaultTrigger {
         }
     }
 
-    /// The names of the nodes whose logs are watched, if logs fire the fault. An empty list means all nodes.
+    /// The names of the nodes that are watched, if an event on a node fires the fault. An empty list means all nodes.
     pub fn watched_nodes(&self) -> Option<&[String]> {
         match self {
-            Self::OnLog(LogTrigger { nodes, .. }) | Self::OnMark(GuardMarkTrigger { nodes, .. }) => Some(nodes),
+            Self::OnLog(LogTrigger { nodes, .. })
+            | Self::OnMark(GuardMarkTrigger { nodes, .. })
+            | Self::OnNode(NodeEventTrigger { nodes, .. })
+            | Self::OnChange(SensorChangeTrigger { nodes, .. })
+            | Self::OnDisk(DiskOperationTrigger { nodes, .. }) => Some(nodes),
             _ => None,
         }
+    }
+
+    /// The key that names the watched nodes.
+    pub fn watched_nodes_key(&self) -> &'static str {
+        if matches!(self, Self::OnLog(_) | Self::OnMark(_)) { "log_nodes" } else { "on_nodes" }
     }
 
     /// The name of the fault whose firings fire this one.
@@ -94,9 +147,12 @@ impl ServiceFaultTrigger {
         if let Self::OnFault(follow_up) = self { Some(&follow_up.fault) } else { None }
     }
 
-    /// The SQL query that fires the fault.
+    /// The SQL query that the trigger polls.
     pub fn query(&self) -> Option<&String> {
-        if let Self::When(query) = self { Some(&query.sql) } else { None }
+        match self {
+            Self::When(ResultsQueryTrigger { sql }) | Self::OnChange(SensorChangeTrigger { sql, .. }) => Some(sql),
+            _ => None,
+        }
     }
 
     /// The fault's weight in the faultload.
@@ -106,7 +162,7 @@ impl ServiceFaultTrigger {
 
     /// Whether the event happens at some hosts, which the fault then hits unless it has a target.
     pub fn supplies_targets(&self) -> bool {
-        matches!(self, Self::OnLog(_) | Self::OnMark(_) | Self::OnFault(_))
+        self.watched_nodes().is_some() || self.followed_fault().is_some()
     }
 
     /// The time from one firing to the next. It is zero unless the clock fires the fault.
@@ -192,7 +248,7 @@ impl FaultFiringSchedule {
         self.after.iter().chain(self.trigger.followed_fault())
     }
 
-    /// The SQL queries of `when` and `until`.
+    /// The SQL queries of the trigger and of `until`.
     pub fn queries(&self) -> impl Iterator<Item = &String> {
         self.trigger.query().into_iter().chain(&self.until)
     }
@@ -213,6 +269,9 @@ impl FaultFiringSchedule {
             ServiceFaultTrigger::When(_) => "its when was never true",
             ServiceFaultTrigger::OnLog(_) => "no log line matched",
             ServiceFaultTrigger::OnMark(_) => "no node made that mark",
+            ServiceFaultTrigger::OnNode(_) => "that happened to no node",
+            ServiceFaultTrigger::OnChange(_) => "that sensor took no new value",
+            ServiceFaultTrigger::OnDisk(_) => "no node made such an operation in $NODE_DIR",
             ServiceFaultTrigger::Once
             | ServiceFaultTrigger::Every(_)
             | ServiceFaultTrigger::Random(_)
@@ -242,6 +301,21 @@ pub struct FaultScheduleKeys {
     /// The nodes that `on_log` and `on_mark` watch; all by default.
     #[serde(default)]
     log_nodes: StringList,
+    /// Fires the fault when a node starts, becomes ready or ends. Without a target, the fault hits that node.
+    on_node: Option<NodeLifeEvent>,
+    /// Fires the fault when the sensor with this name takes a new value other than 0 on a node. Without a target, the
+    /// fault hits that node.
+    on_change: Option<String>,
+    /// Fires the fault within a file operation of a node: before a sync, or after a write, rename, truncate or remove.
+    /// Without a target, the fault hits that node.
+    #[schemars(with = "Option<String>", example = &"sync")]
+    on_disk: Option<DiskOperationKind>,
+    /// Globs for the files that `on_disk` watches, within $NODE_DIR; all files by default.
+    #[serde(default)]
+    disk_path: StringList,
+    /// The nodes that `on_node`, `on_change` and `on_disk` watch; all by default.
+    #[serde(default)]
+    on_nodes: StringList,
     /// Fires the fault when this SQL query turns true.
     when: Option<String>,
     /// Fires the fault each time the fault with this name has been applied. Without a target, it hits the same nodes.
@@ -263,7 +337,21 @@ impl TryFrom<FaultScheduleKeys> for FaultFiringSchedule {
     /// Fails if the keys contradict each other.
     fn try_from(keys: FaultScheduleKeys) -> FaultKeyResult<Self> {
         let nodes = || keys.log_nodes.clone();
+        let on_nodes = || keys.on_nodes.clone();
+        require(keys.disk_path.is_empty() || keys.on_disk.is_some(), "disk_path", "disk_path needs on_disk")?;
         let given = [
+            keys.on_node.map(|event| ServiceFaultTrigger::OnNode(NodeEventTrigger { event, nodes: on_nodes() })),
+            keys.on_change.map(|sensor| {
+                let sql = format!("SELECT node, `{}` AS value FROM nodes", sensor.replace('`', "``"));
+                ServiceFaultTrigger::OnChange(SensorChangeTrigger { sensor, sql, nodes: on_nodes() })
+            }),
+            keys.on_disk.map(|operation| {
+                ServiceFaultTrigger::OnDisk(DiskOperationTrigger {
+                    operation,
+                    paths: keys.disk_path,
+                    nodes: on_nodes(),
+                })
+            }),
             keys.every.map(|time| ServiceFaultTrigger::Every(PeriodicTrigger { interval: time.0 })),
             keys.random.map(|time| ServiceFaultTrigger::Random(PoissonTrigger { mean_interval: time.0 })),
             keys.on_log.map(|pattern| ServiceFaultTrigger::OnLog(LogTrigger { pattern, nodes: nodes() })),
@@ -279,16 +367,22 @@ impl TryFrom<FaultScheduleKeys> for FaultFiringSchedule {
             require(weight > 0 && !can_repeat && !has_timing, "weight", message)?;
             given.push(ServiceFaultTrigger::Slots(WeightedTimeSlotTrigger { weight }));
         }
-        require(given.len() <= 1, "", "a fault has just one of every, random, on_log, on_mark, on_fault and when")?;
+        require(
+            given.len() <= 1,
+            "",
+            "a fault has just one of every, random, on_log, on_mark, on_node, on_change, on_disk, on_fault and when",
+        )?;
         let trigger = given.pop().unwrap_or(ServiceFaultTrigger::Once);
         require(can_repeat || keys.until.is_none(), "until", "until is for a fault that repeats; add every or random")?;
         require(
             keys.times.is_none_or(|times| times == 1 || (times > 1 && can_repeat)),
             "times",
-            "times is from 1, and above 1 it needs every, random, on_log, on_mark or when",
+            "times is from 1, and above 1 it needs a trigger that can repeat, such as every, random, on_log or when",
         )?;
-        let watches_logs = trigger.watched_nodes().is_some();
-        require(keys.log_nodes.is_empty() || watches_logs, "log_nodes", "log_nodes needs on_log or on_mark")?;
+        let takes = |key| trigger.watched_nodes().is_some() && trigger.watched_nodes_key() == key;
+        require(keys.log_nodes.is_empty() || takes("log_nodes"), "log_nodes", "log_nodes needs on_log or on_mark")?;
+        let message = "on_nodes needs on_node, on_change or on_disk; on_log and on_mark take log_nodes";
+        require(keys.on_nodes.is_empty() || takes("on_nodes"), "on_nodes", message)?;
         Ok(Self {
             trigger,
             at: keys.at.map(|time| time.0),
@@ -319,6 +413,13 @@ impl From<FaultFiringSchedule> for FaultScheduleKeys {
             ServiceFaultTrigger::OnLog(log) => Self { on_log: Some(log.pattern), log_nodes: log.nodes, ..shared },
             ServiceFaultTrigger::OnMark(mark) => Self { on_mark: Some(mark.mark), log_nodes: mark.nodes, ..shared },
             ServiceFaultTrigger::OnFault(follow_up) => Self { on_fault: Some(follow_up.fault), ..shared },
+            ServiceFaultTrigger::OnNode(life) => Self { on_node: Some(life.event), on_nodes: life.nodes, ..shared },
+            ServiceFaultTrigger::OnChange(change) => {
+                Self { on_change: Some(change.sensor), on_nodes: change.nodes, ..shared }
+            }
+            ServiceFaultTrigger::OnDisk(disk) => {
+                Self { on_disk: Some(disk.operation), disk_path: disk.paths, on_nodes: disk.nodes, ..shared }
+            }
             ServiceFaultTrigger::When(query) => Self { when: Some(query.sql), ..shared },
             ServiceFaultTrigger::Slots(slots) => Self { weight: Some(slots.weight), ..shared },
         }
@@ -343,6 +444,9 @@ mod tests {
             json!({ "on_log": "x", "log_nodes": ["web"] }),
             json!({ "on_mark": "x", "log_nodes": ["db"] }),
             json!({ "on_fault": "a" }),
+            json!({ "on_node": "start", "on_nodes": ["db"] }),
+            json!({ "on_change": "leader", "on_nodes": ["db"] }),
+            json!({ "on_disk": "sync", "disk_path": ["*.wal"], "on_nodes": ["db"] }),
             json!({ "when": "SELECT 1" }),
             json!({ "weight": 2, "wait": "1s" }),
         ] {
@@ -360,6 +464,9 @@ mod tests {
             (json!({ "times": 2 }), "times"),
             (json!({ "every": "1s", "times": 0 }), "times"),
             (json!({ "every": "1s", "log_nodes": "web" }), "log_nodes"),
+            (json!({ "on_node": "exit", "log_nodes": "web" }), "log_nodes"),
+            (json!({ "on_log": "x", "on_nodes": "web" }), "on_nodes"),
+            (json!({ "on_log": "x", "disk_path": "a" }), "disk_path"),
             (json!({ "weight": 0 }), "weight"),
             (json!({ "weight": 1, "at": "1s" }), "weight"),
             (json!({ "weight": 1, "random": "1s" }), "weight"),

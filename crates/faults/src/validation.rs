@@ -1,5 +1,6 @@
 //! Finds the mistakes in an experiment's faults before anything starts.
 
+use crate::families::files;
 use crate::fault::{ServiceFaultSpec, matches_wildcard};
 use crate::faultload::WeightedFaultSchedule;
 use crate::hit::PlannedHostFault;
@@ -7,8 +8,9 @@ use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, 
 use crate::provisioning::unsupported_on_external;
 use crate::requirements::{EligibleHosts, ProxiedPorts};
 use crate::target::NodeSelector;
-use crate::trigger::ServiceFaultTrigger;
+use crate::trigger::{DiskOperationTrigger, ServiceFaultTrigger};
 use network::EmulatedNetworkConfig;
+use results::service::BUILT_IN_SENSORS;
 use rng::SeededRng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use spec::values::{ConfigDuration, TargetNodeCountOrShare};
@@ -27,6 +29,10 @@ pub struct FaultValidationContext<'a> {
     /// The length of the measured time.
     pub duration: Duration,
     pub variant_names: Vec<&'a str>,
+    /// The names of the user's own sensors.
+    pub sensors: Vec<&'a str>,
+    /// Whether the experiment has `[hosts]`.
+    pub has_remote_hosts: bool,
     pub network: Option<&'a EmulatedNetworkConfig>,
     /// The experiment's `devices`.
     pub devices: &'a [String],
@@ -131,10 +137,41 @@ impl<'a> ServiceFaultValidator<'a> {
                 "a mark's name has 1 to 64 bytes, and a dot for each colon that the program gives it",
             )?,
             ServiceFaultTrigger::When(query) => self.validate_query("when", &query.sql)?,
-            ServiceFaultTrigger::Once | ServiceFaultTrigger::OnFault(_) | ServiceFaultTrigger::Slots(_) => {}
+            ServiceFaultTrigger::OnChange(change) => {
+                let sensors = self.inputs.sensors.iter().copied().chain(BUILT_IN_SENSORS);
+                keys.require_one_of("on_change", "sensor", &change.sensor, sensors)?
+            }
+            ServiceFaultTrigger::OnDisk(disk) => self.validate_disk_trigger(disk)?,
+            ServiceFaultTrigger::Once
+            | ServiceFaultTrigger::OnNode(_)
+            | ServiceFaultTrigger::OnFault(_)
+            | ServiceFaultTrigger::Slots(_) => {}
         }
-        keys.validate_host_names("log_nodes", schedule.trigger.watched_nodes().unwrap_or_default(), false)?;
+        keys.validate_host_names(
+            schedule.trigger.watched_nodes_key(),
+            schedule.trigger.watched_nodes().unwrap_or_default(),
+            false,
+        )?;
         schedule.until.iter().try_for_each(|sql| self.validate_query("until", sql))
+    }
+
+    fn validate_disk_trigger(&self, trigger: &DiskOperationTrigger) -> FaultKeyResult {
+        let layout = self.inputs.keys.layout;
+        require(
+            !self.inputs.has_remote_hosts,
+            "on_disk",
+            "on_disk is only for nodes on this machine, without [hosts]",
+        )?;
+        let mut watched = layout.resolve_or_all_nodes(&trigger.nodes).into_iter().map(|node| &layout.hosts[node]);
+        if let Some(host) = watched.find(|host| host.external.is_some()) {
+            let message =
+                format!("on_disk cannot watch {}, which was there already; name others in on_nodes", host.name);
+            return Err(FaultConfigError::new("on_disk", message));
+        }
+        let paths =
+            files::checked_globs(&trigger.paths).map_err(|error| FaultConfigError::new("disk_path", error.message))?;
+        let are_relative = paths.iter().all(|path| !path.starts_with('/'));
+        require(are_relative, "disk_path", "on_disk watches only the node's directory; give a path from there")
     }
 
     fn validate_query(&self, key: &str, sql: &str) -> FaultKeyResult {

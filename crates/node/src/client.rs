@@ -1,7 +1,7 @@
 //! The runner's side of the connection to a node agent.
 
 use crate::clock::ClockChange;
-use crate::disk::DiskFaultCommand;
+use crate::disk::{DiskFaultCommand, DiskWatchSpec};
 use crate::limits::LimitedResource;
 use crate::protocol::{
     ExternalNodeStart, NodeAgentConfig, NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest,
@@ -9,6 +9,7 @@ use crate::protocol::{
 };
 use anyhow::{Result, anyhow, bail};
 use ipnet::IpNet;
+use results::service::DiskOperationCount;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::io::ErrorKind;
@@ -36,6 +37,13 @@ pub struct NodeAgentConnection {
 pub struct NodeJobHandle {
     client: NodeAgentClient,
     job_id: u64,
+    reply: ReplyReceiver,
+}
+
+/// A watch for an operation on a node's disk. Dropping the handle ends the watch, and lets a held operation go on.
+pub struct DiskWatchHandle {
+    client: NodeAgentClient,
+    id: u64,
     reply: ReplyReceiver,
 }
 
@@ -139,6 +147,19 @@ impl NodeAgentClient {
         expect_text(self.request(NodeAgentRequest::Disk(command)).await?)
     }
 
+    /// Has the node's FUSE disk hold the next operation that matches.
+    pub fn watch_disk(&self, spec: DiskWatchSpec) -> DiskWatchHandle {
+        let (id, reply) = self.send(NodeAgentRequest::WatchDisk(spec));
+        DiskWatchHandle { client: self.clone(), id, reply }
+    }
+
+    /// Returns the operations that the node's FUSE disk has counted.
+    pub async fn count_disk_operations(&self) -> Result<Vec<DiskOperationCount>> {
+        let response = self.request(NodeAgentRequest::CountDiskOperations).await?;
+        let NodeAgentResponse::DiskOperations(counts) = response else { bail!(UNEXPECTED_RESPONSE) };
+        Ok(counts)
+    }
+
     /// Removes a device file from the host or puts it back. Returns the evidence of a removal.
     pub async fn set_device_present(&self, path: String, is_present: bool) -> Result<String> {
         expect_text(self.request(NodeAgentRequest::SetDevice { path, is_present }).await?)
@@ -187,6 +208,20 @@ impl Drop for NodeJobHandle {
         if !self.reply.is_terminated() {
             self.signal(libc::SIGKILL);
         }
+    }
+}
+
+impl DiskWatchHandle {
+    /// Waits until the disk holds an operation for this watch.
+    pub async fn matched(mut self) -> Result<Self> {
+        wait_for_response(&mut self.reply).await?;
+        Ok(self)
+    }
+}
+
+impl Drop for DiskWatchHandle {
+    fn drop(&mut self) {
+        self.client.send(NodeAgentRequest::Disk(DiskFaultCommand::Unwatch { id: self.id }));
     }
 }
 

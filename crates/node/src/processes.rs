@@ -209,6 +209,11 @@ pub fn usage(members: Option<&NodeProcessScope>, network_owner: Option<Pid>) -> 
     Ok(NodeResourceUsage { bytes_in: total(RECEIVED_BYTES), bytes_out: total(SENT_BYTES), ..usage })
 }
 
+/// Measures the processor time and the memory of a process and all of its descendants.
+pub fn measure_process_tree(root: Pid) -> Result<NodeResourceUsage> {
+    usage(Some(&NodeProcessScope::Tree(root)), None)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

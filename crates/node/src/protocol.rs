@@ -5,11 +5,12 @@
 pub use crate::processes::NodeResourceUsage;
 
 use crate::clock::ClockChange;
-use crate::disk::{DiskFaultCommand, DiskFaultRequirements};
+use crate::disk::{DiskFaultCommand, DiskFaultRequirements, DiskWatchSpec};
 use crate::file_faults::FileDamageSpec;
 use crate::limits::LimitedResource;
 use ipnet::IpNet;
 use models::live::{LiveBitFlip, LiveSyscallFault};
+use results::service::DiskOperationCount;
 use serde::{Deserialize, Serialize};
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -66,6 +67,8 @@ pub(crate) enum NodeAgentRequest {
     SetLimit { firing: u64, resource: LimitedResource, value: Option<f64> },
     SetClock { firing: u64, change: Option<ClockChange> },
     Disk(DiskFaultCommand),
+    WatchDisk(DiskWatchSpec),
+    CountDiskOperations,
     SetDevice { path: String, is_present: bool },
     Run(NodeAgentJob),
     RunCheck(String),
@@ -135,6 +138,7 @@ pub(crate) enum NodeAgentResponse {
         processes: usize,
     },
     Usage(NodeResourceUsage),
+    DiskOperations(Vec<DiskOperationCount>),
     Checked(ShellCommandResult),
     Attached(ExternalNodeStart),
 }

@@ -29,6 +29,11 @@ impl NumberedResultsFiles {
         }
     }
 
+    /// The part of the files' names before their number.
+    pub fn stem(&self) -> &str {
+        &self.stem
+    }
+
     fn path(&self, number: u64) -> PathBuf {
         Path::new(DEFAULT_DIRECTORY).join(format!("{}-{number}.db", self.stem))
     }

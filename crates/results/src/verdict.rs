@@ -139,7 +139,9 @@ impl Verdict {
         for (note, effect) in findings.notes {
             match effect {
                 NoteEffect::FaultFailed if tested_nothing => inconclusive_reasons.push(InconclusiveReason::Note(note)),
-                NoteEffect::Fails | NoteEffect::FaultFailed => reasons.push(RunFailureReason::FailingNote(note)),
+                NoteEffect::Fails | NoteEffect::CannotRestart | NoteEffect::FaultFailed => {
+                    reasons.push(RunFailureReason::FailingNote(note))
+                }
                 NoteEffect::Inconclusive => inconclusive_reasons.push(InconclusiveReason::Note(note)),
                 NoteEffect::None => {}
             }

@@ -88,16 +88,19 @@ function setUpEditor(form) {
     if (edit === edits) show(outcome);
   }
 
-  /** @param {boolean} shouldRun */
-  async function save(shouldRun) {
+  /** @param {string | null | undefined} action the value of the button that was pressed */
+  async function save(action) {
     const sent = draft();
     const fields = Object.fromEntries(new FormData(form));
     await callApi("POST", "save", sent);
     saved = sent;
     history.replaceState(null, "", `?${new URLSearchParams({ path: sent.path, token })}`);
-    if (!shouldRun) return show({ valid: true, message: `Saved ${sent.path}`, line: errorLine });
+    if (action !== "run" && action !== "search") {
+      return show({ valid: true, message: `Saved ${sent.path}`, line: errorLine });
+    }
+    const search = action === "search" ? { search_time: fields.time } : {};
     /** @type {{next: string}} */
-    const started = await callApi("POST", "start", { ...fields, by_hand: "by_hand" in fields });
+    const started = await callApi("POST", "start", { ...fields, ...search, by_hand: "by_hand" in fields });
     location.assign(started.next);
   }
 
@@ -108,7 +111,7 @@ function setUpEditor(form) {
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     edits++;
-    save(event.submitter?.getAttribute("value") === "run")
+    save(event.submitter?.getAttribute("value"))
       .catch((error) => show({ valid: false, message: errorMessage(error), line: errorLine }));
   });
   form.addEventListener("keydown", (event) => {

@@ -1,9 +1,9 @@
-//! Starts, watches and stops the `faultload run` process behind the live page.
+//! Starts, watches and stops the `faultload run` or `faultload search` process behind the live page.
 
 use crate::cli::FaultloadExecutable;
 use crate::control_client::ControlApiClient;
 use anyhow::{Context, Result};
-use experiment::ExperimentFile;
+use experiment::{ExperimentFile, ExperimentPurpose};
 use report::html::LiveRunHtmlView;
 use results::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 use serde::Deserialize;
@@ -29,6 +29,8 @@ pub struct StartRunRequest {
     /// Whether a service experiment accepts manual faults. Its network is then emulated.
     #[serde(default)]
     by_hand: bool,
+    /// The `--time` of a search, if one is to be started in place of a run.
+    pub search_time: Option<String>,
 }
 
 /// How a `faultload run` process ended, going by its exit status.
@@ -50,9 +52,10 @@ pub struct WebLaunchedRun {
     pub name: String,
     /// The path of the experiment file, relative to the served directory.
     pub experiment_name: String,
-    /// The path of the results file, relative to the served directory.
+    /// The path of the results file, or of a search's directory, relative to the served directory.
     pub results_name: String,
     pub is_service: bool,
+    pub is_search: bool,
     pub accepts_manual_faults: bool,
     pub live_view: Arc<Mutex<LiveRunHtmlView>>,
     pub is_stopping: Cell<bool>,
@@ -62,19 +65,26 @@ pub struct WebLaunchedRun {
 }
 
 impl WebLaunchedRun {
-    /// Starts `faultload run` on an experiment file, which the caller must have validated.
+    /// Starts a run or a search of an experiment file.
     pub fn start(cli: &FaultloadExecutable, request: StartRunRequest) -> Result<Self> {
-        let StartRunRequest { path, seed, repeat, by_hand } = request;
-        let file = ExperimentFile::load(Path::new(&path), &[])?;
+        let StartRunRequest { path, seed, repeat, by_hand, search_time } = request;
+        let is_search = search_time.is_some();
+        let purpose = if is_search { ExperimentPurpose::Search } else { ExperimentPurpose::Run };
+        let file = ExperimentFile::load(Path::new(&path), &[], purpose)?;
         let scratch = tempfile::tempdir()?;
         let is_service = !file.variants[0].is_campaign();
-        let accepts_manual_faults = is_service && by_hand;
+        let accepts_manual_faults = is_service && by_hand && !is_search;
         fs::create_dir_all(DEFAULT_DIRECTORY).with_context(|| format!("cannot make {DEFAULT_DIRECTORY}"))?;
-        let results_name =
-            NumberedResultsFiles::new(file.name.trim_start_matches('.')).next_path().display().to_string();
+        let (subcommand, results_path, own_option) = match &search_time {
+            Some(time) => ("search", search::unused_directory(&file.name), ("time", time)),
+            None => {
+                ("run", NumberedResultsFiles::new(file.name.trim_start_matches('.')).next_path(), ("repeat", &repeat))
+            }
+        };
+        let results_name = results_path.display().to_string();
         let output = File::create(scratch.path().join(OUTPUT_FILE))?;
-        let mut command = cli.command("run");
-        for (name, value) in [("out", &results_name), ("seed", &seed), ("repeat", &repeat)] {
+        let mut command = cli.command(subcommand);
+        for (name, value) in [("out", &results_name), ("seed", &seed), own_option] {
             if !value.is_empty() {
                 command.arg(format!("--{name}={value}"));
             }
@@ -89,6 +99,7 @@ impl WebLaunchedRun {
             experiment_name: path,
             results_name,
             is_service,
+            is_search,
             accepts_manual_faults,
             live_view: Arc::default(),
             is_stopping: Cell::new(false),

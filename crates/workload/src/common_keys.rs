@@ -62,7 +62,7 @@ pub struct CommonWorkloadKeys {
 impl CommonWorkloadKeys {
     /// How long the service may take to settle after a run of this length. TCP backs off for about as long as an outage
     /// has lasted, so the default grows with the run.
-    pub(crate) fn settle(&self, duration: Duration) -> Duration {
+    pub fn settle(&self, duration: Duration) -> Duration {
         self.settle.map_or(duration.clamp(MIN_DEFAULT_SETTLE, MAX_DEFAULT_SETTLE), |time| time.0)
     }
 

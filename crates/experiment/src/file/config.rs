@@ -1,6 +1,7 @@
 //! The tables and keys of an experiment file. Editors show these doc comments to users, through the JSON Schema.
 
 use super::hosts::RemoteHostsConfig;
+use super::search::SearchConfig;
 use faults::{FaultOrigin, ProxiedPorts, ServiceEndpoint, ServiceFaultKind, ServiceFaultSpec, WeightedFaultSchedule};
 use indexmap::IndexMap;
 use network::{EmulatedNetworkConfig, LinkConditions};
@@ -20,6 +21,9 @@ pub struct ExperimentConfig {
     pub name: Option<String>,
     /// The length of the measured time, which starts when every node is ready.
     pub duration: Option<ConfigDuration>,
+    /// The directory that $EXPERIMENT_DIR names, and from which relative paths start; the file's own by default.
+    #[expect(dead_code, reason = "it is read before the rest, which depends on it")]
+    pub directory: Option<String>,
     /// The seed of all random choices.
     pub seed: Option<u64>,
     /// SQL conditions on the `summary` view that must hold for the run to pass.
@@ -70,6 +74,7 @@ pub struct ExperimentConfig {
     pub measures: IndexMap<String, String>,
     /// The time slots in which the faults that have a `weight` fire.
     pub faultload: Option<WeightedFaultSchedule>,
+    pub search: Option<SearchConfig>,
     /// Devices of this machine that the nodes get besides the harmless ones, such as "/dev/ttyUSB0".
     #[serde(default)]
     pub devices: StringList,

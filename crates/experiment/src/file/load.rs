@@ -20,10 +20,19 @@ const MAX_VARIANTS: usize = 1000;
 /// The variable that holds the path of this executable, which contains the standard benchmarks' programs.
 const EXECUTABLE_VAR: &str = "FAULTLOAD";
 
+/// What an experiment file is read for. Only a file that is to be run needs a `duration`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ExperimentPurpose {
+    Run,
+    Search,
+    /// A search if the file has a `[search]` table, and otherwise a run.
+    Either,
+}
+
 /// An experiment file that has been read, with each of its variants checked.
 pub struct ExperimentFile {
     pub source: ExperimentSource,
-    /// The absolute path of the directory that holds the file.
+    /// The absolute path of the file's `directory`, which by default is the one that holds the file.
     pub directory: PathBuf,
     /// The experiment's `name`, or else the name of the file or of its directory.
     pub name: String,
@@ -54,6 +63,24 @@ struct ExperimentVariableTables {
     variants: IndexMap<String, VariantConfig>,
 }
 
+/// The key of an experiment file that is read before any other, since paths and variables depend on it.
+#[derive(Deserialize)]
+struct ExperimentDirectoryKey {
+    directory: Option<String>,
+}
+
+/// Finds the directory that the file's `directory` names, or else returns the one that holds the file.
+fn named_directory(source: &ExperimentSource, own: &Path) -> Result<PathBuf> {
+    // A file that cannot be read is reported later, with its secrets taken out of the message.
+    let Ok(ExperimentDirectoryKey { directory: Some(path) }) = source.deserialize(&BTreeMap::new()) else {
+        return Ok(own.into());
+    };
+    own.join(&path).canonicalize().ok().filter(|found| found.is_dir()).ok_or_else(|| {
+        let message = format!("there is no directory {path}; give the one that has the experiment's own files");
+        source.locate_error(ConfigKeyValidationError { key: "directory".into(), message })
+    })
+}
+
 impl ExperimentVariableTables {
     /// Fails for a `--set` whose name is near that of a declared variable, and is not used in the file. Any other
     /// unknown name is allowed, since a script may read it.
@@ -81,25 +108,33 @@ fn built_in_vars(source: &ExperimentSource) -> Result<BTreeMap<String, String>> 
 impl ExperimentFile {
     /// Reads a file, or the `experiment.toml` of a directory. The `settings` override the variables of the file and of
     /// its variants.
-    pub fn load(path: &Path, settings: &[(String, String)]) -> Result<Self> {
+    pub fn load(path: &Path, settings: &[(String, String)], purpose: ExperimentPurpose) -> Result<Self> {
         let path = if path.is_dir() { path.join("experiment.toml") } else { path.into() };
         let text = input::read_text(&path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::from_text(path, &text, settings)
+        Self::from_text(path, &text, settings, purpose)
     }
 
     /// Reads an experiment as if the file at `path` held this text.
-    pub fn from_text(path: PathBuf, text: &str, settings: &[(String, String)]) -> Result<Self> {
-        let directory = std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
+    pub fn from_text(
+        path: PathBuf,
+        text: &str,
+        settings: &[(String, String)],
+        purpose: ExperimentPurpose,
+    ) -> Result<Self> {
+        let own_directory =
+            std::path::absolute(&path)?.parent().context("the file has no directory")?.canonicalize()?;
         let mut source = ExperimentSource::new(path, text.replace("\r\n", "\n"));
+        let directory = named_directory(&source, &own_directory)?;
         let secrets = redaction::written_secrets(&source, settings);
-        let mut variants = Self::resolve_variants(&mut source, &directory, settings).map_err(|mut error| {
-            if let Some(ExperimentFileError { message, .. }) = error.downcast_mut() {
-                secrets.clone().into_redactor().redact_in_place(message);
-            }
-            error
-        })?;
+        let mut variants =
+            Self::resolve_variants(&mut source, &directory, settings, purpose).map_err(|mut error| {
+                if let Some(ExperimentFileError { message, .. }) = error.downcast_mut() {
+                    secrets.clone().into_redactor().redact_in_place(message);
+                }
+                error
+            })?;
         let redactor = redaction::redact_variants(secrets, &source, &mut variants);
-        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(directory.file_name());
+        let stem = source.path.file_stem().filter(|stem| *stem != "experiment").or(own_directory.file_name());
         let name = variants[0].experiment.name.clone().unwrap_or(stem.unwrap_or_default().to_string_lossy().into());
         Ok(Self { source, directory, name, variants, redactor })
     }
@@ -108,6 +143,7 @@ impl ExperimentFile {
         source: &mut ExperimentSource,
         directory: &Path,
         settings: &[(String, String)],
+        purpose: ExperimentPurpose,
     ) -> Result<Vec<ExperimentVariant>> {
         let mut tables: ExperimentVariableTables = source.deserialize(&BTreeMap::new())?;
         spec::require_at_most(MAX_VARIANTS, "variants", tables.variants.len())
@@ -133,7 +169,7 @@ impl ExperimentFile {
                 *value = environment::expand_declared_value(name, &written, directory)
                     .map_err(|error| source.locate_error(error))?;
             }
-            variants.push(ExperimentVariant::resolve(source, directory, name, vars)?);
+            variants.push(ExperimentVariant::resolve(source, directory, name, vars, purpose)?);
         }
         Ok(variants)
     }
@@ -165,7 +201,7 @@ impl ExperimentFile {
         source.inherited_vars = inherited_vars;
         let mut vars = built_in_vars(&source)?;
         vars.extend(given_vars);
-        let mut variants = vec![ExperimentVariant::resolve(&source, &directory, &name, vars)?];
+        let mut variants = vec![ExperimentVariant::resolve(&source, &directory, &name, vars, ExperimentPurpose::Run)?];
         let redactor = redaction::redact_variants(redaction::written_secrets(&source, &[]), &source, &mut variants);
         Ok(Self { source, directory, name: "the experiment".into(), variants, redactor })
     }
@@ -230,7 +266,7 @@ mod tests {
             text += &format!("{{ kind = 'pause', target = 'web', name = 'f{index}'{after} }},\n");
         }
         text += "]\nduration = '1s'\nnodes.web.command = 'true'\n";
-        ExperimentFile::from_text("x.toml".into(), &text, &[])
+        ExperimentFile::from_text("x.toml".into(), &text, &[], ExperimentPurpose::Run)
     }
 
     #[test]

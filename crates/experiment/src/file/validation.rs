@@ -178,6 +178,9 @@ pub(super) fn validate_tables(experiment: &ExperimentConfig, keys: &ExperimentKe
     if let Some(benchmark) = &experiment.benchmark {
         keys.validate_host_names("benchmark/target", &benchmark.target, false)?;
     }
+    if let Some(search) = &experiment.search {
+        search.validate(experiment, keys)?;
+    }
     for (name, sql) in &experiment.measures {
         keys.validate_sql(&format!("measures/{name}"), sql)?;
     }
@@ -202,6 +205,8 @@ pub(super) fn fault_validator<'a>(
         faultload: experiment.faultload.as_ref(),
         duration: experiment.duration(),
         variant_names: experiment.variants.keys().map(String::as_str).collect(),
+        sensors: experiment.sensor_names(),
+        has_remote_hosts: experiment.hosts.is_some(),
         network: experiment.network.as_ref(),
         devices: &experiment.devices,
         benchmark_targets: benchmark.map(|benchmark| keys.layout.resolve(&benchmark.target)).unwrap_or_default(),

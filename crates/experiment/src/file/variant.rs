@@ -2,17 +2,21 @@
 
 use super::config::ExperimentConfig;
 use super::hosts::{self, PlacementRequirements, RemoteHostsConfig};
+use super::load::ExperimentPurpose;
 use super::{external, validation};
 use anyhow::Result;
 use faults::ServiceFaultSpec;
 use results::SqlValidator;
 use results::service::SafetyMeasure;
 use spec::layout::ExperimentHostList;
-use spec::values::duration_or_millis;
+use spec::values::{ConfigDuration, duration_or_millis};
 use spec::{ExperimentKeyValidator, ExperimentSource, NodeGroupConfig, ValidationResult, require};
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
+
+/// The duration against which a file that has none is checked for a search.
+const STAND_IN_DURATION: Duration = Duration::from_secs(3600);
 
 /// An experiment as it is with one set of variables. It has been validated, and holds only the faults of this variant.
 #[derive(Clone)]
@@ -35,10 +39,16 @@ impl ExperimentVariant {
         directory: &Path,
         name: &str,
         vars: BTreeMap<String, String>,
+        purpose: ExperimentPurpose,
     ) -> Result<Self> {
         let locate = |error| source.locate_error(error);
         let read = source.root_table(&vars).and_then(ExperimentConfig::from_table);
         let mut experiment = read.map_err(|error| source.add_line(error))?;
+        if purpose == ExperimentPurpose::Search || (purpose == ExperimentPurpose::Either && experiment.search.is_some())
+        {
+            // A search gives each run a duration of its own.
+            experiment.duration.get_or_insert(ConfigDuration(STAND_IN_DURATION));
+        }
         let (expect_key, mut expect) = match experiment.variants.get(name).and_then(|variant| variant.expect.as_ref()) {
             Some(expect) => (format!("variants/{name}/expect"), expect.to_vec()),
             None => ("expect".into(), experiment.expect.to_vec()),

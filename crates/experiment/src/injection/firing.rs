@@ -7,6 +7,7 @@ use super::registry::RegisteredRunFault;
 use anyhow::Result;
 use faults::{HostFaultFiringId, PlannedHostFault, format_hosts};
 use futures_util::future::join_all;
+use node::DiskWatchHandle;
 use rng::SeededRng;
 use std::future::pending;
 use std::rc::Rc;
@@ -26,8 +27,10 @@ pub struct PendingFaultFiring {
     pub injector: Rc<ServiceFaultInjector>,
     pub collisions: Rc<HitCollisionTracker>,
     pub entry: Rc<RegisteredRunFault>,
-    /// The hosts whose log line or fault has fired this one, if the trigger is of that sort.
+    /// The hosts whose event or fault has fired this one, if the trigger is of that sort.
     pub cause: Option<Vec<usize>>,
+    /// The file operation that has fired the fault, which waits until the fault is applied.
+    pub held_operation: Option<DiskWatchHandle>,
     /// The firing's own stream of random numbers.
     pub rng: SeededRng,
     pub applied_faults: broadcast::Sender<FaultAppliedEvent>,
@@ -40,7 +43,7 @@ impl PendingFaultFiring {
     /// of the run.
     pub async fn fire(mut self) {
         let Some(hits) = self.plan().await else { return };
-        let Self { injector, collisions, entry, applied_faults, unsettled, .. } = self;
+        let Self { injector, collisions, entry, applied_faults, unsettled, held_operation, .. } = self;
         let run = injector.run();
         let fault = &entry.fault;
         let firing = run.firings.next_id();
@@ -53,6 +56,7 @@ impl PendingFaultFiring {
             ActiveHostFaultWithRecord::apply(&injector, &collisions, &entry, HostFaultFiringId { firing, index }, hit)
         });
         let mut hits: Vec<_> = join_all(applying).await.into_iter().flatten().collect();
+        drop(held_operation);
         entry.status.send_modify(|status| status.firing_ids.push(firing));
         if hits.iter().any(ActiveHostFaultWithRecord::is_applied) {
             // Sending fails if no fault is listening, which is usual.

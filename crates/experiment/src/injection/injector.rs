@@ -153,6 +153,7 @@ impl ServiceFaultPrimitives for ServiceFaultInjector {
             return agent.request(RemoteAgentRequest::StartNodeForFault { host, may_fail }).await;
         }
         let node = &self.nodes[host];
+        let _starting = node.start_lock.lock().await;
         // Another fault may have been quicker.
         if node.current_state().is_running {
             return Ok(String::new());

@@ -6,6 +6,7 @@
 mod collisions;
 mod firing;
 mod injector;
+mod node_events;
 mod recorded_hit;
 mod registry;
 mod scheduler;

@@ -3,6 +3,7 @@
 use super::collisions::{FaultRandomness, HitCollisionTracker};
 use super::firing::{FaultAppliedEvent, PendingFaultFiring};
 use super::injector::ServiceFaultInjector;
+use super::node_events;
 use super::registry::{RegisteredRunFault, RunFaultRegistry};
 use crate::run::{ExperimentRunContext, ServiceRunPhase};
 use crate::trigger_placement::trigger_machine;
@@ -212,12 +213,24 @@ impl FaultTriggerWatcher<'_> {
             if let Some(slots) = &slots {
                 sleep_until(run.clock.instant_at(slots[self.progress.firings as usize])).await;
             }
+            let nodes = &scheduler.injector.nodes;
+            let mut held_operation = None;
             let cause = match &schedule.trigger {
                 ServiceFaultTrigger::OnFault(follow_up) => {
                     Some(next_hosts_hit_by(scheduler.find_fault(&follow_up.fault)?.index, &mut applied_faults).await?)
                 }
                 ServiceFaultTrigger::OnLog(_) | ServiceFaultTrigger::OnMark(_) => {
                     logging_nodes.recv().await.map(|node| vec![node])
+                }
+                ServiceFaultTrigger::OnNode(trigger) => Some(vec![node_events::next_life_event(nodes, trigger).await]),
+                ServiceFaultTrigger::OnChange(trigger) => {
+                    Some(vec![node_events::next_sensor_change(nodes, trigger).await?])
+                }
+                ServiceFaultTrigger::OnDisk(trigger) => {
+                    let wait = schedule.wait.unwrap_or_default();
+                    let (node, handle) = node_events::next_disk_operation(nodes, trigger, wait).await?;
+                    held_operation = Some(handle);
+                    Some(vec![node])
                 }
                 ServiceFaultTrigger::When(query) => {
                     if !is_first {
@@ -240,6 +253,7 @@ impl FaultTriggerWatcher<'_> {
                 collisions: scheduler.collisions.clone(),
                 entry: entry.clone(),
                 cause,
+                held_operation,
                 rng: rng_stream(self.progress.firings),
                 applied_faults: scheduler.applied_faults.clone(),
                 unsettled: unsettled.clone(),

@@ -108,6 +108,8 @@ pub struct NodeHandle {
     /// The lock that is held while a fault or a restart policy ends or starts the node. It keeps a node from starting
     /// between the kill and the loss of data of a `power-loss`, for example.
     pub lifecycle_lock: Mutex<()>,
+    /// The lock that is held while a fault starts the node. A `churn` does that without the node's `lifecycle_lock`.
+    pub start_lock: Mutex<()>,
     pub(super) log_tail: RefCell<NodeLogTailAndExits>,
     pub(super) log_cap: RefCell<NodeLogCap>,
     /// The latest count of each log sensor whose sample waits until the lines that arrived together have been handled.
@@ -123,6 +125,7 @@ impl NodeHandle {
             state: watch::Sender::default(),
             addresses: RefCell::default(),
             lifecycle_lock: Mutex::default(),
+            start_lock: Mutex::default(),
             log_tail: RefCell::default(),
             log_cap: NodeLogCap::new(host_count).into(),
             deferred_log_counts: RefCell::default(),

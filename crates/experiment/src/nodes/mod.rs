@@ -1,5 +1,6 @@
 //! The life of a run's nodes: set-up, start, readiness, exit and restart.
 
+pub mod disk_operations;
 pub mod external;
 mod handle;
 mod log_cap;

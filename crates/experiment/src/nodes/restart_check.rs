@@ -38,7 +38,8 @@ pub async fn wait_for_restarts(run: &ExperimentRunContext, hosts: &[NodeHandle])
         wait_for_pending_restart(run, node).await;
         if let Some(failure) = restart_failure(run, node).await {
             let text = format!("A node could not start again: {}", node.message_with_log(&failure));
-            let effect = if node.current_state().may_fail_to_start { NoteEffect::None } else { NoteEffect::Fails };
+            let effect =
+                if node.current_state().may_fail_to_start { NoteEffect::None } else { NoteEffect::CannotRestart };
             run.recorder.record(ServiceEventRecord::Note { text, effect });
         }
     };

@@ -58,7 +58,7 @@ fn write_benchmark(benchmark: &StandardBenchmark) -> Result<()> {
         write_new_file(&directory.join(name), text)?;
     }
     let path = directory.join(benchmarks::EXPERIMENT_FILE_NAME);
-    let file = experiment::ExperimentFile::load(&path, &[])?;
+    let file = experiment::ExperimentFile::load(&path, &[], experiment::ExperimentPurpose::Run)?;
     let missing = file.missing_packages();
     let install =
         if missing.is_empty() { String::new() } else { format!("sudo apt install {}\n  ", missing.join(" ")) };

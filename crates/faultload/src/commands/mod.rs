@@ -18,6 +18,7 @@ pub mod query;
 pub mod replay;
 pub mod report;
 pub mod run;
+pub mod search;
 pub mod task;
 pub mod ui;
 pub mod validate;

@@ -4,7 +4,7 @@ use super::run::{self, ExperimentFileArgs};
 use super::{CliExitStatus, print, print_json};
 use anyhow::{Context, Result};
 use clap::Args;
-use experiment::ExperimentFile;
+use experiment::{ExperimentFile, ExperimentPurpose};
 
 /// Checks an experiment file, and starts nothing
 #[derive(Args)]
@@ -41,6 +41,7 @@ fn check_and_describe(file: &ExperimentFile) -> Result<String> {
         run::machine::read_backends(file, None)?;
         Ok("a campaign on a machine".into())
     } else {
+        search::validate_table(file)?;
         Ok(format!("a service of {}", report::pluralize(first_variant.node_count() as f64, "node")))
     }
 }
@@ -60,9 +61,12 @@ impl ValidateArgs {
     /// Reads and checks the experiment, and returns the sentence that says that it is valid.
     fn check(&self, source: &ExperimentFileArgs) -> Result<String> {
         let file = if self.stdin {
-            source.load_text(&input::read_stdin(experiment::MAX_FILE_MIB).context("cannot read stdin")?)?
+            source.load_text(
+                &input::read_stdin(experiment::MAX_FILE_MIB).context("cannot read stdin")?,
+                ExperimentPurpose::Either,
+            )?
         } else {
-            source.load()?
+            source.load(ExperimentPurpose::Either)?
         };
         let description = check_and_describe(&file)?;
         let variants =

@@ -103,7 +103,9 @@ fn experiments() {
     // The others name users and devices that a machine may lack.
     let standard = benchmarks::ALL.iter().filter(|it| ["etcd", "redis-sentinel"].contains(&it.name));
     samples.extend(standard.map(|benchmark| benchmark.files[0].1));
-    fuzz(&samples, 500, |path| experiment::ExperimentFile::load(path, &[]).map(drop));
+    fuzz(&samples, 500, |path| {
+        experiment::ExperimentFile::load(path, &[], experiment::ExperimentPurpose::Either).map(drop)
+    });
 }
 
 #[test]

@@ -67,6 +67,7 @@ struct ReadableAgentInputs {
     has_request: bool,
     has_log: bool,
     has_sigchld: bool,
+    has_watch_match: bool,
 }
 
 /// Answers the request that has this `id`.
@@ -135,6 +136,11 @@ impl<'a> NodeAgent<'a> {
                 signals.read_signal()?;
                 self.reap_children(&signals)?;
             }
+            if ready.has_watch_match
+                && let Some(id) = self.disk()?.receive_watch_match()?
+            {
+                reply(self.channel, id, Ok(NodeAgentResponse::Done))?;
+            }
             self.poll_external_node()?;
             let mut has_request = ready.has_request;
             while has_request {
@@ -181,14 +187,16 @@ impl<'a> NodeAgent<'a> {
 
     fn wait_for_input(&self, signals: &SignalFd, timeout: PollTimeout) -> Result<ReadableAgentInputs> {
         let inputs = [self.channel.socket().as_fd(), self.log.as_fd(), signals.as_fd()];
-        let inputs = inputs.into_iter().chain(self.external.as_ref().and_then(ExternalNode::pidfd));
+        let inputs = inputs.into_iter().chain(self.disk.as_ref().map(FuseDiskHandle::watch_matches));
+        let inputs = inputs.chain(self.external.as_ref().and_then(ExternalNode::pidfd));
         let mut inputs: Vec<_> = inputs.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut inputs, timeout) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
         let [has_request, has_log, has_sigchld] = std::array::from_fn(|index| inputs[index].any() == Some(true));
-        Ok(ReadableAgentInputs { has_request, has_log, has_sigchld })
+        let has_watch_match = self.disk.is_some() && inputs[3].any() == Some(true);
+        Ok(ReadableAgentInputs { has_request, has_log, has_sigchld, has_watch_match })
     }
 
     fn send_event(&self, event: NodeAgentEvent) -> Result<()> {
@@ -266,7 +274,7 @@ impl<'a> NodeAgent<'a> {
         }
     }
 
-    /// Carries out a request. Returns `None` for a job, which is answered when it ends.
+    /// Carries out a request. Returns `None` for a job or a watch, which is answered when it ends or matches.
     fn handle_request(&mut self, id: u64, request: NodeAgentRequest) -> Result<Option<NodeAgentResponse>> {
         use NodeAgentResponse::{Done, Signalled, Text, Usage};
         if let Some(external) = &mut self.external {
@@ -303,6 +311,13 @@ impl<'a> NodeAgent<'a> {
                 Text(clock.apply_change(firing, change)?)
             }
             NodeAgentRequest::Disk(command) => Text(self.disk()?.execute(command)?),
+            NodeAgentRequest::WatchDisk(spec) => {
+                self.disk()?.execute(DiskFaultCommand::Watch { id, spec })?;
+                return Ok(None);
+            }
+            NodeAgentRequest::CountDiskOperations => {
+                NodeAgentResponse::DiskOperations(self.disk()?.count_operations()?)
+            }
             NodeAgentRequest::SetDevice { path, is_present } => Text(set_device_present(&path, is_present)?),
             NodeAgentRequest::MeasureUsage => {
                 let network_owner = self.external.as_ref().and_then(ExternalNode::network_owner);
@@ -365,6 +380,9 @@ impl<'a> NodeAgent<'a> {
         }
         let pause = self.pause.take();
         let count = self.send_signal(members, signal)?;
+        if let Some(disk) = self.disk.as_mut().filter(|_| signal == libc::SIGKILL) {
+            disk.execute(DiskFaultCommand::AbortHeld)?;
+        }
         pause.filter(|_| signal == libc::SIGCONT).map_or(Ok(()), NodePause::finish).map(|()| count)
     }
 

@@ -1,7 +1,10 @@
 //! The state of a disk, which the threads that serve the kernel share with the one that serves the node agent.
 
 use super::faults::{DiskAccess, DiskFaults};
+use super::watch::DiskWatches;
 use disk::{BLOCK_SIZE, FsResult, PowerLossMemoryFileSystem};
+use results::service::DiskOperationKind;
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -9,6 +12,7 @@ use std::time::Duration;
 pub struct NodeDiskState {
     pub volume: PowerLossMemoryFileSystem,
     pub faults: DiskFaults,
+    pub watches: DiskWatches,
     /// The number of bytes that the disk holds when no fault makes it smaller.
     pub capacity: u64,
     /// The number of the current mount. A mount that has lost power can linger, and must not touch the volume.
@@ -48,7 +52,7 @@ impl FuseDiskStateHandle {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Cuts short the wait of an access that a fault is delaying.
+    /// Cuts short the wait of an access that a fault is delaying, or that a watch has let go.
     pub fn wake(&self) {
         self.fault_ended.notify_all();
     }
@@ -68,5 +72,22 @@ impl FuseDiskStateHandle {
             state = self.fault_ended.wait_timeout(state, delay).unwrap_or_else(PoisonError::into_inner).0;
         }
         Some(state).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
+    }
+
+    /// Shows an operation to the watches, and waits for as long as one holds it. Fails with `EIO` if the node is killed
+    /// meanwhile. `path` gives the path of the operation's file.
+    pub fn observe<'a>(
+        &self,
+        mut state: MutexGuard<'a, NodeDiskState>,
+        operation: DiskOperationKind,
+        path: impl FnOnce(&PowerLossMemoryFileSystem) -> PathBuf,
+    ) -> FsResult<MutexGuard<'a, NodeDiskState>> {
+        let NodeDiskState { volume, watches, .. } = &mut *state;
+        let Some(max_hold) = watches.observe(operation, || path(volume)) else { return Ok(state) };
+        let mount = state.mount_generation;
+        let waited = self.fault_ended.wait_timeout_while(state, max_hold, |state| state.watches.is_holding());
+        let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        let is_aborted = state.watches.finish_hold();
+        Some(state).filter(|state| !is_aborted && state.mount_generation == mount).ok_or(libc::EIO)
     }
 }

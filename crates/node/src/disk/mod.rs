@@ -12,6 +12,7 @@ mod mount;
 mod protocol;
 mod server;
 mod sync;
+mod watch;
 
 pub use ::disk::LostNames;
 pub use faults::{DiskAccessKind, DiskFaultKind, FuseDiskFaultRule};
@@ -19,3 +20,4 @@ pub(crate) use mount::FuseDiskHandle;
 pub use mount::open_fuse;
 pub use protocol::{DiskFaultCommand, DiskFaultRequirements};
 pub(crate) use sync::{sync_all, sync_name};
+pub use watch::DiskWatchSpec;

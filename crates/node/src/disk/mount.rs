@@ -9,10 +9,11 @@ use channel::JsonLinesChannel;
 use disk::FileOwner;
 use linux::process::{self, Pid};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use results::service::DiskOperationCount;
 use sandbox::MissingPrerequisiteError;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -24,6 +25,8 @@ const UNEXPECTED_RESPONSE: &str = "its disk's server gave the wrong kind of resp
 pub struct FuseDiskHandle {
     server: Pid,
     channel: JsonLinesChannel,
+    /// The socket on which the server sends the id of each watch that has matched.
+    watch_matches: UnixStream,
     directory: PathBuf,
 }
 
@@ -41,10 +44,13 @@ impl FuseDiskHandle {
     /// Forks a disk server, and mounts its empty disk at `directory`. The disk holds a quarter of the machine's memory.
     pub fn new(features: DiskFaultRequirements, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
         let (agent_end, server_end) = UnixStream::pair()?;
+        let (watch_matches, match_sender) = UnixStream::pair()?;
         let capacity = process::total_memory()? / 4;
-        let server =
-            process::fork(move || FuseDiskServer::new(server_end, features, directory, owner, capacity, fuse).run())?;
-        let mut disk = Self { server, channel: JsonLinesChannel::new(agent_end), directory: directory.into() };
+        let server = process::fork(move || {
+            FuseDiskServer::new(server_end, match_sender, features, directory, owner, capacity, fuse).run()
+        })?;
+        let mut disk =
+            Self { server, channel: JsonLinesChannel::new(agent_end), watch_matches, directory: directory.into() };
         disk.mount()?;
         if features.loses_power {
             intercept_syncs(directory)?;
@@ -54,6 +60,23 @@ impl FuseDiskHandle {
 
     pub fn server_pid(&self) -> Pid {
         self.server
+    }
+
+    /// The descriptor that is readable when a watch has matched.
+    pub fn watch_matches(&self) -> BorrowedFd<'_> {
+        self.watch_matches.as_fd()
+    }
+
+    /// Waits for the id of the next watch that has matched. Returns `None` if the server has ended.
+    pub fn receive_watch_match(&self) -> Result<Option<u64>> {
+        Ok(channel::receive_unbuffered(&self.watch_matches)?)
+    }
+
+    pub fn count_operations(&mut self) -> Result<Vec<DiskOperationCount>> {
+        let DiskServerMessage::Counted(counts) = self.request(&DiskServerRequest::CountOperations)? else {
+            bail!(UNEXPECTED_RESPONSE)
+        };
+        Ok(counts)
     }
 
     /// Explains why the disk server ended, once it has been reaped with this `status`.
@@ -122,10 +145,23 @@ mod tests {
         let (mut agent_end, server_end) = UnixStream::pair().unwrap();
         agent_end.write_all(b"\"Explode\"\n").unwrap();
         let (owner, unused_fuse) = (FileOwner { user: 0, group: 0 }, tempfile::tempfile().unwrap());
-        let server =
-            FuseDiskServer::new(server_end, DiskFaultRequirements::default(), "/disk".as_ref(), owner, 0, &unused_fuse);
+        let (watch_matches, match_sender) = UnixStream::pair().unwrap();
+        let server = FuseDiskServer::new(
+            server_end,
+            match_sender,
+            DiskFaultRequirements::default(),
+            "/disk".as_ref(),
+            owner,
+            0,
+            &unused_fuse,
+        );
         assert_eq!(server.run(), 1);
-        FuseDiskHandle { server: Pid::this(), channel: JsonLinesChannel::new(agent_end), directory: "/disk".into() }
+        FuseDiskHandle {
+            server: Pid::this(),
+            channel: JsonLinesChannel::new(agent_end),
+            watch_matches,
+            directory: "/disk".into(),
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::device::{FuseDiskStateHandle, NodeDiskState};
 use super::faults::DiskFaults;
 use super::fuse::FuseRequestHandler;
 use super::protocol::{DiskFaultCommand, DiskFaultRequirements, DiskServerMessage, DiskServerRequest};
+use super::watch::DiskWatches;
 use anyhow::{Context, Result};
 use channel::JsonLinesChannel;
 use disk::{FileOwner, PowerLossMemoryFileSystem, PowerLossOptions};
@@ -42,9 +43,11 @@ fn report_failure(socket: &UnixStream, reason: String) {
 }
 
 impl<'a> FuseDiskServer<'a> {
-    /// Makes a server for an empty disk of `capacity` bytes, which is to be mounted at `directory`.
+    /// Makes a server for an empty disk of `capacity` bytes, which is to be mounted at `directory`. It sends the id of
+    /// each watch that has matched on `watch_matches`.
     pub fn new(
         socket: UnixStream,
+        watch_matches: UnixStream,
         features: DiskFaultRequirements,
         directory: &Path,
         owner: FileOwner,
@@ -54,6 +57,7 @@ impl<'a> FuseDiskServer<'a> {
         let device = FuseDiskStateHandle::new(NodeDiskState {
             volume: empty_volume(owner, features),
             faults: DiskFaults::new(directory),
+            watches: DiskWatches::new(directory, watch_matches),
             capacity,
             mount_generation: 0,
             fault_changes: 0,
@@ -72,6 +76,9 @@ impl<'a> FuseDiskServer<'a> {
         while let Some(request) = self.channel.receive()? {
             let result = match request {
                 DiskServerRequest::Execute(command) => self.execute(command).map(DiskServerMessage::Executed),
+                DiskServerRequest::CountOperations => {
+                    Ok(DiskServerMessage::Counted(self.device.lock().watches.counts()))
+                }
                 DiskServerRequest::OpenFuse => self.open_fuse(),
                 DiskServerRequest::ServeMount => self.serve_mount(),
             };
@@ -82,6 +89,7 @@ impl<'a> FuseDiskServer<'a> {
 
     fn execute(&self, command: DiskFaultCommand) -> Result<String> {
         let state = &mut *self.device.lock();
+        let was_holding = state.watches.is_holding();
         match command {
             DiskFaultCommand::Activate { firing, fault } => {
                 state.fault_changes += 1;
@@ -102,6 +110,28 @@ impl<'a> FuseDiskServer<'a> {
                 state.volume = empty_volume(self.owner, self.features);
                 Ok(String::new())
             }
+            DiskFaultCommand::Watch { id, spec } => state.watches.add(id, spec).map(|()| String::new()),
+            DiskFaultCommand::Unwatch { id } => {
+                state.watches.remove(id);
+                self.wake_if_hold_ends(was_holding, state);
+                Ok(String::new())
+            }
+            DiskFaultCommand::AbortHeld => {
+                state.watches.abort_held();
+                self.wake_if_hold_ends(was_holding, state);
+                Ok(String::new())
+            }
+            DiskFaultCommand::StartCounting => {
+                state.watches.start_counting();
+                Ok(String::new())
+            }
+        }
+    }
+
+    /// Wakes the mount only if a hold has ended, since waking would also cut a fault's delay short.
+    fn wake_if_hold_ends(&self, was_holding: bool, state: &NodeDiskState) {
+        if was_holding && !state.watches.is_holding() {
+            self.device.wake();
         }
     }
 

@@ -16,4 +16,4 @@ mod timeline_layout;
 mod verdict;
 
 pub use live_view::LiveRunHtmlView;
-pub use page::{GENERATOR_META_TAG, HtmlPageLayout, badge, scrollable};
+pub use page::{GENERATOR_META_TAG, HtmlPageLayout, badge, copyable, scrollable, section, table};

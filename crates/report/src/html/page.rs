@@ -119,7 +119,7 @@ pub(crate) fn table_with_charts(name: &str, table: &ReportTable, chart: Option<&
 }
 
 /// Renders a section with a title and an optional remark, or nothing if the content is empty.
-pub(crate) fn section(title: &str, remark: &str, content: Markup) -> Markup {
+pub fn section(title: &str, remark: &str, content: Markup) -> Markup {
     html! {
         @if !content.0.is_empty() {
             section { h2 { (title) } @if !remark.is_empty() { p.remark { (remark) } } (content) }
@@ -128,7 +128,7 @@ pub(crate) fn section(title: &str, remark: &str, content: Markup) -> Markup {
 }
 
 /// Renders text with a button that copies it. `what` names the text for screen readers.
-pub(crate) fn copyable(what: &str, text: &str) -> Markup {
+pub fn copyable(what: &str, text: &str) -> Markup {
     html! {
         .copyable {
             pre { code { (sanitize_text(text.trim_end(), 1 << 20)) } }

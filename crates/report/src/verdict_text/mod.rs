@@ -6,4 +6,4 @@ mod violations;
 
 pub use reasons::{VerdictReason, VerdictReasonKind, verdict_reasons};
 pub use tally::{VariantTally, strip_repeat_suffix, tally_runs, tally_variants};
-pub use violations::{ViolationText, violation_clauses};
+pub use violations::{ViolationText, plain_clause, violation_clauses};

@@ -28,7 +28,7 @@ fn counted_clause(measure: SafetyMeasure, count: f64) -> String {
 }
 
 /// Says what one run or several did, as a clause with neither a subject nor a count, such as `lost writes`.
-pub(super) fn plain_clause(measure: SafetyMeasure, is_plural: bool) -> &'static str {
+pub fn plain_clause(measure: SafetyMeasure, is_plural: bool) -> &'static str {
     match measure {
         SafetyMeasure::LostWrites => "lost writes",
         SafetyMeasure::UnexpectedValues => "held unexpected values",

@@ -187,6 +187,37 @@ pub struct ServiceFaultRecord {
     pub undo: Option<String>,
 }
 
+/// A kind of file operation that changes what a disk holds, or makes it durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum DiskOperationKind {
+    Write,
+    Sync,
+    Rename,
+    /// Makes a file shorter.
+    Truncate,
+    Remove,
+}
+
+impl DiskOperationKind {
+    /// The operation's value in the `operation` column, and in a fault's `on_disk`.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// How often a node has made one kind of operation on like files: a row of the `disk_operations` view.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DiskOperationCount {
+    pub operation: DiskOperationKind,
+    /// A glob for the files' paths within the node's directory.
+    pub path: String,
+    pub count: u64,
+    /// When the first such operation was made, in seconds of measured time.
+    pub first_s: f64,
+}
+
 /// A remote host that ran some of an experiment's nodes: a row of the `hosts` view.
 pub struct RemoteHostRecord {
     pub name: String,
@@ -237,6 +268,8 @@ pub struct ServiceRunMetadata<'a> {
 pub enum NoteEffect {
     /// The note fails the run, whatever its expectations are.
     Fails,
+    /// The note says that a node could not start again, which fails the run.
+    CannotRestart,
     /// The note says what went wrong with a required fault. It fails the run, unless none of the required faults was
     /// applied. The run has then tested nothing, and is inconclusive.
     FaultFailed,
@@ -303,6 +336,10 @@ pub enum ServiceEventRecord {
     /// What the checks of the data's invariants have found. Its count is 0 if they all held.
     Violations(SafetyViolation),
     RemoteHost(RemoteHostRecord),
+    DiskOperations {
+        node: Arc<str>,
+        counted: DiskOperationCount,
+    },
     /// The experiment has reached its planned end.
     Finished,
 }

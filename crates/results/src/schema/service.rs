@@ -58,6 +58,10 @@ CREATE TABLE machine (
     clock_offset_ms REAL, clock_error_ms REAL, clock_drift_ms REAL,
     control_messages INTEGER, control_bytes INTEGER, total_bytes INTEGER, lost_s REAL, variant TEXT NOT NULL
 );
+CREATE TABLE disk_operation (
+    node TEXT NOT NULL, operation TEXT NOT NULL, path TEXT NOT NULL, count INTEGER NOT NULL, first_s REAL NOT NULL,
+    variant TEXT NOT NULL
+);
 CREATE TABLE note (variant TEXT NOT NULL, fails INTEGER NOT NULL, note TEXT NOT NULL, effect TEXT);
 CREATE TABLE allowance (variant TEXT, measure TEXT, source TEXT NOT NULL, PRIMARY KEY (variant, measure));
 CREATE TABLE undecided_expectation (variant TEXT NOT NULL, condition TEXT NOT NULL, null_columns TEXT NOT NULL);
@@ -70,6 +74,7 @@ CREATE VIEW about AS SELECT name, seed, duration_s, seconds, finished, vars, exp
 CREATE VIEW measures AS SELECT name, value, variant FROM measure ORDER BY rowid;
 CREATE VIEW spread AS SELECT fault, node, sign, time_s, variant FROM contagion;
 CREATE VIEW hosts AS SELECT * FROM machine;
+CREATE VIEW disk_operations AS SELECT * FROM disk_operation;
 CREATE VIEW notes AS SELECT note, fails, variant, effect FROM note;
 CREATE VIEW safety_violations AS
 SELECT measure, node, count, sample, first_s, last_s, detail, source AS allowed_by, variant, workload

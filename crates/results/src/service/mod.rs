@@ -24,8 +24,9 @@ pub use crate::record::final_state::{
 pub use crate::record::operation_data::{HistoryCheckParameters, OperationData, TransactionStep};
 pub use crate::record::safety::{MeasuredTimeWindow, SafetyMeasure, SafetyViolation};
 pub use crate::record::service::{
-    ConsistencyCheckKind, FinalOperationRecord, NoteEffect, OperationAction, OperationFailureMode, OperationOutcome,
-    RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord, ServiceRunMetadata, WorkloadOperationRow,
+    ConsistencyCheckKind, DiskOperationCount, DiskOperationKind, FinalOperationRecord, NoteEffect, OperationAction,
+    OperationFailureMode, OperationOutcome, RemoteHostRecord, ServiceEventRecord, ServiceFaultRecord,
+    ServiceRunMetadata, WorkloadOperationRow,
 };
 pub use crate::schema::service::BUILT_IN_SENSORS;
 pub use allowances::{SafetyAllowanceSource, SafetyAllowances, ServiceVerdictRules};

@@ -64,6 +64,7 @@ impl ServiceEventRecord {
             Self::Verification(verification) => {
                 [&mut verification.ending, &mut verification.output].into_iter().for_each(redact)
             }
+            Self::DiskOperations { counted, .. } => redact(&mut counted.path),
             Self::Sample { .. }
             | Self::MeasurementStart(_)
             | Self::MeasuredSeconds(_)

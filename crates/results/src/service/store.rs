@@ -130,6 +130,10 @@ impl VariantResultsWriter<'_> {
             ServiceEventRecord::Verification(record) => store_verification(self.connection, variant, &record),
             ServiceEventRecord::Violations(violation) => self.store_violations(&violation),
             ServiceEventRecord::RemoteHost(host) => self.store_host(&host),
+            ServiceEventRecord::DiskOperations { node, counted } => self.execute(
+                "INSERT INTO disk_operation VALUES (?, ?, ?, ?, ?, ?)",
+                params![&*node, counted.operation.name(), counted.path, counted.count as i64, counted.first_s, variant],
+            ),
             ServiceEventRecord::Finished => {
                 self.execute("UPDATE service SET finished = 1 WHERE variant = ?", [variant])
             }
@@ -222,7 +226,7 @@ pub(super) fn store_note(
     text: &str,
     effect: NoteEffect,
 ) -> rusqlite::Result<()> {
-    let fails = matches!(effect, NoteEffect::Fails | NoteEffect::FaultFailed);
+    let fails = matches!(effect, NoteEffect::Fails | NoteEffect::CannotRestart | NoteEffect::FaultFailed);
     let text = workload.map_or(text.into(), |name| format!("Workload {name}: {text}"));
     let mut insert = connection.prepare_cached("INSERT INTO note VALUES (?, ?, ?, ?)")?;
     insert.execute(params![variant, fails, text, effect.name()])?;

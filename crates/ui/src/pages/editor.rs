@@ -80,6 +80,7 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
                 label.wide { "File" input name="path" value=(path) required spellcheck="false"; }
                 label { "Seed" input.short name="seed" inputmode="numeric" pattern="[0-9]*" placeholder="the file's"; }
                 label { "Repeats" input.short name="repeat" type="number" min="1" max="10000" placeholder="1"; }
+                label { "Time to search" input.short name="time" placeholder="10m"; }
                 label.tick title="The network of a service is then emulated, packet by packet" {
                     input type="checkbox" name="by_hand" checked; "Take faults by hand"
                 }
@@ -95,6 +96,7 @@ pub fn page(app: &WebAppState, request: &HttpRequest) -> Result<HttpResponse> {
                 .actions {
                     button #to-line type="button" hidden { "Go to the line" }
                     button value="save" { "Save" }
+                    button value="search" title="Looks for a schedule of faults that breaks the service" { "Save and search" }
                     button.primary value="run" { "Save and run" }
                 }
             }

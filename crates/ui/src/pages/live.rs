@@ -1,4 +1,4 @@
-//! The live page, which starts a run, shows its timeline while it goes on, and stops it.
+//! The live page, which starts a run or a search, shows it while it goes on, and stops it.
 
 use super::layout::{heading, link, render_page};
 use super::manual_faults;
@@ -9,6 +9,7 @@ use crate::subprocess::{RunProcessExit, StartRunRequest, WebLaunchedRun};
 use anyhow::{Context, Result, bail, ensure};
 use maud::{Markup, html};
 use report::html::{LiveRunHtmlView, scrollable};
+use search::{FailureSummary, SearchSummary};
 use serde_json::{Value, json};
 use std::path::Path;
 use std::rc::Rc;
@@ -105,6 +106,27 @@ async fn read_snapshot(app: &WebAppState, run: &WebLaunchedRun) -> Result<LiveVi
     .await
 }
 
+/// Renders a search's summary, which it keeps up to date in its directory from its first run on.
+fn search_snapshot(app: &WebAppState, run: &WebLaunchedRun) -> LiveViewSnapshot {
+    let summary = SearchSummary::read(run.results_name.as_ref()).ok();
+    let address = |failure: &FailureSummary, extension: &str| {
+        let path = |extension| format!("{}/{}", run.results_name, failure.file_name(extension));
+        match extension {
+            "toml" => link(app, "/edit", &[("path", &path("toml"))]),
+            _ => link(app, "/report", &[("file", &path("db"))]),
+        }
+    };
+    let chart = html! {
+        @if let Some(summary) = &summary {
+            h2 #search-headline { (summary.headline()) }
+            p { (summary.progress_line()) }
+            (summary.markup(address))
+        }
+    };
+    let progress = summary.as_ref().map_or(0.0, SearchSummary::progress);
+    LiveViewSnapshot { variant: String::new(), progress, chart_html: chart.0, logs_html: String::new() }
+}
+
 async fn fetch_status_and_faults(run: &WebLaunchedRun) -> Result<(ExperimentProgress, Vec<ControlApiFaultStatus>)> {
     let client = run.control_client()?;
     Ok((client.status().await?, manual_faults::fetch_faults(&client).await?))
@@ -116,7 +138,7 @@ pub async fn page_updates(app: &WebAppState) -> Result<Value> {
     let run = app.latest_run().context("nothing has been started")?;
     // This is read before the results, so that the last chart covers the whole run.
     let ending = run.ending();
-    let snapshot = read_snapshot(app, &run).await?;
+    let snapshot = if run.is_search { search_snapshot(app, &run) } else { read_snapshot(app, &run).await? };
     // A run may have no control API, and none answers between variants or after the end.
     let (status, faults) = fetch_status_and_faults(&run).await.ok().unzip();
     let could_not_run = ending == Some(RunProcessExit::CouldNotRun);
@@ -153,7 +175,8 @@ pub async fn start(app: &WebAppState, request: StartRunRequest) -> Result<Value>
     let text =
         app.workspace.read_experiment(&request.path)?.with_context(|| format!("there is no {}", request.path))?;
     let validation = app.cli.validate(Path::new(&request.path), &text).await?;
-    if !validation.is_valid {
+    // A file for a search needs no duration, and is checked as the search starts.
+    if !validation.is_valid && request.search_time.is_none() {
         bail!(validation.message);
     }
     ensure!(

@@ -2,7 +2,7 @@
 
 mod options;
 pub mod progress;
-mod remote;
+pub mod remote;
 pub mod table;
 mod values;
 

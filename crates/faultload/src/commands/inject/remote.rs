@@ -50,7 +50,7 @@ impl ClusterCampaignArgs {
         let workers = *job.backend.workers.get_or_insert(1);
         let bar = spinner(GOLDEN_RUN_MESSAGE);
         let _line_printer = start_showing(&bar);
-        let campaign;
+        let mut campaign;
         let mut scheduler: Box<dyn ClusterScheduler> = match kind {
             ClusterSchedulerKind::Slurm => {
                 ensure!(self.image.is_none(), "--image is for --on kubernetes; Slurm's tasks use this machine's files");
@@ -65,7 +65,7 @@ impl ClusterCampaignArgs {
             }
         };
         let counting_style = ProgressStyle::with_template("{bar:40} {human_pos} of {human_len} faults; {msg}")?;
-        batch::run(campaign, &mut *scheduler, &mut |progress| match progress {
+        batch::run(&mut campaign, &mut *scheduler, &mut |progress| match progress {
             BatchProgress::Status { faults, running, waiting } => {
                 if let Some(faults) = faults {
                     bar.set_style(counting_style.clone());
@@ -75,6 +75,7 @@ impl ClusterCampaignArgs {
                 bar.set_message(format!("{running} tasks running, {waiting} waiting"));
             }
             BatchProgress::Announcement(line) => bar.suspend(|| print_error(&line)),
-        })
+        })?;
+        Ok(campaign.into_file())
     }
 }

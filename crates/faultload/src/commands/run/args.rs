@@ -5,7 +5,7 @@ use super::super::{print, print_json};
 use anyhow::{Context, Result};
 use campaign::CampaignShard;
 use clap::Args;
-use experiment::{ExperimentFile, ExperimentVariant};
+use experiment::{ExperimentFile, ExperimentPurpose, ExperimentVariant};
 use results::ResultsFile;
 use std::path::{Path, PathBuf};
 
@@ -21,7 +21,7 @@ pub struct ExperimentFileArgs {
     experiment: PathBuf,
     /// Give a variable this value in every variant; repeatable
     #[arg(long, value_name = "VAR=VALUE", value_parser = parse_assignment)]
-    set: Vec<(String, String)>,
+    pub set: Vec<(String, String)>,
     /// Use only these variants; * matches any characters
     #[arg(long, value_name = "NAME,…", value_delimiter = ',')]
     variant: Vec<String>,
@@ -63,13 +63,13 @@ fn parse_assignment(text: &str) -> Result<(String, String)> {
 
 impl ExperimentFileArgs {
     /// Reads the experiment file, and keeps only the selected variants.
-    pub fn load(&self) -> Result<ExperimentFile> {
-        self.select_variants(ExperimentFile::load(&self.experiment, &self.set)?)
+    pub fn load(&self, purpose: ExperimentPurpose) -> Result<ExperimentFile> {
+        self.select_variants(ExperimentFile::load(&self.experiment, &self.set, purpose)?)
     }
 
     /// Reads an experiment from `text`, as if that were the content of the named file.
-    pub fn load_text(&self, text: &str) -> Result<ExperimentFile> {
-        self.select_variants(ExperimentFile::from_text(self.experiment.clone(), text, &self.set)?)
+    pub fn load_text(&self, text: &str, purpose: ExperimentPurpose) -> Result<ExperimentFile> {
+        self.select_variants(ExperimentFile::from_text(self.experiment.clone(), text, &self.set, purpose)?)
     }
 
     fn select_variants(&self, mut file: ExperimentFile) -> Result<ExperimentFile> {

@@ -6,14 +6,14 @@ pub mod machine;
 pub mod program;
 mod service;
 
-pub use args::{ExperimentFileArgs, RunArgs};
+pub use args::{DEFAULT_SEED, ExperimentFileArgs, RunArgs};
 
 use super::CliExitStatus;
 use anyhow::{Result, ensure};
 
 impl RunArgs {
     pub fn run(self) -> Result<CliExitStatus> {
-        let file = self.source.load()?;
+        let file = self.source.load(experiment::ExperimentPurpose::Run)?;
         let first_variant = &file.variants[0];
         ensure!(
             first_variant.program().is_some() || (self.baseline.baseline.is_none() && !self.baseline.update_baseline),

@@ -9,6 +9,7 @@ use super::protocol::DiskFaultRequirements;
 use disk::{BLOCK_SIZE, FileOwner, FsResult};
 use fuser::{FileAttr, FileType, FopenFlags, INodeNo, Owner};
 use libc::{S_IFDIR, S_IFLNK, S_IFMT};
+use results::service::DiskOperationKind;
 use rustc_hash::FxHashMap;
 use std::ffi::{OsStr, OsString};
 use std::sync::atomic::AtomicU64;
@@ -140,7 +141,9 @@ impl FuseRequestHandler {
         }
         state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
         state.volume.write(inode, offset, &bytes[..length])?;
+        state = self.device.observe(state, DiskOperationKind::Write, |volume| volume.path(inode))?;
         if is_synced {
+            state = self.device.observe(state, DiskOperationKind::Sync, |volume| volume.path(inode))?;
             state.volume.sync(inode, true)?;
         }
         Ok(length)

@@ -6,6 +6,7 @@ use crate::disk::faults::{DiskAccess, DiskAccessKind};
 use disk::{BLOCK_SIZE, FileOwner, FsResult, MAX_NAME_BYTES, ROOT_INODE};
 use fuser::*;
 use libc::{O_ACCMODE, O_DSYNC, O_RDONLY, S_IFDIR, S_IFLNK, S_IFMT};
+use results::service::DiskOperationKind;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -90,7 +91,11 @@ impl Filesystem for FuseRequestHandler {
     ) {
         let change = |mut state: MutexGuard<NodeDiskState>| {
             if let Some(size) = size {
+                let is_shorter = size < state.volume.inode(number.0)?.content.size();
                 state.volume.resize(number.0, size)?;
+                if is_shorter {
+                    state = self.device.observe(state, DiskOperationKind::Truncate, |volume| volume.path(number.0))?;
+                }
             }
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
@@ -142,11 +147,11 @@ impl Filesystem for FuseRequestHandler {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        answer!(
-            self,
-            reply,
-            self.access(DiskAccessKind::Write, parent).and_then(|mut state| state.volume.remove(parent.0, name))
-        )
+        let remove = |mut state: MutexGuard<NodeDiskState>| {
+            state.volume.remove(parent.0, name)?;
+            self.device.observe(state, DiskOperationKind::Remove, |volume| volume.path(parent.0).join(name)).map(drop)
+        };
+        answer!(self, reply, self.access(DiskAccessKind::Write, parent).and_then(remove))
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -164,8 +169,10 @@ impl Filesystem for FuseRequestHandler {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let rename =
-            |mut state: MutexGuard<NodeDiskState>| state.volume.rename((from.0, old), (to.0, new), flags.bits());
+        let rename = |mut state: MutexGuard<NodeDiskState>| {
+            state.volume.rename((from.0, old), (to.0, new), flags.bits())?;
+            self.device.observe(state, DiskOperationKind::Rename, |volume| volume.path(to.0).join(new)).map(drop)
+        };
         answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(rename))
     }
 
@@ -282,7 +289,10 @@ impl Filesystem for FuseRequestHandler {
 
     fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
         let synced = match self.access(DiskAccessKind::Sync, inode) {
-            Ok(mut state) => state.volume.sync(inode.0, data_only),
+            Ok(state) => self
+                .device
+                .observe(state, DiskOperationKind::Sync, |volume| volume.path(inode.0))
+                .and_then(|mut state| state.volume.sync(inode.0, data_only)),
             Err(errno) => self.state().and_then(|mut state| state.volume.fail_sync(inode.0)).and(Err(errno)),
         };
         answer!(self, reply, synced)

@@ -1,0 +1,210 @@
+//! Chooses the schedules that look for failures, and keeps count of what they have covered.
+//!
+//! The guided strategy works as a coverage-guided fuzzer does. A kind of log line or of file operation stands for a
+//! behaviour of the service. The shortest schedule that has led to it is kept, and is extended by a fault at just that
+//! moment. This is how a failure that needs several faults in order is reached one fault at a time.
+
+use super::drawing::{StepDrawer, choose};
+use super::outcome::{Observation, Purpose, RunOutcome, Trial};
+use crate::schedule::catalogue::SearchFault;
+use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace};
+use rng::SeededRng;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+/// How many schedules are drawn in the hope of one that the space permits.
+const MAX_DRAWS: usize = 2000;
+/// A behaviour that this many runs have shown is common, and later sightings of it are not recorded.
+const COMMON_AFTER_RUNS: u32 = 30;
+/// The most behaviours that are kept. A log with random words in it has no end of them.
+const MAX_BEHAVIOURS: usize = 20_000;
+/// The share of the guided strategy's schedules that extend an earlier one, once it has found its feet.
+const EXTENDING_SHARE: f64 = 0.55;
+/// The number of runs over which that share grows from nothing, so that the simplest failures are found first.
+const WARM_UP_RUNS: f64 = 15.0;
+/// The share of the schedules that could only repeat a known failure which is run all the same.
+const KNOWN_FAILURE_SHARE: f64 = 0.15;
+
+/// How a search makes up its schedules.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// As `Aimed`, and also extends the schedules that have reached new behaviour.
+    #[default]
+    Guided,
+    /// Short schedules of the faults that most often matter, aimed at recoveries, elections and syncs.
+    Aimed,
+    /// Uniformly random kinds, targets, times and lengths.
+    Random,
+}
+
+/// A behaviour of the service, and the best known way to bring it about.
+struct Behaviour {
+    /// The applied steps of the shortest schedule that has led to it.
+    schedule: Rc<Schedule>,
+    /// When it came in that schedule's run.
+    time_ms: u32,
+    /// The number of behaviours that the same run was the best way to.
+    siblings: usize,
+    /// The number of runs that have shown it.
+    runs: u32,
+    /// The number of steps that have been aimed at it.
+    aimed: u32,
+}
+
+/// How often a kind of fault has been in an exploring run, and how often it was applied there.
+#[derive(Clone, Copy, Default)]
+pub struct FaultCoverage {
+    pub tried: u64,
+    pub applied: u64,
+}
+
+/// The state of a search's exploration.
+pub struct Explorer {
+    strategy: Strategy,
+    behaviours: BTreeMap<Moment, Behaviour>,
+    pub faults: BTreeMap<&'static str, FaultCoverage>,
+    /// The pairs of kinds that have been applied in one run, each in alphabetical order.
+    pub pairs: BTreeSet<[&'static str; 2]>,
+    /// The number of runs in which a fault that was aimed at a moment was applied.
+    pub aimed_runs: u64,
+    runs: u64,
+}
+
+impl Explorer {
+    pub fn new(strategy: Strategy) -> Self {
+        Self {
+            strategy,
+            behaviours: BTreeMap::new(),
+            faults: BTreeMap::new(),
+            pairs: BTreeSet::new(),
+            aimed_runs: 0,
+            runs: 0,
+        }
+    }
+
+    /// The kinds of log line and of file operation that have been seen.
+    pub fn behaviours(&self) -> impl Iterator<Item = &Moment> {
+        self.behaviours.keys()
+    }
+
+    /// Whether a sighting of this behaviour would still tell the explorer anything.
+    pub fn is_of_interest(&self, moment: &Moment) -> bool {
+        self.behaviours
+            .get(moment)
+            .map_or(self.behaviours.len() < MAX_BEHAVIOURS, |known| known.runs < COMMON_AFTER_RUNS)
+    }
+
+    pub fn record(&mut self, trial: &Trial, outcome: &RunOutcome) {
+        let steps = &trial.schedule.0;
+        let applied = trial.schedule.keeping(|index| outcome.is_applied(index));
+        self.runs += u64::from(trial.purpose == Purpose::Explore);
+        self.aimed_runs += u64::from(
+            steps.iter().enumerate().any(|(index, step)| outcome.is_applied(index) && step.moment().is_some()),
+        );
+        let applied_names: Vec<_> = applied.0.iter().map(|step| step.action.fault.name).collect();
+        for name in steps.iter().map(|step| step.action.fault.name).collect::<BTreeSet<_>>() {
+            let coverage = self.faults.entry(name).or_default();
+            coverage.tried += 1;
+            coverage.applied += u64::from(applied_names.contains(&name));
+        }
+        for (index, one) in applied_names.iter().enumerate() {
+            self.pairs.extend(applied_names[..index].iter().map(|other| [*one.min(other), *one.max(other)]));
+        }
+        for moment in steps.iter().filter_map(|step| step.moment()) {
+            if let Some(behaviour) = self.behaviours.get_mut(moment) {
+                behaviour.aimed += 1;
+            }
+        }
+        // What a failing run has shown is a consequence of a failure that is known already.
+        if outcome.symptoms().is_empty() {
+            self.learn(&applied, &outcome.observations);
+        }
+    }
+
+    fn learn(&mut self, applied: &Schedule, observations: &[Observation]) {
+        let mut improved = Vec::new();
+        for Observation { moment, time_ms } in observations {
+            let causes = applied.keeping(|index| applied.earliest_ms(index) <= *time_ms);
+            let cost = |schedule: &Schedule, time_ms: u32| (schedule.0.len(), time_ms);
+            let known = self.behaviours.get_mut(moment);
+            let is_better =
+                known.as_ref().is_none_or(|known| cost(&causes, *time_ms) < cost(&known.schedule, known.time_ms));
+            let (runs, aimed) = known.map_or((1, 0), |known| {
+                known.runs += 1;
+                (known.runs, known.aimed)
+            });
+            if is_better {
+                improved.push((
+                    moment.clone(),
+                    Behaviour { schedule: causes.into(), time_ms: *time_ms, siblings: 0, runs, aimed },
+                ));
+            }
+        }
+        let siblings = improved.len();
+        self.behaviours
+            .extend(improved.into_iter().map(|(moment, behaviour)| (moment, Behaviour { siblings, ..behaviour })));
+    }
+
+    /// The weight of a kind of fault: more until it has been tried, and less if it never takes effect.
+    fn weight_of(&self, fault: SearchFault) -> f64 {
+        match self.faults.get(fault.name).copied().unwrap_or_default() {
+            FaultCoverage { tried: 0, .. } if self.runs as f64 > WARM_UP_RUNS => fault.weight.max(2.0),
+            FaultCoverage { tried: 5.., applied: 0 } => fault.weight / 10.0,
+            _ => fault.weight,
+        }
+    }
+
+    /// Makes up a schedule. It seldom has all the faults of one of the `known` failures. Returns `None` if the bounds
+    /// permit none.
+    pub fn propose(&self, space: &SearchSpace, known: &[&Schedule], rng: &mut SeededRng) -> Option<Schedule> {
+        let avoids_known = self.strategy != Strategy::Random && !rng.chance(KNOWN_FAILURE_SHARE);
+        let extends = self.strategy == Strategy::Guided
+            && rng.chance(EXTENDING_SHARE * (self.runs as f64 / WARM_UP_RUNS).min(1.0));
+        let mut drawer = StepDrawer { space, rng, weight_of: &|fault| self.weight_of(fault) };
+        for draw in 0..MAX_DRAWS {
+            // The later draws are less choosy, in case the wishes leave nothing.
+            let is_choosy = draw < MAX_DRAWS / 20;
+            let schedule = match self.strategy {
+                Strategy::Random => drawer.uniform_schedule(),
+                _ if extends && is_choosy => self.extend(&mut drawer).or_else(|| drawer.aimed_schedule()),
+                _ => drawer.aimed_schedule(),
+            };
+            let is_avoided = |schedule: &Schedule| {
+                avoids_known && is_choosy && known.iter().any(|failure| schedule.includes_families_of(failure))
+            };
+            if let Some(schedule) = schedule.filter(|schedule| space.permits(schedule) && !is_avoided(schedule)) {
+                return Some(schedule);
+            }
+        }
+        None
+    }
+
+    /// Takes the schedule that leads to a rare behaviour, and adds a fault at that moment or after it.
+    fn extend(&self, drawer: &mut StepDrawer) -> Option<Schedule> {
+        let weight = |moment: &Moment, behaviour: &Behaviour| {
+            // A crash within a file operation is the likeliest of all to find something.
+            let kind = if matches!(moment.event, NodeEvent::Disk(..)) { 2.0 } else { 1.0 };
+            let rarity = f64::from(behaviour.runs).powf(-0.5);
+            kind * rarity / (behaviour.siblings as f64).powf(0.7) / f64::from(1 + behaviour.aimed).powf(1.2)
+        };
+        let behaviours =
+            self.behaviours.iter().map(|(moment, behaviour)| ((moment, behaviour), weight(moment, behaviour)));
+        let (moment, behaviour) = choose(drawer.rng, behaviours)?;
+        let mut schedule = Schedule::clone(&behaviour.schedule);
+        // Not every fault of the schedule need have had a part in it.
+        if schedule.0.len() > 1 && drawer.rng.chance(0.25) {
+            schedule = schedule.without(drawer.rng.below(schedule.0.len() as u64) as usize);
+        }
+        if !schedule.0.is_empty() && drawer.rng.chance(0.15) {
+            drawer.append_step(&mut schedule)?;
+            return Some(schedule);
+        }
+        let first_fault_ms = (0..schedule.0.len()).map(|index| schedule.earliest_ms(index)).min();
+        let from_ms = first_fault_ms.unwrap_or(300 + 100 * drawer.rng.below(10) as u32);
+        let expected_ms = behaviour.time_ms + if first_fault_ms.is_some() { behaviour.time_ms / 5 } else { from_ms };
+        schedule.0.push(drawer.step_at(moment.clone(), from_ms, expected_ms)?);
+        Some(schedule)
+    }
+}

@@ -1,0 +1,160 @@
+//! The `faultload run` processes of a search.
+
+use super::pacing::{RunCost, RunPacer};
+use super::reading::read_outcome;
+use super::template::{ExperimentTemplate, RenderOptions};
+use crate::planning::{RunOutcome, RunVerdict, Trial};
+use crate::schedule::SearchSpace;
+use anyhow::{Context, Result};
+use linux::process::{self, Pid};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+const EXPERIMENT_FILE: &str = "experiment.toml";
+const RESULTS_FILE: &str = "results.db";
+const ERRORS_FILE: &str = "stderr";
+/// How often the processor time and the memory of a run are measured.
+const MEASURE_INTERVAL: Duration = Duration::from_millis(400);
+
+/// A run that is under way.
+struct ActiveRun {
+    trial: Trial,
+    child: Child,
+    directory: TempDir,
+    cost: RunCost,
+    measured_at: Instant,
+}
+
+/// A run that has ended. Its files are removed when this is dropped.
+pub struct FinishedRun {
+    pub trial: Trial,
+    pub outcome: RunOutcome,
+    directory: TempDir,
+}
+
+/// Starts runs as fast as the machine allows, and collects them. Dropping it ends those that are still under way.
+pub struct RunPool<'a> {
+    template: &'a ExperimentTemplate,
+    space: SearchSpace,
+    /// The `settle` of the user's file, in milliseconds.
+    full_settle_ms: u32,
+    executable: PathBuf,
+    /// The directory in which each run gets one of its own.
+    scratch: PathBuf,
+    pacer: RunPacer,
+    last_start: Instant,
+    active: Vec<ActiveRun>,
+}
+
+impl FinishedRun {
+    pub fn results_path(&self) -> PathBuf {
+        self.directory.path().join(RESULTS_FILE)
+    }
+}
+
+impl ActiveRun {
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
+    /// The kernel does not add the time of processes that end with their namespace to their parent's, so the whole
+    /// tree is measured while it lives.
+    fn measure(&mut self) -> Result<()> {
+        let usage = node::measure_process_tree(self.pid())?;
+        self.cost.cpu_seconds = self.cost.cpu_seconds.max(usage.cpu_seconds);
+        self.cost.peak_memory = self.cost.peak_memory.max(usage.memory as f64);
+        self.measured_at = Instant::now();
+        Ok(())
+    }
+
+    /// Reads the outcome of a run whose process has ended.
+    fn outcome(&self, space: &SearchSpace) -> RunOutcome {
+        read_outcome(&self.directory.path().join(RESULTS_FILE), &self.trial, space).unwrap_or_else(|error| {
+            // A run that has left no results has said why.
+            let printed = fs::read_to_string(self.directory.path().join(ERRORS_FILE)).unwrap_or_default();
+            let reason = Some(printed.trim().to_owned()).filter(|text| !text.is_empty());
+            RunOutcome::bare(RunVerdict::CouldNotRun(reason.unwrap_or(format!("{error:#}"))))
+        })
+    }
+}
+
+impl<'a> RunPool<'a> {
+    pub fn new(
+        template: &'a ExperimentTemplate,
+        space: SearchSpace,
+        full_settle: Duration,
+        scratch: &Path,
+        pacer: RunPacer,
+    ) -> Result<Self> {
+        Ok(Self {
+            template,
+            space,
+            full_settle_ms: full_settle.as_millis() as u32,
+            executable: std::env::current_exe().context("cannot find this program's own file")?,
+            scratch: scratch.into(),
+            pacer,
+            last_start: Instant::now(),
+            active: Vec::new(),
+        })
+    }
+
+    pub fn running(&self) -> Vec<&Trial> {
+        self.active.iter().map(|run| &run.trial).collect()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.pacer.may_start(self.active.len(), self.last_start.elapsed())
+    }
+
+    pub fn start(&mut self, trial: Trial) -> Result<()> {
+        let directory = TempDir::with_prefix_in("run-", &self.scratch)?;
+        let settle_ms = trial.settle_ms.filter(|&time| time < self.full_settle_ms);
+        let text = self.template.render(
+            &self.space,
+            &trial.schedule,
+            RenderOptions { seed: trial.seed, settle_ms, heading: None },
+        );
+        let path = |name| directory.path().join(name);
+        fs::write(path(EXPERIMENT_FILE), text)?;
+        let mut command = Command::new(&self.executable);
+        command.args(["run", "--json", "--out"]).arg(path(RESULTS_FILE)).arg("--").arg(path(EXPERIMENT_FILE));
+        command.envs(self.template.environment.iter().cloned());
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(path(ERRORS_FILE))?);
+        let child = process::spawn_dependent(&mut command).context("cannot start faultload run")?;
+        self.last_start = Instant::now();
+        self.active.push(ActiveRun { trial, child, directory, cost: RunCost::default(), measured_at: self.last_start });
+        Ok(())
+    }
+
+    /// Returns a run that has ended, if there is one.
+    pub fn poll(&mut self) -> Result<Option<FinishedRun>> {
+        for index in 0..self.active.len() {
+            let run = &mut self.active[index];
+            if run.child.try_wait()?.is_some() {
+                let run = self.active.remove(index);
+                let outcome = run.outcome(&self.space);
+                self.pacer.record(run.cost, outcome.kept_up);
+                return Ok(Some(FinishedRun { trial: run.trial, outcome, directory: run.directory }));
+            }
+            if run.measured_at.elapsed() >= MEASURE_INTERVAL {
+                run.measure()?;
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Drop for RunPool<'_> {
+    fn drop(&mut self) {
+        // SIGTERM lets a run undo its faults on external nodes. A run that has just ended needs neither step.
+        for run in &self.active {
+            let _ = process::send_signal(run.pid(), libc::SIGTERM);
+        }
+        for run in &mut self.active {
+            let _ = run.child.wait();
+        }
+    }
+}
