@@ -102,9 +102,7 @@ impl LocalSearch<'_> {
             }
             if !is_out_of_time && pool.has_room() {
                 match planner.next_trial(&pool.running()) {
-                    Some(trial)
-                        if elapsed + Duration::from_millis(trial.schedule.duration_ms().into()) < options.time =>
-                    {
+                    Some(trial) if elapsed + Duration::from_millis(trial.duration_ms.into()) < options.time => {
                         pool.start(trial)?
                     }
                     Some(_) => {

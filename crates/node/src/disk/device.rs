@@ -74,20 +74,29 @@ impl FuseDiskStateHandle {
         Some(state).filter(|state| state.mount_generation == mount).ok_or(libc::EIO)
     }
 
-    /// Shows an operation to the watches, and waits for as long as one holds it. Fails with `EIO` if the node is killed
-    /// meanwhile. `path` gives the path of the operation's file.
+    /// Shows an operation to the watches, and waits for as long as one holds it. `path` gives the path of the
+    /// operation's file. Returns the disk again, unless the node has been killed meanwhile.
+    ///
+    /// The caller then stops, but reports no error: the kernel's caches would take the operation for one that had no
+    /// effect, and the killed process never sees the answer.
     pub fn observe<'a>(
         &self,
         mut state: MutexGuard<'a, NodeDiskState>,
         operation: DiskOperationKind,
         path: impl FnOnce(&PowerLossMemoryFileSystem) -> PathBuf,
-    ) -> FsResult<MutexGuard<'a, NodeDiskState>> {
+    ) -> Option<MutexGuard<'a, NodeDiskState>> {
         let NodeDiskState { volume, watches, .. } = &mut *state;
-        let Some(max_hold) = watches.observe(operation, || path(volume)) else { return Ok(state) };
+        let Some(max_hold) = watches.observe(operation, || path(volume)) else { return Some(state) };
         let mount = state.mount_generation;
         let waited = self.fault_ended.wait_timeout_while(state, max_hold, |state| state.watches.is_holding());
         let mut state = waited.unwrap_or_else(PoisonError::into_inner).0;
         let is_aborted = state.watches.finish_hold();
-        Some(state).filter(|state| !is_aborted && state.mount_generation == mount).ok_or(libc::EIO)
+        Some(state).filter(|state| !is_aborted && state.mount_generation == mount)
+    }
+
+    /// Syncs a file, unless its node is killed while a watch holds the sync.
+    pub fn sync(&self, state: MutexGuard<'_, NodeDiskState>, inode: u64, is_data_only: bool) -> FsResult {
+        let state = self.observe(state, DiskOperationKind::Sync, |volume| volume.path(inode));
+        state.map_or(Ok(()), |mut state| state.volume.sync(inode, is_data_only))
     }
 }

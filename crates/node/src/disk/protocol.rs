@@ -45,7 +45,7 @@ pub enum DiskFaultCommand {
     Unwatch {
         id: u64,
     },
-    /// Makes an operation that a watch holds fail. A killed process cannot end while it waits for its disk.
+    /// Gives up an operation that a watch holds. A killed process cannot end while it waits for its disk.
     AbortHeld,
     /// Begins to count the operations.
     StartCounting,

@@ -34,7 +34,7 @@ pub struct DiskWatches {
     waiting: BTreeMap<u64, DiskWatch>,
     /// The ids of the watches that hold an operation now.
     holding: Vec<u64>,
-    /// Whether the held operation is to fail, because its process has been killed.
+    /// Whether the held operation is to be given up, because its process has been killed.
     is_aborted: bool,
     /// The socket on which the node agent is sent the id of each watch that has matched.
     matches: UnixStream,
@@ -83,7 +83,7 @@ impl DiskWatches {
         self.holding.retain(|&holder| holder != id);
     }
 
-    /// Makes the operation that is held now, if any, fail at once.
+    /// Gives up the operation that is held now, if any.
     pub fn abort_held(&mut self) {
         self.is_aborted = self.is_holding();
         self.holding.clear();

@@ -35,6 +35,8 @@ fn round_ms(time: f64) -> u32 {
 pub struct StepDrawer<'a> {
     pub space: &'a SearchSpace,
     pub rng: &'a mut SeededRng,
+    /// The measured time before which the service does no work, so that a fault would test little.
+    pub lead_in_ms: u32,
     /// The weight of each kind of fault.
     pub weight_of: &'a dyn Fn(SearchFault) -> f64,
 }
@@ -63,7 +65,7 @@ impl StepDrawer<'_> {
             let count = 1 + self.rng.below(members.nodes.len() as u64) as usize;
             let is_all = count == members.nodes.len() || action.nodes_to_split().is_some();
             let target = if is_all { Target::All } else { Target::Pick(count) };
-            let start_ms = self.uniform_ms(0, space.max_length_ms);
+            let start_ms = self.lead_in_ms + self.uniform_ms(0, space.max_length_ms);
             let length_ms = self.uniform_ms(MIN_LENGTH_MS, space.max_length_ms).min(space.max_length_ms);
             steps.push(Step { action, group, target, trigger: Trigger::Time, start_ms, length_ms });
         }
@@ -89,7 +91,7 @@ impl StepDrawer<'_> {
         let group = stays_in_group.map_or_else(|| self.group(), |previous| Some(previous.group))?;
         let action = self.action(group, 1.0)?;
         let start_ms = match previous {
-            None => self.log_uniform_ms(300, 2000),
+            None => self.lead_in_ms + self.log_uniform_ms(300, 2000),
             Some(previous) if self.rng.chance(0.5) => previous.start_ms + self.uniform_ms(0, previous.length_ms),
             Some(previous) => previous.end_ms() + self.log_uniform_ms(10, 1500),
         };

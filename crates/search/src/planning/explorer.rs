@@ -4,6 +4,7 @@
 //! behaviour of the service. The shortest schedule that has led to it is kept, and is extended by a fault at just that
 //! moment. This is how a failure that needs several faults in order is reached one fault at a time.
 
+use super::classics::classic_schedules;
 use super::drawing::{StepDrawer, choose};
 use super::outcome::{Observation, Purpose, RunOutcome, Trial};
 use crate::schedule::catalogue::SearchFault;
@@ -15,11 +16,15 @@ use std::rc::Rc;
 
 /// How many schedules are drawn in the hope of one that the space permits.
 const MAX_DRAWS: usize = 2000;
+/// The number of runs within which the classic schedules are tried.
+const FIRST_RUNS: usize = 200;
+/// How long the service works before the fault of a classic schedule, in milliseconds.
+const CLASSIC_START_MS: u32 = 1500;
 /// A behaviour that this many runs have shown is common, and later sightings of it are not recorded.
 const COMMON_AFTER_RUNS: u32 = 30;
 /// The most behaviours that are kept. A log with random words in it has no end of them.
 const MAX_BEHAVIOURS: usize = 20_000;
-/// The share of the guided strategy's schedules that extend an earlier one, once it has found its feet.
+/// The share of the guided strategy's schedules that extend an earlier one, once it has warmed up.
 const EXTENDING_SHARE: f64 = 0.55;
 /// The number of runs over which that share grows from nothing, so that the simplest failures are found first.
 const WARM_UP_RUNS: f64 = 15.0;
@@ -70,6 +75,10 @@ pub struct Explorer {
     /// The number of runs in which a fault that was aimed at a moment was applied.
     pub aimed_runs: u64,
     runs: u64,
+    /// How long the service takes from the start of the measured time to its first answer, in milliseconds.
+    lead_in_ms: u32,
+    /// The schedules of the first runs, by which a classic one is known to have been run.
+    first_schedules: Vec<Schedule>,
 }
 
 impl Explorer {
@@ -80,6 +89,8 @@ impl Explorer {
             faults: BTreeMap::new(),
             pairs: BTreeSet::new(),
             aimed_runs: 0,
+            lead_in_ms: 0,
+            first_schedules: Vec::new(),
             runs: 0,
         }
     }
@@ -99,6 +110,11 @@ impl Explorer {
     pub fn record(&mut self, trial: &Trial, outcome: &RunOutcome) {
         let steps = &trial.schedule.0;
         let applied = trial.schedule.keeping(|index| outcome.is_applied(index));
+        if trial.purpose == Purpose::Baseline {
+            self.lead_in_ms = outcome.first_success_ms.div_ceil(100) * 100;
+        } else if self.first_schedules.len() < FIRST_RUNS {
+            self.first_schedules.push(trial.schedule.clone());
+        }
         self.runs += u64::from(trial.purpose == Purpose::Explore);
         self.aimed_runs += u64::from(
             steps.iter().enumerate().any(|(index, step)| outcome.is_applied(index) && step.moment().is_some()),
@@ -158,11 +174,25 @@ impl Explorer {
 
     /// Makes up a schedule. It seldom has all the faults of one of the `known` failures. Returns `None` if the bounds
     /// permit none.
-    pub fn propose(&self, space: &SearchSpace, known: &[&Schedule], rng: &mut SeededRng) -> Option<Schedule> {
+    pub fn propose(
+        &self,
+        space: &SearchSpace,
+        known: &[&Schedule],
+        running: &[&Trial],
+        rng: &mut SeededRng,
+    ) -> Option<Schedule> {
+        if self.strategy != Strategy::Random && self.first_schedules.len() < FIRST_RUNS {
+            let begun = || self.first_schedules.iter().chain(running.iter().map(|trial| &trial.schedule));
+            let mut classics = classic_schedules(space, self.lead_in_ms + CLASSIC_START_MS).into_iter();
+            if let Some(classic) = classics.find(|classic| !begun().any(|other| other == classic)) {
+                return Some(classic);
+            }
+        }
         let avoids_known = self.strategy != Strategy::Random && !rng.chance(KNOWN_FAILURE_SHARE);
         let extends = self.strategy == Strategy::Guided
             && rng.chance(EXTENDING_SHARE * (self.runs as f64 / WARM_UP_RUNS).min(1.0));
-        let mut drawer = StepDrawer { space, rng, weight_of: &|fault| self.weight_of(fault) };
+        let mut drawer =
+            StepDrawer { space, rng, lead_in_ms: self.lead_in_ms, weight_of: &|fault| self.weight_of(fault) };
         for draw in 0..MAX_DRAWS {
             // The later draws are less choosy, in case the wishes leave nothing.
             let is_choosy = draw < MAX_DRAWS / 20;
@@ -187,7 +217,8 @@ impl Explorer {
             // A crash within a file operation is the likeliest of all to find something.
             let kind = if matches!(moment.event, NodeEvent::Disk(..)) { 2.0 } else { 1.0 };
             let rarity = f64::from(behaviour.runs).powf(-0.5);
-            kind * rarity / (behaviour.siblings as f64).powf(0.7) / f64::from(1 + behaviour.aimed).powf(1.2)
+            let brevity = 1.0 / (1.0 + f64::from(behaviour.time_ms) / 4000.0);
+            kind * rarity * brevity / (behaviour.siblings as f64).powf(0.7) / f64::from(1 + behaviour.aimed).powf(1.2)
         };
         let behaviours =
             self.behaviours.iter().map(|(moment, behaviour)| ((moment, behaviour), weight(moment, behaviour)));
@@ -202,7 +233,7 @@ impl Explorer {
             return Some(schedule);
         }
         let first_fault_ms = (0..schedule.0.len()).map(|index| schedule.earliest_ms(index)).min();
-        let from_ms = first_fault_ms.unwrap_or(300 + 100 * drawer.rng.below(10) as u32);
+        let from_ms = first_fault_ms.unwrap_or(self.lead_in_ms + 300 + 100 * drawer.rng.below(10) as u32);
         let expected_ms = behaviour.time_ms + if first_fault_ms.is_some() { behaviour.time_ms / 5 } else { from_ms };
         schedule.0.push(drawer.step_at(moment.clone(), from_ms, expected_ms)?);
         Some(schedule)

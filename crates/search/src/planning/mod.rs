@@ -1,12 +1,13 @@
 //! Decides which schedule a search runs next. Its state depends only on the runs that it has been told of.
 
+mod classics;
 mod drawing;
 mod explorer;
 mod outcome;
 mod sequential_test;
 mod shrinker;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 pub use explorer::{Explorer, Strategy};
 pub use outcome::{Observation, Purpose, RunOutcome, RunRecord, RunVerdict, Symptom, Trial};
@@ -129,7 +130,7 @@ impl Planner {
             _ if self.has_baseline => {
                 let known: Vec<_> = self.distinct_failures().filter(|failure| failure.shrinker.is_done()).collect();
                 let known: Vec<_> = known.iter().map(|failure| failure.shrinker.best()).collect();
-                (Purpose::Explore, self.explorer.propose(&self.space, &known, &mut rng)?)
+                (Purpose::Explore, self.explorer.propose(&self.space, &known, running, &mut rng)?)
             }
             _ if running.is_empty() && self.failures.is_empty() && self.baseline_runs < MAX_BASELINE_RUNS => {
                 (Purpose::Baseline, Schedule::default())
@@ -138,7 +139,16 @@ impl Planner {
         };
         self.next_run += 1;
         let settle_ms = matches!(purpose, Purpose::Shrink(_)).then(|| self.shrinking_settle_ms());
-        Some(Trial { number, purpose, schedule, seed: rng.below(1_000_000), settle_ms })
+        // A service that took no write in its first run may only be slow to get going.
+        let stretch = if purpose == Purpose::Baseline { 3u32.pow(self.baseline_runs as u32) } else { 1 };
+        Some(Trial {
+            number,
+            purpose,
+            duration_ms: stretch * schedule.duration_ms(),
+            schedule,
+            seed: rng.below(1_000_000),
+            settle_ms,
+        })
     }
 
     /// Chooses a run for the gravest failure that wants one.

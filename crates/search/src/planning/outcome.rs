@@ -24,6 +24,8 @@ pub struct Trial {
     pub number: u64,
     pub purpose: Purpose,
     pub schedule: Schedule,
+    /// The experiment's `duration`.
+    pub duration_ms: u32,
     /// The experiment's `seed`.
     pub seed: u64,
     /// The longest wait for the service to settle, if that is to be less than the file's.
@@ -89,6 +91,8 @@ pub struct RunOutcome {
     pub allowed_violations: Vec<SafetyMeasure>,
     /// The kinds of log line and of file operation that the run has shown.
     pub observations: Vec<Observation>,
+    /// The measured time at which the first operation that succeeded was due.
+    pub first_success_ms: u32,
     /// The time from the end of the measured time to the last read of the service.
     pub settle_ms: u32,
     /// Whether the load generator held its rate, which it cannot on a machine that is too busy.
@@ -103,6 +107,7 @@ impl RunOutcome {
             applied: Vec::new(),
             allowed_violations: Vec::new(),
             observations: Vec::new(),
+            first_success_ms: 0,
             settle_ms: 0,
             kept_up: true,
         }

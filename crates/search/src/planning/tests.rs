@@ -1,1 +1,237 @@
-//! Placeholder.
+//! Tests of whole searches against simulated services, whose bugs are known.
+
+use super::*;
+use crate::schedule::catalogue::{FaultFamily, SearchFault};
+use crate::schedule::{FaultAction, Moment, NodeEvent, Step, Target, TargetGroup, Trigger};
+use std::collections::VecDeque;
+
+const LOST_WRITES: Symptom = Symptom::Violation(SafetyMeasure::LostWrites);
+/// The number of simulated runs that are under way at once.
+const SIDE_BY_SIDE: usize = 6;
+
+/// A group of five nodes, to which all default faults apply.
+fn space(max_down: Option<usize>) -> SearchSpace {
+    let faults = SearchFault::select(&[]).unwrap().into_iter();
+    let actions =
+        faults.flat_map(|fault| fault.variants.iter().map(move |keys| FaultAction { fault, keys: keys.to_string() }));
+    let group = TargetGroup {
+        names: vec!["db".into()],
+        nodes: (1..=5).map(|number| format!("db-{number}")).collect(),
+        name: Some("db".into()),
+        leader_sensor: Some("leader".into()),
+        max_down,
+        is_workload_target: true,
+        has_watchable_disks: true,
+        actions: actions.collect(),
+    };
+    SearchSpace {
+        groups: vec![group],
+        node_count: 5,
+        max_faults: 5,
+        max_length_ms: 10_000,
+        inapplicable: BTreeMap::new(),
+    }
+}
+
+fn logged(line: &str) -> Moment {
+    Moment { group: 0, event: NodeEvent::Log(line.into()) }
+}
+
+fn first_of(schedule: &Schedule, family: FaultFamily) -> Option<&Step> {
+    schedule.0.iter().filter(|step| step.action.fault.family == family).min_by_key(|step| step.start_ms)
+}
+
+/// The outcome of a run in which every step was applied.
+fn outcome(schedule: &Schedule, has_failed: bool) -> RunOutcome {
+    let verdict = if has_failed { RunVerdict::Fail(vec![LOST_WRITES]) } else { RunVerdict::Pass };
+    RunOutcome { applied: (0..schedule.0.len()).collect(), ..RunOutcome::bare(verdict) }
+}
+
+/// Searches a simulated service until `is_over` holds or `max_runs` have ended. Returns the planner and its runs.
+fn search(
+    mut planner: Planner,
+    max_runs: usize,
+    is_over: impl Fn(&Planner) -> bool,
+    mut service: impl FnMut(&Schedule) -> RunOutcome,
+) -> (Planner, Vec<RunRecord>) {
+    let (mut running, mut records) = (VecDeque::new(), Vec::new());
+    while records.len() < max_runs && !is_over(&planner) {
+        while running.len() < SIDE_BY_SIDE
+            && let Some(trial) = planner.next_trial(&Vec::from_iter(&running))
+        {
+            assert!(planner.space.permits(&trial.schedule), "{trial:?}");
+            running.push_back(trial);
+        }
+        let Some(trial) = running.pop_front() else { break };
+        let record = RunRecord { outcome: service(&trial.schedule), trial, elapsed_s: records.len() as f64 };
+        planner.record(&record);
+        records.push(record);
+    }
+    (planner, records)
+}
+
+fn has_shrunk_one(planner: &Planner) -> bool {
+    planner.failures.iter().any(|failure| failure.shrinker.is_done())
+}
+
+/// Whether a clock fault is followed by a pause.
+fn has_clock_then_pause(schedule: &Schedule) -> bool {
+    let clock = first_of(schedule, FaultFamily::Clock);
+    clock.is_some_and(|clock| {
+        schedule.0.iter().any(|step| step.action.fault.name == "pause" && step.start_ms >= clock.start_ms)
+    })
+}
+
+#[test]
+fn a_failure_that_comes_only_sometimes_is_shrunk_to_its_two_faults_and_its_rate_is_measured() {
+    let mut exact = 0;
+    for seed in 0..20 {
+        let mut rng = SeededRng::new(seed, 0);
+        let service = |schedule: &Schedule| outcome(schedule, has_clock_then_pause(schedule) && rng.chance(0.7));
+        let (planner, _) = search(Planner::new(space(None), Strategy::Random, seed), 20_000, has_shrunk_one, service);
+        let shrinker = &planner.failures[0].shrinker;
+        assert!(has_clock_then_pause(shrinker.best()), "seed {seed}");
+        assert!(matches!(shrinker.reproduction(), Tally { runs: 20, failures: 7.. }), "seed {seed}");
+        assert!(shrinker.best().duration_ms() <= 4 * shrinker.original().duration_ms());
+        exact += usize::from(shrinker.best().0.len() == 2);
+    }
+    assert!(exact >= 18, "{exact}");
+}
+
+#[test]
+fn a_schedule_is_made_as_plain_and_as_short_as_its_failure_allows() {
+    let space = space(None);
+    let is_outage = |step: &Step| step.action.fault.is_crash() && step.length_ms >= 2000;
+    let service = |schedule: &Schedule| outcome(schedule, schedule.0.iter().any(is_outage));
+    for seed in 0..10 {
+        let (planner, _) = search(Planner::new(space.clone(), Strategy::Random, seed), 5000, has_shrunk_one, service);
+        let best = planner.failures[0].shrinker.best();
+        let [step] = &best.0[..] else { panic!("{best:?}") };
+        assert_eq!((step.action.fault.name, space.hit_count(best, 0)), ("kill", 1));
+        assert!(step.start_ms <= 600 && step.length_ms < 4200, "{step:?}");
+    }
+}
+
+#[test]
+fn a_rare_failure_is_strengthened() {
+    let rate = |step: &Step| match step.moment().map(|moment| &moment.event) {
+        _ if step.action.fault.name != "power-loss" => 0.0,
+        Some(NodeEvent::Disk(..)) => 0.95,
+        _ => 0.15,
+    };
+    for seed in 0..10 {
+        let mut rng = SeededRng::new(seed, 0);
+        let service = |schedule: &Schedule| outcome(schedule, schedule.0.iter().any(|step| rng.chance(rate(step))));
+        let (planner, _) = search(Planner::new(space(None), Strategy::Random, seed), 20_000, has_shrunk_one, service);
+        let shrinker = &planner.failures[0].shrinker;
+        assert!(shrinker.reproduction().failures >= 15, "seed {seed}: {:?}", shrinker.best());
+    }
+}
+
+#[test]
+fn two_bugs_are_two_failures_however_many_schedules_show_them() {
+    let service = |schedule: &Schedule| {
+        outcome(
+            schedule,
+            first_of(schedule, FaultFamily::PowerLoss).or(first_of(schedule, FaultFamily::Clock)).is_some(),
+        )
+    };
+    let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 1500, |_| false, service);
+    let kinds = planner.distinct_failures().map(|failure| Vec::from_iter(failure.shrinker.best().families()));
+    assert_eq!(Vec::from_iter(kinds), [[FaultFamily::PowerLoss], [FaultFamily::Clock]]);
+    assert_eq!(planner.distinct_failures().map(|failure| failure.sightings).sum::<u64>(), planner.exploring.failed);
+}
+
+/// A service that catches up after a partition, repairs itself after a crash in that, and fails after a crash in that.
+fn three_faults_in_order(schedule: &Schedule) -> RunOutcome {
+    let crash_at =
+        |line| schedule.0.iter().find(|step| step.action.fault.is_crash() && step.moment() == Some(&logged(line)));
+    let partition = first_of(schedule, FaultFamily::Partition);
+    let interruption = partition.and(crash_at("catching up"));
+    let observation =
+        |(line, cause): (&str, Option<&Step>)| Some(Observation { moment: logged(line), time_ms: cause?.end_ms() });
+    let observations = [("catching up", partition), ("repairing", interruption)].into_iter().filter_map(observation);
+    RunOutcome {
+        observations: observations.collect(),
+        ..outcome(schedule, interruption.and(crash_at("repairing")).is_some())
+    }
+}
+
+#[test]
+fn only_guidance_finds_three_faults_in_order() {
+    let found = |strategy| {
+        let (planner, _) = search(Planner::new(space(None), strategy, 1), 600, has_shrunk_one, three_faults_in_order);
+        planner.failures.first().map(|failure| failure.shrinker.best().0.len())
+    };
+    assert_eq!([Strategy::Guided, Strategy::Aimed, Strategy::Random].map(found), [Some(3), None, None]);
+}
+
+#[test]
+fn replaying_the_runs_gives_the_same_state_at_any_point() {
+    let new = || Planner::new(space(None), Strategy::Guided, 3);
+    let state = |planner: &Planner| {
+        let failure =
+            |Failure { shrinker, sightings, .. }: &Failure| (shrinker.best().clone(), shrinker.stage(), *sightings);
+        (planner.run_count, Vec::from_iter(planner.failures.iter().map(failure)), planner.explorer.pairs.clone())
+    };
+    for runs in (10..300).step_by(37) {
+        let (planner, records) = search(new(), runs, |_| false, three_faults_in_order);
+        let mut replayed = new();
+        for record in records {
+            replayed.record(&serde_json::from_str(&serde_json::to_string(&record).unwrap()).unwrap());
+        }
+        assert_eq!(state(&replayed), state(&planner));
+    }
+}
+
+#[test]
+fn no_schedule_ever_has_more_nodes_down_than_its_bound() {
+    for strategy in [Strategy::Guided, Strategy::Random] {
+        let (planner, records) =
+            search(Planner::new(space(Some(2)), strategy, 1), 1000, |_| false, three_faults_in_order);
+        let mut most_down = 0;
+        for schedule in records.iter().map(|record| &record.trial.schedule) {
+            // Every step that waits for an event is taken to be in force from its earliest time on.
+            let down_at = |time: u32, index: usize| {
+                let step = &schedule.0[index];
+                let is_active =
+                    schedule.earliest_ms(index) <= time && (time <= step.end_ms() || step.moment().is_some());
+                let is_down = step.action.fault.is_crash() || step.action.fault.name == "pause";
+                if is_active && is_down { planner.space.hit_count(schedule, index) } else { 0 }
+            };
+            for time in (0..schedule.duration_ms()).step_by(50) {
+                most_down = most_down.max((0..schedule.0.len()).map(|index| down_at(time, index)).sum());
+            }
+        }
+        assert_eq!(most_down, 2);
+    }
+}
+
+#[test]
+fn no_fault_is_tried_on_a_service_that_does_not_pass_without_one() {
+    let doubtful = |_: &Schedule| RunOutcome::bare(RunVerdict::Inconclusive("No write was acknowledged.".into()));
+    let (planner, records) = search(Planner::new(space(None), Strategy::Guided, 1), 100, |_| false, doubtful);
+    assert_eq!(Vec::from_iter(records.iter().map(|record| record.trial.duration_ms)), [3000, 9000, 27_000]);
+    assert!(planner.lacks_baseline() && planner.failures.is_empty());
+
+    let (planner, records) =
+        search(Planner::new(space(None), Strategy::Guided, 1), 100, |_| false, |schedule| outcome(schedule, true));
+    assert!(records.iter().all(|record| record.trial.schedule.0.is_empty()));
+    assert_eq!(planner.failures[0].shrinker.reproduction(), Tally { runs: 20, failures: 20 });
+}
+
+#[test]
+fn a_step_that_followed_a_removed_one_takes_its_place() {
+    let action = space(None).groups[0].actions[0].clone();
+    let step = |target, trigger, start_ms| Step {
+        action: action.clone(),
+        group: 0,
+        target,
+        trigger,
+        start_ms,
+        length_ms: 100,
+    };
+    let at_line = |wait_ms| Trigger::Moment { moment: logged("x"), from_ms: 200, wait_ms };
+    let schedule = Schedule(vec![step(Target::Leader, at_line(10), 1000), step(Target::Cause, Trigger::Follows, 1300)]);
+    assert_eq!(schedule.without(0).0, [step(Target::Leader, at_line(310), 1300)]);
+}

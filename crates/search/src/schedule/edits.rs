@@ -50,7 +50,15 @@ impl Schedule {
     pub fn with_fewer_steps(&self) -> Vec<Self> {
         let indices = (0..self.0.len()).filter(|_| self.0.len() > 1);
         let singles = indices.clone().map(|kept| self.keeping(|index| index == kept));
-        singles.chain(indices.map(|index| self.without(index))).collect()
+        // A second crash often only reveals what the first has done, as a power loss does after a kill.
+        let is_crash = |index: usize| self.0[index].action.fault.is_crash();
+        let merged =
+            indices.clone().skip(1).filter(|&index| is_crash(index - 1) && is_crash(index)).map(|index| {
+                self.with_step(index - 1, |step| step.action = self.0[index].action.clone()).without(index)
+            });
+        let mut found: Vec<_> = singles.chain(indices.map(|index| self.without(index))).chain(merged).collect();
+        found.sort_by_key(|schedule| schedule.0.len());
+        found
     }
 
     fn with_step(&self, index: usize, change: impl FnOnce(&mut Step)) -> Self {

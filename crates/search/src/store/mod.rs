@@ -153,7 +153,8 @@ impl SearchDirectory {
         results: &Path,
     ) -> Result<()> {
         let shrinker = &found.failure.shrinker;
-        let options = RenderOptions { seed: shrinker.example().seed, settle_ms: None, heading: Some(heading) };
+        let options =
+            RenderOptions { seed: shrinker.example().seed, heading: Some(heading), ..RenderOptions::default() };
         let text = setup.template.render(found.space, shrinker.best(), options);
         write_atomically(&self.failure_path(index, "toml"), text.as_bytes())?;
         if !results.exists() {

@@ -12,6 +12,8 @@ const MIN_CPU_SHARE: f64 = 0.15;
 const MEMORY_SHARE: f64 = 0.5;
 const MAX_RUNS_PER_CORE: usize = 24;
 const MIN_START_INTERVAL: Duration = Duration::from_millis(50);
+/// How much more a run with faults is taken to cost than the first run, which has none.
+const FIRST_RUN_FACTOR: f64 = 2.5;
 /// The weight of the latest run in the moving averages.
 const SMOOTHING: f64 = 0.15;
 
@@ -55,7 +57,7 @@ impl RunPacer {
 
     /// Takes in a run that has ended. If its load generator did not keep up, the machine is too busy.
     pub fn record(&mut self, cost: RunCost, kept_up: bool) {
-        let typical = self.typical.get_or_insert(cost);
+        let typical = self.typical.get_or_insert(RunCost { cpu_seconds: FIRST_RUN_FACTOR * cost.cpu_seconds, ..cost });
         typical.cpu_seconds += SMOOTHING * (cost.cpu_seconds - typical.cpu_seconds);
         typical.peak_memory += SMOOTHING * (cost.peak_memory - typical.peak_memory);
         self.cpu_share =
@@ -72,7 +74,7 @@ mod tests {
         let (cost, second) = (RunCost { cpu_seconds: 1.0, peak_memory: 100.0 }, Duration::from_secs(1));
         let mut pacer = RunPacer::new(2, 1000, None);
         assert!(pacer.may_start(0, Duration::ZERO) && !pacer.may_start(1, 60 * second));
-        pacer.record(cost, true);
+        (0..50).for_each(|_| pacer.record(cost, true));
         assert!(pacer.may_start(4, second) && !pacer.may_start(4, second / 2) && !pacer.may_start(5, 60 * second));
         (0..3).for_each(|_| pacer.record(cost, false));
         assert!(!pacer.may_start(1, second));

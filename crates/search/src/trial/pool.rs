@@ -115,7 +115,7 @@ impl<'a> RunPool<'a> {
         let text = self.template.render(
             &self.space,
             &trial.schedule,
-            RenderOptions { seed: trial.seed, settle_ms, heading: None },
+            RenderOptions { seed: trial.seed, duration_ms: Some(trial.duration_ms), settle_ms, heading: None },
         );
         let path = |name| directory.path().join(name);
         fs::write(path(EXPERIMENT_FILE), text)?;

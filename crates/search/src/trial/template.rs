@@ -27,6 +27,8 @@ pub struct ExperimentTemplate {
 #[derive(Clone, Copy, Default)]
 pub struct RenderOptions<'a> {
     pub seed: u64,
+    /// The `duration`, in place of the one that the schedule needs.
+    pub duration_ms: Option<u32>,
     /// The workloads' `settle`, in place of the file's.
     pub settle_ms: Option<u32>,
     /// The comment at the top of a file that is for the user. Such a file's last fault is not optional, so that a run
@@ -212,7 +214,7 @@ impl ExperimentTemplate {
     /// Writes the experiment file for a schedule.
     pub fn render(&self, space: &SearchSpace, schedule: &Schedule, options: RenderOptions) -> String {
         let mut document = self.document.clone();
-        document["duration"] = value(format_ms(schedule.duration_ms()));
+        document["duration"] = value(format_ms(options.duration_ms.unwrap_or(schedule.duration_ms())));
         document["seed"] = value(options.seed as i64);
         if let Some(settle_ms) = options.settle_ms {
             for_each_workload(&mut document, |workload| drop(workload.insert("settle", value(format_ms(settle_ms)))));

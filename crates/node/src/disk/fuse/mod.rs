@@ -141,10 +141,9 @@ impl FuseRequestHandler {
         }
         state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
         state.volume.write(inode, offset, &bytes[..length])?;
-        state = self.device.observe(state, DiskOperationKind::Write, |volume| volume.path(inode))?;
-        if is_synced {
-            state = self.device.observe(state, DiskOperationKind::Sync, |volume| volume.path(inode))?;
-            state.volume.sync(inode, true)?;
+        let state = self.device.observe(state, DiskOperationKind::Write, |volume| volume.path(inode));
+        if let Some(state) = state.filter(|_| is_synced) {
+            self.device.sync(state, inode, true)?;
         }
         Ok(length)
     }

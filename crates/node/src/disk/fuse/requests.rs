@@ -90,12 +90,9 @@ impl Filesystem for FuseRequestHandler {
         reply: ReplyAttr,
     ) {
         let change = |mut state: MutexGuard<NodeDiskState>| {
+            let size_before = state.volume.inode(number.0)?.content.size();
             if let Some(size) = size {
-                let is_shorter = size < state.volume.inode(number.0)?.content.size();
                 state.volume.resize(number.0, size)?;
-                if is_shorter {
-                    state = self.device.observe(state, DiskOperationKind::Truncate, |volume| volume.path(number.0))?;
-                }
             }
             let inode = state.volume.inode(number.0)?;
             inode.mode = mode.map_or(inode.mode, |mode| inode.mode & S_IFMT | mode & !S_IFMT);
@@ -106,7 +103,11 @@ impl Filesystem for FuseRequestHandler {
                 Some(TimeOrNow::Now) => SystemTime::now(),
                 None => inode.modified,
             };
-            attributes(&mut state, number.0)
+            let changed = attributes(&mut state, number.0)?;
+            if changed.size < size_before {
+                self.device.observe(state, DiskOperationKind::Truncate, |volume| volume.path(number.0));
+            }
+            Ok(changed)
         };
         let changed = self.access(DiskAccessKind::Write, number).and_then(change);
         answer!(self, reply, changed, attr => reply.attr(self.cache_ttl(), &attr))
@@ -149,7 +150,8 @@ impl Filesystem for FuseRequestHandler {
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let remove = |mut state: MutexGuard<NodeDiskState>| {
             state.volume.remove(parent.0, name)?;
-            self.device.observe(state, DiskOperationKind::Remove, |volume| volume.path(parent.0).join(name)).map(drop)
+            self.device.observe(state, DiskOperationKind::Remove, |volume| volume.path(parent.0).join(name));
+            Ok(())
         };
         answer!(self, reply, self.access(DiskAccessKind::Write, parent).and_then(remove))
     }
@@ -171,7 +173,8 @@ impl Filesystem for FuseRequestHandler {
     ) {
         let rename = |mut state: MutexGuard<NodeDiskState>| {
             state.volume.rename((from.0, old), (to.0, new), flags.bits())?;
-            self.device.observe(state, DiskOperationKind::Rename, |volume| volume.path(to.0).join(new)).map(drop)
+            self.device.observe(state, DiskOperationKind::Rename, |volume| volume.path(to.0).join(new));
+            Ok(())
         };
         answer!(self, reply, self.access(DiskAccessKind::Write, from).and_then(rename))
     }
@@ -289,10 +292,7 @@ impl Filesystem for FuseRequestHandler {
 
     fn fsync(&self, _: &Request, inode: INodeNo, _: FileHandle, data_only: bool, reply: ReplyEmpty) {
         let synced = match self.access(DiskAccessKind::Sync, inode) {
-            Ok(state) => self
-                .device
-                .observe(state, DiskOperationKind::Sync, |volume| volume.path(inode.0))
-                .and_then(|mut state| state.volume.sync(inode.0, data_only)),
+            Ok(state) => self.device.sync(state, inode.0, data_only),
             Err(errno) => self.state().and_then(|mut state| state.volume.fail_sync(inode.0)).and(Err(errno)),
         };
         answer!(self, reply, synced)
