@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use node::describe_status;
 use results::service::{NoteEffect, ServiceEventRecord};
 use std::time::Duration;
-use tokio::time::{sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 /// How long a node without `ready` has to stay up for its start to count as successful.
 const MIN_UPTIME: Duration = Duration::from_secs(1);
@@ -69,6 +69,8 @@ async fn restart_failure(run: &ExperimentRunContext, node: &NodeHandle) -> Optio
     let restarted_at = initial.restarted_at.filter(|_| initial.is_member && !initial.was_ended_by_fault)?;
     let last_start = || node.current_state().restarted_at.unwrap_or(restarted_at);
     let limit = ready_timeout(group);
+    // A fault may have kept the node from getting ready until now.
+    let faults_lifted_at = Instant::now();
     // What kept the node from starting may have been undone only now, so its restart policy gets another try.
     let max_failed_starts = initial.failed_starts + 1 + u32::from(initial.is_running);
     let has_given_up = |state: &NodeLifecycleState| {
@@ -76,7 +78,7 @@ async fn restart_failure(run: &ExperimentRunContext, node: &NodeHandle) -> Optio
     };
     loop {
         let settled = node.wait_for_state(|state| state.is_ready || has_given_up(state));
-        let has_timed_out = timeout_at(last_start() + limit, settled).await.is_err();
+        let has_timed_out = timeout_at(last_start().max(faults_lifted_at) + limit, settled).await.is_err();
         let state = node.current_state();
         if !state.is_ready {
             if state.is_running && has_timed_out {

@@ -10,6 +10,7 @@ mod hosts;
 mod proxy;
 mod report;
 mod scale;
+mod search;
 mod services;
 mod strace;
 mod subjects;
@@ -42,7 +43,7 @@ struct BenchmarkOptions {
     /// Measure only these programs
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(subjects::NAMES.into_iter().chain(concurrent::names())))]
     only: Vec<String>,
-    /// Run only the jobs of `scale`, or the services of `verdicts`, whose names contain this
+    /// Run only the jobs of `scale`, or the services of `verdicts` or `search`, whose names contain this
     #[arg(long)]
     job: Option<String>,
     /// How many runs `verdicts` makes of each service
@@ -54,6 +55,8 @@ struct BenchmarkOptions {
     zofi_faults: u32,
     #[command(flatten)]
     concurrency: concurrent::ConcurrencyOptions,
+    #[command(flatten)]
+    search: search::SearchBenchmarkOptions,
     /// Ignored; Cargo passes it to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
@@ -96,6 +99,7 @@ enum BenchmarkPart {
     Guard,
     Hosts,
     Verdicts,
+    Search,
 }
 
 fn main() -> Result<()> {
@@ -137,6 +141,7 @@ fn main() -> Result<()> {
             BenchmarkPart::Verdicts => {
                 correct_services::run(bench.options.seeds, bench.options.job.as_deref(), bench.directory)?
             }
+            BenchmarkPart::Search => search::run(&bench.options.search, bench.options.job.as_deref(), bench.directory)?,
             BenchmarkPart::History => history::run(bench.directory)?,
             BenchmarkPart::Transactions => transactions::run()?,
             BenchmarkPart::Report => report::run(bench.directory)?,

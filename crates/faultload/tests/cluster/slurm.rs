@@ -1,4 +1,4 @@
-//! `inject --on slurm`, on a Slurm of one node.
+//! `inject --on slurm` and `search --on slurm`, on a Slurm of one node.
 
 use crate::isolated_servers::IsolatedServers;
 use crate::support::{TestEnvironment, assert_contains_all, skip_without, skip_without_root, wait_until};
@@ -69,4 +69,30 @@ fn a_job_array_with_a_killed_task_gives_the_rows_of_one_run() {
         running.wait();
         assert_eq!(queued(), left);
     }
+}
+
+#[test]
+fn the_tasks_of_a_search_each_find_a_failure_which_is_reported_once() {
+    if skip_without_root() || skip_without("/usr/sbin/slurmctld") {
+        return;
+    }
+    let env = TestEnvironment::new();
+    env.write(
+        "once.toml",
+        "[nodes.a]\ncommand = 'mkdir lock || exit 1; echo up; exec sleep 999'\nready.log = 'up'\nverify = 'true'
+        [search]\nfaults = 'kill'\nmax_faults = 1\nmax_length = '100ms'",
+    );
+    let servers = IsolatedServers::start(&env, SERVERS);
+    let search = "faultload search once.toml --on slurm --shards 2 -j 5 --max-failures 1 --out found --json";
+    let searched = servers.run(&format!("env SLURM_CONF=\"$HOME/servers/slurm.conf\" {search}")).assert_exit_code(1);
+    assert_contains_all(&searched.stderr, &["submitted shards 1-2 as Slurm job"]);
+    let summary = searched.json();
+    let [failure] = &summary["failures"].as_array().unwrap()[..] else { panic!("{summary}") };
+    assert_eq!((&failure["symptom"], &failure["failed_runs"]), (&"cannot_restart".into(), &20.into()));
+    assert!(failure["sightings"].as_u64() >= Some(2) && summary["status"] == "finished", "{summary}");
+    env.results("found/failure-1.db").assert_each("summary", "verdict = 'fail'");
+    assert_contains_all(
+        &env.run("faultload run found/failure-1.toml").assert_exit_code(1).stdout,
+        &["could not start again"],
+    );
 }

@@ -126,6 +126,30 @@ fn an_experiment_is_written_started_faulted_by_hand_and_reported() {
 }
 
 #[test]
+fn a_search_is_started_watched_and_stopped_and_its_failure_is_opened() {
+    let Some(browser) = browser() else { return };
+    let env = TestEnvironment::new();
+    env.write(
+        "once.toml",
+        "[nodes.a]\ncommand = 'mkdir lock || exit 1; echo up; exec sleep 999'\nready.log = 'up'\nverify = 'true'
+        [search]\nfaults = 'kill'",
+    );
+    let ui = UiServer::start(&env);
+    browser.visit(&ui.url());
+    browser.activate(".files a");
+    browser.wait_for_text("#verdict", "once is valid");
+    browser.fill("[name=time]", "1h");
+    browser.activate("button[value=search]");
+    browser.wait_for_text("#search-headline", "A node could not start again");
+    browser.activate("#stop");
+    browser.wait_for_text("#state", "stopped");
+    assert_contains_all(&browser.text("#picture"), &["kill on a-1", "Coverage"]);
+    browser.assert_looks_right("ui-search");
+    browser.activate("#picture a[href^='/report']");
+    browser.wait_for("location.pathname == '/report' && $('main').textContent.includes('could not start again')");
+}
+
+#[test]
 fn runs_are_listed_compared_and_queried_and_a_campaign_is_watched() {
     let Some(browser) = browser() else { return };
     let env = TestEnvironment::new();

@@ -8,7 +8,7 @@ use super::classics::classic_schedules;
 use super::drawing::{StepDrawer, choose};
 use super::outcome::{Observation, Purpose, RunOutcome, Trial};
 use crate::schedule::catalogue::SearchFault;
-use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace};
+use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace, Step};
 use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,8 +28,10 @@ const MAX_BEHAVIOURS: usize = 20_000;
 const EXTENDING_SHARE: f64 = 0.55;
 /// The number of runs over which that share grows from nothing, so that the simplest failures are found first.
 const WARM_UP_RUNS: f64 = 15.0;
-/// The share of the schedules that could only repeat a known failure which is run all the same.
-const KNOWN_FAILURE_SHARE: f64 = 0.15;
+/// The share of the schedules which may repeat a known failure, or wait for a moment that has never come.
+const UNFILTERED_SHARE: f64 = 0.15;
+/// After this many steps have waited for a moment in vain, it is taken never to come.
+const MAX_MISSES: u32 = 3;
 
 /// How a search makes up its schedules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,6 +77,8 @@ pub struct Explorer {
     /// The number of runs in which a fault that was aimed at a moment was applied.
     pub aimed_runs: u64,
     runs: u64,
+    /// For each moment that steps have waited for in vain, how many have. A moment that has once come has `None`.
+    missed_moments: BTreeMap<Moment, Option<u32>>,
     /// How long the service takes from the start of the measured time to its first answer, in milliseconds.
     lead_in_ms: u32,
     /// The schedules of the first runs, by which a classic one is known to have been run.
@@ -89,6 +93,7 @@ impl Explorer {
             faults: BTreeMap::new(),
             pairs: BTreeSet::new(),
             aimed_runs: 0,
+            missed_moments: BTreeMap::new(),
             lead_in_ms: 0,
             first_schedules: Vec::new(),
             runs: 0,
@@ -128,7 +133,9 @@ impl Explorer {
         for (index, one) in applied_names.iter().enumerate() {
             self.pairs.extend(applied_names[..index].iter().map(|other| [*one.min(other), *one.max(other)]));
         }
-        for moment in steps.iter().filter_map(|step| step.moment()) {
+        for (index, moment) in steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.moment()?))) {
+            let misses = self.missed_moments.entry(moment.clone()).or_insert(Some(0));
+            *misses = misses.filter(|_| !outcome.is_applied(index)).map(|count| count + 1);
             if let Some(behaviour) = self.behaviours.get_mut(moment) {
                 behaviour.aimed += 1;
             }
@@ -188,7 +195,7 @@ impl Explorer {
                 return Some(classic);
             }
         }
-        let avoids_known = self.strategy != Strategy::Random && !rng.chance(KNOWN_FAILURE_SHARE);
+        let avoids_waste = self.strategy != Strategy::Random && !rng.chance(UNFILTERED_SHARE);
         let extends = self.strategy == Strategy::Guided
             && rng.chance(EXTENDING_SHARE * (self.runs as f64 / WARM_UP_RUNS).min(1.0));
         let mut drawer =
@@ -202,7 +209,11 @@ impl Explorer {
                 _ => drawer.aimed_schedule(),
             };
             let is_avoided = |schedule: &Schedule| {
-                avoids_known && is_choosy && known.iter().any(|failure| schedule.includes_families_of(failure))
+                let never_comes =
+                    |moment: &Moment| self.missed_moments.get(moment).is_some_and(|misses| *misses >= Some(MAX_MISSES));
+                let is_wasted = schedule.0.iter().filter_map(Step::moment).any(never_comes)
+                    || known.iter().any(|failure| schedule.includes_families_of(failure));
+                avoids_waste && is_choosy && is_wasted
             };
             if let Some(schedule) = schedule.filter(|schedule| space.permits(schedule) && !is_avoided(schedule)) {
                 return Some(schedule);

@@ -49,6 +49,8 @@ struct Sighting {
     /// The steps that were applied.
     schedule: Schedule,
     run: FailingRun,
+    /// Whether an overloaded machine may have caused the symptom.
+    is_in_doubt: bool,
     elapsed_s: f64,
 }
 
@@ -110,12 +112,17 @@ impl Planner {
     }
 
     pub fn distinct_failures(&self) -> impl Iterator<Item = &Failure> {
-        self.failures.iter().filter(|failure| !failure.is_duplicate)
+        self.failures.iter().filter(|failure| !failure.is_duplicate && !failure.shrinker.is_in_doubt())
+    }
+
+    /// The failures that an overloaded machine may have caused, and that have not come again.
+    pub fn doubtful_failures(&self) -> impl Iterator<Item = &Failure> {
+        self.failures.iter().filter(|failure| failure.shrinker.is_in_doubt())
     }
 
     /// The numbers of the runs whose results may still be needed for a report.
     pub fn runs_to_keep(&self) -> impl Iterator<Item = u64> {
-        let of_failures = self.distinct_failures().flat_map(|failure| failure.shrinker.failing_runs());
+        let of_failures = self.failures.iter().flat_map(|failure| failure.shrinker.failing_runs());
         of_failures.chain(self.waiting.iter().map(|sighting| sighting.run.number))
     }
 
@@ -132,13 +139,18 @@ impl Planner {
                 let known: Vec<_> = known.iter().map(|failure| failure.shrinker.best()).collect();
                 (Purpose::Explore, self.explorer.propose(&self.space, &known, running, &mut rng)?)
             }
-            _ if running.is_empty() && self.failures.is_empty() && self.baseline_runs < MAX_BASELINE_RUNS => {
+            _ if running.is_empty()
+                && self.distinct_failures().next().is_none()
+                && self.baseline_runs < MAX_BASELINE_RUNS =>
+            {
                 (Purpose::Baseline, Schedule::default())
             }
             _ => return None,
         };
         self.next_run += 1;
-        let settle_ms = matches!(purpose, Purpose::Shrink(_)).then(|| self.shrinking_settle_ms());
+        let is_patient = |index: usize| self.failures[index].symptom.is_liveness();
+        let settle_ms =
+            matches!(purpose, Purpose::Shrink(index) if !is_patient(index)).then(|| self.shrinking_settle_ms());
         // A service that took no write in its first run may only be slow to get going.
         let stretch = if purpose == Purpose::Baseline { 3u32.pow(self.baseline_runs as u32) } else { 1 };
         Some(Trial {
@@ -219,6 +231,7 @@ impl Planner {
                 let schedule = if self.space.permits(&applied) { applied } else { trial.schedule.clone() };
                 self.account_for(Sighting {
                     symptom,
+                    is_in_doubt: symptom.is_liveness() && outcome.was_overloaded,
                     schedule,
                     run: FailingRun { number: trial.number, seed: trial.seed },
                     elapsed_s: *elapsed_s,
@@ -230,7 +243,7 @@ impl Planner {
     /// The first failure that has been shrunk to a part of this schedule, and has this symptom.
     fn explaining_failure(&self, symptom: Symptom, schedule: &Schedule) -> Option<usize> {
         self.failures.iter().position(|failure| {
-            let is_known = failure.shrinker.is_done() && !failure.is_duplicate;
+            let is_known = failure.shrinker.is_done() && !failure.is_duplicate && !failure.shrinker.is_in_doubt();
             is_known && failure.symptom == symptom && schedule.includes_families_of(failure.shrinker.best())
         })
     }
@@ -238,8 +251,9 @@ impl Planner {
     /// Counts a failing schedule towards a known failure, makes it wait for one that is being shrunk, or starts to
     /// shrink it.
     fn account_for(&mut self, sighting: Sighting) {
-        let alike: Vec<_> =
-            (0..self.failures.len()).filter(|&index| self.failures[index].symptom == sighting.symptom).collect();
+        let is_dismissed = |Failure { shrinker, .. }: &Failure| shrinker.is_done() && shrinker.is_in_doubt();
+        let is_alike = |failure: &Failure| failure.symptom == sighting.symptom && !is_dismissed(failure);
+        let alike: Vec<_> = (0..self.failures.len()).filter(|&index| is_alike(&self.failures[index])).collect();
         let being_shrunk = alike.iter().copied().find(|&index| !self.failures[index].shrinker.is_done());
         let counted_for = match (self.explaining_failure(sighting.symptom, &sighting.schedule), being_shrunk) {
             (Some(known), _) => known,
@@ -247,8 +261,8 @@ impl Planner {
             (None, Some(index)) => index,
             (None, None) if alike.len() >= MAX_FAILURES_PER_SYMPTOM => alike[0],
             (None, None) => {
-                let Sighting { symptom, schedule, run, elapsed_s } = sighting;
-                let shrinker = Shrinker::new(schedule, run);
+                let Sighting { symptom, schedule, run, elapsed_s, is_in_doubt } = sighting;
+                let shrinker = Shrinker::new(schedule, run, is_in_doubt);
                 self.failures.push(Failure {
                     symptom,
                     found_after_s: elapsed_s,
@@ -266,8 +280,9 @@ impl Planner {
     /// schedules that have waited for it.
     fn conclude_failure(&mut self, index: usize) {
         let failure = &self.failures[index];
-        if let Some(earlier) =
-            self.explaining_failure(failure.symptom, failure.shrinker.best()).filter(|&other| other != index)
+        if let Some(earlier) = self
+            .explaining_failure(failure.symptom, failure.shrinker.best())
+            .filter(|&other| other != index && !failure.shrinker.is_in_doubt())
         {
             self.failures[earlier].sightings += self.failures[index].sightings;
             self.failures[index].is_duplicate = true;

@@ -42,6 +42,14 @@ pub enum Symptom {
 }
 
 impl Symptom {
+    /// Whether the symptom is that something did not happen in time, which an overloaded machine can also cause.
+    pub fn is_liveness(self) -> bool {
+        matches!(
+            self,
+            Self::CannotRestart | Self::Violation(SafetyMeasure::UnresponsiveNodes | SafetyMeasure::DivergedReplicas)
+        )
+    }
+
     /// A node that cannot start also fails to answer, so it ranks below all other violations and above that one.
     fn rank(self) -> (SafetyMeasure, bool) {
         match self {
@@ -95,8 +103,8 @@ pub struct RunOutcome {
     pub first_success_ms: u32,
     /// The time from the end of the measured time to the last read of the service.
     pub settle_ms: u32,
-    /// Whether the load generator held its rate, which it cannot on a machine that is too busy.
-    pub kept_up: bool,
+    /// Whether the load generator could not hold its rate, or the machine was busy nearly all the time.
+    pub was_overloaded: bool,
 }
 
 impl RunOutcome {
@@ -109,7 +117,7 @@ impl RunOutcome {
             observations: Vec::new(),
             first_success_ms: 0,
             settle_ms: 0,
-            kept_up: true,
+            was_overloaded: false,
         }
     }
 

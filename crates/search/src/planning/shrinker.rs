@@ -77,6 +77,8 @@ pub struct Shrinker {
     exhausted: Vec<(ShrinkStage, Schedule)>,
     /// Whether the result has failed so seldom that an earlier schedule has been measured in its place.
     has_gone_back: bool,
+    /// Whether an overloaded machine may have caused the failure, which has not come again since.
+    is_in_doubt: bool,
 }
 
 /// The test of whether a candidate fails at `rate`, or only at the fraction `worse` of that.
@@ -90,10 +92,9 @@ fn better_than(rate: f64) -> SequentialTest {
 }
 
 impl Shrinker {
-    pub fn new(schedule: Schedule, first_run: FailingRun) -> Self {
+    pub fn new(schedule: Schedule, first_run: FailingRun, is_in_doubt: bool) -> Self {
         Self {
-            // A schedule without faults cannot be made smaller.
-            stage: if schedule.0.is_empty() { ShrinkStage::Measuring } else { ShrinkStage::Confirming },
+            stage: ShrinkStage::Confirming,
             history: vec![schedule],
             first_run,
             evidence: HashMap::new(),
@@ -103,6 +104,7 @@ impl Shrinker {
             simplifying_rounds: 0,
             exhausted: Vec::new(),
             has_gone_back: false,
+            is_in_doubt,
         }
     }
 
@@ -112,6 +114,10 @@ impl Shrinker {
 
     pub fn is_done(&self) -> bool {
         self.stage == ShrinkStage::Done
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     /// The schedule with which the failure was found.
@@ -176,6 +182,7 @@ impl Shrinker {
 
     /// Takes in a run, and goes on to the next round if that decides this one.
     pub fn record(&mut self, space: &SearchSpace, trial: &Trial, has_failed: bool) {
+        self.is_in_doubt &= !has_failed;
         let evidence = self.evidence.entry(trial.schedule.clone()).or_default();
         let is_measuring = matches!(trial.purpose, Purpose::Measure(_));
         if is_measuring { &mut evidence.measured } else { &mut evidence.shrinking }.add(has_failed);
@@ -243,7 +250,9 @@ impl Shrinker {
         let may_simplify =
             rate >= LOW_RATE && self.simplifying_rounds < MAX_SIMPLIFYING_ROUNDS && is_open(ShrinkStage::Simplifying);
         let plain = |schedule| Candidate { schedule, simplification: None };
-        if may_strengthen && (rate < LOW_RATE || !may_remove) {
+        if self.is_in_doubt {
+            self.stage = ShrinkStage::Done;
+        } else if may_strengthen && (rate < LOW_RATE || !may_remove) {
             self.strengthening_rounds += 1;
             let variations = best.variations(space).into_iter().map(plain);
             self.start_round(space, ShrinkStage::Strengthening, better_than(rate), variations);

@@ -235,3 +235,22 @@ fn a_step_that_followed_a_removed_one_takes_its_place() {
     let schedule = Schedule(vec![step(Target::Leader, at_line(10), 1000), step(Target::Cause, Trigger::Follows, 1300)]);
     assert_eq!(schedule.without(0).0, [step(Target::Leader, at_line(310), 1300)]);
 }
+
+#[test]
+fn a_hang_on_an_overloaded_machine_is_a_failure_only_if_it_comes_again() {
+    let hang = RunVerdict::Fail(vec![Symptom::Violation(SafetyMeasure::UnresponsiveNodes)]);
+    for (was_overloaded, hangs_again, failures) in [(true, false, 0), (true, true, 1), (false, false, 1)] {
+        let mut has_hung = false;
+        let service = |schedule: &Schedule| {
+            let hangs = first_of(schedule, FaultFamily::Pause).is_some() && (hangs_again || !has_hung);
+            has_hung |= hangs;
+            let passed = RunOutcome { was_overloaded, ..outcome(schedule, false) };
+            if hangs { RunOutcome { verdict: hang.clone(), ..passed } } else { passed }
+        };
+        let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 400, |_| false, service);
+        assert_eq!(
+            (planner.distinct_failures().count(), planner.doubtful_failures().count()),
+            (failures, 1 - failures)
+        );
+    }
+}

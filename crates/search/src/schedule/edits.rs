@@ -142,8 +142,11 @@ impl Schedule {
 
     /// Lists schedules that are like this one, and may fail more reliably. The most promising come first.
     pub fn variations(&self, space: &SearchSpace) -> Vec<Self> {
-        let mut found = Vec::new();
-        for (index, step) in self.0.iter().enumerate().rev() {
+        let (mut promising, mut found) = (Vec::new(), Vec::new());
+        // The faults with the most weight are the likeliest to be those that matter.
+        let mut by_weight: Vec<_> = self.0.iter().enumerate().rev().collect();
+        by_weight.sort_by(|(_, one), (_, other)| other.action.fault.weight.total_cmp(&one.action.fault.weight));
+        for (index, step) in by_weight {
             if step.action.fault.is_crash() {
                 // A crash loses the most when a sync has been held up for a while.
                 let moment = Moment { group: step.group, event: NodeEvent::Disk(DiskOperationKind::Sync, None) };
@@ -151,7 +154,7 @@ impl Schedule {
                     step.trigger = Trigger::Moment { moment, from_ms: self.earliest_ms(index), wait_ms: 100 };
                     step.start_ms += 500;
                 });
-                found.push(aimed);
+                promising.push(aimed);
             }
             if let Trigger::Moment { wait_ms, .. } = step.trigger {
                 for new_wait in [0, 2 * wait_ms + 50] {
@@ -182,12 +185,12 @@ impl Schedule {
             for step in &mut slower.0 {
                 step.length_ms = step.length_ms.min(space.max_length_ms);
             }
-            found.push(slower);
+            promising.push(slower);
         }
         if (1..=MAX_REPEATED_FAULTS / 2).contains(&self.0.len()) {
             found.push(self.repeated(MAX_REPEATED_FAULTS / self.0.len()));
         }
-        found
+        [promising, found].concat()
     }
 
     /// Returns the schedule several times in a row.

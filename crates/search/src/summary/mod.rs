@@ -214,8 +214,15 @@ impl SearchSummary {
         let mut doubts: Vec<_> = doubts.into_values().collect();
         doubts.sort_by_key(|doubt| std::cmp::Reverse(doubt.runs));
         doubts.truncate(MAX_DOUBTS);
+        let doubtful: Vec<_> = planners().flat_map(Planner::doubtful_failures).collect();
+        if !doubtful.is_empty() {
+            let reason =
+                "The service did not recover in time on an overloaded machine, and that has not happened again.";
+            doubts.insert(0, Doubt { reason: reason.into(), runs: doubtful.len() as u64 });
+        }
+        let is_settled = status == SearchStatus::Finished && doubtful.iter().all(|failure| failure.shrinker.is_done());
         let verdict = match failures {
-            [] if passed > inconclusive && status == SearchStatus::Finished => SearchVerdict::Pass,
+            [] if passed > inconclusive && is_settled => SearchVerdict::Pass,
             [] => SearchVerdict::Inconclusive,
             _ => SearchVerdict::Fail,
         };
@@ -227,8 +234,8 @@ impl SearchSummary {
             elapsed_s: planners().map(|planner| planner.elapsed_s).fold(0.0, f64::max),
             runs: sum(|planner| planner.run_count),
             passed,
-            failed: sum(|planner| planner.exploring.failed),
-            inconclusive,
+            failed: sum(|planner| planner.exploring.failed).saturating_sub(doubtful.len() as u64),
+            inconclusive: inconclusive + doubtful.len() as u64,
             failures: failures.iter().zip(1..).map(|(found, number)| FailureSummary::new(number, found)).collect(),
             // A higher rate would have left this many passes in a row a chance below 5%.
             max_failure_rate: (failures.is_empty() && passed > 0).then(|| 1.0 - 0.05f64.powf(1.0 / passed as f64)),

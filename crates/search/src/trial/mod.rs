@@ -1,6 +1,7 @@
 //! Carries out a search's runs, each as an ordinary experiment in a process of its own.
 
 mod log_patterns;
+mod machine_load;
 mod pacing;
 mod pool;
 mod probe;

@@ -1,5 +1,6 @@
 //! The `faultload run` processes of a search.
 
+use super::machine_load::CpuTicks;
 use super::pacing::{RunCost, RunPacer};
 use super::reading::read_outcome;
 use super::template::{ExperimentTemplate, RenderOptions};
@@ -18,6 +19,8 @@ const RESULTS_FILE: &str = "results.db";
 const ERRORS_FILE: &str = "stderr";
 /// How often the processor time and the memory of a run are measured.
 const MEASURE_INTERVAL: Duration = Duration::from_millis(400);
+/// A run counts as overloaded if more than this share of the machine was busy during it.
+const OVERLOADED_SHARE: f64 = 0.9;
 
 /// A run that is under way.
 struct ActiveRun {
@@ -26,6 +29,7 @@ struct ActiveRun {
     directory: TempDir,
     cost: RunCost,
     measured_at: Instant,
+    ticks_at_start: CpuTicks,
 }
 
 /// A run that has ended. Its files are removed when this is dropped.
@@ -46,6 +50,10 @@ pub struct RunPool<'a> {
     scratch: PathBuf,
     pacer: RunPacer,
     last_start: Instant,
+    /// The latest reading of the machine's load, with its time.
+    load_reading: (CpuTicks, Instant),
+    /// The moving average of the share of the machine that is busy.
+    busy_share: f64,
     active: Vec<ActiveRun>,
 }
 
@@ -97,6 +105,8 @@ impl<'a> RunPool<'a> {
             scratch: scratch.into(),
             pacer,
             last_start: Instant::now(),
+            load_reading: (CpuTicks::read()?, Instant::now()),
+            busy_share: 0.0,
             active: Vec::new(),
         })
     }
@@ -106,7 +116,7 @@ impl<'a> RunPool<'a> {
     }
 
     pub fn has_room(&self) -> bool {
-        self.pacer.may_start(self.active.len(), self.last_start.elapsed())
+        self.pacer.may_start(self.active.len(), self.last_start.elapsed(), self.busy_share)
     }
 
     pub fn start(&mut self, trial: Trial) -> Result<()> {
@@ -125,18 +135,30 @@ impl<'a> RunPool<'a> {
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(path(ERRORS_FILE))?);
         let child = process::spawn_dependent(&mut command).context("cannot start faultload run")?;
         self.last_start = Instant::now();
-        self.active.push(ActiveRun { trial, child, directory, cost: RunCost::default(), measured_at: self.last_start });
+        self.active.push(ActiveRun {
+            trial,
+            child,
+            directory,
+            cost: RunCost::default(),
+            measured_at: self.last_start,
+            ticks_at_start: CpuTicks::read()?,
+        });
         Ok(())
     }
 
     /// Returns a run that has ended, if there is one.
     pub fn poll(&mut self) -> Result<Option<FinishedRun>> {
+        if self.load_reading.1.elapsed() >= MEASURE_INTERVAL {
+            let (earlier, _) = std::mem::replace(&mut self.load_reading, (CpuTicks::read()?, Instant::now()));
+            self.busy_share = self.busy_share.midpoint(self.load_reading.0.busy_share_since(earlier));
+        }
         for index in 0..self.active.len() {
             let run = &mut self.active[index];
             if run.child.try_wait()?.is_some() {
                 let run = self.active.remove(index);
-                let outcome = run.outcome(&self.space);
-                self.pacer.record(run.cost, outcome.kept_up);
+                let mut outcome = run.outcome(&self.space);
+                outcome.was_overloaded |= CpuTicks::read()?.busy_share_since(run.ticks_at_start) > OVERLOADED_SHARE;
+                self.pacer.record(run.cost, outcome.was_overloaded);
                 return Ok(Some(FinishedRun { trial: run.trial, outcome, directory: run.directory }));
             }
             if run.measured_at.elapsed() >= MEASURE_INTERVAL {

@@ -90,6 +90,6 @@ pub fn read_outcome(path: &Path, trial: &Trial, space: &SearchSpace) -> Result<R
         observations: if is_exploring { observations(&file, space)? } else { Vec::new() },
         first_success_ms: to_ms(file.row("SELECT ifnull(min(start_s), 0.0) FROM operations WHERE outcome = 'ok'")?),
         settle_ms: to_ms(file.row(settle_sql)?),
-        kept_up: file.row("SELECT kept_up IS NOT 0 FROM summary")?,
+        was_overloaded: file.row("SELECT kept_up IS 0 FROM summary")?,
     })
 }
