@@ -10,6 +10,12 @@ use node::protocol::NodeFaultSupportConfig;
 use results::service::DiskOperationKind;
 use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
 
+/// Whether `on_disk` needs the kernel's write-back cache to be off. That cache passes a write on only later, and keeps
+/// an I/O error for a file whose process is killed in the middle of a change to its name.
+fn needs_uncached_disk(operation: DiskOperationKind) -> bool {
+    operation != DiskOperationKind::Sync
+}
+
 /// What a host needs for those of the faults that could come to hit it.
 pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, host: usize) -> NodeFaultSupportConfig {
     let mut features = NodeFaultSupportConfig::default();
@@ -17,8 +23,7 @@ pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, h
         if let ServiceFaultTrigger::OnDisk(trigger) = &fault.schedule.trigger
             && layout.resolve_or_all_nodes(&trigger.nodes).contains(&host)
         {
-            // The kernel would otherwise cache a write, and pass it on only later.
-            features.disk.get_or_insert_default().has_io_faults |= trigger.operation == DiskOperationKind::Write;
+            features.disk.get_or_insert_default().has_io_faults |= needs_uncached_disk(trigger.operation);
         }
         let requirements = fault.kind.requirements();
         if !requirements.needs_node_features() || !fault.possible_targets(layout).contains(&host) {
@@ -45,7 +50,7 @@ pub fn require_provisioned(
     if let ServiceFaultTrigger::OnDisk(trigger) = &fault.schedule.trigger {
         for host in layout.resolve_or_all_nodes(&trigger.nodes) {
             let disk = node_features(file_faults, layout, host).disk;
-            let is_ready = disk.is_some_and(|disk| disk.has_io_faults || trigger.operation != DiskOperationKind::Write);
+            let is_ready = disk.is_some_and(|disk| disk.has_io_faults || !needs_uncached_disk(trigger.operation));
             ensure!(is_ready, "{} was not set up for on_disk; {PROVISIONING_HINT}", layout.hosts[host].name);
         }
     }

@@ -109,7 +109,7 @@ fn a_search_whose_faults_never_take_effect_is_inconclusive() {
 fn what_cannot_be_searched_is_refused_with_the_fix() {
     let env = TestEnvironment::new();
     let judged = format!("{}verify = 'true'\n", idle("a", 1));
-    env.write("taken/report.html", "mine");
+    env.run("mkdir taken && echo mine > taken/report.html").assert_success();
     for (text, options, pieces) in [
         (idle("a", 1), "", &["add a [workload]"][..]),
         ("[program]\ncommand = ['true']".into(), "", &["faultload run"]),

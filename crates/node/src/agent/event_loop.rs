@@ -24,13 +24,15 @@ use std::fs::File;
 use std::io::PipeReader;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 /// How often a limit on open files is put on the node's processes again, in milliseconds.
 const REAPPLY_INTERVAL_MS: u16 = 20;
 /// How often a pause or a limit on open files is put on a container or a unit again, in milliseconds. Processes can
 /// enter those from outside, and inherit nothing from the node.
 const CGROUP_REAPPLY_INTERVAL_MS: u16 = 4;
+/// How long the system calls of a node with a FUSE disk get to end before the node is killed.
+const MAX_WAIT_FOR_CALLS: Duration = Duration::from_millis(20);
 
 /// The state of a node agent whose host is set up.
 pub struct NodeAgent<'a> {
@@ -377,6 +379,10 @@ impl<'a> NodeAgent<'a> {
             let count = self.send_signal(members, signal)?;
             self.pause = Some(pause);
             return Ok(count);
+        }
+        if signal == libc::SIGKILL && self.disk.is_some() {
+            // A kill within a rename makes FUSE keep an I/O error for the file, which the restarted node would get.
+            processes::freeze_between_calls(members, MAX_WAIT_FOR_CALLS)?;
         }
         let pause = self.pause.take();
         let count = self.send_signal(members, signal)?;
