@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::SystemTime;
@@ -77,7 +78,9 @@ impl ClusterScheduler for SlurmScheduler {
         // A task finds its shard by its array index, so the assignment lists all shards and not only the submitted
         // ones.
         let content = assignment(&Vec::from_iter(1..=self.shard_count))?;
+        // An assignment can have passwords in it.
         fs::create_dir_all(&self.directory)
+            .and_then(|()| fs::set_permissions(&self.directory, fs::Permissions::from_mode(0o700)))
             .and_then(|()| fs::write(&assignment_path, content))
             .with_context(|| format!("cannot write in {}", self.directory.display()))?;
         let script = format!(

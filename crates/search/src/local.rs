@@ -12,11 +12,11 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The wait after the planner has had no run to offer, since it tries thousands of schedules before it says so.
+const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// How long after the search's time the runs that are under way are waited for.
 const MAX_OVERRUN: Duration = Duration::from_secs(180);
-/// How many schedules are passed over near the end, as too long for the time that is left, before none is tried.
-const MAX_OVERLONG_TRIALS: u32 = 30;
 
 /// Is told of a search's progress.
 pub trait SearchObserver {
@@ -73,51 +73,41 @@ impl LocalSearch<'_> {
             self.observer
                 .announce(&format!("resuming after {runs_before} runs and {spent_s:.0} s; --overwrite begins again"));
         }
-        let status = self.run_trials(Duration::from_secs_f64(spent_s))?;
-        self.directory.save(self.setup, status)
+        let status = self.run_trials(Duration::from_secs_f64(spent_s));
+        let summary = self.directory.save(self.setup, *status.as_ref().unwrap_or(&SearchStatus::Interrupted));
+        status.and(summary)
     }
 
     fn run_trials(&mut self, spent: Duration) -> Result<SearchStatus> {
         let SearchSetup { file, options, template } = self.setup;
         let interrupted = linux::process::catch_interrupts()?;
         let (space, scratch) = (self.planner()?.space.clone(), self.directory.runs_directory());
-        let cores = std::thread::available_parallelism()?.get().min(options.cores.unwrap_or(usize::MAX));
-        let pacer = RunPacer::new(cores, linux::process::total_memory()?, options.jobs);
+        let cores = std::thread::available_parallelism()?.get().min(options.task_cores.unwrap_or(usize::MAX));
+        let memory = linux::process::total_memory()?.min(sandbox::cgroup::own_memory_limit().unwrap_or(u64::MAX));
+        let pacer = RunPacer::new(cores, memory, options.jobs);
         let mut pool = RunPool::new(template, space, file.variants[0].outline().settle, &scratch, pacer)?;
         let start = Instant::now();
         let mut saved_at: Option<Instant> = None;
-        let (mut overlong_trials, mut is_out_of_time) = (0, false);
+        let mut idle_since: Option<Instant> = None;
         loop {
             let elapsed = spent + start.elapsed();
             if interrupted.load(Ordering::Relaxed) {
                 return Ok(SearchStatus::Interrupted);
             }
-            while let Some(run) = pool.poll()? {
+            while let Some(run) = pool.poll(elapsed > options.time + MAX_OVERRUN)? {
                 self.record(run, elapsed)?;
             }
             let planner = self.planner()?;
-            let shrunk = planner.distinct_failures().filter(|failure| failure.shrinker.is_done()).count();
-            if options.max_failures.is_some_and(|enough| shrunk >= enough) || elapsed > options.time + MAX_OVERRUN {
+            let shrunk = planner.failures.distinct().filter(|failure| failure.shrinker.is_done()).count();
+            if options.max_failures.is_some_and(|enough| shrunk >= enough) {
                 return Ok(SearchStatus::Finished);
             }
-            if !is_out_of_time && pool.has_room() {
-                match planner.next_trial(&pool.running()) {
-                    Some(trial) if elapsed + Duration::from_millis(trial.duration_ms.into()) < options.time => {
-                        pool.start(trial)?
-                    }
-                    Some(_) => {
-                        overlong_trials += 1;
-                        is_out_of_time = overlong_trials > MAX_OVERLONG_TRIALS;
-                    }
-                    None if pool.running().is_empty() && planner.lacks_baseline() => return Ok(SearchStatus::Finished),
-                    None if pool.running().is_empty() => {
-                        bail!("no schedule keeps within the bounds of [search]; loosen max_down, or name other faults")
-                    }
-                    None => {}
+            if pool.has_room() && idle_since.is_none_or(|time| time.elapsed() >= IDLE_INTERVAL) {
+                match planner.next_trial(&pool.running(), options.time.saturating_sub(elapsed)) {
+                    Some(trial) => pool.start(trial)?,
+                    None if pool.running().is_empty() => return Ok(SearchStatus::Finished),
+                    None => idle_since = Some(Instant::now()),
                 }
-            }
-            if is_out_of_time && pool.running().is_empty() {
-                return Ok(SearchStatus::Finished);
             }
             if saved_at.is_none_or(|time| time.elapsed() >= SAVE_INTERVAL) {
                 let status = SearchStatus::Running { under_way: pool.running().len(), now_s: elapsed.as_secs_f64() };

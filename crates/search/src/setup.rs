@@ -20,8 +20,8 @@ pub struct SearchOptions {
     pub strategy: Strategy,
     /// The number of runs at once. By default it is as many as the machine allows.
     pub jobs: Option<usize>,
-    /// The number of cores to use, if that is fewer than the machine has.
-    pub cores: Option<usize>,
+    /// The number of cores that each task has, if the search runs on a cluster.
+    pub task_cores: Option<usize>,
     /// The number of failures after whose shrinking the search ends.
     pub max_failures: Option<usize>,
     /// The variables of the command line.
@@ -51,7 +51,9 @@ impl SearchSetup {
         // Variants that differ only in their faults and expectations are the same service.
         let names = Vec::from_iter(file.variants.iter().map(|variant| variant.name.as_str())).join(", ");
         ensure!(
-            file.variants.iter().all(|variant| variant.vars == first.vars),
+            file.variants
+                .iter()
+                .all(|variant| variant.vars == first.vars && variant.outline().allow == first.outline().allow),
             "a search is of one variant, and this file has {names}; choose one with --variant"
         );
         let outline = first.outline();
@@ -76,6 +78,11 @@ impl SearchSetup {
         &self.file.name
     }
 
+    /// Whether the text of the experiment file has a password or a token in it.
+    pub(crate) fn has_written_secrets(&self) -> bool {
+        self.file.redactor.redact(self.file.text()) != self.file.text()
+    }
+
     /// Works out which faults can be applied on this machine.
     pub(crate) fn probe_space(&self) -> Result<SearchSpace> {
         probe_space(&self.file, &self.template, &self.options.faults)
@@ -86,9 +93,12 @@ impl SearchSetup {
         let SearchOptions { seed, faults, strategy, .. } = &self.options;
         let text = self.template.base_text();
         let bounds = format!("{:?}", self.file.variants[0].outline().config);
+        let vars = self.file.source.inherited_vars.iter().chain(&self.file.variants[0].vars);
+        let vars: Vec<_> = vars.map(|(name, value)| (name, self.file.redactor.redact_variable(name, value))).collect();
         let parts = serde_json::json!([
             env!("CARGO_PKG_VERSION"),
             self.file.redactor.redact(&text),
+            vars,
             bounds,
             seed,
             faults,

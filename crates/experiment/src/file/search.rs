@@ -2,6 +2,7 @@
 
 use super::config::ExperimentConfig;
 use super::variant::ExperimentVariant;
+use results::service::SafetyMeasure;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use spec::values::{ConfigDuration, ScalarValue, StringList};
@@ -82,6 +83,8 @@ pub struct ServiceOutline {
     pub has_check: bool,
     /// Whether a run uses something outside its sandbox, such as a container, which two runs must not share.
     pub is_exclusive: bool,
+    /// The safety measures whose violation does not fail a run.
+    pub allow: Vec<SafetyMeasure>,
     /// The shortest time that a workload waits for the service to settle.
     pub settle: Duration,
 }
@@ -142,6 +145,7 @@ impl ExperimentVariant {
             is_exclusive: experiment.hosts.is_some()
                 || !experiment.devices.is_empty()
                 || experiment.nodes.values().any(|group| group.is_external()),
+            allow: self.allow.clone(),
             settle: settles.min().unwrap_or_default(),
             config,
         }

@@ -49,7 +49,7 @@ pub(super) fn validate_structure(
     }
     let message = "there is nothing to run; add [nodes.NAME] with a command, compose = \"FILE\", or [program]";
     require(!experiment.nodes.is_empty(), "", message)?;
-    let message = "give the measured time at the top, as in duration = \"20s\"";
+    let message = "give the measured time at the top, as in duration = \"20s\"; a file that is only for faultload search may have [search] instead";
     require(!experiment.duration().is_zero(), "duration", message)?;
     require_at_most(MAX_FAULTS, "faults", experiment.faults.len())?;
     require_at_most(MAX_COLUMNS, "sensors", experiment.sensors.len())?;

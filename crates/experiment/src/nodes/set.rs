@@ -310,14 +310,27 @@ impl RunNodeHandles {
     }
 
     /// Kills a node, after `SIGTERM` and a wait if there is a `grace`. Returns what became of it, as evidence.
-    pub async fn terminate(&self, index: usize, grace: Option<Duration>, may_restart: bool) -> Result<String> {
-        let generation = self[index].current_state().generation;
+    pub async fn terminate(
+        self: &Rc<Self>,
+        index: usize,
+        grace: Option<Duration>,
+        may_restart: bool,
+    ) -> Result<String> {
+        let before = self[index].current_state();
         self.mark_terminating(index, may_restart);
-        let outcome = self.signal_and_wait(index, generation, grace, may_restart).await;
-        // The mark must not outlive a failure, or no other fault could hit the node again.
-        if outcome.is_err() && self[index].current_state().generation == generation {
+        let outcome = self.signal_and_wait(index, before.generation, grace, may_restart).await;
+        let now = self[index].current_state();
+        if outcome.is_ok() || now.generation != before.generation {
+            return outcome;
+        }
+        if before.is_running && !now.is_running && self.run.layout().hosts[index].external.is_none() {
+            // The node ended by itself just ahead of the signal, so its restart policy has to apply after all.
+            self[index].state.send_replace(NodeLifecycleState { termination: None, ..before });
+            self.handle_exit(index, now.exit_status);
+        } else {
+            // The mark must not outlive a failure, or no other fault could hit the node again.
             self[index].state.send_modify(|state| state.termination = None);
-            self.run.workload.set_is_up(index, self[index].current_state().is_ready);
+            self.run.workload.set_is_up(index, now.is_ready);
         }
         outcome
     }

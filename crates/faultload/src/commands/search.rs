@@ -150,6 +150,10 @@ impl ClusterSearchArgs {
             }
             None => Box::new(SlurmScheduler::new(&search, cores, self.submit_option)?),
         };
+        if overwrite {
+            // The tasks of the discarded search would otherwise be taken for this one's.
+            scheduler.cancel()?;
+        }
         batch::run(&mut search, &mut *scheduler, &mut |progress| {
             if let BatchProgress::Announcement(line) = progress {
                 bar.suspend(|| print_error(&line));
@@ -172,7 +176,7 @@ impl SearchArgs {
                 StrategyName::Random => Strategy::Random,
             },
             jobs: self.jobs.map(|jobs| jobs as usize),
-            cores: self.cluster.on.map(|_| self.cluster.cores as usize),
+            task_cores: self.cluster.on.map(|_| self.cluster.cores as usize),
             max_failures: self.max_failures.map(|count| count as usize),
             settings: self.source.set,
         };

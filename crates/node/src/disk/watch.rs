@@ -85,7 +85,7 @@ impl DiskWatches {
 
     /// Gives up the operation that is held now, if any.
     pub fn abort_held(&mut self) {
-        self.is_aborted = self.is_holding();
+        self.is_aborted |= self.is_holding();
         self.holding.clear();
     }
 

@@ -79,6 +79,13 @@ pub struct CgroupDir {
     path: PathBuf,
 }
 
+/// The tightest memory limit on this process's cgroup and those above it, in bytes, if one can be read.
+pub fn own_memory_limit() -> Option<u64> {
+    let own = lookup::for_self(CgroupController::Memory).ok()?;
+    let file = if own.is_unified { "memory.max" } else { "memory.limit_in_bytes" };
+    own.path.ancestors().filter_map(|group| fs::read_to_string(group.join(file)).ok()?.trim().parse().ok()).min()
+}
+
 /// An open cgroup. It holds its directories open, and so stays writable from inside a sandbox.
 pub struct Cgroup {
     directories: Vec<(CgroupDir, File)>,

@@ -180,18 +180,19 @@ impl Explorer {
     }
 
     /// Makes up a schedule. It seldom has all the faults of one of the `known` failures. Returns `None` if the bounds
-    /// permit none.
+    /// permit none that `fits`.
     pub fn propose(
         &self,
         space: &SearchSpace,
         known: &[&Schedule],
         running: &[&Trial],
+        fits: &dyn Fn(&Schedule) -> bool,
         rng: &mut SeededRng,
     ) -> Option<Schedule> {
         if self.strategy != Strategy::Random && self.first_schedules.len() < FIRST_RUNS {
             let begun = || self.first_schedules.iter().chain(running.iter().map(|trial| &trial.schedule));
             let mut classics = classic_schedules(space, self.lead_in_ms + CLASSIC_START_MS).into_iter();
-            if let Some(classic) = classics.find(|classic| !begun().any(|other| other == classic)) {
+            if let Some(classic) = classics.find(|classic| fits(classic) && !begun().any(|other| other == classic)) {
                 return Some(classic);
             }
         }
@@ -215,7 +216,9 @@ impl Explorer {
                     || known.iter().any(|failure| schedule.includes_families_of(failure));
                 avoids_waste && is_choosy && is_wasted
             };
-            if let Some(schedule) = schedule.filter(|schedule| space.permits(schedule) && !is_avoided(schedule)) {
+            if let Some(schedule) =
+                schedule.filter(|schedule| fits(schedule) && space.permits(schedule) && !is_avoided(schedule))
+            {
                 return Some(schedule);
             }
         }

@@ -3,6 +3,7 @@
 mod classics;
 mod drawing;
 mod explorer;
+mod failures;
 mod outcome;
 mod sequential_test;
 mod shrinker;
@@ -10,49 +11,23 @@ mod shrinker;
 mod tests;
 
 pub use explorer::{Explorer, Strategy};
+pub use failures::{Failure, FailureList};
 pub use outcome::{Observation, Purpose, RunOutcome, RunRecord, RunVerdict, Symptom, Trial};
 pub use sequential_test::Tally;
-pub use shrinker::{ShrinkStage, Shrinker};
+pub use shrinker::ShrinkStage;
 
 use crate::schedule::{Schedule, SearchSpace};
 use results::service::SafetyMeasure;
 use rng::SeededRng;
-use shrinker::FailingRun;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// How often the run without faults is tried before the search gives up.
 const MAX_BASELINE_RUNS: u64 = 3;
 /// One run in this many explores, however much shrinking there is to do.
 const RUNS_PER_EXPLORING_RUN: u64 = 5;
-/// The most failures with one symptom that are shrunk. A failure that seldom repeats cannot be told from its like.
-const MAX_FAILURES_PER_SYMPTOM: usize = 5;
-/// The most failing schedules that wait while one with the same symptom is being shrunk.
-const MAX_WAITING_SCHEDULES: usize = 50;
 /// The shortest time that a service gets to settle while a failure is being shrunk, in milliseconds.
 const MIN_SHRINKING_SETTLE_MS: u32 = 4000;
-
-/// One distinct way in which the service has failed.
-pub struct Failure {
-    pub symptom: Symptom,
-    /// How long the search had run when it found the failure.
-    pub found_after_s: f64,
-    pub shrinker: Shrinker,
-    /// The number of exploring runs that have failed in this way.
-    pub sightings: u64,
-    /// Whether shrinking has shown this to be an earlier failure.
-    pub is_duplicate: bool,
-}
-
-/// A schedule whose run has failed, and which no failure accounts for yet.
-struct Sighting {
-    symptom: Symptom,
-    /// The steps that were applied.
-    schedule: Schedule,
-    run: FailingRun,
-    /// Whether an overloaded machine may have caused the symptom.
-    is_in_doubt: bool,
-    elapsed_s: f64,
-}
 
 /// The numbers of exploring runs, by how they ended.
 #[derive(Clone, Copy, Default)]
@@ -67,8 +42,7 @@ pub struct Planner {
     pub space: SearchSpace,
     seed: u64,
     pub explorer: Explorer,
-    pub failures: Vec<Failure>,
-    waiting: Vec<Sighting>,
+    pub failures: FailureList,
     /// The number of runs of any purpose that have ended.
     pub run_count: u64,
     pub exploring: ExploringCounts,
@@ -92,8 +66,7 @@ impl Planner {
             space,
             seed,
             explorer: Explorer::new(strategy),
-            failures: Vec::new(),
-            waiting: Vec::new(),
+            failures: FailureList::default(),
             run_count: 0,
             exploring: ExploringCounts::default(),
             doubts: BTreeMap::new(),
@@ -106,41 +79,25 @@ impl Planner {
         }
     }
 
-    /// Whether the service has not passed without faults, and no fault can therefore be judged.
-    pub fn lacks_baseline(&self) -> bool {
-        !self.has_baseline
-    }
-
-    pub fn distinct_failures(&self) -> impl Iterator<Item = &Failure> {
-        self.failures.iter().filter(|failure| !failure.is_duplicate && !failure.shrinker.is_in_doubt())
-    }
-
-    /// The failures that an overloaded machine may have caused, and that have not come again.
-    pub fn doubtful_failures(&self) -> impl Iterator<Item = &Failure> {
-        self.failures.iter().filter(|failure| failure.shrinker.is_in_doubt())
-    }
-
-    /// The numbers of the runs whose results may still be needed for a report.
-    pub fn runs_to_keep(&self) -> impl Iterator<Item = u64> {
-        let of_failures = self.failures.iter().flat_map(|failure| failure.shrinker.failing_runs());
-        of_failures.chain(self.waiting.iter().map(|sighting| sighting.run.number))
-    }
-
-    /// Chooses the next run, given those that are under way. Returns `None` if there is none until one of those ends.
-    pub fn next_trial(&mut self, running: &[&Trial]) -> Option<Trial> {
+    /// Chooses the next run, given those that are under way. Returns `None` if there is none until one of those ends,
+    /// or none that fits into `time_left`.
+    pub fn next_trial(&mut self, running: &[&Trial], time_left: Duration) -> Option<Trial> {
         let number = self.next_run;
         let mut rng = SeededRng::new(self.seed, number);
-        let shrinking = self.next_shrinking_run(running);
+        let fits = |schedule: &Schedule| Duration::from_millis(schedule.duration_ms().into()) < time_left;
+        let shrinking = self.next_shrinking_run(running, &fits);
         let is_turn_to_explore = self.has_baseline && number.is_multiple_of(RUNS_PER_EXPLORING_RUN);
         let (purpose, schedule) = match shrinking {
             Some(shrinking) if !is_turn_to_explore => shrinking,
             _ if self.has_baseline => {
-                let known: Vec<_> = self.distinct_failures().filter(|failure| failure.shrinker.is_done()).collect();
-                let known: Vec<_> = known.iter().map(|failure| failure.shrinker.best()).collect();
-                (Purpose::Explore, self.explorer.propose(&self.space, &known, running, &mut rng)?)
+                let known = self.failures.all.iter().filter(|failure| failure.is_settled());
+                let known: Vec<_> = known.map(|failure| failure.shrinker.best()).collect();
+                let proposed = self.explorer.propose(&self.space, &known, running, &fits, &mut rng);
+                proposed.map(|schedule| (Purpose::Explore, schedule)).or(shrinking)?
             }
             _ if running.is_empty()
-                && self.distinct_failures().next().is_none()
+                && self.failures.distinct().next().is_none()
+                && !time_left.is_zero()
                 && self.baseline_runs < MAX_BASELINE_RUNS =>
             {
                 (Purpose::Baseline, Schedule::default())
@@ -148,7 +105,7 @@ impl Planner {
             _ => return None,
         };
         self.next_run += 1;
-        let is_patient = |index: usize| self.failures[index].symptom.is_liveness();
+        let is_patient = |index: usize| self.failures.all[index].symptom.is_liveness();
         let settle_ms =
             matches!(purpose, Purpose::Shrink(index) if !is_patient(index)).then(|| self.shrinking_settle_ms());
         // A service that took no write in its first run may only be slow to get going.
@@ -164,8 +121,8 @@ impl Planner {
     }
 
     /// Chooses a run for the gravest failure that wants one.
-    fn next_shrinking_run(&self, running: &[&Trial]) -> Option<(Purpose, Schedule)> {
-        let mut by_gravity: Vec<_> = self.failures.iter().enumerate().collect();
+    fn next_shrinking_run(&self, running: &[&Trial], fits: &dyn Fn(&Schedule) -> bool) -> Option<(Purpose, Schedule)> {
+        let mut by_gravity: Vec<_> = self.failures.all.iter().enumerate().collect();
         by_gravity.sort_by_key(|(_, failure)| failure.symptom);
         by_gravity.into_iter().find_map(|(index, Failure { shrinker, .. })| {
             let is_measuring = shrinker.stage() == ShrinkStage::Measuring;
@@ -173,7 +130,7 @@ impl Planner {
             let under_way = |schedule: &Schedule| {
                 running.iter().filter(|trial| trial.purpose == purpose && trial.schedule == *schedule).count() as u32
             };
-            Some((purpose, shrinker.next_schedule(under_way)?.clone()))
+            Some((purpose, shrinker.wanted_schedules(under_way).find(|schedule| fits(schedule))?.clone()))
         })
     }
 
@@ -186,26 +143,18 @@ impl Planner {
 
     /// Takes in a run that has ended.
     pub fn record(&mut self, record: &RunRecord) {
-        let RunRecord { trial, outcome, elapsed_s } = record;
+        let RunRecord { trial, elapsed_s, .. } = record;
         self.run_count += 1;
         self.elapsed_s = self.elapsed_s.max(*elapsed_s);
         self.next_run = self.next_run.max(trial.number + 1);
         match trial.purpose {
             Purpose::Baseline | Purpose::Explore => self.record_exploring(record),
-            Purpose::Shrink(index) | Purpose::Measure(index) => {
-                let Some(failure) = self.failures.get_mut(index).filter(|failure| !failure.shrinker.is_done()) else {
-                    return;
-                };
-                let has_failed = outcome.symptoms().contains(&failure.symptom);
-                failure.shrinker.record(&self.space, trial, has_failed);
-                if failure.shrinker.is_done() {
-                    self.conclude_failure(index);
-                }
-            }
+            Purpose::Shrink(index) | Purpose::Measure(index) => self.failures.add_rerun(index, &self.space, record),
         }
     }
 
-    fn record_exploring(&mut self, RunRecord { trial, outcome, elapsed_s }: &RunRecord) {
+    fn record_exploring(&mut self, record: &RunRecord) {
+        let RunRecord { trial, outcome, .. } = record;
         let is_baseline = trial.purpose == Purpose::Baseline;
         self.baseline_runs += u64::from(is_baseline);
         self.explorer.record(trial, outcome);
@@ -224,71 +173,10 @@ impl Planner {
                 let wording = reason.chars().filter(|letter| letter.is_alphabetic()).take(40).collect();
                 self.doubts.entry(wording).or_insert((reason.clone(), 0)).1 += 1;
             }
-            RunVerdict::Fail(symptoms) => {
+            RunVerdict::Fail(_) => {
                 self.exploring.failed += u64::from(!is_baseline);
-                let Some(&symptom) = symptoms.iter().min() else { return };
-                let applied = trial.schedule.keeping(|index| outcome.is_applied(index));
-                let schedule = if self.space.permits(&applied) { applied } else { trial.schedule.clone() };
-                self.account_for(Sighting {
-                    symptom,
-                    is_in_doubt: symptom.is_liveness() && outcome.was_overloaded,
-                    schedule,
-                    run: FailingRun { number: trial.number, seed: trial.seed },
-                    elapsed_s: *elapsed_s,
-                });
+                self.failures.add_sighting(&self.space, record);
             }
         }
-    }
-
-    /// The first failure that has been shrunk to a part of this schedule, and has this symptom.
-    fn explaining_failure(&self, symptom: Symptom, schedule: &Schedule) -> Option<usize> {
-        self.failures.iter().position(|failure| {
-            let is_known = failure.shrinker.is_done() && !failure.is_duplicate && !failure.shrinker.is_in_doubt();
-            is_known && failure.symptom == symptom && schedule.includes_families_of(failure.shrinker.best())
-        })
-    }
-
-    /// Counts a failing schedule towards a known failure, makes it wait for one that is being shrunk, or starts to
-    /// shrink it.
-    fn account_for(&mut self, sighting: Sighting) {
-        let is_dismissed = |Failure { shrinker, .. }: &Failure| shrinker.is_done() && shrinker.is_in_doubt();
-        let is_alike = |failure: &Failure| failure.symptom == sighting.symptom && !is_dismissed(failure);
-        let alike: Vec<_> = (0..self.failures.len()).filter(|&index| is_alike(&self.failures[index])).collect();
-        let being_shrunk = alike.iter().copied().find(|&index| !self.failures[index].shrinker.is_done());
-        let counted_for = match (self.explaining_failure(sighting.symptom, &sighting.schedule), being_shrunk) {
-            (Some(known), _) => known,
-            (None, Some(_)) if self.waiting.len() < MAX_WAITING_SCHEDULES => return self.waiting.push(sighting),
-            (None, Some(index)) => index,
-            (None, None) if alike.len() >= MAX_FAILURES_PER_SYMPTOM => alike[0],
-            (None, None) => {
-                let Sighting { symptom, schedule, run, elapsed_s, is_in_doubt } = sighting;
-                let shrinker = Shrinker::new(schedule, run, is_in_doubt);
-                self.failures.push(Failure {
-                    symptom,
-                    found_after_s: elapsed_s,
-                    shrinker,
-                    sightings: 0,
-                    is_duplicate: false,
-                });
-                self.failures.len() - 1
-            }
-        };
-        self.failures[counted_for].sightings += 1;
-    }
-
-    /// Merges a failure that has just been shrunk into an earlier one of the same kind, and looks again at the
-    /// schedules that have waited for it.
-    fn conclude_failure(&mut self, index: usize) {
-        let failure = &self.failures[index];
-        if let Some(earlier) = self
-            .explaining_failure(failure.symptom, failure.shrinker.best())
-            .filter(|&other| other != index && !failure.shrinker.is_in_doubt())
-        {
-            self.failures[earlier].sightings += self.failures[index].sightings;
-            self.failures[index].is_duplicate = true;
-        }
-        let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.sort_by_key(|sighting| sighting.schedule.0.len());
-        waiting.into_iter().for_each(|sighting| self.account_for(sighting));
     }
 }

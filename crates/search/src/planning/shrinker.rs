@@ -4,7 +4,7 @@
 //! sequential test says of each whether it fails about as often. The rate of the result is then measured on fresh runs,
 //! since those that have selected it flatter it.
 
-use super::outcome::{Purpose, Trial};
+use super::outcome::{Purpose, RunOutcome, RunVerdict, Trial};
 use super::sequential_test::{SequentialTest, Tally};
 use crate::schedule::edits::Simplification;
 use crate::schedule::{Schedule, SearchSpace};
@@ -13,8 +13,19 @@ use std::collections::HashMap;
 
 /// The number of runs in which the rate of reproduction is measured.
 const MEASURING_RUNS: u32 = 20;
-/// The fewest and the most runs that show whether the failure comes again at all.
-const CONFIRMING_RUNS: [u32; 2] = [4, 12];
+/// The runs that show whether the failure comes again at all, and how many there are if it seldom does.
+const MIN_CONFIRMING_RUNS: u32 = 4;
+const MAX_CONFIRMING_RUNS: u32 = 12;
+/// A failure is reliable if its schedule fails in at least this share of the runs.
+const RELIABLE_RATE: f64 = 0.5;
+/// A candidate with fewer faults must not fail as seldom as this fraction of the best schedule's rate.
+const WORSE_WITH_FEWER_FAULTS: f64 = 1.0 / 3.0;
+/// The same for a candidate that is only plainer or shorter, which is worth less.
+const WORSE_WHEN_PLAINER: f64 = 0.55;
+/// If the result is measured below this rate, an earlier schedule is considered in its place.
+const GOING_BACK_RATE: f64 = 0.6;
+/// How much higher the rate of an earlier and larger schedule must be for it to be preferred.
+const CLEAR_ADVANTAGE: f64 = 0.2;
 /// A schedule that fails at this rate needs no strengthening.
 const GOOD_RATE: f64 = 0.75;
 /// A schedule that fails less often than this is strengthened before it is shrunk, since shrinking would take long.
@@ -77,8 +88,10 @@ pub struct Shrinker {
     exhausted: Vec<(ShrinkStage, Schedule)>,
     /// Whether the result has failed so seldom that an earlier schedule has been measured in its place.
     has_gone_back: bool,
-    /// Whether an overloaded machine may have caused the failure, which has not come again since.
-    is_in_doubt: bool,
+    /// Whether an overloaded machine may have caused every run that has failed so far.
+    may_be_overload: bool,
+    /// The number of runs that have passed.
+    passes: u32,
 }
 
 /// The test of whether a candidate fails at `rate`, or only at the fraction `worse` of that.
@@ -92,7 +105,7 @@ fn better_than(rate: f64) -> SequentialTest {
 }
 
 impl Shrinker {
-    pub fn new(schedule: Schedule, first_run: FailingRun, is_in_doubt: bool) -> Self {
+    pub fn new(schedule: Schedule, first_run: FailingRun, may_be_overload: bool) -> Self {
         Self {
             stage: ShrinkStage::Confirming,
             history: vec![schedule],
@@ -104,7 +117,8 @@ impl Shrinker {
             simplifying_rounds: 0,
             exhausted: Vec::new(),
             has_gone_back: false,
-            is_in_doubt,
+            may_be_overload,
+            passes: 0,
         }
     }
 
@@ -116,8 +130,25 @@ impl Shrinker {
         self.stage == ShrinkStage::Done
     }
 
-    pub fn is_in_doubt(&self) -> bool {
-        self.is_in_doubt
+    /// Whether the failure has come only on an overloaded machine, and not reliably even there.
+    pub fn is_unconfirmed(&self) -> bool {
+        let tally = if self.is_done() { self.reproduction() } else { self.tally(self.original()) };
+        self.may_be_overload && (tally.runs < MIN_CONFIRMING_RUNS || tally.rate() < RELIABLE_RATE)
+    }
+
+    /// Whether an unconfirmed failure has never come again, in runs of which most have passed.
+    pub fn is_dismissed(&self) -> bool {
+        let Tally { runs, failures } = self.reproduction();
+        self.is_done() && self.is_unconfirmed() && failures == 0 && 2 * self.passes >= runs
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.is_done() && self.reproduction().rate() >= RELIABLE_RATE
+    }
+
+    /// The number of the run in which the failure was found.
+    pub fn first_run(&self) -> u64 {
+        self.first_run.number
     }
 
     /// The schedule with which the failure was found.
@@ -163,26 +194,26 @@ impl Shrinker {
     fn runs_wanted_of_best(&self) -> u32 {
         let Tally { runs, failures } = self.tally(self.best());
         match self.stage {
-            ShrinkStage::Confirming => {
-                CONFIRMING_RUNS[usize::from(runs >= CONFIRMING_RUNS[0] && failures < 2)].saturating_sub(runs)
-            }
+            ShrinkStage::Confirming if runs < MIN_CONFIRMING_RUNS => MIN_CONFIRMING_RUNS - runs,
+            ShrinkStage::Confirming if failures < 2 => MAX_CONFIRMING_RUNS.saturating_sub(runs),
             ShrinkStage::Measuring => MEASURING_RUNS.saturating_sub(self.measured(self.best()).runs),
             _ => 0,
         }
     }
 
-    /// Chooses a schedule to run. `under_way` tells how many runs of a schedule have begun and not ended.
-    pub fn next_schedule(&self, under_way: impl Fn(&Schedule) -> u32) -> Option<&Schedule> {
-        if self.runs_wanted_of_best() > under_way(self.best()) {
-            return Some(self.best());
-        }
-        let schedules = self.candidates.iter().map(|candidate| &candidate.schedule);
-        schedules.into_iter().find(|schedule| self.test.runs_wanted(self.tally(schedule)) > under_way(schedule))
+    /// Lists the schedules that are to be run, the most urgent first. `under_way` tells how many runs of a schedule have
+    /// begun and not ended.
+    pub fn wanted_schedules(&self, under_way: impl Fn(&Schedule) -> u32) -> impl Iterator<Item = &Schedule> {
+        let candidates = self.candidates.iter().map(|candidate| &candidate.schedule);
+        let wishes = candidates.map(|schedule| (schedule, self.test.runs_wanted(self.tally(schedule))));
+        let wishes = [(self.best(), self.runs_wanted_of_best())].into_iter().chain(wishes);
+        wishes.filter(move |(schedule, runs)| *runs > under_way(schedule)).map(|(schedule, _)| schedule)
     }
 
     /// Takes in a run, and goes on to the next round if that decides this one.
-    pub fn record(&mut self, space: &SearchSpace, trial: &Trial, has_failed: bool) {
-        self.is_in_doubt &= !has_failed;
+    pub fn record(&mut self, space: &SearchSpace, trial: &Trial, outcome: &RunOutcome, has_failed: bool) {
+        self.may_be_overload &= !has_failed || outcome.was_overloaded;
+        self.passes += u32::from(outcome.verdict == RunVerdict::Pass);
         let evidence = self.evidence.entry(trial.schedule.clone()).or_default();
         let is_measuring = matches!(trial.purpose, Purpose::Measure(_));
         if is_measuring { &mut evidence.measured } else { &mut evidence.shrinking }.add(has_failed);
@@ -250,7 +281,7 @@ impl Shrinker {
         let may_simplify =
             rate >= LOW_RATE && self.simplifying_rounds < MAX_SIMPLIFYING_ROUNDS && is_open(ShrinkStage::Simplifying);
         let plain = |schedule| Candidate { schedule, simplification: None };
-        if self.is_in_doubt {
+        if self.is_unconfirmed() {
             self.stage = ShrinkStage::Done;
         } else if may_strengthen && (rate < LOW_RATE || !may_remove) {
             self.strengthening_rounds += 1;
@@ -261,7 +292,7 @@ impl Shrinker {
             // Strengthening may have repeated a fault, whose removal would only undo that.
             let smaller = best.with_fewer_steps().into_iter().filter(|schedule| !self.history.contains(schedule));
             let smaller: Vec<_> = smaller.map(plain).collect();
-            self.start_round(space, ShrinkStage::RemovingFaults, no_worse_than(rate, 1.0 / 3.0), smaller);
+            self.start_round(space, ShrinkStage::RemovingFaults, no_worse_than(rate, WORSE_WITH_FEWER_FAULTS), smaller);
         } else if may_simplify {
             self.simplifying_rounds += 1;
             let candidate = |one: Simplification| Candidate {
@@ -269,7 +300,7 @@ impl Shrinker {
                 simplification: Some(one),
             };
             let candidates = best.simplifications(space).into_iter().map(candidate);
-            self.start_round(space, ShrinkStage::Simplifying, no_worse_than(rate, 0.55), candidates);
+            self.start_round(space, ShrinkStage::Simplifying, no_worse_than(rate, WORSE_WHEN_PLAINER), candidates);
         } else {
             self.stage = ShrinkStage::Measuring;
         }
@@ -298,12 +329,15 @@ impl Shrinker {
         let rate = self.measured(self.best()).rate();
         if self.has_gone_back {
             let shrunk = &self.history[self.history.len() - 2];
-            if self.measured(shrunk).rate() + 0.15 >= rate {
+            let (of_shrunk, of_earlier) = (self.measured(shrunk), self.measured(self.best()));
+            let is_only_one_to_fail = of_shrunk.failures == 0 && of_earlier.failures > 0;
+            if !is_only_one_to_fail && rate <= of_shrunk.rate() + CLEAR_ADVANTAGE {
                 self.history.pop();
             }
-        } else if rate < 0.6 {
+        } else if rate < GOING_BACK_RATE {
             let earlier = self.history[..self.history.len() - 1].iter();
-            let mut better: Vec<_> = earlier.filter(|schedule| self.tally(schedule).rate() > rate + 0.2).collect();
+            let mut better: Vec<_> =
+                earlier.filter(|schedule| self.tally(schedule).rate() > rate + CLEAR_ADVANTAGE).collect();
             // The first with the fewest faults is the one before simplifying, which is what most often goes too far.
             better.sort_by_key(|schedule| schedule.0.len());
             let never_failed = self.measured(self.best()).failures == 0 && self.original() != self.best();

@@ -29,6 +29,7 @@ fn space(max_down: Option<usize>) -> SearchSpace {
         node_count: 5,
         max_faults: 5,
         max_length_ms: 10_000,
+        has_other_external_nodes: false,
         inapplicable: BTreeMap::new(),
     }
 }
@@ -57,7 +58,7 @@ fn search(
     let (mut running, mut records) = (VecDeque::new(), Vec::new());
     while records.len() < max_runs && !is_over(&planner) {
         while running.len() < SIDE_BY_SIDE
-            && let Some(trial) = planner.next_trial(&Vec::from_iter(&running))
+            && let Some(trial) = planner.next_trial(&Vec::from_iter(&running), Duration::from_secs(60))
         {
             assert!(planner.space.permits(&trial.schedule), "{trial:?}");
             running.push_back(trial);
@@ -71,7 +72,7 @@ fn search(
 }
 
 fn has_shrunk_one(planner: &Planner) -> bool {
-    planner.failures.iter().any(|failure| failure.shrinker.is_done())
+    planner.failures.all.iter().any(|failure| failure.shrinker.is_done())
 }
 
 /// Whether a clock fault is followed by a pause.
@@ -89,7 +90,7 @@ fn a_failure_that_comes_only_sometimes_is_shrunk_to_its_two_faults_and_its_rate_
         let mut rng = SeededRng::new(seed, 0);
         let service = |schedule: &Schedule| outcome(schedule, has_clock_then_pause(schedule) && rng.chance(0.7));
         let (planner, _) = search(Planner::new(space(None), Strategy::Random, seed), 20_000, has_shrunk_one, service);
-        let shrinker = &planner.failures[0].shrinker;
+        let shrinker = &planner.failures.all[0].shrinker;
         assert!(has_clock_then_pause(shrinker.best()), "seed {seed}");
         assert!(matches!(shrinker.reproduction(), Tally { runs: 20, failures: 7.. }), "seed {seed}");
         assert!(shrinker.best().duration_ms() <= 4 * shrinker.original().duration_ms());
@@ -105,7 +106,7 @@ fn a_schedule_is_made_as_plain_and_as_short_as_its_failure_allows() {
     let service = |schedule: &Schedule| outcome(schedule, schedule.0.iter().any(is_outage));
     for seed in 0..10 {
         let (planner, _) = search(Planner::new(space.clone(), Strategy::Random, seed), 5000, has_shrunk_one, service);
-        let best = planner.failures[0].shrinker.best();
+        let best = planner.failures.all[0].shrinker.best();
         let [step] = &best.0[..] else { panic!("{best:?}") };
         assert_eq!((step.action.fault.name, space.hit_count(best, 0)), ("kill", 1));
         assert!(step.start_ms <= 600 && step.length_ms < 4200, "{step:?}");
@@ -123,7 +124,7 @@ fn a_rare_failure_is_strengthened() {
         let mut rng = SeededRng::new(seed, 0);
         let service = |schedule: &Schedule| outcome(schedule, schedule.0.iter().any(|step| rng.chance(rate(step))));
         let (planner, _) = search(Planner::new(space(None), Strategy::Random, seed), 20_000, has_shrunk_one, service);
-        let shrinker = &planner.failures[0].shrinker;
+        let shrinker = &planner.failures.all[0].shrinker;
         assert!(shrinker.reproduction().failures >= 15, "seed {seed}: {:?}", shrinker.best());
     }
 }
@@ -137,9 +138,9 @@ fn two_bugs_are_two_failures_however_many_schedules_show_them() {
         )
     };
     let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 1500, |_| false, service);
-    let kinds = planner.distinct_failures().map(|failure| Vec::from_iter(failure.shrinker.best().families()));
+    let kinds = planner.failures.distinct().map(|failure| Vec::from_iter(failure.shrinker.best().families()));
     assert_eq!(Vec::from_iter(kinds), [[FaultFamily::PowerLoss], [FaultFamily::Clock]]);
-    assert_eq!(planner.distinct_failures().map(|failure| failure.sightings).sum::<u64>(), planner.exploring.failed);
+    assert_eq!(planner.failures.distinct().map(|failure| failure.sightings).sum::<u64>(), planner.exploring.failed);
 }
 
 /// A service that catches up after a partition, repairs itself after a crash in that, and fails after a crash in that.
@@ -161,7 +162,7 @@ fn three_faults_in_order(schedule: &Schedule) -> RunOutcome {
 fn only_guidance_finds_three_faults_in_order() {
     let found = |strategy| {
         let (planner, _) = search(Planner::new(space(None), strategy, 1), 600, has_shrunk_one, three_faults_in_order);
-        planner.failures.first().map(|failure| failure.shrinker.best().0.len())
+        planner.failures.all.first().map(|failure| failure.shrinker.best().0.len())
     };
     assert_eq!([Strategy::Guided, Strategy::Aimed, Strategy::Random].map(found), [Some(3), None, None]);
 }
@@ -172,7 +173,7 @@ fn replaying_the_runs_gives_the_same_state_at_any_point() {
     let state = |planner: &Planner| {
         let failure =
             |Failure { shrinker, sightings, .. }: &Failure| (shrinker.best().clone(), shrinker.stage(), *sightings);
-        (planner.run_count, Vec::from_iter(planner.failures.iter().map(failure)), planner.explorer.pairs.clone())
+        (planner.run_count, Vec::from_iter(planner.failures.all.iter().map(failure)), planner.explorer.pairs.clone())
     };
     for runs in (10..300).step_by(37) {
         let (planner, records) = search(new(), runs, |_| false, three_faults_in_order);
@@ -212,12 +213,12 @@ fn no_fault_is_tried_on_a_service_that_does_not_pass_without_one() {
     let doubtful = |_: &Schedule| RunOutcome::bare(RunVerdict::Inconclusive("No write was acknowledged.".into()));
     let (planner, records) = search(Planner::new(space(None), Strategy::Guided, 1), 100, |_| false, doubtful);
     assert_eq!(Vec::from_iter(records.iter().map(|record| record.trial.duration_ms)), [3000, 9000, 27_000]);
-    assert!(planner.lacks_baseline() && planner.failures.is_empty());
+    assert!(!planner.has_baseline && planner.failures.all.is_empty());
 
     let (planner, records) =
         search(Planner::new(space(None), Strategy::Guided, 1), 100, |_| false, |schedule| outcome(schedule, true));
     assert!(records.iter().all(|record| record.trial.schedule.0.is_empty()));
-    assert_eq!(planner.failures[0].shrinker.reproduction(), Tally { runs: 20, failures: 20 });
+    assert_eq!(planner.failures.all[0].shrinker.reproduction(), Tally { runs: 20, failures: 20 });
 }
 
 #[test]
@@ -249,8 +250,44 @@ fn a_hang_on_an_overloaded_machine_is_a_failure_only_if_it_comes_again() {
         };
         let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 400, |_| false, service);
         assert_eq!(
-            (planner.distinct_failures().count(), planner.doubtful_failures().count()),
+            (planner.failures.distinct().count(), planner.failures.unconfirmed().count()),
             (failures, 1 - failures)
         );
     }
+}
+
+#[test]
+fn a_schedule_that_is_too_long_for_the_time_left_does_not_end_the_search() {
+    let space = SearchSpace { max_length_ms: 1_200_000, ..space(None) };
+    let (_, records) =
+        search(Planner::new(space, Strategy::Guided, 1), 100, |_| false, |schedule| outcome(schedule, false));
+    assert_eq!(records.len(), 100);
+    assert!(records.iter().all(|record| record.trial.duration_ms < 60_000));
+}
+
+#[test]
+fn a_write_that_is_lost_while_a_hang_is_being_confirmed_is_a_failure() {
+    let mut verdicts = [vec![Symptom::CannotRestart], vec![LOST_WRITES]].map(RunVerdict::Fail).into_iter();
+    let mut first_pause = None;
+    let service = |schedule: &Schedule| {
+        let is_it =
+            first_of(schedule, FaultFamily::Pause).is_some() && first_pause.get_or_insert(schedule.clone()) == schedule;
+        let verdict = is_it.then(|| verdicts.next()).flatten().unwrap_or(RunVerdict::Pass);
+        RunOutcome { verdict, was_overloaded: true, ..outcome(schedule, false) }
+    };
+    let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 100, |_| false, service);
+    assert_eq!(Vec::from_iter(planner.failures.distinct().map(|failure| failure.symptom)), [LOST_WRITES]);
+}
+
+#[test]
+fn a_failure_that_never_comes_again_gives_way_to_a_reliable_one_of_its_family() {
+    let mut runs = 0;
+    let service = |schedule: &Schedule| {
+        runs += 1;
+        // The second run is the classic kill, and no schedule that is like it has an `oom`.
+        outcome(schedule, runs == 2 || (runs > 300 && schedule.0.iter().any(|step| step.action.fault.name == "oom")))
+    };
+    let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 2000, |_| false, service);
+    let rates = planner.failures.distinct().map(|failure| failure.shrinker.reproduction().failures);
+    assert_eq!(Vec::from_iter(rates), [20]);
 }

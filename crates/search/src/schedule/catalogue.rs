@@ -193,6 +193,16 @@ impl SearchFault {
         !matches!(self.family, FaultFamily::Degradation | FaultFamily::Clock) && self.name != "join"
     }
 
+    /// How long the fault may wait for its node to stop, on top of its length, in milliseconds.
+    pub fn grace_ms(self) -> u32 {
+        match self.name {
+            "stop" | "restart" | "leave" => 2000,
+            // It has the default grace, and restarts its node twice.
+            "misconfigure" => 20_000,
+            _ => 0,
+        }
+    }
+
     /// Whether the fault attaches to its node with ptrace, which rules out a `clock` fault in the same run.
     pub fn traces_node(self) -> bool {
         matches!(self.name, "syscall" | "flip")

@@ -33,6 +33,8 @@ pub struct SearchSpace {
     pub groups: Vec<TargetGroup>,
     /// The number of nodes that start, including those that are never hit.
     pub node_count: usize,
+    /// Whether some nodes that are never hit may be external.
+    pub has_other_external_nodes: bool,
     pub max_faults: usize,
     pub max_length_ms: u32,
     /// The kinds that were to be used and apply to no node, each with the reason.
@@ -139,7 +141,9 @@ impl SearchSpace {
 
     /// Whether a step may go without a `target`. It is then checked as one that could hit any node.
     fn may_leave_target_out(&self, step: &Step) -> bool {
-        step.action.fault.name != "join" && self.groups.iter().all(|group| group.actions.contains(&step.action))
+        step.action.fault.name != "join"
+            && !self.has_other_external_nodes
+            && self.groups.iter().all(|group| group.actions.contains(&step.action))
     }
 
     /// Whether the group of a step stays within `max_down` at the step's start, however the run's events turn out.
@@ -150,7 +154,8 @@ impl SearchSpace {
             let step = &schedule.0[other];
             let first = schedule.earliest_ms(other);
             // A step that waits for an event may fire at any time.
-            let may_be_active = first <= start && (first != step.start_ms || start <= step.end_ms() + RECOVERY_MS);
+            let may_be_active = first <= start
+                && (first != step.start_ms || start <= step.end_ms() + step.action.fault.grace_ms() + RECOVERY_MS);
             if !may_be_active || step.group != schedule.0[index].group || !step.action.fault.takes_node_down() {
                 return 0;
             }

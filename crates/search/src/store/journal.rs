@@ -27,8 +27,11 @@ pub enum JournalEvent {
         space: SearchSpace,
     },
     Ran(RunRecord),
-    /// A task has ended by itself; holds the seconds that it was given.
-    Finished(f64),
+    /// A task has ended by itself, after this many runs in the seconds that it was given.
+    Finished {
+        runs: u64,
+        seconds: f64,
+    },
 }
 
 /// One line of a journal.
@@ -43,6 +46,8 @@ pub struct SearchStream {
     pub planner: Planner,
     /// The seconds that the stream's task was given, once it has ended by itself.
     pub finished_s: Option<f64>,
+    /// The number of runs that the task has made, and whose entries have not arrived.
+    pub lost_runs: u64,
     recorded_runs: HashSet<u64>,
 }
 
@@ -74,6 +79,9 @@ impl Journal {
             whole_bytes += line.len() as u64;
             line.clear();
         }
+        let is_foreign =
+            whole_bytes == 0 && !is_to_be_emptied && !line.is_empty() && !line.starts_with(br#"{"stream""#);
+        ensure!(!is_foreign, "its search.jsonl is no journal of a search; choose another --out, or add --overwrite");
         journal.file.set_len(whole_bytes)?;
         Ok(journal)
     }
@@ -96,7 +104,10 @@ impl Journal {
                      faultload; choose another --out, or add --overwrite"
                 );
                 let planner = Planner::new(space.clone(), *strategy, *seed);
-                self.streams.insert(*stream, SearchStream { planner, finished_s: None, recorded_runs: HashSet::new() });
+                self.streams.insert(
+                    *stream,
+                    SearchStream { planner, finished_s: None, lost_runs: 0, recorded_runs: HashSet::new() },
+                );
             }
             (JournalEvent::Ran(record), Some(state)) if !state.recorded_runs.contains(&record.trial.number) => {
                 ensure!(
@@ -106,8 +117,9 @@ impl Journal {
                 state.recorded_runs.insert(record.trial.number);
                 state.planner.record(record);
             }
-            (JournalEvent::Finished(seconds), Some(state)) if state.finished_s.is_none() => {
-                state.finished_s = Some(*seconds)
+            (JournalEvent::Finished { runs, seconds }, Some(state)) if state.finished_s.is_none() => {
+                state.finished_s = Some(*seconds);
+                state.lost_runs = runs.saturating_sub(state.planner.run_count);
             }
             _ => return Ok(false),
         }

@@ -4,10 +4,12 @@ mod journal;
 
 pub use journal::{Journal, JournalEntry, JournalEvent, StreamId};
 
-use crate::planning::Tally;
+use crate::planning::{Planner, Tally};
 use crate::schedule::Schedule;
 use crate::setup::SearchSetup;
-use crate::summary::{FoundFailure, SUMMARY_FILE, SearchStatus, SearchSummary, distinct_failures};
+use crate::summary::{
+    FAILURE_PREFIX, FoundFailure, SUMMARY_FILE, SearchStatus, SearchSummary, distinct_failures, failure_file_name,
+};
 use crate::trial::RenderOptions;
 use anyhow::{Context, Result, bail};
 use report::{ReportOptions, ResultsReport, write_atomically};
@@ -15,13 +17,13 @@ use results::{NumberedResultsFiles, ResultsFile};
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 const JOURNAL_FILE: &str = "search.jsonl";
 const REPORT_FILE: &str = "report.html";
 /// The subdirectory with the results of the failing runs that may be needed, and with the runs that are under way.
 const RUNS_DIRECTORY: &str = ".runs";
-const FAILURE_PREFIX: &str = "failure-";
 const FAILURE_EXTENSIONS: [&str; 3] = ["toml", "db", "html"];
 
 /// All on which the files of a failure depend.
@@ -37,7 +39,8 @@ struct WrittenFailure {
 pub struct SearchDirectory {
     path: PathBuf,
     pub(crate) journal: Journal,
-    written: Vec<WrittenFailure>,
+    /// For each failure, the state from which its files were written, if that is known.
+    written: Vec<Option<WrittenFailure>>,
 }
 
 /// Returns a path in `faultload-results/` that no search has yet.
@@ -67,6 +70,14 @@ fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Makes a file, which need not exist yet, readable only by its owner if it may get a password of the experiment.
+fn restrict_if_secret(path: &Path, setup: &SearchSetup) -> Result<()> {
+    if setup.has_written_secrets() {
+        fs::File::options().append(true).create(true).open(path)?.set_permissions(fs::Permissions::from_mode(0o600))?;
+    }
+    Ok(())
+}
+
 impl SearchDirectory {
     /// Creates the directory, or takes up the search that it holds. With `overwrite`, that search is discarded.
     pub fn open(path: &Path, setup: &SearchSetup, overwrite: bool) -> Result<Self> {
@@ -79,12 +90,21 @@ impl SearchDirectory {
         if let Some(name) = outputs.iter().find(|name| setup.file.is_same_file(&path.join(name))) {
             bail!("the search would replace {name}, which is its own experiment; choose another --out");
         }
-        if let Some(name) = outputs.first().filter(|_| !overwrite && !path.join(JOURNAL_FILE).exists()) {
+        let has_journal = fs::metadata(path.join(JOURNAL_FILE)).is_ok_and(|journal| journal.len() > 0);
+        if let Some(name) = outputs.first().filter(|_| !overwrite && !has_journal) {
             bail!("it has a {name} that the search would replace; choose another --out, or add --overwrite");
         }
         let journal = Journal::open(&path.join(JOURNAL_FILE), setup.identity(), overwrite)?;
         outputs.iter().filter(|_| overwrite).try_for_each(|name| remove(&path.join(name)))?;
-        let directory = Self { path: path.into(), journal, written: Vec::new() };
+        let mut directory = Self { path: path.into(), journal, written: Vec::new() };
+        restrict_if_secret(&path.join(JOURNAL_FILE), setup)?;
+        // The file of a failure that is fully shrunk is final, and the user may have edited it since.
+        let planners = directory.planners();
+        let written = distinct_failures(&planners).into_iter().zip(0..).map(|(found, index)| {
+            let is_final = found.failure.shrinker.is_done() && directory.failure_path(index, "toml").exists();
+            is_final.then(|| directory.state_of(&found, true))
+        });
+        directory.written = written.collect();
         fs::create_dir_all(directory.runs_directory())?;
         directory.remove_unneeded_results(true)?;
         Ok(directory)
@@ -103,34 +123,52 @@ impl SearchDirectory {
     fn remove_unneeded_results(&self, is_idle: bool) -> Result<()> {
         let streams = self.journal.streams.iter();
         let needed: BTreeSet<_> = streams
-            .flat_map(|(&id, stream)| stream.planner.runs_to_keep().map(move |run| self.results_path(id, run)))
+            .flat_map(|(&id, stream)| stream.planner.failures.runs_to_keep().map(move |run| self.results_path(id, run)))
             .collect();
         let paths = names_in(&self.runs_directory())?.into_iter().map(|name| self.runs_directory().join(name));
         paths.filter(|path| !needed.contains(path) && (is_idle || path.is_file())).try_for_each(|path| remove(&path))
     }
 
     fn failure_path(&self, index: usize, extension: &str) -> PathBuf {
-        self.path.join(format!("{FAILURE_PREFIX}{}.{extension}", index + 1))
+        self.path.join(failure_file_name(index + 1, extension))
+    }
+
+    fn planners(&self) -> Vec<(StreamId, &Planner)> {
+        self.journal.streams.iter().map(|(&id, stream)| (id, &stream.planner)).collect()
+    }
+
+    /// The results of a run that shows a failure. A task that was lost has sent only those of the first.
+    fn example_path(&self, found: &FoundFailure<StreamId>) -> PathBuf {
+        let shrinker = &found.failure.shrinker;
+        let latest = self.results_path(found.origin, shrinker.example().number);
+        if latest.exists() { latest } else { self.results_path(found.origin, shrinker.first_run()) }
+    }
+
+    fn state_of(&self, found: &FoundFailure<StreamId>, has_ended: bool) -> WrittenFailure {
+        let shrinker = &found.failure.shrinker;
+        WrittenFailure {
+            schedule: shrinker.best().clone(),
+            reproduction: (has_ended || shrinker.is_done()).then(|| shrinker.reproduction()),
+            has_results: self.results_path(found.origin, shrinker.example().number).exists(),
+        }
     }
 
     /// Brings the summary and the failures' files up to date, and returns the summary.
     pub(crate) fn save(&mut self, setup: &SearchSetup, status: SearchStatus) -> Result<SearchSummary> {
         let has_ended = !matches!(status, SearchStatus::Running { .. });
-        let planners: Vec<_> = self.journal.streams.iter().map(|(&id, stream)| (id, &stream.planner)).collect();
+        let planners = self.planners();
         let failures = distinct_failures(&planners);
-        let mut summary = SearchSummary::new(setup, &planners, &failures, status);
+        let lost_runs = self.journal.streams.values().map(|stream| stream.lost_runs).sum();
+        let mut summary = SearchSummary::new(setup, &planners, &failures, status, lost_runs);
         let mut written = Vec::new();
         for (index, (found, described)) in failures.iter().zip(&mut summary.failures).enumerate() {
-            let shrinker = &found.failure.shrinker;
-            let results = self.results_path(found.origin, shrinker.example().number);
-            let reproduction = (has_ended || shrinker.is_done()).then(|| shrinker.reproduction());
-            let state =
-                WrittenFailure { schedule: shrinker.best().clone(), reproduction, has_results: results.exists() };
-            if self.written.get(index) != Some(&state) {
-                self.write_failure(index, setup, found, &described.heading(reproduction.is_some()), &results)?;
+            let state = self.state_of(found, has_ended);
+            if self.written.get(index).and_then(Option::as_ref) != Some(&state) {
+                let heading = described.heading(state.reproduction.is_some());
+                self.write_failure(index, setup, found, &heading, &self.example_path(found))?;
             }
-            described.has_report = state.has_results;
-            written.push(state);
+            described.has_report = self.failure_path(index, "html").exists();
+            written.push(Some(state));
         }
         for index in written.len()..self.written.len() {
             FAILURE_EXTENSIONS.iter().try_for_each(|extension| remove(&self.failure_path(index, extension)))?;
@@ -156,6 +194,7 @@ impl SearchDirectory {
         let options =
             RenderOptions { seed: shrinker.example().seed, heading: Some(heading), ..RenderOptions::default() };
         let text = setup.template.render(found.space, shrinker.best(), options);
+        restrict_if_secret(&self.failure_path(index, "toml"), setup)?;
         write_atomically(&self.failure_path(index, "toml"), text.as_bytes())?;
         if !results.exists() {
             return ["db", "html"].iter().try_for_each(|extension| remove(&self.failure_path(index, extension)));

@@ -4,16 +4,20 @@ mod html;
 mod text;
 
 use crate::planning::{Failure, Planner, ShrinkStage, Symptom};
+use crate::schedule::catalogue::SearchFault;
 use crate::schedule::{SearchSpace, describe_step};
 use crate::setup::SearchSetup;
 use anyhow::Result;
 use results::service::SafetyMeasure;
+use secrets::SecretRedactor;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// The file in a search's directory that holds its summary.
 pub const SUMMARY_FILE: &str = "summary.json";
+/// The start of the names of a failure's files.
+pub const FAILURE_PREFIX: &str = "failure-";
 /// The most reasons for inconclusive runs that are listed.
 const MAX_DOUBTS: usize = 3;
 
@@ -36,7 +40,7 @@ pub enum SearchStatus {
 pub enum SearchVerdict {
     /// A failure was found.
     Fail,
-    /// No failure was found, but the search has not finished, or at least half of its runs could not have shown one.
+    /// No failure was found, but the search has not finished, or too much of it could not have shown one.
     Inconclusive,
     Pass,
 }
@@ -86,6 +90,7 @@ pub struct SearchSummary {
     pub verdict: SearchVerdict,
     #[serde(flatten)]
     pub status: SearchStatus,
+    pub is_on_cluster: bool,
     /// The time that the search has been given.
     pub time_s: f64,
     /// The time until its latest run ended. On a cluster, this is that of the task which has run longest.
@@ -100,6 +105,8 @@ pub struct SearchSummary {
     /// With no failure, the share of such schedules that could still fail, at 95% confidence.
     pub max_failure_rate: Option<f64>,
     pub kinds: BTreeMap<String, KindCoverage>,
+    /// The kinds that the user has named, and that were applied in no run.
+    pub missed_kinds: Vec<String>,
     /// The default kinds that apply to no node, each with the reason.
     pub inapplicable_kinds: BTreeMap<String, String>,
     /// The number of pairs of kinds that were applied in one run, and of all pairs. A kind pairs with itself too.
@@ -135,7 +142,7 @@ pub fn distinct_failures<'a, Origin: Copy + PartialEq>(
             failure,
             sightings: failure.sightings,
         };
-        all.extend(planner.distinct_failures().map(found));
+        all.extend(planner.failures.distinct().map(found));
     }
     if planners.len() > 1 {
         all.sort_by_key(|found| (!found.failure.shrinker.is_done(), found.failure.shrinker.best().0.len()));
@@ -143,9 +150,7 @@ pub fn distinct_failures<'a, Origin: Copy + PartialEq>(
     let mut distinct: Vec<FoundFailure<Origin>> = Vec::new();
     for found in all {
         let explains = |known: &&mut FoundFailure<Origin>| {
-            known.origin != found.origin
-                && known.failure.symptom == found.failure.symptom
-                && found.failure.shrinker.best().includes_families_of(known.failure.shrinker.best())
+            known.origin != found.origin && known.failure.covers(found.failure.symptom, found.failure.shrinker.best())
         };
         match distinct.iter_mut().find(explains) {
             Some(known) => known.sightings += found.sightings,
@@ -155,14 +160,20 @@ pub fn distinct_failures<'a, Origin: Copy + PartialEq>(
     distinct
 }
 
+pub fn failure_file_name(number: usize, extension: &str) -> String {
+    format!("{FAILURE_PREFIX}{number}.{extension}")
+}
+
 impl FailureSummary {
-    fn new<Origin>(number: usize, found: &FoundFailure<Origin>) -> Self {
+    fn new<Origin>(number: usize, found: &FoundFailure<Origin>, redactor: &SecretRedactor) -> Self {
         let Failure { symptom, found_after_s, shrinker, .. } = found.failure;
         let schedule = shrinker.best();
         Self {
             number,
             symptom: *symptom,
-            faults: (0..schedule.0.len()).map(|index| describe_step(found.space, schedule, index)).collect(),
+            faults: (0..schedule.0.len())
+                .map(|index| redactor.redact(&describe_step(found.space, schedule, index)).into())
+                .collect(),
             original_faults: shrinker.original().0.len(),
             stage: shrinker.stage(),
             runs: shrinker.reproduction().runs,
@@ -179,7 +190,7 @@ impl FailureSummary {
 
     /// The name of the failure's file with this extension.
     pub fn file_name(&self, extension: &str) -> String {
-        format!("failure-{}.{extension}", self.number)
+        failure_file_name(self.number, extension)
     }
 }
 
@@ -189,6 +200,7 @@ impl SearchSummary {
         planners: &[(Origin, &Planner)],
         failures: &[FoundFailure<Origin>],
         status: SearchStatus,
+        lost_runs: u64,
     ) -> Self {
         let planners = || planners.iter().map(|(_, planner)| *planner);
         let sum = |count: fn(&Planner) -> u64| planners().map(count).sum::<u64>();
@@ -214,13 +226,22 @@ impl SearchSummary {
         let mut doubts: Vec<_> = doubts.into_values().collect();
         doubts.sort_by_key(|doubt| std::cmp::Reverse(doubt.runs));
         doubts.truncate(MAX_DOUBTS);
-        let doubtful: Vec<_> = planners().flat_map(Planner::doubtful_failures).collect();
-        if !doubtful.is_empty() {
-            let reason =
-                "The service did not recover in time on an overloaded machine, and that has not happened again.";
-            doubts.insert(0, Doubt { reason: reason.into(), runs: doubtful.len() as u64 });
+        let unconfirmed: Vec<_> = planners().flat_map(|planner| planner.failures.unconfirmed()).collect();
+        let dismissed = unconfirmed.iter().filter(|failure| failure.shrinker.is_dismissed()).count() as u64;
+        let undecided = unconfirmed.len() as u64 - dismissed;
+        let late = "The service did not recover in time on an overloaded machine";
+        for (reason, runs) in [
+            (format!("{late}, and that has not happened again."), dismissed),
+            (format!("{late}, and it is not clear whether it would on an idle one."), undecided),
+            ("A task has made these runs, but they are missing from its log.".into(), lost_runs),
+        ] {
+            doubts.extend((runs > 0).then_some(Doubt { reason, runs }));
         }
-        let is_settled = status == SearchStatus::Finished && doubtful.iter().all(|failure| failure.shrinker.is_done());
+        let inconclusive = inconclusive + dismissed + undecided;
+        let is_applied = |name: &String| kinds.get(name).is_none_or(|kind| kind.applied > 0);
+        let missed_kinds: Vec<_> =
+            SearchFault::split_names(&setup.options.faults).filter(|name| !is_applied(name)).collect();
+        let is_settled = status == SearchStatus::Finished && undecided + lost_runs == 0 && missed_kinds.is_empty();
         let verdict = match failures {
             [] if passed > inconclusive && is_settled => SearchVerdict::Pass,
             [] => SearchVerdict::Inconclusive,
@@ -234,9 +255,15 @@ impl SearchSummary {
             elapsed_s: planners().map(|planner| planner.elapsed_s).fold(0.0, f64::max),
             runs: sum(|planner| planner.run_count),
             passed,
-            failed: sum(|planner| planner.exploring.failed).saturating_sub(doubtful.len() as u64),
-            inconclusive: inconclusive + doubtful.len() as u64,
-            failures: failures.iter().zip(1..).map(|(found, number)| FailureSummary::new(number, found)).collect(),
+            failed: sum(|planner| planner.exploring.failed).saturating_sub(dismissed + undecided),
+            inconclusive,
+            missed_kinds,
+            is_on_cluster: setup.options.task_cores.is_some(),
+            failures: failures
+                .iter()
+                .zip(1..)
+                .map(|(found, number)| FailureSummary::new(number, found, &setup.file.redactor))
+                .collect(),
             // A higher rate would have left this many passes in a row a chance below 5%.
             max_failure_rate: (failures.is_empty() && passed > 0).then(|| 1.0 - 0.05f64.powf(1.0 / passed as f64)),
             possible_pairs: kinds.len() * (kinds.len() + 1) / 2,

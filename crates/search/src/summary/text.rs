@@ -62,6 +62,12 @@ impl SearchSummary {
     pub fn headline(&self) -> String {
         match &self.failures[..] {
             [only] => format!("{}.", only.claim()),
+            [] if self.passed > self.inconclusive && !self.missed_kinds.is_empty() => {
+                format!(
+                    "No failure was found, but these faults were applied in no run: {}.",
+                    self.missed_kinds.join(", ")
+                )
+            }
             [] if self.passed > self.inconclusive => {
                 format!("No failure was found in {}.", counted(self.passed, "schedule"))
             }
@@ -177,7 +183,7 @@ impl SearchSummary {
         let resume = format!("--out {}", escape_control(&directory.to_string_lossy()));
         if self.status == SearchStatus::Interrupted {
             text += &format!("  The search was interrupted. The same command with {resume} resumes it.\n");
-        } else if !self.failures.iter().all(FailureSummary::is_shrunk) {
+        } else if !self.is_on_cluster && !self.failures.iter().all(FailureSummary::is_shrunk) {
             text += &format!("  To finish shrinking, run the same command with {resume} and a longer --time.\n");
         }
         text

@@ -19,6 +19,9 @@ const RESULTS_FILE: &str = "results.db";
 const ERRORS_FILE: &str = "stderr";
 /// How often the processor time and the memory of a run are measured.
 const MEASURE_INTERVAL: Duration = Duration::from_millis(400);
+/// A run hangs if it takes this long, and this many times as long as the first run, on top of its own waits.
+const MIN_PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE_PER_FIRST_RUN: u32 = 10;
 /// A run counts as overloaded if more than this share of the machine was busy during it.
 const OVERLOADED_SHARE: f64 = 0.9;
 
@@ -30,6 +33,9 @@ struct ActiveRun {
     cost: RunCost,
     measured_at: Instant,
     ticks_at_start: CpuTicks,
+    started_at: Instant,
+    /// Whether the run has been told to end, because it has taken too long.
+    is_overdue: bool,
 }
 
 /// A run that has ended. Its files are removed when this is dropped.
@@ -50,6 +56,8 @@ pub struct RunPool<'a> {
     scratch: PathBuf,
     pacer: RunPacer,
     last_start: Instant,
+    /// How long a run may take on top of its measured time. There is no limit until one run has ended.
+    patience: Option<Duration>,
     /// The latest reading of the machine's load, with its time.
     load_reading: (CpuTicks, Instant),
     /// The moving average of the share of the machine that is busy.
@@ -107,6 +115,7 @@ impl<'a> RunPool<'a> {
             last_start: Instant::now(),
             load_reading: (CpuTicks::read()?, Instant::now()),
             busy_share: 0.0,
+            patience: None,
             active: Vec::new(),
         })
     }
@@ -142,12 +151,14 @@ impl<'a> RunPool<'a> {
             cost: RunCost::default(),
             measured_at: self.last_start,
             ticks_at_start: CpuTicks::read()?,
+            started_at: self.last_start,
+            is_overdue: false,
         });
         Ok(())
     }
 
-    /// Returns a run that has ended, if there is one.
-    pub fn poll(&mut self) -> Result<Option<FinishedRun>> {
+    /// Returns a run that has ended, if there is one. It interrupts runs that hang, and all runs if `is_overdue`.
+    pub fn poll(&mut self, is_overdue: bool) -> Result<Option<FinishedRun>> {
         if self.load_reading.1.elapsed() >= MEASURE_INTERVAL {
             let (earlier, _) = std::mem::replace(&mut self.load_reading, (CpuTicks::read()?, Instant::now()));
             self.busy_share = self.busy_share.midpoint(self.load_reading.0.busy_share_since(earlier));
@@ -156,10 +167,20 @@ impl<'a> RunPool<'a> {
             let run = &mut self.active[index];
             if run.child.try_wait()?.is_some() {
                 let run = self.active.remove(index);
+                self.patience.get_or_insert(
+                    MIN_PATIENCE
+                        + PATIENCE_PER_FIRST_RUN * run.started_at.elapsed()
+                        + 2 * Duration::from_millis(self.full_settle_ms.into()),
+                );
                 let mut outcome = run.outcome(&self.space);
                 outcome.was_overloaded |= CpuTicks::read()?.busy_share_since(run.ticks_at_start) > OVERLOADED_SHARE;
                 self.pacer.record(run.cost, outcome.was_overloaded);
                 return Ok(Some(FinishedRun { trial: run.trial, outcome, directory: run.directory }));
+            }
+            let limit = self.patience.map(|patience| patience + Duration::from_millis(run.trial.duration_ms.into()));
+            if !run.is_overdue && (is_overdue || limit.is_some_and(|limit| run.started_at.elapsed() > limit)) {
+                run.is_overdue = true;
+                process::send_signal(run.pid(), libc::SIGTERM)?;
             }
             if run.measured_at.elapsed() >= MEASURE_INTERVAL {
                 run.measure()?;

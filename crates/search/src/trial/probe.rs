@@ -45,6 +45,9 @@ impl ScheduleChecker<'_> {
         if actions.is_empty() {
             return Err("a search cannot make up its keys; give the file one such fault as an example".into());
         }
+        if members.max_down == Some(0) && fault.takes_node_down() {
+            return Err("max_down lets no node of its group be down".into());
+        }
         if fault.kind() == "message" && !members.is_workload_target {
             return Err("only the workload's own messages are hit".into());
         }
@@ -120,7 +123,9 @@ pub fn probe_space(
 ) -> Result<SearchSpace> {
     let outline = file.variants[0].outline();
     let config = outline.config;
+    let searched_nodes: usize = outline.groups.iter().map(|group| group.nodes.len()).sum();
     let mut space = SearchSpace {
+        has_other_external_nodes: outline.is_exclusive && searched_nodes < outline.starting_nodes,
         groups: outline.groups.into_iter().map(target_group).collect(),
         node_count: outline.starting_nodes,
         max_faults: config.max_faults.unwrap_or(DEFAULT_MAX_FAULTS),
@@ -151,7 +156,7 @@ pub fn probe_space(
     }
     ensure!(
         groups.iter().any(|group| !group.actions.is_empty()),
-        "no fault applies to any node; check nodes in [search]"
+        "no fault applies to any node; check the bounds in [search]"
     );
     if groups.len() > 1 && config.max_down.is_none() {
         groups.push(union_of(&groups));

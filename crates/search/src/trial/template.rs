@@ -189,7 +189,10 @@ impl ExperimentTemplate {
         }
 
         let of_variant = chosen.get("vars").and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter);
-        let mut vars: Vec<_> = of_variant.map(|(name, item)| (name.to_owned(), item.clone())).collect();
+        // A comment after a value has no place in an inline table.
+        let bare =
+            |(name, item): (&str, &Item)| Some((name.to_owned(), value(item.as_value()?.clone().decorated(" ", ""))));
+        let mut vars: Vec<_> = of_variant.filter_map(bare).collect();
         let mut environment = Vec::new();
         for (name, text) in settings {
             // A `$` in the file would be expanded, and that of a setting is not.
@@ -228,8 +231,10 @@ impl ExperimentTemplate {
         }
         let heading = options.heading.into_iter().flat_map(str::lines).map(|line| format!("# {line}\n"));
         let last = schedule.0.len().saturating_sub(1);
-        let steps = (0..schedule.0.len())
-            .map(|index| render_step(space, schedule, index, options.heading.is_none() || index < last));
+        // A fault on several nodes may find one down from an earlier fault, which would fail the run if it were required.
+        let is_last_required = options.heading.is_some() && (last == 0 || space.hit_count(schedule, last) == 1);
+        let steps =
+            (0..schedule.0.len()).map(|index| render_step(space, schedule, index, !is_last_required || index < last));
         heading.chain([document.to_string()]).chain(steps).collect()
     }
 }

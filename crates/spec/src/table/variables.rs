@@ -16,10 +16,12 @@ const MAX_EXPANDED_BYTES: usize = 16 << 20;
 static VARIABLE_PATTERN: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$(?:(\w+)|\{(\w+)\})").expect("the pattern is valid"));
 
-/// Whether the value under these nested keys is a shell command.
-fn is_shell_command(path: &[&str]) -> bool {
+/// Whether the value under these nested keys is left as it is written, as a shell command is.
+fn is_left_as_written(path: &[&str]) -> bool {
     match path {
         ["program", key] => ["check", "state", "server", "server_ready", "server-ready"].contains(key),
+        // This path is read before any variable exists, and may have a `$` of its own.
+        ["directory"] => true,
         // The user chooses these names, so one may be "command" without being a command.
         ["nodes" | "sensors" | "variants" | "measures" | "needs" | "workloads", _] | ["faults", "match", _] => false,
         ["workload", _, _, ..] | ["workloads", _, _, _, ..] => false,
@@ -31,7 +33,7 @@ impl ConfigScalar {
     /// Whether faultload expands the variables in this value. It leaves those of a shell command to the shell.
     pub fn is_expanded(&self) -> bool {
         let keys: Vec<_> = self.keys.iter().map(String::as_str).collect();
-        !(1..=keys.len()).any(|depth| is_shell_command(&keys[..depth]))
+        !(1..=keys.len()).any(|depth| is_left_as_written(&keys[..depth]))
     }
 }
 
@@ -61,7 +63,7 @@ impl VariableExpander<'_> {
     fn expand_table(&mut self, table: &mut ConfigTable, path: &[&str]) {
         for (key, entry) in &mut table.entries {
             let path = [path, &[key]].concat();
-            if !is_shell_command(&path) {
+            if !is_left_as_written(&path) {
                 self.expand_value(&mut entry.value, &path);
             }
         }

@@ -1,132 +1,16 @@
-//! Spreads a search over the tasks of a batch job.
-//!
-//! Each task is a whole search with a seed of its own, so the tasks need no coordination. A task prints its journal,
-//! and the results of one failing run for each failure. The submitting command replays those journals.
+//! The submitting side of a search on a cluster, which collects what the tasks print.
 
-use crate::local::{LocalSearch, SearchObserver};
-use crate::setup::{SearchOptions, SearchSetup};
-use crate::store::{JournalEntry, JournalEvent, SearchDirectory, StreamId};
+use super::{MESSAGE_PREFIX, SearchAssignment, TASK_COMMAND, TaskMessage};
+use crate::local::SearchObserver;
+use crate::setup::SearchSetup;
+use crate::store::{SearchDirectory, StreamId};
 use crate::summary::{SearchStatus, SearchSummary};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use batch::{BatchJob, BatchTaskLogLineKind, FaultsDoneAndPlanned};
-use experiment::{ExperimentFile, ExperimentPurpose};
-use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::Write;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-
-/// The hidden subcommand with which a scheduler starts faultload as a task of a search.
-pub const TASK_COMMAND: &str = "search-task";
-/// The start of each line of a task's log that is a message.
-const MESSAGE_PREFIX: &str = "faultload-search: ";
-/// The most bytes of a results file in one message.
-const PART_BYTES: usize = 1 << 15;
-
-/// What all tasks of a job are told.
-#[derive(Serialize, Deserialize)]
-struct SearchAssignment {
-    identity: String,
-    /// The experiment file's path, text and chosen variant.
-    path: PathBuf,
-    text: String,
-    variant: String,
-    options: SearchOptions,
-    /// The stream of each task, and the time that it has.
-    tasks: Vec<(StreamId, Duration)>,
-}
-
-/// A line of a task's log.
-#[derive(Serialize, Deserialize)]
-enum TaskMessage {
-    Entry(JournalEntry),
-    /// A part of the results file of a failing run, in base64. `size` is that of the whole file.
-    Results {
-        stream: StreamId,
-        run: u64,
-        offset: usize,
-        size: usize,
-        bytes: String,
-    },
-}
-
-fn print_message(message: &TaskMessage) -> Result<()> {
-    Ok(std::io::stdout().write_all(&[MESSAGE_PREFIX.as_bytes(), &channel::encode(message)?].concat())?)
-}
-
-/// The observer of a task, whose progress the submitting command works out from its journal.
-struct SilentObserver;
-
-impl SearchObserver for SilentObserver {
-    fn show(&mut self, _: &SearchSummary) -> Result<()> {
-        Ok(())
-    }
-
-    fn announce(&mut self, _: &str) {}
-}
-
-/// Prints the results of each failure's example that has not been `sent`. While a failure is being shrunk, its first
-/// example has to do, unless the task `has_ended`.
-fn print_examples(
-    directory: &SearchDirectory,
-    stream: StreamId,
-    sent: &mut BTreeSet<u64>,
-    has_ended: bool,
-) -> Result<()> {
-    let failures =
-        directory.journal.streams.get(&stream).into_iter().flat_map(|state| state.planner.distinct_failures());
-    for shrinker in failures.map(|failure| &failure.shrinker) {
-        let run = shrinker.example().number;
-        if (has_ended || shrinker.is_done() || shrinker.reproduction().runs == 0) && sent.insert(run) {
-            let content = std::fs::read(directory.results_path(stream, run))?;
-            for (part, offset) in content.chunks(PART_BYTES).zip((0..).step_by(PART_BYTES)) {
-                print_message(&TaskMessage::Results {
-                    stream,
-                    run,
-                    offset,
-                    size: content.len(),
-                    bytes: BASE64_STANDARD.encode(part),
-                })?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Runs the task with this index of a job's assignment. Returns false if it was interrupted.
-pub fn serve_task(assignment: &str, index: usize) -> Result<bool> {
-    let SearchAssignment { identity, path, text, variant, options, tasks } = serde_json::from_str(assignment)
-        .context("cannot read the assignment; is this the same version of faultload?")?;
-    let &(stream, time) = tasks.get(index).context("the assignment has no such task")?;
-    // A container image has the experiment's files in its working directory, unless it has them at the same path.
-    let path = if path.parent().is_some_and(Path::is_dir) { path } else { path.file_name().unwrap_or_default().into() };
-    let mut file = ExperimentFile::from_text(path, &text, &options.settings, ExperimentPurpose::Search)?;
-    file.variants.retain(|candidate| candidate.name == variant);
-    let setup = SearchSetup::new(file, SearchOptions { time, ..options })?;
-    let space = setup.probe_space()?;
-    let scratch = tempfile::tempdir()?;
-    let mut sent = BTreeSet::new();
-    let mut forward = |entry: &JournalEntry, directory: &SearchDirectory| {
-        let mut entry = entry.clone();
-        // The task's own identity differs if its files are at another path.
-        if let JournalEvent::Begun { identity: own, .. } = &mut entry.event {
-            own.clone_from(&identity);
-        }
-        print_message(&TaskMessage::Entry(entry))?;
-        print_examples(directory, stream, &mut sent, false)
-    };
-    let directory = SearchDirectory::open(scratch.path(), &setup, false)?;
-    let summary =
-        LocalSearch { setup: &setup, directory, stream, observer: &mut SilentObserver, on_entry: &mut forward }
-            .run(space)?;
-    print_examples(&SearchDirectory::open(scratch.path(), &setup, false)?, stream, &mut sent, true)?;
-    let has_finished = summary.status == SearchStatus::Finished;
-    if has_finished {
-        print_message(&TaskMessage::Entry(JournalEntry { stream, event: JournalEvent::Finished(time.as_secs_f64()) }))?;
-    }
-    Ok(has_finished)
-}
 
 /// A search whose tasks run on a cluster, as the submitting command sees it.
 pub struct ClusterSearch<'a> {
@@ -157,7 +41,7 @@ impl<'a> ClusterSearch<'a> {
         );
         let is_secret = |(name, value): &(String, String)| file.redactor.redact_variable(name, value) != *value;
         ensure!(
-            !is_public || file.redactor.redact(file.text()) == file.text() && !options.settings.iter().any(is_secret),
+            !is_public || !setup.has_written_secrets() && !options.settings.iter().any(is_secret),
             "--on: the Job would show a password or token of this file; refer to it as $NAME, and set that with --job-patch"
         );
         let directory = SearchDirectory::open(out, setup, overwrite)?;
