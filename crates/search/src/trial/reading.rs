@@ -14,6 +14,8 @@ use std::path::Path;
 const MAX_LOG_LINES: usize = 20_000;
 /// A kind of line that a run logs more often than this marks no particular moment.
 const MAX_LINES_OF_A_KIND: u32 = 40;
+/// What a node logs this soon before it ends, such as a stack trace, is no moment for another fault.
+const FINAL_OUTPUT_S: f64 = 0.1;
 const MAX_OBSERVATIONS: usize = 300;
 
 fn to_ms(seconds: f64) -> u32 {
@@ -54,8 +56,11 @@ fn observations(file: &ResultsFile, space: &SearchSpace) -> Result<Vec<Observati
     let sql = format!(
         "SELECT node, substr(line, 1, 400), time_s FROM logs WHERE time_s >= 0 ORDER BY id LIMIT {MAX_LOG_LINES}"
     );
+    let exits: Vec<(String, f64)> = file.rows("SELECT node, time_s FROM samples WHERE sensor = 'up' AND value = 0")?;
     for (node, line, time_s) in file.rows::<(String, String, f64)>(&sql)? {
-        if let Some(pattern) = log_pattern(&line) {
+        let precedes_exit =
+            |(ended, exit_s): &(String, f64)| *ended == node && (time_s..time_s + FINAL_OUTPUT_S).contains(exit_s);
+        if let Some(pattern) = log_pattern(&line).filter(|_| !exits.iter().any(precedes_exit)) {
             add(&node, NodeEvent::Log(pattern), time_s);
         }
     }
