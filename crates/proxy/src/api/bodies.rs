@@ -1,11 +1,9 @@
 //! The bodies of API requests, which are also the entries of the config file. As in Toxiproxy, whose JSON parser is
 //! Go's, keys are case-insensitive and a null value counts as absent.
 
-use crate::direction::ProxyStreamDirection;
 use crate::engine::{ProxyApiError, ProxySpec};
-use crate::protocol::ProxyProtocol;
-use crate::rules::MessageRuleSpec;
 use crate::toxics::{ToxicConfig, ToxicKind};
+use interceptor::{MessageRuleSpec, ProxyProtocol, ProxyStreamDirection};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};

@@ -1,10 +1,8 @@
 //! The counters behind `GET /metrics`, in Prometheus's text format. The two byte counters have Toxiproxy's names and
 //! labels.
 
-use crate::direction::ProxyStreamDirection;
 use crate::engine::ProxyRegistry;
-use crate::rules::ProxyRuleHitCounts;
-use crate::stats::ProxyTrafficStats;
+use interceptor::{ProxyRuleHitCounts, ProxyStreamDirection, ProxyTrafficStats};
 use std::fmt::Write;
 
 /// A Prometheus counter: its name, its help text, and the function that reads its value from a `T`.

@@ -2,10 +2,9 @@
 
 use super::bodies;
 use super::bodies::{MalformedProxyApiBodyError, ProxyDefinition, ToxicRequestBody};
-use crate::direction::ProxyStreamDirection;
 use crate::engine::{ProxyApiError, ProxyInstance, ProxyRegistry, ProxySpec};
-use crate::rules::MessageFaultRule;
 use crate::toxics::ToxicConfig;
+use interceptor::{MessageFaultRule, ProxyStreamDirection};
 use serde_json::{Value, json};
 use std::net::SocketAddr;
 use web::HttpResponse;

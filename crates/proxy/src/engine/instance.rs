@@ -1,9 +1,7 @@
 //! One proxy: its settings, its listening socket and its faults.
 
-use crate::protocol::ProxyProtocol;
-use crate::rules::MessageFaultRule;
-use crate::stats::ProxyTrafficStats;
 use crate::toxics::ToxicConfig;
+use interceptor::{MessageFaultRule, ProxyProtocol, ProxyTrafficStats};
 use mio::net::{TcpListener, UdpSocket};
 use rustc_hash::FxHashMap;
 use std::net::SocketAddr;

@@ -6,7 +6,7 @@ use super::pipeline::ConnectionFaultPipeline;
 use super::registry::{ProxiedClientConnection, ProxyLinkTransport, ProxyRegistry};
 use super::resources::NextProxyLinkAction;
 use super::{tcp, udp};
-use crate::direction::ProxyStreamDirection;
+use interceptor::ProxyStreamDirection;
 use mio::event::Event;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};

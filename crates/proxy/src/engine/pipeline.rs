@@ -2,12 +2,12 @@
 //! toxics.
 
 use super::instance::ProxyInstance;
-use crate::codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, split_datagrams, wrap_datagram};
-use crate::direction::{PerDirection, ProxyStreamDirection};
-use crate::interceptor::{InterceptorContext, MessageInterceptor};
-use crate::protocol::ProxyProtocol;
 use crate::toxics::{ToxicChain, ToxicStreamEvent};
 use bytes::Bytes;
+use interceptor::{
+    CodecOutputBuffers, InterceptorContext, MAX_BUFFERED_BYTES, MessageInterceptor, PerDirection, ProxyProtocol,
+    ProxyStreamDirection, split_datagrams, wrap_datagram,
+};
 use std::net::IpAddr;
 use std::time::Instant;
 

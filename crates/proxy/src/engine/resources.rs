@@ -2,7 +2,7 @@
 
 use super::pipes::SplicePipePool;
 use super::timers::ConnectionTimerQueue;
-use crate::direction::ProxyStreamDirection;
+use interceptor::ProxyStreamDirection;
 use mio::event::Source;
 use mio::{Interest, Registry, Token};
 use rustc_hash::FxHashSet;

@@ -4,8 +4,8 @@
 use super::instance::{ProxyInstance, ProxyListenSocket};
 use super::pipeline::ConnectionFaultPipeline;
 use super::resources::{NextProxyLinkAction, ProxyEventLoopResources};
-use crate::direction::ProxyStreamDirection;
 use crate::toxics::ToxicStreamEvent;
+use interceptor::ProxyStreamDirection;
 use mio::net::UdpSocket;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};

@@ -1,6 +1,6 @@
 //! The types of toxic, and their settings.
 
-use crate::direction::ProxyStreamDirection;
+use interceptor::ProxyStreamDirection;
 use serde_json::{Map, Value, json};
 
 /// The type of a Toxiproxy toxic, such as added latency or a bandwidth limit.

@@ -2,7 +2,7 @@
 
 use super::ToxicKind::*;
 use super::{ToxicChain, ToxicConfig, ToxicKind, ToxicStreamEvent};
-use crate::direction::ProxyStreamDirection;
+use interceptor::ProxyStreamDirection;
 use std::time::{Duration, Instant};
 
 fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {

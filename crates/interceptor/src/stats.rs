@@ -17,7 +17,7 @@ pub struct ProxyTrafficStats {
     /// The number of datagrams that were lost although no fault asked for it.
     pub lost_datagrams: u64,
     #[serde(skip)]
-    pub(crate) received: PerDirection<u64>,
+    pub received: PerDirection<u64>,
     #[serde(skip)]
-    pub(crate) sent: PerDirection<u64>,
+    pub sent: PerDirection<u64>,
 }
