@@ -62,6 +62,8 @@ pub struct ProtocolFrame {
     pub lane: u32,
     /// The bytes that can be corrupted without breaking the framing. The range may continue into the following frames.
     pub payload: Range<usize>,
+    /// The number of bytes at the frame's end that a continuing payload skips.
+    pub padding: usize,
     /// An encoding of the frame that does not depend on earlier frames, as an HPACK header block otherwise does.
     pub stateless_encoding: Option<Vec<u8>>,
 }

@@ -78,10 +78,16 @@ fn psql_sees_each_action_on_one_connection() {
         );
         database.take_count();
     }
-    let fail_commit = json!({ "action": "error", "match": { "statement": "commit" } });
-    let seen =
-        database.proxy.run_with_rule(fail_commit, 1, || database.psql(&["BEGIN", insert, "COMMIT", count]).stdout);
-    assert_eq!(seen, "ERROR:  40001\n0\n", "a commit that fails ends its transaction");
+    for (pattern, commit) in
+        [("commit", "COMMIT"), ("commit", "-- a\n/* b */ COMMIT; -- c"), ("*app=x*", "/* app=x */ COMMIT")]
+    {
+        let rule = json!({ "action": "error", "match": { "statement": pattern } });
+        let seen = database.proxy.run_with_rule(rule, 1, || database.psql(&["BEGIN", insert, commit, count]).stdout);
+        assert_eq!(seen, "ERROR:  40001\n0\n", "a commit that fails ends its transaction");
+    }
+    let copies = ["\\copy t FROM PROGRAM 'seq 2'", "COPY t TO STDOUT"];
+    let seen = database.proxy.run_with_rule(json!({ "action": "duplicate" }), 1, || database.psql(&copies).stdout);
+    assert_eq!((&*seen, database.proxy.rule_counter("missed"), database.take_count()), ("1\n2\n", 1, 2));
     let seen = |rule| database.proxy.run_with_rule(rule, 1, || database.psql(&[insert]).stdout);
     assert_contains_all(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
     assert_contains_all(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);

@@ -81,7 +81,7 @@ pub trait ProtocolCodec {
     fn enable_rewriting(&mut self) {}
 
     /// Returns the largest size at which this exchange's message can be duplicated.
-    fn max_duplicate_size(&self, _: &RequestReplyExchange) -> usize {
+    fn max_duplicate_size(&self, _: ProxyStreamDirection, _: &RequestReplyExchange) -> usize {
         MAX_BUFFERED_BYTES
     }
 
@@ -90,6 +90,14 @@ pub trait ProtocolCodec {
     fn may_leave_requests_unread(&self) -> bool {
         false
     }
+
+    /// Returns whether an injected error is held back until the reply that it replaces has ended.
+    fn is_holding_error(&self) -> bool {
+        false
+    }
+
+    /// Stops waiting for the end of a replaced reply. It sends the held error, and closes the connection.
+    fn abandon_replaced_reply(&mut self, _: &mut CodecOutputBuffers) {}
 
     /// Returns whether an injected reply has told the client that the connection is closing.
     fn has_closed_connection(&self) -> bool {

@@ -22,6 +22,7 @@ const IS_HEAD: u32 = 1;
 const IS_CONNECT: u32 = 2;
 const CLOSES_CONNECTION: u32 = 4;
 const AWAITS_CONTINUE: u32 = 8;
+const ASKS_FOR_UPGRADE: u32 = 16;
 
 /// The part of an HTTP/1 body that the parser expects next.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +52,14 @@ pub struct Http1Codec {
     local_replies: VecDeque<(u64, Vec<u8>)>,
     /// Whether the connection must close once `local_replies` have been sent.
     is_closing: bool,
+    /// The error that is sent once the reply that it replaces has ended.
+    held_error: Option<HeldHttpError>,
+}
+
+/// An injected error in the two forms that it may take.
+struct HeldHttpError {
+    keeping_connection: Vec<u8>,
+    closing_connection: Vec<u8>,
 }
 
 /// Yields the comma-separated values of all headers with this name.
@@ -95,6 +104,24 @@ fn build_response(status: u16, text: &str, codec_flags: u32) -> Vec<u8> {
     let body = if codec_flags & IS_HEAD != 0 { "" } else { &body };
     let headers = format!("Content-Type: text/plain\r\nContent-Length: {length}\r\n{closing}");
     format!("HTTP/1.1 {status} {reason}\r\n{headers}\r\n{body}").into()
+}
+
+/// Returns whether the head of a reply shows that no other reply will follow on its connection.
+fn is_last_reply(bytes: &[u8], codec_flags: u32) -> bool {
+    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
+    let mut head = Response::new(&mut headers);
+    let status = head.parse(bytes).ok().and(head.code).unwrap_or_default();
+    let has_body = codec_flags & IS_HEAD == 0 && !matches!(status, 204 | 304);
+    let ends_with_close = matches!(body_framing(head.headers), Ok(None | Some(HttpBodyParseState::UntilClose)));
+    starts_tunnel(status, codec_flags)
+        || codec_flags & CLOSES_CONNECTION != 0
+        || head.version == Some(0)
+        || has_header_value(head.headers, "connection", "close")
+        || (has_body && ends_with_close)
+}
+
+fn starts_tunnel(status: u16, codec_flags: u32) -> bool {
+    status == 101 || (codec_flags & IS_CONNECT != 0 && status < 300)
 }
 
 /// Reads the next piece of a body, and returns its frame with the parser's next state.
@@ -146,6 +173,8 @@ impl Http1Codec {
             (IS_HEAD, method == "HEAD"),
             (IS_CONNECT, method == "CONNECT"),
             (CLOSES_CONNECTION, head.version == Some(0) || has_header_value(head.headers, "connection", "close")),
+            // Some clients offer HTTP/2 with every request, and few servers accept that.
+            (ASKS_FOR_UPGRADE, header_values(head.headers, "upgrade").any(|protocol| protocol != b"h2c")),
             (
                 AWAITS_CONTINUE,
                 body != HttpBodyParseState::Done && has_header_value(head.headers, "expect", "100-continue"),
@@ -174,7 +203,7 @@ impl Http1Codec {
             };
             return Ok((frame, HttpBodyParseState::Done));
         }
-        self.is_tunnel = status == 101 || (exchange.codec_flags & IS_CONNECT != 0 && status < 300);
+        self.is_tunnel = starts_tunnel(status, exchange.codec_flags);
         let is_empty = self.is_tunnel || exchange.codec_flags & IS_HEAD != 0 || matches!(status, 204 | 304);
         let body = if is_empty {
             HttpBodyParseState::Done
@@ -264,21 +293,32 @@ impl ProtocolCodec for Http1Codec {
         output: &mut CodecOutputBuffers,
     ) {
         let codec_flags = frame.exchange.as_ref().map_or(0, |exchange| exchange.codec_flags);
-        let error = || {
+        let error = |codec_flags| {
             build_response(failure.code.and_then(parse_http_status).unwrap_or(UNAVAILABLE), failure.text(), codec_flags)
         };
         match direction {
             ProxyStreamDirection::In if frame.is_last => {
                 self.is_closing |= codec_flags & CLOSES_CONNECTION != 0;
-                self.queue_local_reply(error(), output)
+                self.queue_local_reply(error(codec_flags), output)
             }
             // Without `100 Continue` the client might or might not send its body, and the start of its next request
             // could not be found.
             ProxyStreamDirection::In if frame.is_first && codec_flags & AWAITS_CONTINUE != 0 => {
                 self.queue_local_reply(b"HTTP/1.1 100 Continue\r\n\r\n".into(), output)
             }
-            ProxyStreamDirection::Out if frame.is_first => output[direction].extend(error()),
+            ProxyStreamDirection::Out if frame.is_first => {
+                self.held_error = Some(HeldHttpError {
+                    keeping_connection: error(codec_flags),
+                    closing_connection: error(codec_flags | CLOSES_CONNECTION),
+                });
+                if is_last_reply(bytes, codec_flags) {
+                    return self.abandon_replaced_reply(output);
+                }
+            }
             _ => {}
+        }
+        if let Some(held) = self.held_error.take_if(|_| direction == ProxyStreamDirection::Out && frame.is_last) {
+            output[direction].extend(held.keeping_connection);
         }
         self.discard(direction, frame, bytes, output);
     }
@@ -303,9 +343,23 @@ impl ProtocolCodec for Http1Codec {
         self.expect_reply(RequestReplyExchange::synthetic());
     }
 
-    /// A message that closes the connection cannot be duplicated, since the receiver reads nothing after it.
-    fn max_duplicate_size(&self, exchange: &RequestReplyExchange) -> usize {
-        if exchange.codec_flags & CLOSES_CONNECTION == 0 { MAX_BUFFERED_BYTES } else { 0 }
+    /// A message that closes the connection or makes it a tunnel cannot be duplicated, since the receiver reads no
+    /// HTTP after it.
+    fn max_duplicate_size(&self, _: ProxyStreamDirection, exchange: &RequestReplyExchange) -> usize {
+        let is_last = exchange.codec_flags & (CLOSES_CONNECTION | IS_CONNECT | ASKS_FOR_UPGRADE) != 0;
+        if is_last { 0 } else { MAX_BUFFERED_BYTES }
+    }
+
+    fn is_holding_error(&self) -> bool {
+        self.held_error.is_some()
+    }
+
+    fn abandon_replaced_reply(&mut self, output: &mut CodecOutputBuffers) {
+        if let Some(held) = self.held_error.take() {
+            output[ProxyStreamDirection::Out].extend(held.closing_connection);
+            self.local_replies.clear();
+            self.is_closing = true;
+        }
     }
 
     fn may_leave_requests_unread(&self) -> bool {

@@ -12,6 +12,7 @@ mod http1;
 mod http2;
 mod postgres;
 mod redis;
+mod sql;
 
 pub use codec::{CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, ProtocolCodec};
 pub use datagram::{split_datagrams, wrap_datagram};

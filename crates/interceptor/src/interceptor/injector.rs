@@ -34,9 +34,20 @@ impl<'a> MessageFaultInjector<'a> {
 
     /// Writes a frame with its planned fault, unless a rule has already closed the connection.
     pub(super) fn inject(&mut self, in_flight: InFlightFrame) {
+        if in_flight.is_raw && self.direction == ProxyStreamDirection::Out {
+            self.abandon_replaced_reply();
+        }
         if !*self.must_close {
             self.apply_plan(in_flight);
             *self.must_close |= self.codec.as_ref().is_some_and(|codec| codec.has_closed_connection());
+        }
+    }
+
+    /// Sends an error that waits for the end of the reply that it replaces, if there is one, and closes the connection.
+    pub(super) fn abandon_replaced_reply(&mut self) {
+        if let Some(codec) = self.codec.as_mut().filter(|codec| !*self.must_close && codec.is_holding_error()) {
+            codec.abandon_replaced_reply(self.output);
+            *self.must_close = true;
         }
     }
 
@@ -72,12 +83,13 @@ impl<'a> MessageFaultInjector<'a> {
             Some(PlannedMessageFault::Corrupt(hit, before)) if !hit.is_applied() && !frame.payload.is_empty() => {
                 let before = before.get_or_insert_with(|| hit.rule.random_offset(frame.payload.len()));
                 // Flipping the lowest bit keeps text as text and digits as digits.
-                match bytes.to_mut()[frame.payload.start..].get_mut(*before) {
+                let in_frame = frame.payload.start..frame.length - frame.padding;
+                match bytes.to_mut()[in_frame.clone()].get_mut(*before) {
                     Some(byte) => {
                         *byte ^= 1;
                         hit.mark_applied();
                     }
-                    None => *before -= frame.length - frame.payload.start,
+                    None => *before -= in_frame.len(),
                 }
             }
             _ => {}
@@ -104,7 +116,7 @@ impl<'a> MessageFaultInjector<'a> {
                 }
                 .into_owned(),
             );
-            if recording.buffered_bytes > codec.max_duplicate_size(exchange) {
+            if recording.buffered_bytes > codec.max_duplicate_size(direction, exchange) {
                 *plan = None;
             } else if frame.is_last {
                 for copy in recording.frames.drain(..) {

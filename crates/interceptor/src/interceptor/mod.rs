@@ -25,6 +25,9 @@ use std::time::{Duration, Instant};
 /// If a connection's first bytes stay an incomplete message for this long, they are taken for another protocol and
 /// forwarded unparsed.
 const PROTOCOL_DETECTION_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long an error waits for the end of the reply that it replaces. A reply that takes longer may be endless, and
+/// would hold up every later one.
+const REPLACED_REPLY_TIMEOUT: Duration = Duration::from_millis(200);
 /// The most bytes that are buffered for an incomplete frame: the largest frame, with room for its header.
 const MAX_PARTIAL_FRAME_BYTES: usize = MAX_BUFFERED_BYTES + 64;
 
@@ -57,6 +60,8 @@ pub struct MessageInterceptor {
     peer: IpAddr,
     codec: Option<Box<dyn ProtocolCodec>>,
     directions: PerDirection<InterceptorDirectionState>,
+    /// When to stop waiting for the end of a reply that an error replaces.
+    replaced_reply_deadline: Option<Instant>,
     /// Whether a rule or an injected reply requires the connection to be closed.
     pub must_close: bool,
 }
@@ -68,6 +73,7 @@ impl MessageInterceptor {
             peer: peer.to_canonical(),
             codec: None,
             directions: PerDirection::default(),
+            replaced_reply_deadline: None,
             must_close: false,
         }
     }
@@ -110,6 +116,20 @@ impl MessageInterceptor {
                 MessageFaultInjector::new(direction, &mut self.codec, context.output, &mut self.must_close);
             side.reorder_buffer.advance(context.now, is_over, &mut injector);
         }
+        self.limit_replaced_reply(context);
+    }
+
+    /// Gives up on a reply that an error replaces, once it has taken too long or the server has closed its connection.
+    fn limit_replaced_reply(&mut self, context: &mut InterceptorContext) {
+        let direction = ProxyStreamDirection::Out;
+        let is_holding = !self.must_close && self.codec.as_ref().is_some_and(|codec| codec.is_holding_error());
+        let deadline = self.replaced_reply_deadline.take().unwrap_or(context.now + REPLACED_REPLY_TIMEOUT);
+        if is_holding && (deadline <= context.now || self.directions[direction].has_ended) {
+            MessageFaultInjector::new(direction, &mut self.codec, context.output, &mut self.must_close)
+                .abandon_replaced_reply();
+        } else if is_holding {
+            self.replaced_reply_deadline = Some(deadline);
+        }
     }
 
     /// Returns when [`Self::advance`] next has work to do.
@@ -118,6 +138,7 @@ impl MessageInterceptor {
             .0
             .iter()
             .flat_map(|side| [side.detection_deadline, side.delay_queues.next_due(), side.reorder_buffer.next_due()])
+            .chain([self.replaced_reply_deadline])
             .flatten()
             .min()
     }

@@ -14,6 +14,7 @@ use rng::{SeededRng, derive_seed};
 use serde::Serialize;
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::rc::Rc;
 
 /// The SQLSTATE with which PostgreSQL says that a statement may or may not have been committed.
@@ -36,8 +37,8 @@ pub struct MessageFaultRule {
     pub counts: Cell<ProxyRuleHitCounts>,
     /// Whether the rule has been removed, in which case the messages that it holds back must be released.
     pub is_removed: Cell<bool>,
-    /// The compiled patterns, each with the index of the field that it matches.
-    patterns: Vec<(usize, Regex)>,
+    /// The compiled patterns, each with the indices of the fields of which it has to match one.
+    patterns: Vec<(Range<usize>, Regex)>,
     peer_networks: Vec<IpNet>,
     /// The source of the draws for `share`.
     selection_rng: RefCell<SeededRng>,
@@ -75,7 +76,10 @@ impl MessageFaultRule {
     ) -> Option<PendingRuleHit> {
         let is_match = direction == self.spec.direction
             && (self.peer_networks.is_empty() || self.peer_networks.iter().any(|network| network.contains(&peer)))
-            && self.patterns.iter().all(|(field, pattern)| pattern.is_match(&match_fields[*field]));
+            && self
+                .patterns
+                .iter()
+                .all(|(fields, pattern)| match_fields[fields.clone()].iter().any(|field| pattern.is_match(field)));
         if !is_match {
             return None;
         }

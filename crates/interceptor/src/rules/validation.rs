@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use regex::bytes::{Regex, RegexBuilder};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::time::Duration;
 
 const MAX_DELAY: Duration = Duration::from_secs(30 * 86_400);
@@ -63,9 +64,9 @@ impl MessageRuleSpec {
         Ok(())
     }
 
-    /// Compiles each wildcard pattern to a regular expression, and pairs it with the index of the field that it
-    /// matches.
-    pub(super) fn compile_patterns(&self, protocol: ProxyProtocol) -> Result<Vec<(usize, Regex)>> {
+    /// Compiles each wildcard pattern to a regular expression, and pairs it with the indices of the fields that it
+    /// matches. A statement has two: one with the comments around it, and one without.
+    pub(super) fn compile_patterns(&self, protocol: ProxyProtocol) -> Result<Vec<(Range<usize>, Regex)>> {
         let compile = |(field, pattern): (&String, &String)| {
             let Some(index) = protocol.match_field_names().iter().position(|known| known == field) else {
                 bail!(
@@ -83,7 +84,8 @@ impl MessageRuleSpec {
                 .dot_matches_new_line(true)
                 .case_insensitive(["method", "command", "statement"].contains(&&**field))
                 .build();
-            Ok((index, regex.ok().with_context(|| format!("the pattern for {field} is too long"))?))
+            let fields = if field == "statement" { 0..2 } else { index..index + 1 };
+            Ok((fields, regex.ok().with_context(|| format!("the pattern for {field} is too long"))?))
         };
         self.matching.iter().map(compile).collect()
     }

@@ -11,10 +11,15 @@ pub const DEFAULT_MAX_FRAME_SIZE: usize = 16_384;
 // Frame types.
 pub const DATA: u8 = 0;
 pub const HEADERS: u8 = 1;
+pub const PRIORITY_FRAME: u8 = 2;
 pub const RST_STREAM: u8 = 3;
 pub const PUSH_PROMISE: u8 = 5;
+pub const GOAWAY: u8 = 7;
 pub const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
+pub const PRIORITY_UPDATE: u8 = 16;
+
+pub const MAX_STREAM_ID: u32 = u32::MAX >> 1;
 
 // Frame flags.
 pub const END_STREAM: u8 = 1;
@@ -39,7 +44,7 @@ impl Http2FrameHeader {
             input.first_chunk::<HEADER_LEN>().ok_or(FrameParseError::Incomplete)?;
         let size = u32::from_be_bytes([0, a, b, c]) as usize;
         input.get(..HEADER_LEN + size).ok_or(FrameParseError::Incomplete)?;
-        Ok(Self { size, kind, flags, stream: u32::from_be_bytes(*stream) & u32::MAX >> 1 })
+        Ok(Self { size, kind, flags, stream: u32::from_be_bytes(*stream) & MAX_STREAM_ID })
     }
 
     pub fn ends_stream(self) -> bool {

@@ -1,4 +1,4 @@
-//! The codec for cleartext HTTP/2, and for gRPC over it. A message is one direction of a stream.
+//! The codec for HTTP/2, and for gRPC over it. A message is one direction of a stream.
 //!
 //! Frames pass unchanged until a rule first selects a message. From then on the two peers' header tables, stream IDs
 //! and flow-control windows could disagree, so the codec writes header blocks without the dynamic table, renumbers
@@ -12,7 +12,8 @@ use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_PENDING_REQUESTS, ProtocolCodec,
     ensure_parsable,
 };
-use super::{grpc, http1};
+use super::grpc::{self, FirstMessageLocator};
+use super::http1;
 use crate::direction::{PerDirection, ProxyStreamDirection};
 use crate::message::{ProtocolFrame, RequestReplyExchange};
 use crate::protocol::RuleMatchFields;
@@ -29,6 +30,8 @@ const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const MAX_HEADER_BYTES: usize = 1 << 20;
 /// The `RST_STREAM` error code for a stream that is no longer wanted.
 const CANCEL: u32 = 8;
+/// The `RST_STREAM` error code for a stream that the server has not processed, so that it is safe to try again.
+const REFUSED_STREAM: u32 = 7;
 /// The stream ID of a bogus reply. It is even, so it is the server's to open, and too high to be in use.
 const UNOPENED_STREAM: u32 = 0x7000_0000;
 /// The value of an exchange's `codec_flags` for a gRPC call.
@@ -53,12 +56,18 @@ struct Http2HeaderSummary {
     is_interim: bool,
 }
 
-/// The codec for cleartext HTTP/2 and gRPC.
+/// A request that the client has begun and not ended.
+struct PartialHttp2Request {
+    exchange: Rc<RequestReplyExchange>,
+    first_message: FirstMessageLocator,
+}
+
+/// The codec for HTTP/2 and gRPC.
 pub struct Http2Codec {
     decoders: PerDirection<Decoder<'static>>,
     has_read_preface: bool,
     /// The requests that the client has begun and not ended, by its stream ID.
-    requests: FxHashMap<u32, Rc<RequestReplyExchange>>,
+    requests: FxHashMap<u32, PartialHttp2Request>,
     latest_request: u32,
     /// The latest `:authority` header, which a bogus request reuses.
     authority: Vec<u8>,
@@ -70,6 +79,8 @@ pub struct Http2Codec {
     /// The number of `DATA` bytes that the proxy has added. The flow-control credit that the receiver returns for them
     /// must not reach the sender.
     window_debt: PerDirection<usize>,
+    /// The last stream ID of the latest `GOAWAY` that the client was given, once the server opens no more streams.
+    last_accepted_lane: Option<u32>,
 }
 
 impl Default for Http2Codec {
@@ -88,6 +99,7 @@ impl Default for Http2Codec {
             is_rewriting: false,
             frames_awaiting_settings: Some(Vec::new()),
             window_debt: PerDirection::default(),
+            last_accepted_lane: None,
         }
     }
 }
@@ -130,17 +142,22 @@ impl Http2Codec {
         frame: &mut ProtocolFrame,
         header: Http2FrameHeader,
         fields: Http2HeaderSummary,
+        input: &[u8],
     ) {
         frame.lane = header.stream;
         frame.is_first = header.kind == HEADERS && header.stream % 2 == 1 && header.stream > self.latest_request;
         if frame.is_first {
             self.latest_request = header.stream;
-            self.requests.insert(
-                header.stream,
-                RequestReplyExchange::new(fields.match_fields, IS_GRPC * u32::from(fields.is_grpc)),
-            );
+            let exchange = RequestReplyExchange::new(fields.match_fields, IS_GRPC * u32::from(fields.is_grpc));
+            let request = PartialHttp2Request { exchange, first_message: FirstMessageLocator::default() };
+            self.requests.insert(header.stream, request);
         }
-        frame.exchange = self.requests.get(&header.stream).filter(|_| header.kind <= HEADERS).cloned();
+        if let Some(request) = self.requests.get_mut(&header.stream).filter(|_| header.kind <= HEADERS) {
+            frame.exchange = Some(request.exchange.clone());
+            if request.exchange.codec_flags == IS_GRPC {
+                frame.payload = request.first_message.locate(input, frame.payload.clone());
+            }
+        }
         if header.ends_stream() || header.kind == RST_STREAM {
             self.requests.remove(&header.stream);
         }
@@ -151,6 +168,7 @@ impl Http2Codec {
         frame: &mut ProtocolFrame,
         header: Http2FrameHeader,
         fields: Http2HeaderSummary,
+        input: &[u8],
     ) {
         let Some(stream) = self.streams.get(header.stream) else {
             frame.lane = header.stream | if header.stream % 2 == 1 { UNKNOWN_TO_CLIENT } else { 0 };
@@ -160,6 +178,9 @@ impl Http2Codec {
         if header.kind <= HEADERS && !fields.is_interim {
             frame.exchange = Some(stream.exchange.clone());
             frame.is_first = !std::mem::replace(&mut stream.has_reply_begun, true);
+            if stream.exchange.codec_flags == IS_GRPC {
+                frame.payload = stream.first_reply_message.locate(input, frame.payload.clone());
+            }
         }
         self.track_stream_end(ProxyStreamDirection::Out, header, header.stream);
     }
@@ -189,9 +210,36 @@ impl Http2Codec {
                 self.streams.open(frame.lane, exchange.clone());
                 Some(self.streams.latest_id)
             }
-            (ProxyStreamDirection::In, _) if frame.is_synthetic() => Some(self.streams.latest_id),
+            (ProxyStreamDirection::In, _) if frame.is_synthetic() => {
+                Some(self.streams.latest_id).filter(|_| self.last_accepted_lane.is_none())
+            }
             (ProxyStreamDirection::In, _) if frame.lane.is_multiple_of(2) => Some(frame.lane),
             (ProxyStreamDirection::In, _) => self.streams.server_id(frame.lane),
+        }
+    }
+
+    /// Forwards the server's `GOAWAY` with the client's ID for the last stream. One ID cannot say that a request which
+    /// was overtaken is unprocessed, so such a request is refused on its own.
+    fn forward_goaway(&mut self, payload: &[u8], output: &mut CodecOutputBuffers) {
+        let mut payload = payload.to_vec();
+        // The highest ID only announces a shutdown, and a second `GOAWAY` follows it.
+        if let Some(last) = payload.first_chunk_mut().filter(|id| u32::from_be_bytes(**id) < MAX_STREAM_ID) {
+            let (last_lane, unprocessed) = self.streams.close_above(u32::from_be_bytes(*last));
+            let last_lane = self.last_accepted_lane.map_or(last_lane, |earlier| earlier.min(last_lane));
+            self.last_accepted_lane = Some(last_lane);
+            *last = last_lane.to_be_bytes();
+            for lane in unprocessed {
+                self.refuse_unless_client_knows(lane, output);
+            }
+        }
+        output[ProxyStreamDirection::Out].extend(encode_frame(GOAWAY, 0, 0, &payload));
+    }
+
+    /// Tells the client that the server will not process a stream, unless a `GOAWAY` says so.
+    fn refuse_unless_client_knows(&mut self, lane: u32, output: &mut CodecOutputBuffers) {
+        if self.last_accepted_lane.is_some_and(|last| lane <= last) {
+            let refusal = encode_frame(RST_STREAM, 0, lane, &REFUSED_STREAM.to_be_bytes());
+            self.send(ProxyStreamDirection::Out, refusal, output);
         }
     }
 
@@ -228,13 +276,11 @@ impl ProtocolCodec for Http2Codec {
         };
         if header.kind == DATA {
             frame.payload = header.content_range(input)?;
+            frame.padding = frame.length - frame.payload.end;
         }
         match direction {
-            ProxyStreamDirection::In => self.classify_request_frame(&mut frame, header, fields),
-            ProxyStreamDirection::Out => self.classify_reply_frame(&mut frame, header, fields),
-        }
-        if frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC) {
-            frame.payload.start += grpc::MESSAGE_PREFIX_LEN;
+            ProxyStreamDirection::In => self.classify_request_frame(&mut frame, header, fields, input),
+            ProxyStreamDirection::Out => self.classify_reply_frame(&mut frame, header, fields, input),
         }
         frame.is_last = header.ends_stream();
         Ok(frame)
@@ -249,9 +295,21 @@ impl ProtocolCodec for Http2Codec {
     ) {
         // Only the connection preface does not parse as a frame.
         let Ok(header) = Http2FrameHeader::parse(bytes) else { return output[direction].extend(bytes) };
-        let destination = self.receiver_stream_id(direction, frame);
+        let is_request = direction == ProxyStreamDirection::In;
+        let destination = if is_request && frame.is_first && self.last_accepted_lane.is_some() {
+            // The request was held back until after the server's `GOAWAY`.
+            if !frame.is_synthetic() {
+                self.refuse_unless_client_knows(frame.lane, output);
+            }
+            None
+        } else {
+            self.receiver_stream_id(direction, frame)
+        };
         match (destination, bytes[HEADER_LEN..].try_into()) {
             _ if !self.is_rewriting => output[direction].extend(bytes),
+            _ if header.kind == GOAWAY && !is_request => self.forward_goaway(&bytes[HEADER_LEN..], output),
+            // Priorities name streams by the client's IDs. They are only advice, and so can be left out.
+            _ if matches!(header.kind, PRIORITY_FRAME | PRIORITY_UPDATE) && self.streams.is_renumbered => {}
             (Some(0), Ok(credit)) if header.kind == WINDOW_UPDATE => {
                 self.forward_window_update(direction, credit, output)
             }
@@ -355,7 +413,7 @@ impl ProtocolCodec for Http2Codec {
     }
 
     /// A duplicate is sent without waiting for flow-control credit, so it must fit well within a new stream's window.
-    fn max_duplicate_size(&self, _: &RequestReplyExchange) -> usize {
+    fn max_duplicate_size(&self, _: ProxyStreamDirection, _: &RequestReplyExchange) -> usize {
         2 * DEFAULT_MAX_FRAME_SIZE
     }
 }

@@ -9,9 +9,10 @@ use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
     MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,
 };
+use super::sql::SqlSyntax;
 use crate::direction::ProxyStreamDirection;
 use crate::message::{ProtocolFrame, RequestReplyExchange};
-use bytes::Bytes;
+use crate::protocol::RuleMatchFields;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -49,10 +50,10 @@ pub struct PostgresCodec {
     has_requested_encryption: bool,
     is_encrypted: bool,
     /// The SQL text of each prepared statement, by name.
-    statements: FxHashMap<Vec<u8>, Bytes>,
+    statements: FxHashMap<Vec<u8>, RuleMatchFields>,
     statement_bytes: usize,
     /// The SQL text of each portal, by name.
-    portals: FxHashMap<Vec<u8>, Bytes>,
+    portals: FxHashMap<Vec<u8>, RuleMatchFields>,
     pending: VecDeque<PendingPostgresReply>,
     /// Whether the client was given an injected error, and so must get no more of the reply until `ReadyForQuery`.
     is_suppressing_replies: bool,
@@ -97,7 +98,7 @@ impl PostgresCodec {
             frame.payload = payload.map_or(frame.payload, |payload| at + payload.start..at + payload.end);
             if let Some(text) = self.track_statement(message) {
                 self.requests_read = self.requests_read.wrapping_add(1);
-                let exchange = RequestReplyExchange::new([text, Bytes::new()], self.requests_read);
+                let exchange = RequestReplyExchange::new(text, self.requests_read);
                 frame =
                     ProtocolFrame { payload: frame.payload, ..ProtocolFrame::whole_message(frame.length, exchange) };
             }
@@ -107,12 +108,12 @@ impl PostgresCodec {
     }
 
     /// Tracks prepared statements and portals. Returns the SQL text if the message executes a statement.
-    fn track_statement(&mut self, message: &[u8]) -> Option<Bytes> {
+    fn track_statement(&mut self, message: &[u8]) -> Option<RuleMatchFields> {
         let [first, second] = leading_strings(message);
         match (message[0], first) {
-            (b'Q', _) => return Some(normalize_statement(first)),
+            (b'Q', _) => return Some(SqlSyntax::Postgres.match_fields(first)),
             (b'E', _) => return Some(self.portals.get(first).cloned().unwrap_or_default()),
-            (b'P', _) => self.set_statement(first, Some(normalize_statement(second))),
+            (b'P', _) => self.set_statement(first, Some(SqlSyntax::Postgres.match_fields(second))),
             (b'C', [b'S', name @ ..]) => self.set_statement(name, None),
             (b'C', [b'P', name @ ..]) => {
                 self.portals.remove(name);
@@ -128,8 +129,8 @@ impl PostgresCodec {
         None
     }
 
-    fn set_statement(&mut self, name: &[u8], text: Option<Bytes>) {
-        let size = |text: &Bytes| name.len() + text.len() + size_of::<(Vec<u8>, Bytes)>();
+    fn set_statement(&mut self, name: &[u8], text: Option<RuleMatchFields>) {
+        let size = |[text, _]: &RuleMatchFields| name.len() + text.len() + size_of::<(Vec<u8>, RuleMatchFields)>();
         self.statement_bytes -= self.statements.remove(name).as_ref().map_or(0, size);
         self.statement_bytes += text.as_ref().map_or(0, size);
         self.statements.extend(text.map(|text| (name.into(), text)));
@@ -272,7 +273,8 @@ impl ProtocolCodec for PostgresCodec {
         output: &mut CodecOutputBuffers,
     ) {
         if direction == ProxyStreamDirection::In {
-            if frame.exchange.as_ref().is_some_and(|exchange| ends_transaction(&exchange.match_fields[0])) {
+            let statement = frame.exchange.as_ref().map(|exchange| &exchange.match_fields[1]);
+            if statement.is_some_and(|statement| SqlSyntax::Postgres.ends_transaction(statement)) {
                 output[direction].extend(encode_extended_query("ROLLBACK"));
                 self.expect_reply(Some(RequestReplyExchange::synthetic()), false, true);
             }
@@ -319,5 +321,16 @@ impl ProtocolCodec for PostgresCodec {
             output[direction].extend(encode(b'S', &[]));
         }
         self.expect_reply(Some(RequestReplyExchange::synthetic()), syncs, is_extended);
+    }
+
+    /// After these statements the server reads data from the client, and would take a duplicate for a part of that.
+    fn max_duplicate_size(&self, direction: ProxyStreamDirection, exchange: &RequestReplyExchange) -> usize {
+        let (syntax, statement) = (SqlSyntax::Postgres, &exchange.match_fields[1]);
+        let reads_data = || {
+            // The grammar takes either name for the client, in either direction.
+            [["from", "stdin"], ["from", "stdout"]].into_iter().any(|phrase| syntax.contains_phrase(statement, phrase))
+                || syntax.tokens(statement).next().is_some_and(|word| word.eq_ignore_ascii_case(b"start_replication"))
+        };
+        if direction == ProxyStreamDirection::In && reads_data() { 0 } else { MAX_BUFFERED_BYTES }
     }
 }

@@ -2,7 +2,6 @@
 //! "Message Formats" in PostgreSQL's manual.
 
 use crate::codecs::codec::{FrameParseError, MAX_BUFFERED_BYTES, ensure_parsable};
-use bytes::Bytes;
 use std::ops::Range;
 
 /// The size of a message's header: one byte for its type and four for its length.
@@ -45,12 +44,6 @@ pub fn leading_strings(message: &[u8]) -> [&[u8]; 2] {
     [(); 2].map(|()| all.next().unwrap_or_default())
 }
 
-/// Trims a statement and removes its final semicolon, which gives the form that rules match.
-pub fn normalize_statement(text: &[u8]) -> Bytes {
-    let text = text.trim_ascii();
-    Bytes::copy_from_slice(text.strip_suffix(b";").unwrap_or(text))
-}
-
 /// Encodes messages that run a statement by the extended protocol. A simple `Query` would destroy the client's unnamed
 /// prepared statement.
 pub fn encode_extended_query(text: &str) -> Vec<u8> {
@@ -62,14 +55,6 @@ pub fn encode_extended_query(text: &str) -> Vec<u8> {
         encode(b'E', &[PROXY_STATEMENT_NAME, &[0; 4]]),
     ]
     .concat()
-}
-
-/// Returns whether a statement ends the current transaction even when it fails, as `COMMIT` does.
-pub fn ends_transaction(statement: &[u8]) -> bool {
-    let statement = statement[..statement.len().min(40)].to_ascii_lowercase();
-    let words: Vec<_> = statement.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).collect();
-    !matches!(words[..], [b"rollback", b"to", ..] | [b"rollback", _, b"to", ..])
-        && matches!(words[..], [b"commit" | b"end" | b"rollback" | b"abort", ..] | [b"prepare", b"transaction", ..])
 }
 
 /// Finds the last non-empty value in a data row or parameter list whose 16-bit count is at offset `at`.

@@ -1,7 +1,9 @@
 //! Tests of the interceptor and the codecs, without sockets.
 
 mod actions;
+mod http;
 mod properties;
+mod pub_sub;
 mod samples;
 
 use super::{InterceptorContext, MessageInterceptor};

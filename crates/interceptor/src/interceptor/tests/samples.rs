@@ -65,6 +65,11 @@ pub fn http2_frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> 
     [&(payload.len() as u32).to_be_bytes()[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
 }
 
+fn grpc_message(rng: &mut SeededRng) -> Vec<u8> {
+    let payload = random_payload(rng);
+    [&[0][..], &(payload.len() as u32).to_be_bytes(), &payload].concat()
+}
+
 fn http2(rng: &mut SeededRng) -> TrafficTranscript {
     let settings = http2_frame(4, 0, 0, &[]);
     let mut start = vec![(In, [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", &*settings].concat()), (Out, settings)];
@@ -74,13 +79,13 @@ fn http2(rng: &mut SeededRng) -> TrafficTranscript {
         let (stream, kind) = (2 * number + 1, (&b"content-type"[..], &b"application/grpc"[..]));
         let request = client.encode([(&b":method"[..], &b"POST"[..]), (b":path", b"/etcd.KV/Put"), kind]);
         let (first, second) = request.split_at(rng.below(request.len() as u64) as usize);
-        let padded = [&[2][..], &random_payload(rng), &[0, 0]].concat();
+        let padded = [&[2][..], &grpc_message(rng), &[0, 0]].concat();
         let request =
             [http2_frame(1, 0, stream, first), http2_frame(9, 4, stream, second), http2_frame(0, 9, stream, &padded)];
         let reply = [
             http2_frame(8, 0, 0, &[0, 0, 1, 0]),
             http2_frame(1, 4, stream, &server.encode([(&b":status"[..], &b"200"[..]), kind])),
-            http2_frame(0, 0, stream, &random_payload(rng)),
+            http2_frame(0, 0, stream, &[grpc_message(rng), grpc_message(rng)].concat()),
             http2_frame(6, 0, 0, &[0; 8]),
             http2_frame(1, 5, stream, &server.encode([(&b"grpc-status"[..], &b"0"[..])])),
         ];
@@ -93,7 +98,11 @@ fn redis(rng: &mut SeededRng) -> TrafficTranscript {
         let value = random_payload(rng);
         [format!("${}\r\n", value.len()).as_bytes(), &value, b"\r\n"].concat()
     };
-    pipelined(rng, Vec::new(), |rng, _| match rng.below(4) {
+    pipelined(rng, Vec::new(), |rng, _| match rng.below(5) {
+        4 => [
+            b"UNSUBSCRIBE a b\n".into(),
+            [&b"*3\r\n$11\r\nunsubscribe\r\n"[..], &string(rng), b":0\r\n"].concat().repeat(2),
+        ],
         0 => [b"PING\r\n\r\n".into(), b"+PONG\r\n".into()],
         1 => [[&b"*3\r\n$3\r\nSET\r\n"[..], &string(rng), &string(rng)].concat(), b"-OOM full\r\n".into()],
         2 => [b"*1\r\n$4\r\nEXEC\r\n".into(), [&b"*4\r\n:-12\r\n$-1\r\n*0\r\n*1\r\n"[..], &string(rng)].concat()],
