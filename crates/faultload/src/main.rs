@@ -50,7 +50,8 @@ enum CliSubcommand {
 }
 
 fn run() -> Result<CliExitStatus> {
-    let arguments = CliArgs::try_parse().map_err(|error| match error.kind() {
+    let words = proxy::translate_toxiproxy_command(std::env::args_os().collect());
+    let arguments = CliArgs::try_parse_from(words).map_err(|error| match error.kind() {
         ErrorKind::DisplayHelp | ErrorKind::DisplayVersion | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             error.exit()
         }

@@ -11,9 +11,10 @@ mod engine;
 mod server;
 mod toxics;
 
+pub use api::TOXIPROXY_VERSION;
 pub use engine::{ProxyApiError, ProxyEngineHandle, ProxyRegistry, ProxySpec};
 pub use interceptor::{
     MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyProtocol, ProxyRuleHitCounts, ProxyStreamDirection,
     ProxyTrafficStats,
 };
-pub use server::ProxyApiServer;
+pub use server::{ProxyApiServer, ProxyServerOptions};

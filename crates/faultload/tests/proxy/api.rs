@@ -21,7 +21,8 @@ fn proxies_and_toxics_are_made_changed_and_refused_as_in_toxiproxy() {
         ("POST /proxies", &proxy, 201, &proxy),
         ("POST /proxies", &proxy, 409, "proxy already exists"),
         ("POST /proxies", &taken, 500, "bind: address already in use"),
-        ("POST /proxies", r#"{"name":"b","upstream":"b:1","rules":[{}]}"#, 400, "one by one"),
+        ("POST /proxies", r#"{"name":"b","upstream":"b:1","rules":[{}]}"#, 400, "missing field `action`"),
+        ("POST /proxies/a", r#"{"rules":[{}]}"#, 400, "one by one"),
         ("GET /proxies/b", "", 404, "proxy not found"),
         ("PATCH /proxies/b", "", 404, "proxy not found"),
         ("GET /proxies/", "", 404, "404 page not found"),
@@ -29,7 +30,7 @@ fn proxies_and_toxics_are_made_changed_and_refused_as_in_toxiproxy() {
         (toxics, r#"{"type":"x","stream":"x"}"#, 400, "stream was invalid, can be either upstream or downstream"),
         (toxics, r#"{"type":"x"}"#, 400, "invalid toxic type"),
         (toxics, r#"{"type":"latency","attributes":{"latency":0.5}}"#, 400, "bad request body: "),
-        (toxics, r#"{"type":"latency","attributes":{"Latency":5,"x":1}}"#, 200, toxic),
+        (toxics, r#"{"type":"latency","attributes":{"Latency":5}}"#, 200, toxic),
         (toxics, r#"{"type":"latency","attributes":{"latency":"x"}}"#, 409, "toxic already exists"),
         (toxics, r#"{"type":"noop","stream":"UpStream","toxicity":0.3}"#, 200, r#""UpStream","toxicity":0.3"#),
         ("GET /proxies/a/toxics", "", 200, r#"[{"attributes":{},"name":"noop_UpStream""#),
@@ -137,7 +138,7 @@ fn a_bad_config_file_or_a_taken_port_stops_the_proxy() {
         (r#"{"name":"a"}"#, &["JSON array"]),
         (r#"[{"name":"a"}]"#, &["upstream at proxy 1"]),
         (r#"[{"name":"a","upstream":"db"}]"#, &["proxy a", "has no port"]),
-        (r#"[{"name":"a","upstream":"b:1","protocol":"mysql"}]"#, &["no protocol mysql", "postgres"]),
+        (r#"[{"name":"a","upstream":"b:1","protocol":"kafka"}]"#, &["no protocol kafka", "postgres"]),
         (r#"[{"name":"a","upstream":"b:1","rules":[{"action":"drop"}]}]"#, &["proxy a", "with a protocol"]),
     ] {
         env.write("bad.json", config);

@@ -8,6 +8,7 @@ mod harness;
 mod api;
 mod clients;
 mod corba;
+mod drop_in;
 mod grpc;
 mod http;
 mod postgres;

@@ -6,9 +6,9 @@ mod validation;
 pub use spec::{MessageFaultAction, MessageMatchPatterns, MessageRuleSpec};
 
 use crate::direction::ProxyStreamDirection;
+use crate::peers::PeerFilter;
 use crate::protocol::{ProxyProtocol, RuleMatchFields};
 use anyhow::Result;
-use ipnet::IpNet;
 use regex::bytes::Regex;
 use rng::{SeededRng, derive_seed};
 use serde::Serialize;
@@ -39,7 +39,7 @@ pub struct MessageFaultRule {
     pub is_removed: Cell<bool>,
     /// The compiled patterns, each with the indices of the fields of which it has to match one.
     patterns: Vec<(Range<usize>, Regex)>,
-    peer_networks: Vec<IpNet>,
+    peers: PeerFilter,
     /// The source of the draws for `share`.
     selection_rng: RefCell<SeededRng>,
     /// The source of the draws that pick the byte to corrupt.
@@ -58,7 +58,7 @@ impl MessageFaultRule {
             [0, 1].map(|stream| SeededRng::new(derive_seed(seed, &spec.name), stream).into());
         Ok(Rc::new(Self {
             patterns: spec.compile_patterns(protocol)?,
-            peer_networks: spec.parse_peer_networks()?,
+            peers: PeerFilter::parse(&spec.peers)?,
             spec,
             counts: Cell::default(),
             is_removed: Cell::new(false),
@@ -75,7 +75,7 @@ impl MessageFaultRule {
         match_fields: &RuleMatchFields,
     ) -> Option<PendingRuleHit> {
         let is_match = direction == self.spec.direction
-            && (self.peer_networks.is_empty() || self.peer_networks.iter().any(|network| network.contains(&peer)))
+            && self.peers.includes(peer)
             && self
                 .patterns
                 .iter()

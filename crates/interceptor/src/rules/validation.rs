@@ -2,11 +2,10 @@
 
 use super::spec::{MessageFaultAction, MessageRuleSpec};
 use crate::direction::ProxyStreamDirection;
+use crate::peers::PeerFilter;
 use crate::protocol::ProxyProtocol;
 use anyhow::{Context, Result, bail, ensure};
-use ipnet::IpNet;
 use regex::bytes::{Regex, RegexBuilder};
-use std::net::IpAddr;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ impl MessageRuleSpec {
     /// Checks that the rule is well formed, and that its action is possible with this protocol.
     pub fn validate(&self, protocol: ProxyProtocol) -> Result<()> {
         self.compile_patterns(protocol)?;
-        self.parse_peer_networks()?;
+        PeerFilter::parse(&self.peers)?;
         self.validate_selection()?;
         self.validate_action(protocol)
     }
@@ -88,13 +87,5 @@ impl MessageRuleSpec {
             Ok((fields, regex.ok().with_context(|| format!("the pattern for {field} is too long"))?))
         };
         self.matching.iter().map(compile).collect()
-    }
-
-    pub(super) fn parse_peer_networks(&self) -> Result<Vec<IpNet>> {
-        let parse = |peer: &String| {
-            let network = peer.parse().ok().or(peer.parse::<IpAddr>().ok().map(IpNet::from));
-            network.with_context(|| format!("the peer {peer} is no address; write one as 10.0.0.7 or 10.0.0.0/24"))
-        };
-        self.peers.iter().map(parse).collect()
     }
 }

@@ -1,37 +1,24 @@
 //! The bodies of API requests, which are also the entries of the config file. As in Toxiproxy, whose JSON parser is
 //! Go's, keys are case-insensitive and a null value counts as absent.
 
+use super::warnings::RequestWarnings;
 use crate::engine::{ProxyApiError, ProxySpec};
 use crate::toxics::{ToxicConfig, ToxicKind};
-use interceptor::{MessageRuleSpec, ProxyProtocol, ProxyStreamDirection};
+use interceptor::{MessageRuleSpec, PeerFilter, ProxyProtocol, ProxyStreamDirection};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
-/// The reason why the JSON of a proxy, toxic or rule is malformed.
-#[derive(Debug)]
-pub struct MalformedProxyApiBodyError(String);
+const PROXY_FIELDS: [&str; 7] = ["name", "listen", "upstream", "enabled", "protocol", "toxics", "rules"];
+const TOXIC_FIELDS: [&str; 6] = ["name", "type", "stream", "toxicity", "peers", "attributes"];
+/// The fields that responses add to the settings, here or in Toxiproxy. Clients send them back, which is no mistake.
+const OUTPUT_FIELDS: [&str; 3] = ["traffic", "warnings", "logger"];
 
-impl MalformedProxyApiBodyError {
-    fn new(reason: impl fmt::Display) -> Self {
-        Self(reason.to_string())
-    }
-}
-
-impl fmt::Display for MalformedProxyApiBodyError {
-    fn fmt(&self, output: &mut fmt::Formatter) -> fmt::Result {
-        self.0.fmt(output)
-    }
-}
-
-impl std::error::Error for MalformedProxyApiBodyError {}
-
-impl From<MalformedProxyApiBodyError> for ProxyApiError {
-    fn from(reason: MalformedProxyApiBodyError) -> Self {
-        Self::new(400, format!("bad request body: {reason}"))
-    }
+/// Returns the error for JSON that does not describe a proxy, a toxic or a rule.
+pub fn malformed(reason: impl fmt::Display) -> ProxyApiError {
+    ProxyApiError::new(400, format!("bad request body: {reason}"))
 }
 
 /// Lowercases every key and removes every null field, at all depths.
@@ -47,10 +34,14 @@ fn normalize_json(value: Value) -> Value {
 }
 
 /// Parses a JSON body as leniently as Toxiproxy does, and accepts a byte order mark.
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, MalformedProxyApiBodyError> {
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-    let value = serde_json::from_slice(body).map_err(MalformedProxyApiBodyError::new)?;
-    serde_json::from_value(normalize_json(value)).map_err(MalformedProxyApiBodyError::new)
+    serde_json::from_value(normalize_json(serde_json::from_slice(body)?))
+}
+
+/// Parses the body of an API request.
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, ProxyApiError> {
+    parse_json(body).map_err(malformed)
 }
 
 /// A proxy as it is described in an API request or in the config file.
@@ -63,14 +54,21 @@ pub struct ProxyDefinition {
     pub upstream: Option<String>,
     pub enabled: Option<bool>,
     pub protocol: Option<ProxyProtocolSetting>,
-    /// The proxy's toxics. Only the config file's are applied, since API clients send back the list they were given.
     #[serde(default)]
     pub toxics: Vec<Value>,
     #[serde(default)]
     pub rules: Vec<Value>,
-    /// Keys that are not settings of a proxy. The config file's loader warns about them.
     #[serde(flatten)]
-    pub unknown: Map<String, Value>,
+    unknown: Map<String, Value>,
+}
+
+/// A proxy that is to be created, with its faults.
+pub struct NewProxy {
+    pub spec: ProxySpec,
+    /// Whether the proxy is to listen, if the request says.
+    pub enabled: Option<bool>,
+    pub toxics: Vec<ToxicConfig>,
+    pub rules: Vec<MessageRuleSpec>,
 }
 
 /// The `protocol` key of a proxy, where `None` stands for plain TCP.
@@ -115,22 +113,10 @@ impl ProxyDefinition {
         }
     }
 
-    /// Validates an API request that creates a proxy. Such a request cannot include faults: toxics are ignored with a
-    /// warning, and rules are refused.
-    pub fn validate_create_request(&self, location: &str) -> Result<(), ProxyApiError> {
-        self.validate(location)?;
-        if !self.toxics.is_empty() {
-            warn(&format!("the proxy {:?} is made without its toxics, as in Toxiproxy", self.name));
-        }
-        self.validate_no_rules()
-    }
-
-    pub fn validate_no_rules(&self) -> Result<(), ProxyApiError> {
-        if self.rules.is_empty() {
-            Ok(())
-        } else {
-            Err(MalformedProxyApiBodyError::new("add rules one by one, with POST /proxies/NAME/rules").into())
-        }
+    /// Warns about each field that a proxy does not have.
+    pub fn check_fields(&self, name: &str, warnings: &mut RequestWarnings) -> Result<(), ProxyApiError> {
+        let mut unknown = self.unknown.keys().filter(|key| !OUTPUT_FIELDS.contains(&key.as_str()));
+        unknown.try_for_each(|key| warnings.add_unknown(&format!("the proxy {name:?}"), key, &PROXY_FIELDS))
     }
 
     /// Resolves the `listen` address, if one was given. This may block on DNS, so the engine's thread must not call it.
@@ -138,13 +124,25 @@ impl ProxyDefinition {
         self.listen.as_deref().map(resolve_listen_address).transpose()
     }
 
-    pub fn to_spec(&self) -> Result<ProxySpec, ProxyApiError> {
-        Ok(ProxySpec {
-            name: self.name.clone(),
-            listen: resolve_listen_address(self.listen.as_deref().unwrap_or_default())?,
-            upstream: self.upstream.clone().unwrap_or_default(),
-            protocol: self.protocol.and_then(|name| name.0),
-            is_transparent: false,
+    /// Builds the proxy with its faults. This may block on DNS too.
+    pub fn to_new_proxy(&self, warnings: &mut RequestWarnings) -> Result<NewProxy, ProxyApiError> {
+        self.check_fields(&self.name, warnings)?;
+        let to_toxic = |toxic: &Value| {
+            let body = ToxicRequestBody::deserialize(toxic).map_err(malformed)?;
+            body.apply_to(body.to_toxic()?, warnings)
+        };
+        let to_rule = |rule: &Value| MessageRuleSpec::deserialize(rule).map(with_default_name).map_err(malformed);
+        Ok(NewProxy {
+            toxics: self.toxics.iter().map(to_toxic).collect::<Result<_, _>>()?,
+            rules: self.rules.iter().map(to_rule).collect::<Result<_, _>>()?,
+            enabled: self.enabled,
+            spec: ProxySpec {
+                name: self.name.clone(),
+                listen: resolve_listen_address(self.listen.as_deref().unwrap_or_default())?,
+                upstream: self.upstream.clone().unwrap_or_default(),
+                protocol: self.protocol.and_then(|name| name.0),
+                is_transparent: false,
+            },
         })
     }
 }
@@ -153,13 +151,17 @@ impl ProxyDefinition {
 #[derive(Deserialize)]
 #[serde(expecting = "a toxic, such as {\"type\": \"latency\", \"attributes\": {\"latency\": 100}}")]
 pub struct ToxicRequestBody {
-    name: Option<String>,
+    #[serde(default)]
+    name: String,
     #[serde(default, rename = "type")]
     kind: String,
     stream: Option<String>,
     toxicity: Option<f64>,
+    peers: Option<Vec<String>>,
     #[serde(default)]
     attributes: Map<String, Value>,
+    #[serde(flatten)]
+    unknown: Map<String, Value>,
 }
 
 impl ToxicRequestBody {
@@ -172,41 +174,67 @@ impl ToxicRequestBody {
             .find(|direction| direction.stream_name().eq_ignore_ascii_case(&stream));
         let direction =
             direction.ok_or(ProxyApiError::new(400, "stream was invalid, can be either upstream or downstream"))?;
-        let kind = ToxicKind::from_name(&self.kind).ok_or(ProxyApiError::new(400, "invalid toxic type"))?;
-        let name = self.name.clone().filter(|name| !name.is_empty()).unwrap_or(format!("{}_{stream}", self.kind));
-        Ok(ToxicConfig { name, kind, direction, stream, toxicity: 1.0, attribute_values: [0; 3] })
+        let kind: ToxicKind = self.kind.parse().map_err(|_| ProxyApiError::new(400, "invalid toxic type"))?;
+        let name = if self.name.is_empty() { format!("{}_{stream}", self.kind) } else { self.name.clone() };
+        Ok(ToxicConfig { direction, stream, ..ToxicConfig::new(name, kind) })
     }
 
-    /// Returns `toxic` with the attributes and the toxicity that this body gives.
-    pub fn apply_to(&self, mut toxic: ToxicConfig) -> Result<ToxicConfig, MalformedProxyApiBodyError> {
-        let known = toxic.kind.attribute_names();
-        for (name, value) in &self.attributes {
-            match known.iter().position(|known| known == name) {
-                Some(index) => {
-                    toxic.attribute_values[index] = value
-                        .as_i64()
-                        .ok_or(MalformedProxyApiBodyError::new(format!("{name} must be a whole number")))?
-                }
-                // Toxiproxy accepts unknown attributes, so its users' tests may send them.
-                None => warn(&format!("the toxic {:?} ignores {name:?}; it has {}", toxic.name, known.join(", "))),
+    /// Returns `toxic` with the attributes, the toxicity and the peers that this body gives.
+    pub fn apply_to(
+        &self,
+        mut toxic: ToxicConfig,
+        warnings: &mut RequestWarnings,
+    ) -> Result<ToxicConfig, ProxyApiError> {
+        let (owner, known) = (format!("the toxic {:?}", toxic.name), toxic.kind.attribute_names());
+        for field in self.unknown.keys().filter(|key| !OUTPUT_FIELDS.contains(&key.as_str())) {
+            warnings.add_unknown(&owner, field, &TOXIC_FIELDS)?;
+        }
+        let stream = self.stream.as_deref().unwrap_or_default();
+        for (field, given, fixed) in [
+            ("name", &*self.name, &*toxic.name),
+            ("type", &self.kind, toxic.kind.name()),
+            ("stream", stream, &toxic.stream),
+        ] {
+            if !given.is_empty() && !given.eq_ignore_ascii_case(fixed) {
+                warnings
+                    .add(format!("{owner} keeps its {field}; to change that, delete the toxic and add it again"))?;
             }
         }
-        Ok(ToxicConfig { toxicity: self.toxicity.unwrap_or(toxic.toxicity), ..toxic })
+        let mut read_probability = |name: &str, probability: f64| {
+            if !(0.0..=1.0).contains(&probability) {
+                warnings.add(format!(
+                    "{owner} takes its {name} for {}, since that is from 0 to 1",
+                    probability.clamp(0.0, 1.0)
+                ))?;
+            }
+            Ok::<_, ProxyApiError>(probability)
+        };
+        toxic.toxicity = self.toxicity.map_or(Ok(toxic.toxicity), |given| read_probability("toxicity", given))?;
+        for (index, name) in known.iter().enumerate() {
+            let Some(value) = self.attributes.get(*name) else { continue };
+            if toxic.kind.has_probabilities() {
+                let given = value.as_f64().ok_or(malformed(format!("{name} must be a number from 0 to 1")))?;
+                toxic.probabilities[index] = read_probability(name, given)?;
+            } else {
+                toxic.attribute_values[index] =
+                    value.as_i64().ok_or(malformed(format!("{name} must be a whole number")))?;
+            }
+        }
+        for name in self.attributes.keys().filter(|name| !known.contains(&name.as_str())) {
+            warnings.add_unknown(&owner, name, known)?;
+        }
+        if let Some(peers) = &self.peers {
+            toxic.peers = PeerFilter::parse(peers).map_err(malformed)?;
+        }
+        Ok(toxic)
     }
 }
 
-/// Prints a warning on stderr. A failure to write is ignored, since a closed stderr is no reason to stop the proxy.
-pub fn warn(text: &str) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "faultload: {text}");
-}
-
-/// Parses a rule, and names it after its action and direction if it has no name.
-pub fn parse_rule(body: &[u8]) -> Result<MessageRuleSpec, MalformedProxyApiBodyError> {
-    let mut spec: MessageRuleSpec = parse(body)?;
+/// Names a rule after its action and direction if it has no name.
+pub fn with_default_name(mut spec: MessageRuleSpec) -> MessageRuleSpec {
     if spec.name.is_empty() {
         spec.name =
             format!("{}_{}", spec.action.name(), if spec.direction == ProxyStreamDirection::In { "in" } else { "out" });
     }
-    Ok(spec)
+    spec
 }

@@ -1,8 +1,8 @@
 //! The handlers of the API's routes, and the JSON in their responses. They run on the engine's thread.
 
-use super::bodies;
-use super::bodies::{MalformedProxyApiBodyError, ProxyDefinition, ToxicRequestBody};
-use crate::engine::{ProxyApiError, ProxyInstance, ProxyRegistry, ProxySpec};
+use super::bodies::{self, NewProxy, ProxyDefinition, ToxicRequestBody};
+use super::warnings::RequestWarnings;
+use crate::engine::{ProxyApiError, ProxyInstance, ProxyRegistry, ProxySpec, toxic_index};
 use crate::toxics::ToxicConfig;
 use interceptor::{MessageFaultRule, ProxyStreamDirection};
 use serde_json::{Value, json};
@@ -47,9 +47,32 @@ pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
     description
 }
 
-pub fn create_proxy(proxies: &mut ProxyRegistry, spec: ProxySpec, body: &ProxyDefinition) -> ApiResult {
-    proxies.create(spec, body.enabled.unwrap_or(true))?;
-    Ok(HttpResponse::json(201, describe_proxy(proxies.get(&body.name)?)))
+/// Adds the faults of a request that creates a proxy. Each replaces one with the same name.
+fn add_faults(proxies: &mut ProxyRegistry, proxy: NewProxy) -> Result<(), ProxyApiError> {
+    let name = &proxy.spec.name;
+    // Removing a fault fails only if there is none to replace.
+    for toxic in &proxy.toxics {
+        let _ = proxies.remove_toxic(name, &toxic.name);
+    }
+    for rule in &proxy.rules {
+        let _ = proxies.remove_rule(name, &rule.name);
+    }
+    proxy.toxics.into_iter().try_for_each(|toxic| proxies.add_toxic(name, toxic))?;
+    proxy.rules.into_iter().try_for_each(|rule| proxies.add_rule(name, rule))
+}
+
+/// Creates a proxy with all of its faults, or not at all. It listens only once it has them.
+pub fn create_with_faults(proxies: &mut ProxyRegistry, proxy: NewProxy) -> Result<(), ProxyApiError> {
+    let (spec, is_enabled) = (proxy.spec.clone(), proxy.enabled.unwrap_or(true));
+    proxies.create(spec.clone(), false)?;
+    let started = add_faults(proxies, proxy).and_then(|()| proxies.update(spec.clone(), is_enabled));
+    started.or_else(|error| proxies.delete(&spec.name).and(Err(error)))
+}
+
+pub fn create_proxy(proxies: &mut ProxyRegistry, proxy: NewProxy, warnings: &RequestWarnings) -> ApiResult {
+    let name = proxy.spec.name.clone();
+    create_with_faults(proxies, proxy)?;
+    Ok(HttpResponse::json(201, warnings.attach_to(describe_proxy(proxies.get(&name)?))))
 }
 
 pub fn update_proxy(
@@ -57,87 +80,100 @@ pub fn update_proxy(
     name: &str,
     listen: Option<SocketAddr>,
     body: ProxyDefinition,
+    mut warnings: RequestWarnings,
 ) -> ApiResult {
     let proxy = proxies.get(name)?;
     let mut spec = proxy.spec.clone();
     let is_enabled = body.enabled.unwrap_or(proxy.listener.is_some());
-    body.validate_no_rules()?;
-    if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
+    if !body.rules.is_empty() {
+        return Err(bodies::malformed("add rules one by one, with POST /proxies/NAME/rules"));
+    } else if body.protocol.is_some_and(|protocol| protocol.0 != spec.protocol) {
         return Err(ProxyApiError::new(
             400,
             "a proxy's protocol cannot be changed; delete the proxy and make it again",
         ));
     }
+    body.check_fields(name, &mut warnings)?;
+    if !body.name.is_empty() && body.name != name {
+        warnings.add(format!("the proxy {name:?} keeps its name; to change that, delete it and make it again"))?;
+    }
+    // Client libraries send back the toxics that they were given.
+    if !body.toxics.iter().all(|given| proxy.toxics.iter().any(|toxic| toxic.to_json() == *given)) {
+        warnings.add(format!("the proxy {name:?} keeps its toxics; change them at /proxies/{name}/toxics"))?;
+    }
     spec.listen = listen.unwrap_or(spec.listen);
     spec.upstream = body.upstream.unwrap_or(spec.upstream);
     proxies.update(spec, is_enabled)?;
-    Ok(HttpResponse::json(200, describe_proxy(proxies.get(name)?)))
+    Ok(HttpResponse::json(200, warnings.attach_to(describe_proxy(proxies.get(name)?))))
 }
 
-/// Creates or replaces each proxy, given with whether it is to be enabled, and stops at the first error. An existing
-/// proxy with the same settings is left alone.
-pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<(ProxySpec, bool)>) -> HttpResponse {
+/// Creates or replaces each proxy, and stops at the first error. An existing proxy with the same settings keeps its
+/// connections and its faults.
+pub fn populate(proxies: &mut ProxyRegistry, entries: Vec<NewProxy>, mut warnings: RequestWarnings) -> HttpResponse {
     let mut done = Vec::new();
-    let result = entries.into_iter().try_for_each(|(spec, is_enabled)| {
-        let name = spec.name.clone();
-        if !proxies.get(&name).is_ok_and(|proxy| proxy.spec == spec) {
+    let result = entries.into_iter().try_for_each(|entry| {
+        let name = entry.spec.name.clone();
+        if let Some(same) = proxies.get(&name).ok().filter(|proxy| proxy.spec == entry.spec) {
+            if entry.enabled.is_some_and(|enabled| enabled != same.listener.is_some()) {
+                warnings
+                    .add(format!("the proxy {name:?} exists and ignores \"enabled\"; change it at /proxies/{name}"))?;
+            }
+            add_faults(proxies, entry)?;
+        } else {
             // This fails only if there is no proxy to replace.
             let _ = proxies.delete(&name);
-            proxies.create(spec, is_enabled)?;
+            create_with_faults(proxies, entry)?;
         }
         proxies.get(&name).map(|proxy| done.push(describe_proxy(proxy)))
     });
-    populate_response(done, result)
+    populate_response(done, result, &warnings)
 }
 
 /// Builds the response to `POST /populate`, which lists the proxies that were handled even after an error.
-pub fn populate_response(done: Vec<Value>, result: Result<(), ProxyApiError>) -> HttpResponse {
+pub fn populate_response(
+    done: Vec<Value>,
+    result: Result<(), ProxyApiError>,
+    warnings: &RequestWarnings,
+) -> HttpResponse {
     let done = Some(done).filter(|done| !done.is_empty());
     match result {
-        Ok(()) => HttpResponse::json(201, json!({ "proxies": done })),
+        Ok(()) => HttpResponse::json(201, warnings.attach_to(json!({ "proxies": done }))),
         Err(ProxyApiError { status, text }) => {
             HttpResponse::json(status, json!({ "error": text, "status": status, "proxies": done }))
         }
     }
 }
 
-pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, ProxyApiError> {
-    toxics.iter().position(|toxic| toxic.name == name).ok_or(ProxyApiError::new(404, "toxic not found"))
+pub fn add_toxic(proxies: &mut ProxyRegistry, name: &str, body: &[u8], mut warnings: RequestWarnings) -> ApiResult {
+    let proxy = proxies.get(name)?;
+    let body: ToxicRequestBody = bodies::parse(body)?;
+    let mut toxic = body.to_toxic()?;
+    // Toxiproxy reports a name that is taken before a bad attribute.
+    if toxic_index(&proxy.toxics, &toxic.name).is_err() {
+        toxic = body.apply_to(toxic, &mut warnings)?;
+    }
+    let description = toxic.to_json();
+    proxies.add_toxic(name, toxic)?;
+    Ok(HttpResponse::json(200, warnings.attach_to(description)))
 }
 
-/// Adds a toxic to a proxy. The error type is the caller's, since the config file's loader words its errors
-/// differently.
-pub fn add_toxic<E>(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> Result<HttpResponse, E>
-where
-    E: From<ProxyApiError> + From<MalformedProxyApiBodyError>,
-{
-    proxies.change_toxics(name, |toxics, spec| {
-        let body: ToxicRequestBody = bodies::parse(body)?;
-        let toxic = body.to_toxic()?;
-        if toxic_index(toxics, &toxic.name).is_ok() {
-            return Err(ProxyApiError::new(409, "toxic already exists").into());
-        } else if spec.is_udp() && toxic.kind.is_tcp_only() {
-            return Err(ProxyApiError::new(
-                400,
-                format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name()),
-            )
-            .into());
-        }
-        Ok(HttpResponse::json(200, toxics.push_mut(body.apply_to(toxic)?).to_json()))
-    })
-}
-
-pub fn update_toxic(proxies: &mut ProxyRegistry, name: &str, toxic: &str, body: &[u8]) -> ApiResult {
-    proxies.change_toxics(name, |toxics, _| {
+pub fn update_toxic(
+    proxies: &mut ProxyRegistry,
+    name: &str,
+    toxic: &str,
+    body: &[u8],
+    mut warnings: RequestWarnings,
+) -> ApiResult {
+    proxies.change_toxics(name, |toxics| {
         let index = toxic_index(toxics, toxic)?;
-        toxics[index] = bodies::parse::<ToxicRequestBody>(body)?.apply_to(toxics[index].clone())?;
-        Ok(HttpResponse::json(200, toxics[index].to_json()))
+        toxics[index] = bodies::parse::<ToxicRequestBody>(body)?.apply_to(toxics[index].clone(), &mut warnings)?;
+        Ok(HttpResponse::json(200, warnings.attach_to(toxics[index].to_json())))
     })
 }
 
 pub fn add_rule(proxies: &mut ProxyRegistry, name: &str, body: &[u8]) -> ApiResult {
     proxies.get(name)?;
-    let spec = bodies::parse_rule(body)?;
+    let spec = bodies::with_default_name(bodies::parse(body)?);
     let rule = spec.name.clone();
     proxies.add_rule(name, spec)?;
     Ok(HttpResponse::json(200, describe_rule(proxies.rule(name, &rule)?)))

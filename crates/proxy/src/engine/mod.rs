@@ -11,12 +11,14 @@ mod pipes;
 mod proxies;
 mod registry;
 mod resources;
+mod syn_filter;
 mod tcp;
 mod timers;
 mod udp;
 
 pub use error::ProxyApiError;
 pub use instance::{ProxyInstance, ProxySpec};
+pub use proxies::toxic_index;
 pub use registry::{ProxyEngineHandle, ProxyRegistry};
 
 use anyhow::{Context, Result};

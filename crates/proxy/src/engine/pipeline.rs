@@ -2,7 +2,7 @@
 //! toxics.
 
 use super::instance::ProxyInstance;
-use crate::toxics::{ToxicChain, ToxicStreamEvent};
+use crate::toxics::{ToxicChain, ToxicSelectionKey, ToxicStreamEvent};
 use bytes::Bytes;
 use interceptor::{
     CodecOutputBuffers, InterceptorContext, MAX_BUFFERED_BYTES, MessageInterceptor, PerDirection, ProxyProtocol,
@@ -16,8 +16,7 @@ const MAX_DELAYED_BYTES: usize = 4 << 20;
 
 /// The stages that inject faults into one connection: a message interceptor, and a chain of toxics for each direction.
 pub struct ConnectionFaultPipeline {
-    /// The connection's number among those of its proxy. It seeds the choice of the toxics that apply.
-    connection_number: u64,
+    pub selection_key: ToxicSelectionKey,
     interceptor: Option<Box<MessageInterceptor>>,
     pub chains: PerDirection<ToxicChain>,
     /// The EOF or reset of each sender, held back until the interceptor has released that sender's last messages.
@@ -31,7 +30,7 @@ impl ConnectionFaultPipeline {
         proxy.traffic.connections += 1;
         let interceptor = proxy.spec.protocol.map(|protocol| MessageInterceptor::new(protocol, peer).into());
         let mut pipeline = Self {
-            connection_number: proxy.traffic.connections,
+            selection_key: ToxicSelectionKey { seed: proxy.seed, connection_number: proxy.traffic.connections, peer },
             interceptor,
             chains: PerDirection::default(),
             pending_ends: PerDirection::default(),
@@ -45,7 +44,7 @@ impl ConnectionFaultPipeline {
     pub fn sync_toxics(&mut self, proxy: &ProxyInstance, now: Instant) {
         for direction in ProxyStreamDirection::BOTH {
             let toxics = proxy.toxics.iter().filter(|toxic| toxic.direction == direction);
-            self.chains[direction].set_toxics(toxics, proxy.seed, self.connection_number, now);
+            self.chains[direction].set_toxics(toxics, self.selection_key, now);
         }
     }
 

@@ -4,19 +4,20 @@ use super::error::ProxyApiError;
 use super::instance::{ProxyInstance, ProxyListenSocket, ProxySpec};
 use super::registry::ProxyRegistry;
 use super::resources::listener_token;
-use super::tcp;
+use super::{syn_filter, tcp};
 use crate::toxics::ToxicConfig;
 use interceptor::{MessageFaultRule, MessageRuleSpec, ProxyRuleHitCounts, ProxyTrafficStats};
 use mio::Interest;
 use mio::net::{TcpListener, UdpSocket};
 use rng::derive_seed;
 use rustc_hash::FxHashMap;
+use socket2::SockRef;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
 /// Opens a proxy's listening socket, and returns it with the address that it was bound to.
-fn bind(spec: &ProxySpec) -> io::Result<(ProxyListenSocket, SocketAddr)> {
+fn bind(ProxyInstance { spec, toxics, seed, .. }: &ProxyInstance) -> io::Result<(ProxyListenSocket, SocketAddr)> {
     if spec.is_udp() {
         let socket = UdpSocket::bind(spec.listen)?;
         return socket.local_addr().map(|address| (ProxyListenSocket::Udp(socket), address));
@@ -24,9 +25,14 @@ fn bind(spec: &ProxySpec) -> io::Result<(ProxyListenSocket, SocketAddr)> {
     let socket = tcp::socket_for(spec.listen)?;
     socket.set_reuse_address(true)?;
     socket.bind(&spec.listen.into())?;
+    syn_filter::update(SockRef::from(&socket), &[], toxics, *seed)?;
     socket.listen(i32::MAX)?;
     let listener = TcpListener::from_std(socket.into());
     listener.local_addr().map(|address| (ProxyListenSocket::Tcp(listener), address))
+}
+
+pub fn toxic_index(toxics: &[ToxicConfig], name: &str) -> Result<usize, ProxyApiError> {
+    toxics.iter().position(|toxic| toxic.name == name).ok_or(ProxyApiError::new(404, "toxic not found"))
 }
 
 impl ProxyRegistry {
@@ -90,7 +96,7 @@ impl ProxyRegistry {
     pub(crate) fn reset(&mut self) -> Result<(), ProxyApiError> {
         let keys: Vec<_> = self.entries.iter().map(|(key, _)| key).collect();
         for &key in &keys {
-            self.entries[key].toxics.clear();
+            self.set_toxics(key, Vec::new())?;
             for rule in self.entries[key].rules.drain(..) {
                 rule.is_removed.set(true);
             }
@@ -100,15 +106,52 @@ impl ProxyRegistry {
         keys.into_iter().map(|key| self.start_listening(key)).fold(Ok(()), Result::and)
     }
 
-    /// Lets `change` edit a proxy's toxics, and applies the result to its open connections.
-    pub(crate) fn change_toxics<T, E: From<ProxyApiError>>(
+    /// Lets `change` edit a proxy's toxics, and applies the result to its open connections. After an error, the toxics
+    /// are as they were.
+    pub(crate) fn change_toxics<T>(
         &mut self,
         name: &str,
-        change: impl FnOnce(&mut Vec<ToxicConfig>, &ProxySpec) -> Result<T, E>,
-    ) -> Result<T, E> {
+        change: impl FnOnce(&mut Vec<ToxicConfig>) -> Result<T, ProxyApiError>,
+    ) -> Result<T, ProxyApiError> {
         let key = self.find_key(name)?;
-        let ProxyInstance { toxics, spec, .. } = &mut self.entries[key];
-        change(toxics, spec).inspect(|_| self.refresh_links(key))
+        let mut toxics = self.entries[key].toxics.clone();
+        let result = change(&mut toxics)?;
+        self.set_toxics(key, toxics)?;
+        self.refresh_links(key);
+        Ok(result)
+    }
+
+    /// Adds a toxic to the named proxy.
+    pub(crate) fn add_toxic(&mut self, name: &str, toxic: ToxicConfig) -> Result<(), ProxyApiError> {
+        let proxy = self.get(name)?;
+        if proxy.toxics.iter().any(|other| other.name == toxic.name) {
+            return Err(ProxyApiError::new(409, "toxic already exists"));
+        } else if proxy.spec.is_udp() && toxic.kind.is_tcp_only() {
+            return Err(ProxyApiError::new(
+                400,
+                format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name()),
+            ));
+        }
+        self.change_toxics(name, |toxics| {
+            toxics.push(toxic);
+            Ok(())
+        })
+    }
+
+    /// Removes a toxic from the named proxy, and returns it.
+    pub(crate) fn remove_toxic(&mut self, name: &str, toxic: &str) -> Result<ToxicConfig, ProxyApiError> {
+        self.change_toxics(name, |toxics| Ok(toxics.remove(toxic_index(toxics, toxic)?)))
+    }
+
+    fn set_toxics(&mut self, key: usize, toxics: Vec<ToxicConfig>) -> Result<(), ProxyApiError> {
+        let proxy = &mut self.entries[key];
+        if let Some(ProxyListenSocket::Tcp(listener)) = &proxy.listener {
+            syn_filter::update(SockRef::from(listener), &proxy.toxics, &toxics, proxy.seed).map_err(|error| {
+                ProxyApiError::new(500, format!("the kernel refuses the socket filter of connect_timeout: {error}"))
+            })?;
+        }
+        proxy.toxics = toxics;
+        Ok(())
     }
 
     /// Validates a rule and adds it to the named proxy.
@@ -157,7 +200,7 @@ impl ProxyRegistry {
             let endpoint = format!("{} {}", if proxy.spec.is_udp() { "udp" } else { "tcp" }, proxy.spec.listen);
             let api_error =
                 |error: io::Error| ProxyApiError::new(500, format!("listen {endpoint}: bind: {error}").to_lowercase());
-            (proxy.listener, proxy.spec.listen) = bind(&proxy.spec).and_then(watch).map_err(api_error)?;
+            (proxy.listener, proxy.spec.listen) = bind(proxy).and_then(watch).map_err(api_error)?;
         }
         Ok(())
     }

@@ -1,9 +1,8 @@
 //! The chain of toxics that one direction of one connection passes through.
 
-use super::config::ToxicConfig;
+use super::config::{ToxicConfig, ToxicSelectionKey};
 use super::queue::{StreamEventQueue, ToxicStreamEvent};
 use super::stage::ToxicChainStage;
-use rng::{SeededRng, derive_seed};
 use std::time::Instant;
 
 /// The proxy stops reading from the sender while this many bytes wait to be written.
@@ -17,20 +16,15 @@ pub struct ToxicChain {
 }
 
 impl ToxicChain {
-    /// Updates the stages to match `toxics`. Whether a toxic applies to this connection is drawn from the seed, the
-    /// toxic's name and the connection's number alone, so the answer never changes between calls.
+    /// Updates the stages to match those of `toxics` that apply to the connection with this key.
     pub fn set_toxics<'a>(
         &mut self,
         toxics: impl Iterator<Item = &'a ToxicConfig>,
-        seed: u64,
-        connection_number: u64,
+        key: ToxicSelectionKey,
         now: Instant,
     ) {
-        let select_toxic = |toxic: &'a ToxicConfig| {
-            let mut rng = SeededRng::new(derive_seed(seed, &toxic.name), connection_number);
-            (rng.next_f64() < toxic.toxicity).then_some((toxic, rng))
-        };
-        let wanted: Vec<_> = toxics.filter_map(select_toxic).collect();
+        let on_bytes = toxics.filter(|toxic| toxic.kind.acts_on_bytes());
+        let wanted: Vec<_> = on_bytes.filter_map(|toxic| Some((toxic, toxic.select(key)?))).collect();
         // Stages are removed from the last to the first, so that the bytes they hold stay in order.
         for index in (0..self.stages.len()).rev() {
             if !wanted.iter().any(|(toxic, _)| toxic.name == self.stages[index].name) {

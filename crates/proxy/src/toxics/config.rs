@@ -1,10 +1,14 @@
 //! The types of toxic, and their settings.
 
-use interceptor::ProxyStreamDirection;
+use interceptor::{PeerFilter, ProxyStreamDirection};
+use rng::{SeededRng, derive_seed};
 use serde_json::{Map, Value, json};
+use std::net::IpAddr;
+use strum::{EnumString, IntoStaticStr};
 
-/// The type of a Toxiproxy toxic, such as added latency or a bandwidth limit.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The type of a toxic, such as added latency or a bandwidth limit.
+#[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ToxicKind {
     Latency,
     Bandwidth,
@@ -13,39 +17,17 @@ pub enum ToxicKind {
     ResetPeer,
     Slicer,
     LimitData,
+    PacketLoss,
+    ConnectTimeout,
     Noop,
 }
 
 impl ToxicKind {
-    const ALL: [Self; 8] = [
-        Self::Latency,
-        Self::Bandwidth,
-        Self::SlowClose,
-        Self::Timeout,
-        Self::ResetPeer,
-        Self::Slicer,
-        Self::LimitData,
-        Self::Noop,
-    ];
-
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.name() == name)
-    }
-
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Latency => "latency",
-            Self::Bandwidth => "bandwidth",
-            Self::SlowClose => "slow_close",
-            Self::Timeout => "timeout",
-            Self::ResetPeer => "reset_peer",
-            Self::Slicer => "slicer",
-            Self::LimitData => "limit_data",
-            Self::Noop => "noop",
-        }
+        self.into()
     }
 
-    /// Returns the names of the toxic's attributes, in the order of [`ToxicConfig::attribute_values`].
+    /// Returns the names of the toxic's attributes, in the order of their values in a [`ToxicConfig`].
     pub fn attribute_names(self) -> &'static [&'static str] {
         match self {
             Self::Latency => &["latency", "jitter"],
@@ -54,16 +36,27 @@ impl ToxicKind {
             Self::Timeout | Self::ResetPeer => &["timeout"],
             Self::Slicer => &["average_size", "size_variation", "delay"],
             Self::LimitData => &["bytes"],
-            Self::Noop => &[],
+            Self::PacketLoss => &["loss_rate", "correlation"],
+            Self::ConnectTimeout | Self::Noop => &[],
         }
     }
 
+    /// Returns whether the toxic's attributes are probabilities. Otherwise they are whole numbers.
+    pub fn has_probabilities(self) -> bool {
+        self == Self::PacketLoss
+    }
+
     pub fn is_tcp_only(self) -> bool {
-        matches!(self, Self::SlowClose | Self::ResetPeer | Self::Slicer)
+        matches!(self, Self::SlowClose | Self::ResetPeer | Self::Slicer | Self::ConnectTimeout)
+    }
+
+    /// Returns whether the toxic acts on a connection's bytes. Otherwise it acts on how the connection is made.
+    pub fn acts_on_bytes(self) -> bool {
+        self != Self::ConnectTimeout
     }
 }
 
-/// The settings of one toxic, which is a Toxiproxy fault on a proxy's byte streams.
+/// The settings of one toxic, which is a fault on a proxy's connections that does not depend on their protocol.
 #[derive(Clone)]
 pub struct ToxicConfig {
     pub name: String,
@@ -73,17 +66,64 @@ pub struct ToxicConfig {
     pub stream: String,
     /// The probability that the toxic applies to a connection.
     pub toxicity: f64,
-    /// The values of the toxic's attributes, in the order of [`ToxicKind::attribute_names`].
+    pub peers: PeerFilter,
+    /// The values of the attributes that are whole numbers, in the order of [`ToxicKind::attribute_names`].
     pub attribute_values: [i64; 3],
+    /// The values of the attributes that are probabilities, in the same order.
+    pub probabilities: [f64; 2],
+}
+
+/// What decides which toxics a connection gets.
+#[derive(Clone, Copy)]
+pub struct ToxicSelectionKey {
+    /// The seed of the connection's proxy.
+    pub seed: u64,
+    /// The connection's number among those of its proxy.
+    pub connection_number: u64,
+    pub peer: IpAddr,
+}
+
+/// Formats a number as Go does, which prints a whole one without a decimal point.
+fn go_number(number: f64) -> Value {
+    if number.fract() == 0.0 { json!(number as i64) } else { json!(number) }
 }
 
 impl ToxicConfig {
+    /// Creates a downstream toxic for all connections, whose attributes are all 0.
+    pub fn new(name: String, kind: ToxicKind) -> Self {
+        let direction = ProxyStreamDirection::Out;
+        Self {
+            name,
+            kind,
+            direction,
+            stream: direction.stream_name().into(),
+            toxicity: 1.0,
+            peers: PeerFilter::default(),
+            attribute_values: [0; 3],
+            probabilities: [0.0; 2],
+        }
+    }
+
+    /// If the toxic applies to a connection, returns the generator for its random choices there. The answer is drawn
+    /// from the key and the toxic's name alone, so it never changes between calls.
+    pub fn select(&self, key: ToxicSelectionKey) -> Option<SeededRng> {
+        let mut rng = SeededRng::new(derive_seed(key.seed, &self.name), key.connection_number);
+        (rng.next_f64() < self.toxicity && self.peers.includes(key.peer)).then_some(rng)
+    }
+
     pub fn to_json(&self) -> Value {
-        let named = self.kind.attribute_names().iter().zip(self.attribute_values);
-        let attributes: Map<_, _> = named.map(|(name, value)| (name.to_string(), value.into())).collect();
-        // Go prints a whole number without a decimal point.
-        let toxicity = if self.toxicity.fract() == 0.0 { json!(self.toxicity as i64) } else { json!(self.toxicity) };
         let Self { name, kind, stream, .. } = self;
-        json!({ "attributes": attributes, "name": name, "type": kind.name(), "stream": stream, "toxicity": toxicity })
+        let value = |index: usize| match kind.has_probabilities() {
+            true => go_number(self.probabilities[index]),
+            false => self.attribute_values[index].into(),
+        };
+        let names = kind.attribute_names().iter().enumerate();
+        let attributes: Map<_, _> = names.map(|(index, name)| (name.to_string(), value(index))).collect();
+        let toxicity = go_number(self.toxicity);
+        let mut description = json!({ "attributes": attributes, "name": name, "type": kind.name(), "stream": stream, "toxicity": toxicity });
+        if !self.peers.networks().is_empty() {
+            description["peers"] = json!(self.peers.networks());
+        }
+        description
     }
 }

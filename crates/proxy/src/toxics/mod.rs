@@ -8,5 +8,5 @@ mod stage;
 mod tests;
 
 pub use chain::ToxicChain;
-pub use config::{ToxicConfig, ToxicKind};
+pub use config::{ToxicConfig, ToxicKind, ToxicSelectionKey};
 pub use queue::ToxicStreamEvent;

@@ -11,6 +11,8 @@ const LATENCY_CAPACITY: usize = 8 << 20;
 const CAPACITY: usize = 64 << 10;
 /// The cap on a toxic's attributes, which keeps sums of times from overflowing. It is about 35 years in milliseconds.
 const MAX_ATTRIBUTE_VALUE: i64 = 1 << 40;
+/// The most bytes that a `packet_loss` toxic drops at once, which is the size of Toxiproxy's reads.
+const MAX_LOST_BYTES: usize = 32 << 10;
 const ALL_BYTES: usize = usize::MAX;
 
 /// One toxic applied to one direction of one connection, with the bytes that are waiting to pass it.
@@ -19,12 +21,15 @@ pub struct ToxicChainStage {
     pub input: StreamEventQueue,
     kind: ToxicKind,
     attribute_values: [i64; 3],
+    probabilities: [f64; 2],
     rng: SeededRng,
     /// When the stage last released something, or was created or changed.
     last_activity: Instant,
     /// When the first queued event is to be released, and how many of its bytes.
     next_release: Option<(Instant, usize)>,
     bytes_passed: i64,
+    /// Whether a `packet_loss` toxic has dropped the latest piece of data.
+    has_just_dropped: bool,
     /// Whether the stage has closed the connection, after which it discards its input.
     has_closed: bool,
 }
@@ -40,16 +45,19 @@ impl ToxicChainStage {
             input: StreamEventQueue::default(),
             kind: toxic.kind,
             attribute_values: toxic.attribute_values,
+            probabilities: toxic.probabilities,
             rng,
             last_activity: now,
             next_release: None,
             bytes_passed: 0,
+            has_just_dropped: false,
             has_closed: false,
         }
     }
 
     /// Takes over changed attributes, and forgets the release that was scheduled with the old ones.
     pub fn update(&mut self, toxic: &ToxicConfig, now: Instant) {
+        self.probabilities = toxic.probabilities;
         if self.attribute_values != toxic.attribute_values {
             self.attribute_values = toxic.attribute_values;
             self.last_activity = now;
@@ -128,6 +136,7 @@ impl ToxicChainStage {
             (ToxicKind::LimitData, Some(_), [limit, ..]) => {
                 (arrived, limit.saturating_sub(self.bytes_passed).max(0) as usize)
             }
+            (ToxicKind::PacketLoss, ..) => (arrived, MAX_LOST_BYTES),
             _ => (arrived.max(self.last_activity), ALL_BYTES),
         })
     }
@@ -136,6 +145,14 @@ impl ToxicChainStage {
         match (self.kind, &item) {
             (ToxicKind::ResetPeer, _) => self.close_with(ToxicStreamEvent::Reset, time, output),
             (ToxicKind::Timeout, ToxicStreamEvent::Data(_)) => {}
+            (ToxicKind::PacketLoss, ToxicStreamEvent::Data(_)) => {
+                let [loss_rate, correlation] = self.probabilities.map(|probability| probability.clamp(0.0, 1.0));
+                self.has_just_dropped =
+                    self.rng.chance(loss_rate + if self.has_just_dropped { correlation } else { 0.0 });
+                if !self.has_just_dropped {
+                    output.push(item, time);
+                }
+            }
             (ToxicKind::LimitData, ToxicStreamEvent::Data(bytes)) => {
                 let [limit, ..] = self.attribute_values;
                 let is_within = self.bytes_passed < limit;

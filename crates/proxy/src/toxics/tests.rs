@@ -1,19 +1,15 @@
 //! Tests of when each toxic releases its bytes, on a simulated clock.
 
 use super::ToxicKind::*;
-use super::{ToxicChain, ToxicConfig, ToxicKind, ToxicStreamEvent};
-use interceptor::ProxyStreamDirection;
+use super::{ToxicChain, ToxicConfig, ToxicKind, ToxicSelectionKey, ToxicStreamEvent};
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-fn toxic(kind: ToxicKind, values: [i64; 3]) -> ToxicConfig {
-    ToxicConfig {
-        name: kind.name().into(),
-        kind,
-        direction: ProxyStreamDirection::Out,
-        stream: String::new(),
-        toxicity: 1.0,
-        attribute_values: values,
-    }
+const KEY: ToxicSelectionKey =
+    ToxicSelectionKey { seed: 1, connection_number: 1, peer: IpAddr::V4(Ipv4Addr::LOCALHOST) };
+
+fn toxic(kind: ToxicKind, attribute_values: [i64; 3]) -> ToxicConfig {
+    ToxicConfig { attribute_values, ..ToxicConfig::new(kind.name().into(), kind) }
 }
 
 /// Runs a chain for a simulated second. Each input is a time in milliseconds and a size, where size 0 means EOF.
@@ -22,7 +18,7 @@ fn timeline(toxics: &[ToxicConfig], inputs: &[(u64, usize)]) -> Vec<String> {
     let start = Instant::now();
     let mut chain = ToxicChain::default();
     let mut seen = Vec::new();
-    chain.set_toxics(toxics.iter(), 1, 1, start);
+    chain.set_toxics(toxics.iter(), KEY, start);
     for millis in 0..1000 {
         let now = start + Duration::from_millis(millis);
         for &(_, size) in inputs.iter().filter(|(time, _)| *time == millis) {
@@ -84,12 +80,22 @@ fn extreme_attributes_neither_panic_nor_add_bytes() {
 #[test]
 fn removed_toxics_give_up_their_bytes_in_order() {
     let (now, mut chain) = (Instant::now(), ToxicChain::default());
-    chain.set_toxics([toxic(Latency, [10, 0, 0]), toxic(Bandwidth, [0; 3])].iter(), 1, 1, now);
+    chain.set_toxics([toxic(Latency, [10, 0, 0]), toxic(Bandwidth, [0; 3])].iter(), KEY, now);
     for (millis, byte) in [(0, b"a"), (20, b"b")] {
         chain.push(ToxicStreamEvent::Data(byte.to_vec().into()), now + Duration::from_millis(millis));
         chain.advance(now + Duration::from_millis(millis), true);
     }
-    chain.set_toxics([].iter(), 1, 1, now);
+    chain.set_toxics([].iter(), KEY, now);
     let released: Vec<_> = std::iter::from_fn(|| Some(chain.output.take(9)?.0)).collect();
     assert_eq!(released, [ToxicStreamEvent::Data("a".into()), ToxicStreamEvent::Data("b".into())]);
+}
+
+#[test]
+fn packet_loss_drops_its_share_and_correlation_makes_bursts() {
+    let inputs: Vec<_> = (0..1000).map(|millis| (millis, 1)).collect();
+    let passed = |probabilities| timeline(&[ToxicConfig { probabilities, ..toxic(PacketLoss, [0; 3]) }], &inputs).len();
+    assert_eq!([passed([0.0, 1.0]), passed([1.0, 0.0])], [1000, 0]);
+    assert!((760..840).contains(&passed([0.2, 0.0])));
+    // The chain of two states spends 0.2 / (1 - 0.6) of its time dropping.
+    assert!((430..570).contains(&passed([0.2, 0.6])));
 }
