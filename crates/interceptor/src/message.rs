@@ -57,6 +57,8 @@ pub struct ProtocolFrame {
     pub is_first: bool,
     /// Whether the frame ends its message.
     pub is_last: bool,
+    /// Whether the frame is control traffic that must not be taken for a command when it is written.
+    pub is_opaque: bool,
     /// The frame's ordering domain: a delayed frame holds up only the later frames of its own lane. Protocols that pair
     /// replies with requests by order use lane 0 for everything.
     pub lane: u32,

@@ -1,6 +1,6 @@
 //! The protocols that the proxy can parse, and what a rule can match and inject in each.
 
-use crate::status_codes::{is_corba_system_exception, parse_grpc_status, parse_http_status};
+use crate::status_codes::{is_corba_system_exception, parse_grpc_status, parse_http_status, parse_mysql_error};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,8 @@ pub enum ProxyProtocol {
     Redis,
     #[serde(alias = "postgresql")]
     Postgres,
+    #[serde(alias = "mariadb")]
+    Mysql,
     Giop,
     #[serde(rename = "udp")]
     Datagram,
@@ -26,6 +28,7 @@ impl ProxyProtocol {
             Self::Http => "http",
             Self::Redis => "redis",
             Self::Postgres => "postgres",
+            Self::Mysql => "mysql",
             Self::Giop => "giop",
             Self::Datagram => "udp",
         }
@@ -36,9 +39,19 @@ impl ProxyProtocol {
         match self {
             Self::Http => &["method", "path"],
             Self::Redis => &["command", "key"],
-            Self::Postgres => &["statement"],
+            Self::Postgres | Self::Mysql => &["statement"],
             Self::Giop => &["operation"],
             Self::Datagram => &["payload"],
+        }
+    }
+
+    /// Returns the code for an error in place of a reply, if the usual one would falsely promise a rollback.
+    pub(crate) fn unknown_outcome_code(self) -> Option<&'static str> {
+        match self {
+            // These are `statement_completion_unknown` and `ER_UNKNOWN_ERROR`.
+            Self::Postgres => Some("40003"),
+            Self::Mysql => Some("1105"),
+            _ => None,
         }
     }
 
@@ -51,6 +64,7 @@ impl ProxyProtocol {
                 "an HTTP status from 200 to 599, or a gRPC one such as UNAVAILABLE",
             ),
             Self::Postgres => (is_word && code.len() == 5, "an SQLSTATE of five characters, such as 40001"),
+            Self::Mysql => (parse_mysql_error(code).is_some(), "the number of a server's error, such as 1213 or 1205"),
             Self::Giop => {
                 (is_corba_system_exception(code), "a CORBA system exception, such as TRANSIENT or COMM_FAILURE")
             }

@@ -11,6 +11,7 @@ mod corba;
 mod drop_in;
 mod grpc;
 mod http;
+mod mysql;
 mod postgres;
 mod redis;
 mod streams;

@@ -24,7 +24,7 @@ use spec::values::{ConfigDuration, Fraction, ScalarValue, StringList};
 pub struct MessageFault {
     /// The TCP port on which the target listens; the workload's by default.
     port: Option<u16>,
-    /// The protocol on the port: http, grpc, redis, postgres or giop. On the workload's port, the default is the
+    /// The protocol on the port: http, grpc, redis, postgres, mysql or giop. On the workload's port, the default is the
     /// workload's protocol.
     #[schemars(with = "Option<String>", example = &"redis")]
     protocol: Option<ProxyProtocol>,
@@ -108,7 +108,7 @@ impl ServiceFaultBehavior for MessageFault {
                 let problem = if validator.is_from_api {
                     format!("has no proxy; {PROVISIONING_HINT}")
                 } else {
-                    "needs its protocol: http, grpc, redis, postgres or giop".into()
+                    "needs its protocol: http, grpc, redis, postgres, mysql or giop".into()
                 };
                 return Err(FaultConfigError::new("port", format!("port {port} of {name} {problem}")));
             };

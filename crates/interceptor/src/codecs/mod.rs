@@ -10,6 +10,7 @@ mod giop;
 mod grpc;
 mod http1;
 mod http2;
+mod mysql;
 mod postgres;
 mod redis;
 mod sql;
@@ -31,6 +32,7 @@ pub fn detect_codec(
         ProxyProtocol::Http => Box::<http1::Http1Codec>::default(),
         ProxyProtocol::Redis => Box::<redis::RedisCodec>::default(),
         ProxyProtocol::Postgres => Box::<postgres::PostgresCodec>::default(),
+        ProxyProtocol::Mysql => Box::<mysql::MysqlCodec>::default(),
         ProxyProtocol::Giop => Box::<giop::GiopCodec>::default(),
         ProxyProtocol::Datagram => Box::<datagram::DatagramCodec>::default(),
     })

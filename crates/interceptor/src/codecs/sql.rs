@@ -8,6 +8,7 @@ use std::ops::Range;
 #[derive(Clone, Copy, PartialEq)]
 pub enum SqlSyntax {
     Postgres,
+    Mysql,
 }
 
 fn is_word_byte(byte: u8) -> bool {
@@ -55,6 +56,9 @@ impl SqlSyntax {
         match (self, text) {
             (_, [first, ..]) if first.is_ascii_whitespace() => Some(1),
             (Self::Postgres, [b'-', b'-', ..]) => Some(line()),
+            (Self::Mysql, [b'#', ..] | [b'-', b'-'] | [b'-', b'-', ..=b' ', ..]) => Some(line()),
+            // The server executes what such a comment holds.
+            (Self::Mysql, [b'/', b'*', b'!', ..] | [b'/', b'*', b'M', b'!', ..]) => None,
             (_, [b'/', b'*', ..]) => Some(block_comment_length(text, self == Self::Postgres)),
             _ => None,
         }
@@ -66,6 +70,7 @@ impl SqlSyntax {
             (Self::Postgres, [b'e' | b'E', b'\'', ..]) => 1 + quoted_length(&text[1..], true),
             (Self::Postgres, [b'\'' | b'"', ..]) => quoted_length(text, false),
             (Self::Postgres, [b'$', ..]) => dollar_quoted_length(text).unwrap_or(1),
+            (Self::Mysql, [quote @ (b'\'' | b'"' | b'`'), ..]) => quoted_length(text, *quote != b'`'),
             _ => word_length(text).max(1),
         }
     }
@@ -126,6 +131,8 @@ mod tests {
             (Postgres, "; SELECT /* a */ '--\\' -- b", "SELECT /* a */ '--\\'"),
             (Postgres, "SELECT E'\\' -- a', $1, $t$ -- $$ $t$ -- b", "SELECT E'\\' -- a', $1, $t$ -- $$ $t$"),
             (Postgres, "/* never closed", ""),
+            (Mysql, "# a\n/* b /* c */ SELECT 1--1, '\\' # d', `#` -- e", "SELECT 1--1, '\\' # d', `#`"),
+            (Mysql, "/*!40101 SET a = 1 */;", "/*!40101 SET a = 1 */"),
         ] {
             assert_eq!(syntax.match_fields(text.as_bytes())[1], bare);
         }

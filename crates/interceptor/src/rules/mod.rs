@@ -17,9 +17,6 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::rc::Rc;
 
-/// The SQLSTATE with which PostgreSQL says that a statement may or may not have been committed.
-const STATEMENT_COMPLETION_UNKNOWN: &str = "40003";
-
 /// How many messages a rule has matched, and how often its action was or was not applied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct ProxyRuleHitCounts {
@@ -50,9 +47,8 @@ impl MessageFaultRule {
     pub fn new(mut spec: MessageRuleSpec, protocol: ProxyProtocol, seed: u64) -> Result<Rc<Self>> {
         spec.validate(protocol)?;
         let fails_reply = spec.action == MessageFaultAction::Error && spec.direction == ProxyStreamDirection::Out;
-        if fails_reply && protocol == ProxyProtocol::Postgres {
-            // The server has carried out the statement, so the usual code would falsely promise a rollback.
-            spec.code.get_or_insert_with(|| STATEMENT_COMPLETION_UNKNOWN.into());
+        if let Some(code) = protocol.unknown_outcome_code().filter(|_| fails_reply) {
+            spec.code.get_or_insert_with(|| code.into());
         }
         let [selection_rng, offset_rng] =
             [0, 1].map(|stream| SeededRng::new(derive_seed(seed, &spec.name), stream).into());

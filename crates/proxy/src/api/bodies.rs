@@ -83,7 +83,7 @@ impl TryFrom<String> for ProxyProtocolSetting {
         match &*name.to_lowercase() {
             "" | "tcp" => Ok(Self(None)),
             known => serde_json::from_value(known.into()).map(Self).map_err(|_| {
-                format!("there is no protocol {name}; there are tcp, udp, http, grpc, redis, postgres and giop")
+                format!("there is no protocol {name}; there are tcp, udp, http, grpc, redis, postgres, mysql and giop")
             }),
         }
     }

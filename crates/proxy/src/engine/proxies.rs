@@ -158,7 +158,7 @@ impl ProxyRegistry {
     pub fn add_rule(&mut self, name: &str, spec: MessageRuleSpec) -> Result<(), ProxyApiError> {
         let key = self.find_key(name)?;
         let proxy = &mut self.entries[key];
-        let advice = "rules need a proxy that was made with a protocol: http, redis, postgres, giop or udp";
+        let advice = "rules need a proxy that was made with a protocol: http, redis, postgres, mysql, giop or udp";
         let protocol = proxy.spec.protocol.ok_or(ProxyApiError::new(400, advice))?;
         let rule = MessageFaultRule::new(spec, protocol, proxy.seed).map_err(|error| ProxyApiError::new(400, error))?;
         if proxy.rules.iter().any(|other| other.spec.name == rule.spec.name) {

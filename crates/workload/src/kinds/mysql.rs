@@ -7,6 +7,7 @@ use crate::kind::WorkloadKindBehavior;
 use crate::sql::SqlWorkload;
 use anyhow::Result;
 use clients::sql::SqlDialect;
+use proxy::ProxyProtocol;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::{ExperimentKeyValidator, ValidationResult};
@@ -28,6 +29,10 @@ impl WorkloadKindBehavior for MysqlWorkload {
 
     fn validate(&self, validator: &ExperimentKeyValidator) -> ValidationResult {
         self.0.validate(SqlDialect::Mysql, validator)
+    }
+
+    fn proxy_protocol(&self) -> Option<ProxyProtocol> {
+        Some(ProxyProtocol::Mysql)
     }
 
     fn generator(&self, context: &WorkloadDriverContext) -> Result<Rc<dyn DynLoadGenerator>> {

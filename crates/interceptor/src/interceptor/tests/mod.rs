@@ -2,6 +2,7 @@
 
 mod actions;
 mod http;
+mod mysql;
 mod properties;
 mod pub_sub;
 mod samples;

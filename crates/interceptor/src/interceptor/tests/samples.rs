@@ -11,11 +11,12 @@ pub const EXCHANGES: u64 = 6;
 pub type TrafficTranscript = Vec<(ProxyStreamDirection, Vec<u8>)>;
 type TrafficGenerator = fn(&mut SeededRng) -> TrafficTranscript;
 
-pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 5] = [
+pub const TRAFFIC_GENERATORS: [(ProxyProtocol, TrafficGenerator); 6] = [
     (ProxyProtocol::Http, http1),
     (ProxyProtocol::Http, http2),
     (ProxyProtocol::Redis, redis),
     (ProxyProtocol::Postgres, postgres),
+    (ProxyProtocol::Mysql, mysql),
     (ProxyProtocol::Giop, giop),
 ];
 
@@ -146,6 +147,65 @@ fn postgres(rng: &mut SeededRng) -> TrafficTranscript {
             ],
             _ => [[run, postgres_message(b'H', b"")].concat(), [postgres_message(b'2', b""), rows].concat()],
         }
+    })
+}
+
+/// Encodes consecutive packets of MySQL, of which the first has this sequence number.
+pub fn mysql_packets(first_number: u8, contents: &[&[u8]]) -> Vec<u8> {
+    let packet = |(index, content): (usize, &&[u8])| {
+        [&(content.len() as u32).to_le_bytes()[..3], &[first_number.wrapping_add(index as u8)], content].concat()
+    };
+    contents.iter().enumerate().flat_map(packet).collect()
+}
+
+pub const MYSQL_OK: &[u8] = b"\0\0\0\x02\0\0\0";
+
+/// Returns the start of a connection on which both sides have these capabilities, with MariaDB's in the upper half.
+pub fn mysql_login(capabilities: u64) -> TrafficTranscript {
+    let all = (capabilities | 1 << 9).to_le_bytes();
+    let greeting = [b"\x0a8.0\0", &[7; 13][..], &all[..2], &[0; 3], &all[2..4], &[0; 7], &all[4..]].concat();
+    vec![
+        (Out, mysql_packets(0, &[&greeting])),
+        (In, mysql_packets(1, &[&[&all[..4], &[0; 24], &all[4..], b"user\0\0"].concat()])),
+        (Out, mysql_packets(2, &[b"\xfeplugin\0"])),
+        (In, mysql_packets(3, &[b"\x03proof"])),
+        (Out, mysql_packets(4, &[b"\x01\x03", MYSQL_OK])),
+    ]
+}
+
+fn mysql(rng: &mut SeededRng) -> TrafficTranscript {
+    let [has_eof, has_attributes, caches_metadata] = [(); 3].map(|()| rng.below(2) == 0);
+    let capabilities = u64::from(!has_eof) << 24 | u64::from(has_attributes) << 27 | u64::from(caches_metadata) << 36;
+    let column: &[u8] = b"\x03def\0\0\0\x01a\0\x0c\x08\0\x09\0\0\0\xfd\0\0\0\0\0";
+    let end = |status: u8| [&[0xfe, 0, 0, status, 0][..], if has_eof { &[] } else { &[0, 0] }].concat();
+    let packets = |contents: Vec<Vec<u8>>| mysql_packets(1, &contents.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    let defined = || [column.to_vec()].into_iter().chain(has_eof.then(|| end(2)));
+    let result = |is_described: bool, row: Vec<u8>, status| {
+        let count = [&[1][..], &[u8::from(is_described)][..usize::from(caches_metadata)]].concat();
+        [count]
+            .into_iter()
+            .chain(defined().skip(usize::from(!is_described)))
+            .chain([row, end(status)])
+            .collect::<Vec<_>>()
+    };
+    let mut start = mysql_login(capabilities);
+    start.push((In, mysql_packets(0, &[b"\x16SELECT ?"])));
+    let prepared = b"\0\x05\0\0\0\x01\0\x01\0\0\0\0".to_vec();
+    start.push((Out, packets([prepared].into_iter().chain(defined()).chain(defined()).collect())));
+    pipelined(rng, start, |rng, _| {
+        let value = random_payload(rng);
+        let value = [&[value.len() as u8][..], &value].concat();
+        let attribute = [b"\x01\x01\0\x01\xfd\0\x01a", &*value].concat();
+        let query = [&b"\x03"[..], if has_attributes { &attribute } else { b"" }, b"CALL p"].concat();
+        let declaration: &[u8] = if has_attributes { b"\x01\0\x01\xfd\0\0" } else { b"\0\x01\xfd\0" };
+        let execution = [b"\x17\x05\0\0\0\0\x01\0\0\0", declaration, &value].concat();
+        let (request, reply) = match rng.below(4) {
+            0 => (query, vec![b"\xff\xff\xff\x01".into(), b"\xff\x7a\x04#42S02no".into()]),
+            1 => (query, [result(true, value, 10), vec![MYSQL_OK.into()]].concat()),
+            2 => (execution, vec![MYSQL_OK.into()]),
+            _ => (execution, result(!caches_metadata, [b"\0\0", &*value].concat(), 2)),
+        };
+        [mysql_packets(0, &[&request]), packets(reply)]
     })
 }
 
