@@ -15,7 +15,7 @@ mod rules;
 mod stats;
 mod status_codes;
 
-pub use codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, split_datagrams, wrap_datagram};
+pub use codecs::{CodecOutputBuffers, MAX_BUFFERED_BYTES, TlsStart, split_datagrams, wrap_datagram};
 pub use direction::{PerDirection, ProxyStreamDirection};
 pub use interceptor::{InterceptorContext, MessageInterceptor};
 pub use peers::PeerFilter;

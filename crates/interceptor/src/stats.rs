@@ -16,6 +16,10 @@ pub struct ProxyTrafficStats {
     pub unparsed_bytes: u64,
     /// The number of datagrams that were lost although no fault asked for it.
     pub lost_datagrams: u64,
+    /// The number of clients whose TLS handshake with the proxy was completed.
+    pub tls_connections: u64,
+    /// The number of connections that an error of TLS has ended although no fault asked for it.
+    pub tls_failures: u64,
     #[serde(skip)]
     pub received: PerDirection<u64>,
     #[serde(skip)]

@@ -14,7 +14,8 @@ mod toxics;
 pub use api::TOXIPROXY_VERSION;
 pub use engine::{ProxyApiError, ProxyEngineHandle, ProxyRegistry, ProxySpec};
 pub use interceptor::{
-    MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyProtocol, ProxyRuleHitCounts, ProxyStreamDirection,
-    ProxyTrafficStats,
+    MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, PeerFilter, ProxyProtocol, ProxyRuleHitCounts,
+    ProxyStreamDirection, ProxyTrafficStats,
 };
 pub use server::{ProxyApiServer, ProxyServerOptions};
+pub use toxics::{ToxicConfig, ToxicKind};

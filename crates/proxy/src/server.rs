@@ -8,6 +8,7 @@ use nix::sys::signal::{SigSet, Signal};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::Path;
 use std::time::Duration;
+use tls::CertificateAuthority;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 use tokio::task::LocalSet;
@@ -52,7 +53,8 @@ impl ProxyApiServer {
         let address = address.with_context(|| format!("--host: {host} is neither an address nor a known name"))?;
         let listener = TcpListener::bind(address)
             .with_context(|| format!("choose another --host or --port, since it cannot listen on {address}"))?;
-        let api = ProxyApi { engine: ProxyEngineHandle::start(seed)?, is_strict };
+        let authority = CertificateAuthority::generate("faultload proxy")?.into();
+        let api = ProxyApi { engine: ProxyEngineHandle::start(seed)?, is_strict, authority };
         let runtime = Builder::new_current_thread().enable_all().build()?;
         if let Some(path) = config {
             runtime.block_on(api::config::load(path, &api)).with_context(|| path.display().to_string())?;

@@ -1,16 +1,17 @@
 //! Reads the files that a client's TLS settings name, and explains why a certificate was refused.
 
+use crate::authority::CertificateAuthority;
+use crate::pem::{PemFile, crypto_provider};
 use crate::settings::TlsClientSettings;
 use crate::verifier::PinningCertificateVerifier;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use rustls::client::WebPkiServerVerifier;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{CertificateError, ClientConfig, RootCertStore};
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{AlertDescription, CertificateError, ClientConfig, RootCertStore};
 use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 /// All that a client needs to make TLS connections.
 pub struct TlsClient {
@@ -24,41 +25,56 @@ pub struct TlsClient {
     pub server_name: Option<String>,
 }
 
-/// Reads a PEM file, without the byte order mark that some editors put first. `key` is the setting that names it.
-fn read_pem(key: &str, path: &Path) -> Result<Vec<u8>> {
-    let bytes = fs::read(path).with_context(|| format!("tls.{key}: cannot read {}", path.display()))?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
-}
-
-fn parse_certificates(key: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let certificates = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().unwrap_or_default();
-    ensure!(!certificates.is_empty(), "tls.{key}: the file has no certificate in PEM format");
-    Ok(certificates)
+/// What a client accepts besides what its settings say.
+#[derive(Default)]
+pub(crate) struct AdditionalTrust {
+    /// Authorities, or certificates of servers.
+    pub certificates: Vec<CertificateDer<'static>>,
+    /// The names of a server that is reached by its address.
+    pub names: Vec<ServerName<'static>>,
 }
 
 impl TlsClient {
-    /// Reads the files of the settings. Their relative paths start at `directory`.
-    pub fn load(settings: &TlsClientSettings, directory: &Path) -> Result<Self> {
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, which a test's traffic does not need")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut roots = RootCertStore::empty();
+    /// Reads the files of the settings. Their relative paths start at `directory`. The client also trusts the authority
+    /// of the fault proxies, if there is one.
+    pub fn load(
+        settings: &TlsClientSettings,
+        directory: &Path,
+        proxies: Option<&CertificateAuthority>,
+    ) -> Result<Self> {
+        let certificates = proxies.map(|authority| authority.chain.clone()).unwrap_or_default();
+        Self::load_table("tls", settings, directory, AdditionalTrust { certificates, names: Vec::new() })
+    }
+
+    /// Loads settings that error messages call `table`.
+    pub(crate) fn load_table(
+        table: &str,
+        settings: &TlsClientSettings,
+        directory: &Path,
+        additional: AdditionalTrust,
+    ) -> Result<Self> {
+        let read = |key: &str, path| PemFile::read(format!("{table}.{key}"), &directory.join(path));
+        let provider = crypto_provider();
+        let mut pinned = additional.certificates;
+        if let Some(path) = settings.authority.as_ref().filter(|_| settings.verify != Some(false)) {
+            pinned.extend(read("authority", path)?.certificates()?);
+        }
         let mut authorities = match (settings.verify, &settings.authority) {
             (Some(false), _) => None,
-            (_, Some(path)) => Some(parse_certificates("authority", &read_pem("authority", &directory.join(path))?)?),
-            (_, None) => Some(rustls_native_certs::load_native_certs().certs),
+            (_, Some(_)) => Some(pinned.clone()),
+            (_, None) => Some([pinned.clone(), rustls_native_certs::load_native_certs().certs].concat()),
         };
         let mut chain_verifier = None;
         if let Some(authorities) = &mut authorities {
+            let mut roots = RootCertStore::empty();
             authorities.retain(|certificate| roots.add(certificate.clone()).is_ok());
             let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
-            let message = "tls: there is no usable authority to trust; name a PEM file in tls.authority";
+            let message =
+                format!("{table}: there is no usable authority to trust; name a PEM file in {table}.authority");
             chain_verifier = Some(verifier.map_err(|_| anyhow!(message))?);
         }
-        let verifier = PinningCertificateVerifier {
-            pinned: settings.authority.as_ref().and(authorities.clone()).unwrap_or_default(),
-            chain_verifier,
-            algorithms: provider.signature_verification_algorithms,
-        };
+        let algorithms = provider.signature_verification_algorithms;
+        let verifier = PinningCertificateVerifier { pinned, chain_verifier, other_names: additional.names, algorithms };
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .dangerous()
@@ -66,17 +82,15 @@ impl TlsClient {
         let (config, identity) = match (&settings.certificate, &settings.key) {
             (None, None) => (builder.with_no_client_auth(), None),
             (Some(chain), Some(key)) => {
-                let chain = read_pem("certificate", &directory.join(chain))?;
-                let key = read_pem("key", &directory.join(key))?;
-                let parsed_key = PrivateKeyDer::from_pem_slice(&key)
-                    .map_err(|_| anyhow!("tls.key: the file has no unencrypted private key in PEM format"))?;
-                let config = builder.with_client_auth_cert(parse_certificates("certificate", &chain)?, parsed_key);
-                (config.context("tls.certificate and tls.key cannot be used")?, Some([chain, key]))
+                let (chain, key) = (read("certificate", chain)?, read("key", key)?);
+                let config = builder.with_client_auth_cert(chain.certificates()?, key.private_key()?);
+                let config = config.with_context(|| format!("{table}.certificate and {table}.key cannot be used"))?;
+                (config, Some([chain.bytes, key.bytes]))
             }
-            _ => bail!("tls.certificate and tls.key must be given together"),
+            _ => bail!("{table}.certificate and {table}.key must be given together"),
         };
         let client = Self { config: config.into(), authorities, identity, server_name: settings.server_name.clone() };
-        client.server_name_for("localhost").context("tls.server_name")?;
+        client.server_name_for("localhost").with_context(|| format!("{table}.server_name"))?;
         Ok(client)
     }
 
@@ -108,22 +122,29 @@ fn find_cause<'a, T: Error + 'static>(error: &'a (dyn Error + 'static)) -> Optio
     std::iter::successors(Some(error), cause).find_map(|error| error.downcast_ref())
 }
 
+/// Says how to mend the settings in `table`, if they are the cause of a client's error.
+pub(crate) fn advice_for(error: &rustls::Error, table: &str) -> Option<String> {
+    use CertificateError::{NotValidForName, NotValidForNameContext};
+    Some(match error {
+        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
+            format!("set {table}.server_name to one of the certificate's alternative names")
+        }
+        rustls::Error::InvalidCertificate(_) => {
+            format!("name the PEM file of the server's authority in {table}.authority, or set {table}.verify = false")
+        }
+        rustls::Error::AlertReceived(AlertDescription::CertificateRequired) => {
+            format!("give the client's certificate in {table}.certificate and {table}.key")
+        }
+        rustls::Error::InvalidMessage(_) => "does the server speak TLS on this port?".into(),
+        _ => return None,
+    })
+}
+
 impl TlsHandshakeRefusal {
     /// If a connection failed because of the TLS settings, returns an error that says how to mend them.
     pub fn explain(error: &(dyn Error + 'static)) -> Option<io::Error> {
-        use CertificateError::{NotValidForName, NotValidForNameContext};
         let cause: &rustls::Error = find_cause(error)?;
-        let advice = match cause {
-            rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
-                "set tls.server_name to one of the certificate's alternative names"
-            }
-            rustls::Error::InvalidCertificate(_) => {
-                "name the PEM file of the server's authority in tls.authority, or set tls.verify = false"
-            }
-            rustls::Error::InvalidMessage(_) => "does the server speak TLS on this port?",
-            _ => return None,
-        };
-        Some(io::Error::other(Self(format!("TLS: {cause}; {advice}"))))
+        Some(io::Error::other(Self(format!("TLS: {cause}; {}", advice_for(cause, "tls")?))))
     }
 
     /// Whether the error, or one of its causes, is such a refusal.

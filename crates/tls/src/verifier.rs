@@ -16,6 +16,8 @@ pub struct PinningCertificateVerifier {
     pub pinned: Vec<CertificateDer<'static>>,
     /// The usual verification, or `None` if any certificate is accepted.
     pub chain_verifier: Option<Arc<WebPkiServerVerifier>>,
+    /// The names that the certificate of a server which is reached by its address may have in place of that address.
+    pub other_names: Vec<ServerName<'static>>,
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -30,7 +32,9 @@ impl ServerCertVerifier for PinningCertificateVerifier {
     ) -> Result<ServerCertVerified, Error> {
         match &self.chain_verifier {
             Some(verifier) if !self.pinned.iter().any(|pinned| pinned[..] == certificate[..]) => {
-                verifier.verify_server_cert(certificate, intermediates, name, ocsp_response, now)
+                let verify = |name| verifier.verify_server_cert(certificate, intermediates, name, ocsp_response, now);
+                let mut other_names = self.other_names.iter().filter(|_| matches!(name, ServerName::IpAddress(_)));
+                verify(name).or_else(|error| other_names.find_map(|other| verify(other).ok()).ok_or(error))
             }
             _ => Ok(ServerCertVerified::assertion()),
         }

@@ -78,7 +78,8 @@ fn serve_commands(
 ) -> Result<()> {
     process::enter_network_namespace(network).context("cannot enter the workload's host")?;
     let WorkloadStartContext { workload, layout, host, directory, seed, control, recorder } = config;
-    let tls = workload.common.tls_settings().map(|settings| TlsClient::load(&settings, &directory)).transpose()?;
+    let tls =
+        workload.common.tls_settings().map(|settings| TlsClient::load(&settings, &directory, None)).transpose()?;
     let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
     let key_offset = if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 };
     let context = WorkloadDriverContext {

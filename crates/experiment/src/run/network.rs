@@ -114,6 +114,8 @@ fn start_engine(
             upstream: format!("{}:{port}", host.address),
             protocol: Some(protocol),
             is_transparent: host.external.is_none(),
+            tls: None,
+            prints_tls_errors: false,
         };
         runtime.block_on(engine.call(|proxies| proxies.create(spec, true)))?;
         let redirect = PortRedirect { interface: node::ETH0_INDEX, port, proxy_port, closed_port: proxy_port + 1 };

@@ -1,5 +1,6 @@
 """Calls etcd over one gRPC channel. An argument is put:KEY:SIZE, get:KEY or watch:KEY; calls joined by + overlap."""
 
+import os
 import sys
 
 import grpc
@@ -41,7 +42,11 @@ def begin(verb, key, size=0):
     return lambda: call.result() and "ok"
 
 
-channel = grpc.insecure_channel(sys.argv[1])
+if authority := os.environ.get("AUTHORITY"):
+    with open(authority, "rb") as file:
+        channel = grpc.secure_channel(sys.argv[1], grpc.ssl_channel_credentials(file.read()))
+else:
+    channel = grpc.insecure_channel(sys.argv[1])
 grpc.channel_ready_future(channel).result()
 for argument in sys.argv[2:]:
     for result in [begin(*call.split(":")) for call in argument.split("+")]:

@@ -11,6 +11,29 @@ use std::{fs, thread};
 /// The timeout of the tests' sockets. It only keeps a broken test from waiting for ever.
 pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Whether a test's clients and its server speak TLS.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Plain,
+    Tls,
+}
+
+impl Transport {
+    /// Returns `options` over TLS, and otherwise nothing.
+    pub fn if_tls(self, options: &str) -> &str {
+        if self == Self::Tls { options } else { "" }
+    }
+
+    /// Over TLS, writes the server's `server.pem` and `server.key`, which `ca.pem` has signed for `localhost`.
+    pub fn create_certificates(self, env: &TestEnvironment) {
+        if self == Self::Tls {
+            env.create_certificate("ca", "authority", "");
+            env.create_certificate("server", "localhost", "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE");
+            env.run("chmod 600 server.key").assert_success();
+        }
+    }
+}
+
 /// A running `faultload proxy` process, and the address of its HTTP API.
 pub struct Api {
     pub address: SocketAddr,
@@ -56,7 +79,12 @@ impl Api {
 
     /// Creates the proxy `p` in front of `upstream`.
     pub fn proxy(self, protocol: &str, upstream: SocketAddr) -> Proxy {
-        let made = self.call("POST /proxies", json!({ "name": "p", "upstream": upstream, "protocol": protocol }));
+        self.proxy_with_tls(protocol, upstream, Value::Null)
+    }
+
+    pub fn proxy_with_tls(self, protocol: &str, upstream: SocketAddr, tls: Value) -> Proxy {
+        let made =
+            self.call("POST /proxies", json!({ "name": "p", "upstream": upstream, "protocol": protocol, "tls": tls }));
         Proxy { address: made["listen"].as_str().unwrap().parse().unwrap(), api: self }
     }
 }
@@ -64,6 +92,15 @@ impl Api {
 impl Proxy {
     pub fn start(env: &TestEnvironment, protocol: &str, upstream: SocketAddr) -> Self {
         Api::start(env, "").proxy(protocol, upstream)
+    }
+
+    /// Starts a proxy as [`Self::start`] does. Over TLS it verifies the server by `ca.pem`, and clients have to trust
+    /// `authority.pem`.
+    pub fn start_over(transport: Transport, env: &TestEnvironment, protocol: &str, upstream: SocketAddr) -> Self {
+        let api = Api::start(env, "");
+        env.write("authority.pem", api.send("GET /authority.pem", "", "").1);
+        let tls = json!({ "upstream": { "authority": "ca.pem", "server_name": "localhost" } });
+        api.proxy_with_tls(protocol, upstream, if transport == Transport::Tls { tls } else { Value::Null })
     }
 
     pub fn port(&self) -> u16 {

@@ -1,23 +1,26 @@
 //! Rules on HTTP/1 and HTTP/2, between nginx and the clients curl, Java and nghttp.
 
-use crate::harness::{Proxy, connect, free_address, serve, start_server};
+use crate::harness::{Proxy, Transport, connect, free_address, serve, start_server};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without, wait_until};
 use serde_json::json;
 use std::fs;
 use std::io::{self, Read, Write};
+use std::net::SocketAddr;
 
-const NGINX: &str = "/usr/sbin/nginx";
+pub const NGINX: &str = "/usr/sbin/nginx";
 
-/// Starts nginx behind a proxy. It serves the files `a`, `b` and `c`, which hold their names, and `large`, and it
+/// Starts nginx. It serves the files `a`, `b` and `c`, which hold their names, and `large`, and it
 /// stores what is sent with PUT. `options` are appended to its `listen` directive.
-fn start(env: &TestEnvironment, options: &str) -> (BackgroundCommand, Proxy) {
+pub fn start_nginx(env: &TestEnvironment, transport: Transport, options: &str) -> (BackgroundCommand, SocketAddr) {
     let address = free_address();
+    transport.create_certificates(env);
+    let tls = transport.if_tls("ssl; ssl_certificate server.pem; ssl_certificate_key server.key");
     let temporary =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};"));
     let config = format!(
         "daemon off; master_process off; pid nginx.pid; error_log stderr; events {{}}
         http {{ {} log_format short '$request_method $uri'; access_log access.log short;
-            server {{ listen {address} {options}; root .; client_max_body_size 0; dav_methods PUT; }} }}",
+            server {{ listen {address} {options} {tls}; root .; client_max_body_size 0; dav_methods PUT; }} }}",
         temporary.concat()
     );
     env.write("nginx.conf", config);
@@ -25,8 +28,13 @@ fn start(env: &TestEnvironment, options: &str) -> (BackgroundCommand, Proxy) {
         env.write(name, format!("{name}\n"));
     }
     env.write("large", "0123456789".repeat(300_000));
-    let server = start_server(env, &format!("{NGINX} -e stderr -p . -c nginx.conf"), address);
-    (server, Proxy::start(env, "http", address))
+    (start_server(env, &format!("{NGINX} -e stderr -p . -c nginx.conf"), address), address)
+}
+
+/// Starts nginx behind a proxy.
+pub fn start(env: &TestEnvironment, transport: Transport, options: &str) -> (BackgroundCommand, Proxy) {
+    let (server, address) = start_nginx(env, transport, options);
+    (server, Proxy::start_over(transport, env, "http", address))
 }
 
 /// Asserts that nginx has logged exactly these requests, and empties the log. It has to wait, since nginx logs a
@@ -41,13 +49,23 @@ fn assert_served(env: &TestEnvironment, expected: &[&str]) {
 
 #[test]
 fn curl_sees_each_action_on_one_connection() {
+    check_curl(Transport::Plain);
+}
+
+#[test]
+fn curl_sees_each_action_over_tls() {
+    check_curl(Transport::Tls);
+}
+
+fn check_curl(transport: Transport) {
     let env = TestEnvironment::new();
     if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&env, "");
+    let (_server, proxy) = start(&env, transport, "");
+    let origin = format!("http{}://{}", transport.if_tls("s"), proxy.address);
     let curl = |options: &str, paths: &str| {
-        env.run(&format!("curl -sS -w '%{{http_code}} ' {options} 'http://{}/{paths}'", proxy.address))
+        env.run(&format!("curl -sS --cacert authority.pem -w '%{{http_code}} ' {options} '{origin}/{paths}'"))
     };
     let (all, error) = (["GET /a", "GET /b", "GET /c"], "a\n200 injected by faultload\n503 c\n200 ");
     let untouched = "a\n200 b\n200 c\n200 ";
@@ -65,7 +83,7 @@ fn curl_sees_each_action_on_one_connection() {
 
     for options in ["-T large", "-T large -H Expect:", "-T large -H 'Transfer-Encoding: chunked'"] {
         let rule = json!({ "action": "error", "code": 507, "text": "full", "first": 1 });
-        let next = format!("{options} http://{}/refused -T large", proxy.address);
+        let next = format!("{options} {origin}/refused -T large");
         assert_eq!(proxy.run_with_rule(rule, 1, || curl(&next, "stored").assert_success().stdout), "full\n507 201 ");
         env.run("cmp large stored && rm stored && test ! -e refused").assert_success();
     }
@@ -88,7 +106,7 @@ fn java_sees_an_error_and_keeps_its_connection() {
     if skip_without(NGINX) || skip_without("java") {
         return;
     }
-    let (_server, proxy) = start(&env, "");
+    let (_server, proxy) = start(&env, Transport::Plain, "");
     let line = format!(
         "java {:?} http://{1}/a http://{1}/b http://{1}/c",
         TestEnvironment::program_source("Fetch.java"),
@@ -103,14 +121,24 @@ fn java_sees_an_error_and_keeps_its_connection() {
 
 #[test]
 fn rules_apply_to_single_http2_streams() {
+    check_http2(Transport::Plain);
+}
+
+#[test]
+fn rules_apply_to_single_http2_streams_over_tls() {
+    check_http2(Transport::Tls);
+}
+
+fn check_http2(transport: Transport) {
     let env = TestEnvironment::new();
     if skip_without(NGINX) || skip_without("nghttp") || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&env, "http2");
+    let (_server, proxy) = start(&env, transport, "http2");
+    let origin = format!("http{}://{}", transport.if_tls("s"), proxy.address);
     // Returns the status and path of each stream, in the order in which they ended.
     let nghttp = |options: &str, paths: [&str; 3]| {
-        let addresses = paths.map(|path| format!("http://{}/{path}", proxy.address)).join(" ");
+        let addresses = paths.map(|path| format!("{origin}/{path}")).join(" ");
         let table = env.run(&format!("nghttp -ns -t 60 {options} {addresses}")).assert_success().stdout;
         let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
         rows.filter(|row| row.len() == 7 && row[6].starts_with('/'))
@@ -143,7 +171,9 @@ fn rules_apply_to_single_http2_streams() {
     let seen: Vec<_> = proxy.run_with_rule(rule, 2, || nghttp("-b 9 -c 0", ["large?1", "large?2", "large?3"]));
     assert_eq!(seen, ["503/large?1", "503/large?2", "200/large?3"]);
 
-    let line = format!("curl -s --http2-prior-knowledge -w '%{{http_version}} %{{http_code}}' {}/a", proxy.address);
+    let line = format!(
+        "curl -s --cacert authority.pem --http2-prior-knowledge -w '%{{http_version}} %{{http_code}}' {origin}/a"
+    );
     assert_eq!(proxy.run_with_rule(json!({ "action": "error" }), 1, || env.run(&line).stdout), "2 503");
 }
 
@@ -153,7 +183,7 @@ fn a_duplicate_that_a_closing_server_never_reads_counts_as_a_miss() {
     if skip_without(NGINX) || skip_without("curl") {
         return;
     }
-    let (_server, proxy) = start(&env, "; keepalive_timeout 0");
+    let (_server, proxy) = start(&env, Transport::Plain, "; keepalive_timeout 0");
     proxy.run_with_rule(json!({ "action": "duplicate" }), 0, || {
         env.run(&format!("curl -s {}/a", proxy.address)).assert_success()
     });

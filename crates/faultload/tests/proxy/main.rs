@@ -15,4 +15,5 @@ mod mysql;
 mod postgres;
 mod redis;
 mod streams;
+mod tls;
 mod udp;

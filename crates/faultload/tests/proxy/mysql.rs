@@ -1,6 +1,6 @@
 //! Rules on MySQL's protocol, between MariaDB and two clients: its own, and a library that prepares its statements.
 
-use crate::harness::{Proxy, free_address, start_server};
+use crate::harness::{Proxy, Transport, free_address, start_server};
 use crate::support::{
     BackgroundCommand, FinishedCommand, TestEnvironment, assert_contains_all, skip_without, wait_until,
 };
@@ -13,25 +13,32 @@ const MARIADBD: &str = "/usr/sbin/mariadbd";
 struct Database {
     _server: BackgroundCommand,
     proxy: Proxy,
+    transport: Transport,
     env: TestEnvironment,
 }
 
 impl Database {
-    fn start() -> Option<Self> {
+    fn start(transport: Transport) -> Option<Self> {
         let (env, address) = (TestEnvironment::new(), free_address());
         if skip_without(MARIADBD) || skip_without("mariadb") {
             return None;
         }
         env.run("mkdir -p data/test").assert_success();
+        transport.create_certificates(&env);
+        let tls = transport.if_tls("--ssl-cert=$PWD/server.pem --ssl-key=$PWD/server.key --require-secure-transport");
         let line = format!(
             "{MARIADBD} --no-defaults --user=$(id -un) --datadir=$PWD/data --socket=$PWD/socket --skip-grant-tables \
             --skip-name-resolve --innodb-log-file-size=8M --innodb-use-native-aio=0 --innodb-flush-log-at-trx-commit=0 \
-            --max-allowed-packet=64M --bind-address={} --port={}",
+            --max-allowed-packet=64M {tls} --bind-address={} --port={}",
             address.ip(),
             address.port()
         );
-        let database =
-            Self { _server: start_server(&env, &line, address), proxy: Proxy::start(&env, "mysql", address), env };
+        let database = Self {
+            _server: start_server(&env, &line, address),
+            proxy: Proxy::start_over(transport, &env, "mysql", address),
+            transport,
+            env,
+        };
         wait_until("it takes statements", || database.client("", "CREATE TABLE t (n int);").stdout.is_empty());
         Some(database)
     }
@@ -39,9 +46,10 @@ impl Database {
     /// Runs the statements on one connection. The codes of errors are included in the command's stdout.
     fn client(&self, options: &str, statements: &str) -> FinishedCommand {
         self.env.write("input.sql", statements.replace("; ", ";\n"));
+        let tls = self.transport.if_tls("--ssl-ca=authority.pem --ssl-verify-server-cert");
         self.env.run(&format!(
             "mariadb --no-defaults -h 127.0.0.1 -P {} -BNfnc --skip-reconnect --local-infile --max-allowed-packet=64M \
-            {options} test < input.sql 2>&1 | sed '/^-----/,/^-----/d; /^$/d; s/ at line.*//'",
+            {tls} {options} test < input.sql 2>&1 | sed '/^-----/,/^-----/d; /^$/d; s/ at line.*//'",
             self.proxy.port()
         ))
     }
@@ -116,7 +124,7 @@ async fn check_prepared_statements(database: &Database) {
 
 #[test]
 fn mariadbs_clients_see_each_action_on_one_connection() {
-    let Some(database) = Database::start() else { return };
+    let Some(database) = Database::start(Transport::Plain) else { return };
     check_command_line_client(&database);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(check_prepared_statements(&database));
@@ -126,4 +134,11 @@ fn mariadbs_clients_see_each_action_on_one_connection() {
     assert_eq!(database.proxy.traffic("unparsed_connections"), 1);
     let refusal = database.proxy.api.send("POST /proxies/p/rules", "", r#"{"name":"a","action":"error","code":2013}"#);
     assert_contains_all(&refusal.1, &["a server's error"]);
+}
+
+#[test]
+fn mariadbs_client_sees_each_action_over_tls() {
+    if let Some(database) = Database::start(Transport::Tls) {
+        check_command_line_client(&database);
+    }
 }

@@ -1,6 +1,6 @@
 //! Rules on PostgreSQL's protocol, between a real server and the clients psql and pgbench.
 
-use crate::harness::{Proxy, connect, exchange, free_address, start_server};
+use crate::harness::{Proxy, Transport, connect, exchange, free_address, start_server};
 use crate::support::{
     BackgroundCommand, FinishedCommand, TestEnvironment, assert_contains_all, postgres_bin_dir, skip_without,
     wait_until,
@@ -11,27 +11,32 @@ use serde_json::json;
 struct Database {
     server: Option<BackgroundCommand>,
     proxy: Proxy,
+    transport: Transport,
     env: TestEnvironment,
 }
 
 impl Database {
-    fn start() -> Option<Self> {
+    fn start(transport: Transport) -> Option<Self> {
         let (mut env, address, programs) = (TestEnvironment::new(), free_address(), postgres_bin_dir());
         if skip_without(&format!("{programs}/initdb")) {
             return None;
         }
         env.drop_root();
         env.run(&format!("{programs}/initdb -N -A trust -U postgres data")).assert_success();
-        let line = format!("{programs}/postgres -F -D data -k '' -h {} -p {}", address.ip(), address.port());
+        transport.create_certificates(&env);
+        let tls = transport.if_tls("-l -c ssl_cert_file=../server.pem -c ssl_key_file=../server.key");
+        let line = format!("{programs}/postgres -F -D data -k '' {tls} -h {} -p {}", address.ip(), address.port());
         let server = Some(start_server(&env, &line, address));
-        let database = Self { server, proxy: Proxy::start(&env, "postgres", address), env };
+        let database = Self { server, proxy: Proxy::start_over(transport, &env, "postgres", address), transport, env };
         wait_until("it takes statements", || database.psql(&["CREATE TABLE t (n int)"]).status == Some(0));
         Some(database)
     }
 
     fn client(&self, program: &str, words: &str) -> FinishedCommand {
         let (programs, port) = (postgres_bin_dir(), self.proxy.port());
-        self.env.run(&format!("PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
+        let tls = self.transport.if_tls("PGSSLMODE=verify-full PGSSLROOTCERT=authority.pem");
+        self.env
+            .run(&format!("{tls} PGDATABASE=postgres {programs}/{program} -h 127.0.0.1 -p {port} -U postgres {words}"))
     }
 
     /// Runs the statements on one connection. Errors are included in the command's stdout.
@@ -58,7 +63,16 @@ impl Drop for Database {
 
 #[test]
 fn psql_sees_each_action_on_one_connection() {
-    let Some(database) = Database::start() else { return };
+    check_psql(Transport::Plain);
+}
+
+#[test]
+fn psql_sees_each_action_over_tls() {
+    check_psql(Transport::Tls);
+}
+
+fn check_psql(transport: Transport) {
+    let Some(database) = Database::start(transport) else { return };
     let (insert, count) = ("INSERT INTO t VALUES (4);", "SELECT count(*) FROM t");
     for (mut rule, statements, expected) in [
         (json!({ "action": "error" }), &[insert, count][..], "ERROR:  40001\n0\n"),
@@ -90,13 +104,16 @@ fn psql_sees_each_action_on_one_connection() {
     assert_eq!((&*seen, database.proxy.rule_counter("missed"), database.take_count()), ("1\n2\n", 1, 2));
     let seen = |rule| database.proxy.run_with_rule(rule, 1, || database.psql(&[insert]).stdout);
     assert_contains_all(&seen(json!({ "action": "bogus", "direction": "out" })), &["Asynchronous notification"]);
-    assert_contains_all(&seen(json!({ "action": "lose-reply", "close": true })), &["server closed the connection"]);
+    assert_contains_all(&seen(json!({ "action": "lose-reply", "close": true })), &["connection to server was lost"]);
     assert_eq!(database.take_count(), 2);
+    let has_tls = database.psql(&["SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"]).stdout == "t\n";
+    assert_eq!(has_tls, transport == Transport::Tls);
+    assert_eq!(database.client("psql", "-XAtc 'SELECT 1' sslmode=disable").stdout, "1\n");
 }
 
 #[test]
 fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
-    let Some(database) = Database::start() else { return };
+    let Some(database) = Database::start(Transport::Plain) else { return };
     let (proxy, work) = (&database.proxy, "BEGIN;\nINSERT INTO t VALUES (:n);\nSELECT 1;\nEND;\n");
     database.env.write("plain.sql", format!("\\set n 1\n{work}"));
     database.env.write("piped.sql", format!("\\set n 1\n\\startpipeline\n{work}\\endpipeline\n"));
@@ -139,7 +156,7 @@ fn pgbench_counts_exactly_the_injected_failures_in_the_extended_protocol() {
 /// The Python driver pg8000 sends its requests in this way.
 #[test]
 fn a_request_whose_bind_is_flushed_before_its_execute_can_be_doubled_or_preceded() {
-    let Some(database) = Database::start() else { return };
+    let Some(database) = Database::start(Transport::Plain) else { return };
     let message =
         |kind: &str, body: &str| [kind.as_bytes(), &(4 + body.len() as u32).to_be_bytes(), body.as_bytes()].concat();
     let session = [

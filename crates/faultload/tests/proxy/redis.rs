@@ -1,19 +1,36 @@
 //! Rules on Redis's protocol, between a real server and redis-cli.
 
-use crate::harness::{Proxy, connect, exchange, free_address, start_server};
+use crate::harness::{Proxy, Transport, connect, exchange, free_address, start_server};
 use crate::support::{BackgroundCommand, TestEnvironment, assert_contains_all, skip_without};
 use serde_json::json;
 
-fn start(env: &TestEnvironment) -> Option<(BackgroundCommand, Proxy)> {
+fn start(env: &TestEnvironment, transport: Transport) -> Option<(BackgroundCommand, Proxy)> {
     let address = free_address();
-    let line = format!("redis-server --save '' --protected-mode no --bind {} --port {}", address.ip(), address.port());
-    (!skip_without("redis-server")).then(|| (start_server(env, &line, address), Proxy::start(env, "redis", address)))
+    transport.create_certificates(env);
+    let port = match transport {
+        Transport::Plain => "--port",
+        Transport::Tls => {
+            "--port 0 --tls-cert-file server.pem --tls-key-file server.key --tls-auth-clients no --tls-port"
+        }
+    };
+    let line = format!("redis-server --save '' --protected-mode no --bind {} {port} {}", address.ip(), address.port());
+    (!skip_without("redis-server"))
+        .then(|| (start_server(env, &line, address), Proxy::start_over(transport, env, "redis", address)))
 }
 
 #[test]
 fn redis_cli_sees_each_action_on_one_connection() {
+    check_redis_cli(Transport::Plain);
+}
+
+#[test]
+fn redis_cli_sees_each_action_over_tls() {
+    check_redis_cli(Transport::Tls);
+}
+
+fn check_redis_cli(transport: Transport) {
     let env = TestEnvironment::new();
-    let Some((_server, proxy)) = start(&env) else { return };
+    let Some((_server, proxy)) = start(&env, transport) else { return };
     let (error, aborted) = ("(error) ERR injected by faultload", "(error) EXECABORT Transaction discarded");
     let on = |command| json!({ "command": command });
     for (rule, commands, expected) in [
@@ -33,7 +50,8 @@ fn redis_cli_sees_each_action_on_one_connection() {
     ] {
         for version in ["-2", "-3"] {
             env.write("commands", format!("FLUSHALL;{commands};").replace(';', "\n"));
-            let line = format!("redis-cli {version} --no-raw -p {} < commands", proxy.port());
+            let tls = transport.if_tls("--tls --cacert authority.pem");
+            let line = format!("redis-cli {version} {tls} --no-raw -p {} < commands", proxy.port());
             let seen = proxy.run_with_rule(rule.clone(), 1, || env.run(&line).assert_success().stdout);
             let seen: Vec<_> = seen.lines().skip(1).map(|line| line.split(" because").next().unwrap()).collect();
             assert_eq!(seen, expected, "{rule}");
@@ -44,7 +62,7 @@ fn redis_cli_sees_each_action_on_one_connection() {
 #[test]
 fn a_pipeline_gets_exactly_the_errors_that_were_injected() {
     let env = TestEnvironment::new();
-    let Some((_server, proxy)) = start(&env) else { return };
+    let Some((_server, proxy)) = start(&env, Transport::Plain) else { return };
     let cli = |words: &str| env.run(&format!("redis-cli -p {} {words}", proxy.port()));
     env.write("commands", "*2\r\n$4\r\nINCR\r\n$1\r\nn\r\n".repeat(20_000));
     proxy.set_rule(json!({ "action": "error", "code": "LOADING", "match": { "command": "INCR" }, "share": "10%" }));
@@ -64,7 +82,7 @@ fn a_pipeline_gets_exactly_the_errors_that_were_injected() {
 #[test]
 fn no_command_is_added_to_a_transaction_or_moved_in_it() {
     let env = TestEnvironment::new();
-    let Some((_server, proxy)) = start(&env) else { return };
+    let Some((_server, proxy)) = start(&env, Transport::Plain) else { return };
     for (action, command) in [("duplicate", "incr"), ("bogus", "exec"), ("reorder", "incr"), ("reorder", "del")] {
         let rule = json!({ "action": action, "match": { "command": command } });
         let commands = b"DEL n\r\nMULTI\r\nINCR n\r\nPING\r\nEXEC\r\nDEL n\r\n";

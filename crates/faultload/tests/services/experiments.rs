@@ -124,16 +124,6 @@ pub fn when_succeeded(count: u32) -> String {
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
 
 impl TestEnvironment {
-    /// Writes `NAME.pem`, a certificate for this host, and its private key `NAME.key`. `options` of OpenSSL may name
-    /// an authority to sign it.
-    pub fn create_certificate(&self, name: &str, host: &str, options: &str) {
-        self.run(&format!(
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} {options} \
-            -addext subjectAltName=DNS:{host} -out {name}.pem -keyout {name}.key && chmod a+r {name}.key"
-        ))
-        .assert_success();
-    }
-
     /// Runs an experiment for this many seconds, and returns the command and its results, whether or not it passed.
     pub fn attempt(&self, seconds: f64, text: &str) -> (FinishedCommand, TestResultsFile<'_>) {
         self.write("experiment.toml", format!("duration = '{seconds}s'\n{text}"));

@@ -77,6 +77,16 @@ impl TestEnvironment {
         fs::copy(Self::program_source(name), self.path(name)).unwrap();
     }
 
+    /// Writes `NAME.pem`, a certificate for this host, and its private key `NAME.key`. `options` of OpenSSL may name
+    /// an authority to sign it.
+    pub fn create_certificate(&self, name: &str, host: &str, options: &str) {
+        self.run(&format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} {options} \
+            -addext subjectAltName=DNS:{host} -out {name}.pem -keyout {name}.key && chmod a+r {name}.key"
+        ))
+        .assert_success();
+    }
+
     /// Builds `programs/NAME.EXTENSION` as `./NAME`.
     pub fn compile(&self, source: &str, flags: &str) {
         let (name, extension) = source.split_once('.').unwrap();

@@ -14,9 +14,11 @@ mod mysql;
 mod postgres;
 mod redis;
 mod sql;
+mod tls_start;
 
 pub use codec::{CodecOutputBuffers, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES, ProtocolCodec};
 pub use datagram::{split_datagrams, wrap_datagram};
+pub use tls_start::TlsStart;
 
 use crate::direction::ProxyStreamDirection;
 use crate::protocol::ProxyProtocol;

@@ -10,11 +10,17 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::Path;
+use std::sync::Arc;
+use tls::{CertificateAuthority, TlsTerminationContext, TlsTerminationKey, TlsTerminator};
 
-const PROXY_FIELDS: [&str; 7] = ["name", "listen", "upstream", "enabled", "protocol", "toxics", "rules"];
+const PROXY_FIELDS: [&str; 8] = ["name", "listen", "upstream", "enabled", "protocol", "tls", "toxics", "rules"];
 const TOXIC_FIELDS: [&str; 6] = ["name", "type", "stream", "toxicity", "peers", "attributes"];
 /// The fields that responses add to the settings, here or in Toxiproxy. Clients send them back, which is no mistake.
-const OUTPUT_FIELDS: [&str; 3] = ["traffic", "warnings", "logger"];
+const OUTPUT_FIELDS: [&str; 5] = ["traffic", "tls_error", "hits", "warnings", "logger"];
+
+/// The names that every certificate of the proxy has, since a client may come through a port that Docker forwards.
+const LOOPBACK_NAMES: [&str; 3] = ["localhost", "127.0.0.1", "::1"];
 
 /// Returns the error for JSON that does not describe a proxy, a toxic or a rule.
 pub fn malformed(reason: impl fmt::Display) -> ProxyApiError {
@@ -54,6 +60,7 @@ pub struct ProxyDefinition {
     pub upstream: Option<String>,
     pub enabled: Option<bool>,
     pub protocol: Option<ProxyProtocolSetting>,
+    pub tls: Option<TlsTerminationKey>,
     #[serde(default)]
     pub toxics: Vec<Value>,
     #[serde(default)]
@@ -124,14 +131,25 @@ impl ProxyDefinition {
         self.listen.as_deref().map(resolve_listen_address).transpose()
     }
 
-    /// Builds the proxy with its faults. This may block on DNS too.
-    pub fn to_new_proxy(&self, warnings: &mut RequestWarnings) -> Result<NewProxy, ProxyApiError> {
+    /// Builds the proxy with its faults. This may block too. Relative paths start at `directory`.
+    pub fn to_new_proxy(
+        &self,
+        authority: &Arc<CertificateAuthority>,
+        directory: &Path,
+        warnings: &mut RequestWarnings,
+    ) -> Result<NewProxy, ProxyApiError> {
         self.check_fields(&self.name, warnings)?;
         let to_toxic = |toxic: &Value| {
             let body = ToxicRequestBody::deserialize(toxic).map_err(malformed)?;
             body.apply_to(body.to_toxic()?, warnings)
         };
         let to_rule = |rule: &Value| MessageRuleSpec::deserialize(rule).map(with_default_name).map_err(malformed);
+        let load = |settings| {
+            let names = LOOPBACK_NAMES.map(String::from).into();
+            let context =
+                TlsTerminationContext { directory, own_authority: authority.clone(), names, is_transparent: false };
+            TlsTerminator::load(settings, context).map(Arc::new).map_err(|error| ProxyApiError::new(400, error))
+        };
         Ok(NewProxy {
             toxics: self.toxics.iter().map(to_toxic).collect::<Result<_, _>>()?,
             rules: self.rules.iter().map(to_rule).collect::<Result<_, _>>()?,
@@ -142,6 +160,8 @@ impl ProxyDefinition {
                 upstream: self.upstream.clone().unwrap_or_default(),
                 protocol: self.protocol.and_then(|name| name.0),
                 is_transparent: false,
+                tls: self.tls.as_ref().and_then(TlsTerminationKey::settings).map(load).transpose()?,
+                prints_tls_errors: true,
             },
         })
     }

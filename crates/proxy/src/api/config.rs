@@ -16,13 +16,15 @@ pub async fn load(path: &Path, api: &ProxyApi) -> Result<()> {
         bodies::parse_json(text.as_bytes()).context("it has to be a JSON array of proxies")?;
     for (index, entry) in entries.iter().enumerate() {
         entry.validate(&format!(" at proxy {}", index + 1))?;
-        create_proxy(entry, api).await.with_context(|| format!("proxy {}", entry.name))?;
+        create_proxy(entry, api, path.parent().unwrap_or(path))
+            .await
+            .with_context(|| format!("proxy {}", entry.name))?;
     }
     Ok(())
 }
 
-async fn create_proxy(entry: &ProxyDefinition, api: &ProxyApi) -> Result<()> {
-    let proxy = entry.to_new_proxy(&mut RequestWarnings::new(api.is_strict))?;
+async fn create_proxy(entry: &ProxyDefinition, api: &ProxyApi, directory: &Path) -> Result<()> {
+    let proxy = entry.to_new_proxy(&api.authority, directory, &mut RequestWarnings::new(api.is_strict))?;
     let upstream = &proxy.spec.upstream;
     let has_port = upstream.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     ensure!(has_port, "the upstream {upstream} has no port; write it as in localhost:6379");

@@ -13,13 +13,15 @@ const BYTE_COUNTERS: [PrometheusCounter<(ProxyTrafficStats, ProxyStreamDirection
     ("sent_bytes", "Bytes written.", |(traffic, direction)| traffic.sent[direction]),
 ];
 
-const PROXY_COUNTERS: [PrometheusCounter<ProxyTrafficStats>; 6] = [
+const PROXY_COUNTERS: [PrometheusCounter<ProxyTrafficStats>; 8] = [
     ("connections", "Clients accepted.", |traffic| traffic.connections),
     ("failed_dials", "Clients for which the upstream could not be reached.", |traffic| traffic.failed_dials),
     ("messages", "Requests and replies that were understood.", |traffic| traffic.messages),
     ("unparsed_connections", "Connections that stopped being understood.", |traffic| traffic.unparsed_connections),
     ("unparsed_bytes", "Bytes that passed without being understood.", |traffic| traffic.unparsed_bytes),
     ("lost_datagrams", "Datagrams that were lost though no fault asked for it.", |traffic| traffic.lost_datagrams),
+    ("tls_connections", "Clients whose TLS handshake was completed.", |traffic| traffic.tls_connections),
+    ("tls_failures", "Connections that TLS ended though no fault asked for it.", |traffic| traffic.tls_failures),
 ];
 
 const RULE_COUNTERS: [PrometheusCounter<ProxyRuleHitCounts>; 3] = [

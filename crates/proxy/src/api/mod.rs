@@ -10,6 +10,9 @@ use crate::engine::{ProxyApiError, ProxyEngineHandle, ProxyRegistry, toxic_index
 use bodies::ProxyDefinition;
 use routes::*;
 use serde_json::json;
+use std::path::Path;
+use std::sync::Arc;
+use tls::CertificateAuthority;
 use warnings::RequestWarnings;
 use web::{HttpRequest, HttpResponse};
 
@@ -21,6 +24,8 @@ pub struct ProxyApi {
     pub engine: ProxyEngineHandle,
     /// Whether a request is refused if a part of it would be ignored.
     pub is_strict: bool,
+    /// The authority that signs the certificates of all proxies which were given none.
+    pub authority: Arc<CertificateAuthority>,
 }
 
 impl ProxyApi {
@@ -40,7 +45,7 @@ impl ProxyApi {
             ("POST", ["proxies"]) => {
                 let body: ProxyDefinition = bodies::parse(&request.body)?;
                 body.validate("")?;
-                let proxy = body.to_new_proxy(&mut warnings)?;
+                let proxy = body.to_new_proxy(&self.authority, Path::new(""), &mut warnings)?;
                 self.engine.call(move |proxies| create_proxy(proxies, proxy, &warnings)).await
             }
             ("POST" | "PATCH", ["proxies", name]) if !name.is_empty() => {
@@ -56,7 +61,7 @@ impl ProxyApi {
             ("POST", ["populate"]) => {
                 let entry = |(index, body): (usize, ProxyDefinition)| {
                     body.validate(&format!(" at proxy {}", index + 1))?;
-                    body.to_new_proxy(&mut warnings)
+                    body.to_new_proxy(&self.authority, Path::new(""), &mut warnings)
                 };
                 let bodies = bodies::parse::<Vec<ProxyDefinition>>(&request.body);
                 match bodies.and_then(|bodies| bodies.into_iter().enumerate().map(entry).collect()) {
@@ -64,6 +69,7 @@ impl ProxyApi {
                     Err(api_error) => Ok(populate_response(Vec::new(), Err(api_error), &warnings)),
                 }
             }
+            ("GET", ["authority.pem"]) => Ok(HttpResponse::text(200, self.authority.certificate_pem())),
             _ => self.engine.call(move |proxies| route_in_engine(proxies, &request, warnings)).await,
         }
     }
@@ -107,7 +113,7 @@ fn route_in_engine(
         ("POST", ["proxies", name, "rules"]) => add_rule(proxies, name, body),
         ("GET", ["proxies", name, "rules", rule]) => found(describe_rule(proxies.rule(name, rule)?)),
         ("DELETE", ["proxies", name, "rules", rule]) => proxies.remove_rule(name, rule).map(|_| no_content),
-        (_, ["version" | "metrics" | "reset" | "populate" | "proxies"] | ["proxies", _])
+        (_, ["authority.pem" | "version" | "metrics" | "reset" | "populate" | "proxies"] | ["proxies", _])
         | (_, ["proxies", _, "toxics" | "rules"] | ["proxies", _, "toxics" | "rules", _]) => {
             Ok(HttpResponse::text(405, ""))
         }

@@ -32,17 +32,23 @@ pub fn describe_toxics(proxy: &ProxyInstance) -> Value {
     ProxyStreamDirection::BOTH.into_iter().flat_map(toxics_in).map(ToxicConfig::to_json).collect()
 }
 
-/// Returns a proxy as JSON. A proxy without a protocol has exactly the keys that it has in Toxiproxy.
+/// Returns a proxy as JSON. A proxy without a protocol or TLS has exactly the keys that it has in Toxiproxy.
 pub fn describe_proxy(proxy: &ProxyInstance) -> Value {
-    let ProxySpec { name, listen, upstream, protocol, .. } = &proxy.spec;
+    let ProxySpec { name, listen, upstream, protocol, tls, .. } = &proxy.spec;
     let enabled = proxy.listener.is_some();
     let toxics = describe_toxics(proxy);
     let mut description =
         json!({ "name": name, "listen": listen, "upstream": upstream, "enabled": enabled, "toxics": toxics });
     if let Some(protocol) = protocol {
         description["protocol"] = protocol.name().into();
-        description["traffic"] = json!(proxy.traffic);
         description["rules"] = describe_rules(proxy);
+    }
+    if let Some(tls) = tls {
+        description["tls"] = json!(tls.settings);
+        description["tls_error"] = json!(proxy.tls_error);
+    }
+    if protocol.is_some() || tls.is_some() {
+        description["traffic"] = json!(proxy.traffic);
     }
     description
 }
@@ -92,6 +98,9 @@ pub fn update_proxy(
             400,
             "a proxy's protocol cannot be changed; delete the proxy and make it again",
         ));
+    } else if body.tls.as_ref().is_some_and(|key| key.settings().as_ref() != spec.tls.as_ref().map(|tls| &tls.settings))
+    {
+        return Err(ProxyApiError::new(400, "a proxy's tls cannot be changed; delete the proxy and make it again"));
     }
     body.check_fields(name, &mut warnings)?;
     if !body.name.is_empty() && body.name != name {

@@ -54,7 +54,8 @@ impl ProxyRegistry {
     fn open_tcp_link(&mut self, proxy: usize, mut client: mio::net::TcpStream, peer: SocketAddr) {
         if self.resources.register(&mut client, self.links.vacant_key(), ProxyStreamDirection::In).is_ok() {
             let pipeline = ConnectionFaultPipeline::new(&mut self.entries[proxy], peer.ip(), Instant::now());
-            self.add_link(proxy, ProxyLinkTransport::Tcp(tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline)));
+            let connection = tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline, &self.entries[proxy].spec);
+            self.add_link(proxy, ProxyLinkTransport::Tcp(connection));
         }
     }
 

@@ -10,10 +10,13 @@ mod pipeline;
 mod pipes;
 mod proxies;
 mod registry;
+mod relay;
 mod resources;
 mod syn_filter;
 mod tcp;
 mod timers;
+mod tls_handshake;
+mod tls_session;
 mod udp;
 
 pub use error::ProxyApiError;

@@ -6,7 +6,9 @@ use super::registry::ProxyRegistry;
 use super::resources::listener_token;
 use super::{syn_filter, tcp};
 use crate::toxics::ToxicConfig;
-use interceptor::{MessageFaultRule, MessageRuleSpec, ProxyRuleHitCounts, ProxyTrafficStats};
+use interceptor::{
+    MessageFaultRule, MessageRuleSpec, PeerFilter, ProxyProtocol, ProxyRuleHitCounts, ProxyTrafficStats,
+};
 use mio::Interest;
 use mio::net::{TcpListener, UdpSocket};
 use rng::derive_seed;
@@ -54,10 +56,34 @@ impl ProxyRegistry {
         Ok(self.get(name)?.traffic)
     }
 
+    /// Returns the reason for the named proxy's latest failure of TLS that no fault asked for.
+    pub fn tls_error(&self, name: &str) -> Result<Option<String>, ProxyApiError> {
+        Ok(self.get(name)?.tls_error.clone())
+    }
+
+    /// Closes the named proxy's connections with these clients.
+    pub fn disconnect(&mut self, name: &str, peers: &PeerFilter) -> Result<(), ProxyApiError> {
+        for key in self.link_keys(self.find_key(name)?) {
+            if peers.includes(self.links[key].pipeline().selection_key.peer) {
+                self.close_link(key);
+            }
+        }
+        Ok(())
+    }
+
     /// Adds a proxy, which starts to listen at once if it is enabled.
     pub fn create(&mut self, spec: ProxySpec, is_enabled: bool) -> Result<(), ProxyApiError> {
         if self.find_key(&spec.name).is_ok() {
             return Err(ProxyApiError::new(409, "proxy already exists"));
+        } else if spec.is_udp() && spec.tls.is_some() {
+            return Err(ProxyApiError::new(400, "tls is for TCP, and this proxy is for UDP"));
+        } else if spec.protocol == Some(ProxyProtocol::Mysql)
+            && spec.tls.as_ref().is_some_and(|tls| !tls.has_upstream_tls())
+        {
+            return Err(ProxyApiError::new(
+                400,
+                "a MySQL server has to offer TLS itself; leave out tls.upstream = false",
+            ));
         }
         let key = self.entries.insert(ProxyInstance {
             seed: derive_seed(self.seed, &spec.name),
@@ -67,6 +93,7 @@ impl ProxyRegistry {
             rules: Vec::new(),
             traffic: ProxyTrafficStats::default(),
             sessions: FxHashMap::default(),
+            tls_error: None,
         });
         if is_enabled && let Err(error) = self.start_listening(key) {
             self.entries.remove(key);
@@ -122,7 +149,7 @@ impl ProxyRegistry {
     }
 
     /// Adds a toxic to the named proxy.
-    pub(crate) fn add_toxic(&mut self, name: &str, toxic: ToxicConfig) -> Result<(), ProxyApiError> {
+    pub fn add_toxic(&mut self, name: &str, toxic: ToxicConfig) -> Result<(), ProxyApiError> {
         let proxy = self.get(name)?;
         if proxy.toxics.iter().any(|other| other.name == toxic.name) {
             return Err(ProxyApiError::new(409, "toxic already exists"));
@@ -132,6 +159,8 @@ impl ProxyRegistry {
                 format!("{} is for TCP, and this proxy is for UDP", toxic.kind.name()),
             ));
         }
+        let settings = proxy.spec.tls.as_ref().map(|tls| &tls.settings);
+        toxic.kind.validate_for_tls(settings).map_err(|error| ProxyApiError::new(400, error))?;
         self.change_toxics(name, |toxics| {
             toxics.push(toxic);
             Ok(())
@@ -139,7 +168,7 @@ impl ProxyRegistry {
     }
 
     /// Removes a toxic from the named proxy, and returns it.
-    pub(crate) fn remove_toxic(&mut self, name: &str, toxic: &str) -> Result<ToxicConfig, ProxyApiError> {
+    pub fn remove_toxic(&mut self, name: &str, toxic: &str) -> Result<ToxicConfig, ProxyApiError> {
         self.change_toxics(name, |toxics| Ok(toxics.remove(toxic_index(toxics, toxic)?)))
     }
 

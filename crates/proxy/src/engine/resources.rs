@@ -59,6 +59,8 @@ pub struct ProxyEventLoopResources {
     pub registry: Registry,
     /// Scratch space for one read.
     pub buffer: Vec<u8>,
+    /// Scratch space for the bytes that one read gives once they are decrypted.
+    pub plaintext: Vec<u8>,
     pub pipes: SplicePipePool,
     pub timers: ConnectionTimerQueue,
     /// The keys of the links to serve in the next pass of the event loop.
@@ -75,6 +77,7 @@ impl ProxyEventLoopResources {
         Self {
             registry,
             buffer: vec![0; READ_BUFFER_SIZE],
+            plaintext: Vec::new(),
             pipes: SplicePipePool::default(),
             timers,
             ready_links: Vec::new(),

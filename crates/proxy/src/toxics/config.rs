@@ -1,10 +1,14 @@
 //! The types of toxic, and their settings.
 
+use anyhow::{Result, ensure};
 use interceptor::{PeerFilter, ProxyStreamDirection};
 use rng::{SeededRng, derive_seed};
 use serde_json::{Map, Value, json};
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use strum::{EnumString, IntoStaticStr};
+use tls::{CertificateFault, TlsTerminationSettings};
 
 /// The type of a toxic, such as added latency or a bandwidth limit.
 #[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr)]
@@ -19,6 +23,10 @@ pub enum ToxicKind {
     LimitData,
     PacketLoss,
     ConnectTimeout,
+    TlsExpired,
+    TlsWrongName,
+    TlsUnknownAuthority,
+    TlsStall,
     Noop,
 }
 
@@ -32,12 +40,14 @@ impl ToxicKind {
         match self {
             Self::Latency => &["latency", "jitter"],
             Self::Bandwidth => &["rate"],
-            Self::SlowClose => &["delay"],
+            Self::SlowClose | Self::TlsStall => &["delay"],
             Self::Timeout | Self::ResetPeer => &["timeout"],
             Self::Slicer => &["average_size", "size_variation", "delay"],
             Self::LimitData => &["bytes"],
             Self::PacketLoss => &["loss_rate", "correlation"],
-            Self::ConnectTimeout | Self::Noop => &[],
+            Self::ConnectTimeout | Self::TlsExpired | Self::TlsWrongName | Self::TlsUnknownAuthority | Self::Noop => {
+                &[]
+            }
         }
     }
 
@@ -52,7 +62,37 @@ impl ToxicKind {
 
     /// Returns whether the toxic acts on a connection's bytes. Otherwise it acts on how the connection is made.
     pub fn acts_on_bytes(self) -> bool {
-        self != Self::ConnectTimeout
+        self != Self::ConnectTimeout && !self.acts_on_handshake()
+    }
+
+    pub fn acts_on_handshake(self) -> bool {
+        self == Self::TlsStall || self.certificate_fault().is_some()
+    }
+
+    /// Returns what is wrong with the certificate that this toxic shows to clients, if it shows one.
+    pub fn certificate_fault(self) -> Option<CertificateFault> {
+        match self {
+            Self::TlsExpired => Some(CertificateFault::Expired),
+            Self::TlsWrongName => Some(CertificateFault::WrongName),
+            Self::TlsUnknownAuthority => Some(CertificateFault::UnknownAuthority),
+            _ => None,
+        }
+    }
+
+    /// Checks that a proxy with these TLS settings can have the toxic.
+    pub fn validate_for_tls(self, settings: Option<&TlsTerminationSettings>) -> Result<()> {
+        ensure!(
+            settings.is_some() || !self.acts_on_handshake(),
+            "{} needs a proxy that was made with tls",
+            self.name()
+        );
+        ensure!(
+            !matches!(self, Self::TlsExpired | Self::TlsWrongName)
+                || settings.is_some_and(TlsTerminationSettings::can_issue),
+            "this fault's certificate has to come from an authority that the clients trust; \
+            give tls.issuer and tls.issuer_key, or leave out tls.certificate"
+        );
+        Ok(())
     }
 }
 
@@ -71,6 +111,8 @@ pub struct ToxicConfig {
     pub attribute_values: [i64; 3],
     /// The values of the attributes that are probabilities, in the same order.
     pub probabilities: [f64; 2],
+    /// The number of handshakes that a toxic of TLS has hit. All copies of the toxic share it.
+    pub hits: Arc<AtomicU64>,
 }
 
 /// What decides which toxics a connection gets.
@@ -101,6 +143,7 @@ impl ToxicConfig {
             peers: PeerFilter::default(),
             attribute_values: [0; 3],
             probabilities: [0.0; 2],
+            hits: Arc::default(),
         }
     }
 
@@ -109,6 +152,14 @@ impl ToxicConfig {
     pub fn select(&self, key: ToxicSelectionKey) -> Option<SeededRng> {
         let mut rng = SeededRng::new(derive_seed(key.seed, &self.name), key.connection_number);
         (rng.next_f64() < self.toxicity && self.peers.includes(key.peer)).then_some(rng)
+    }
+
+    pub fn count_hit(&self) {
+        self.hits.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn hit_count(&self) -> u64 {
+        self.hits.load(Ordering::Relaxed)
     }
 
     pub fn to_json(&self) -> Value {
@@ -123,6 +174,9 @@ impl ToxicConfig {
         let mut description = json!({ "attributes": attributes, "name": name, "type": kind.name(), "stream": stream, "toxicity": toxicity });
         if !self.peers.networks().is_empty() {
             description["peers"] = json!(self.peers.networks());
+        }
+        if kind.acts_on_handshake() {
+            description["hits"] = self.hit_count().into();
         }
         description
     }

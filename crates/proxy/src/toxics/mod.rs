@@ -10,3 +10,4 @@ mod tests;
 pub use chain::ToxicChain;
 pub use config::{ToxicConfig, ToxicKind, ToxicSelectionKey};
 pub use queue::ToxicStreamEvent;
+pub use stage::millis;

@@ -34,7 +34,8 @@ pub struct ToxicChainStage {
     has_closed: bool,
 }
 
-fn millis(count: i64) -> Duration {
+/// Converts an attribute to a time.
+pub fn millis(count: i64) -> Duration {
     Duration::from_millis(count.clamp(0, MAX_ATTRIBUTE_VALUE) as u64)
 }
 

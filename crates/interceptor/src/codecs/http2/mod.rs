@@ -69,7 +69,8 @@ pub struct Http2Codec {
     /// The requests that the client has begun and not ended, by its stream ID.
     requests: FxHashMap<u32, PartialHttp2Request>,
     latest_request: u32,
-    /// The latest `:authority` header, which a bogus request reuses.
+    /// The latest `:scheme` and `:authority` headers, which a bogus request reuses.
+    scheme: Vec<u8>,
     authority: Vec<u8>,
     streams: Http2StreamTable,
     is_rewriting: bool,
@@ -94,6 +95,7 @@ impl Default for Http2Codec {
             has_read_preface: false,
             requests: FxHashMap::default(),
             latest_request: 0,
+            scheme: b"http".into(),
             authority: Vec::new(),
             streams: Http2StreamTable::default(),
             is_rewriting: false,
@@ -122,6 +124,7 @@ impl Http2Codec {
                 match &*name {
                     b":method" => fields.match_fields[0] = Bytes::copy_from_slice(&value),
                     b":path" => fields.match_fields[1] = Bytes::copy_from_slice(&value),
+                    b":scheme" => self.scheme = value.to_vec(),
                     b":authority" => self.authority = value.to_vec(),
                     b":status" => fields.is_interim = value.starts_with(b"1"),
                     b"content-type" => fields.is_grpc = value.starts_with(grpc::CONTENT_TYPE.as_bytes()),
@@ -398,7 +401,8 @@ impl ProtocolCodec for Http2Codec {
         let is_grpc = frame.exchange.as_ref().is_some_and(|exchange| exchange.codec_flags == IS_GRPC);
         let method = if is_grpc { "POST" } else { "GET" };
         let path = text.unwrap_or(http1::BOGUS_PATH);
-        let mut block = HpackHeaderBlock::from_fields(&[(":method", method), (":scheme", "http"), (":path", path)]);
+        let mut block = HpackHeaderBlock::from_fields(&[(":method", method), (":path", path)]);
+        block.add(b":scheme", &self.scheme);
         block.add(b":authority", if self.authority.is_empty() { b"localhost" } else { &self.authority });
         if is_grpc {
             block.add(b"content-type", grpc::CONTENT_TYPE.as_bytes());

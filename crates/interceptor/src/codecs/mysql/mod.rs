@@ -8,6 +8,8 @@ mod statements;
 mod values;
 mod wire;
 
+pub use wire::{TLS_REQUEST_LEN, is_tls_request};
+
 use super::codec::{
     CodecOutputBuffers, DEFAULT_ERROR_TEXT, FrameParseError, InjectedErrorReply, MAX_BUFFERED_BYTES,
     MAX_PENDING_REQUESTS, ProtocolCodec, ensure_parsable,

@@ -20,8 +20,8 @@ use wire::*;
 
 const MAX_STARTUP_BYTES: usize = 10_000;
 const CANCEL_REQUEST: u32 = 80_877_102;
-const SSL_REQUEST: u32 = 80_877_103;
-const GSS_REQUEST: u32 = 80_877_104;
+pub const SSL_REQUEST: u32 = 80_877_103;
+pub const GSS_REQUEST: u32 = 80_877_104;
 const SERIALIZATION_FAILURE: &str = "40001";
 /// The text that replaces a request which is to fail. It is neither valid SQL nor a portal's name, so the server
 /// rejects it and aborts the transaction, as a real error would.
