@@ -87,7 +87,7 @@ pub fn run(
     let ServiceRunConfig { variant, seed, .. } = config;
     let (mut recorder, writer) = ExperimentRecorderHandle::start(open_results(config)?)?;
     let workload_network = variant.layout.workload_host().map(|host| hosts[host].network.try_clone()).transpose()?;
-    let proxies = NodeProxies::start(variant, &hosts, seed)?;
+    let proxies = NodeProxies::start(variant, &hosts, seed, &config.file.directory)?;
     let (agents, connections) = hosts.into_iter().map(|host| NodeAgentClient::from_socket(host.socket)).unzip();
     let (firings, tunnel, machine, pool) = match &role {
         DistributedRunRole::Standalone { .. } => (FiringCounter::default(), None, None, None),
@@ -131,7 +131,7 @@ pub fn run(
                 show_progress();
             }
         };
-        let set_up = set_up_hosts(&nodes, connections, &config.file.directory);
+        let set_up = set_up_hosts(&nodes, connections, &scheduler.injector.network.proxies, &config.file.directory);
         if let DistributedRunRole::Agent(link) = role {
             let agent = Rc::new(RemoteAgentRunner::new(link, scheduler.clone()));
             let work = async {
@@ -143,7 +143,14 @@ pub fn run(
         }
         let work = async {
             set_up.await?;
-            run_phases(&scheduler, workload_network, &config.file.directory).await
+            let Err(error) = run_phases(&scheduler, workload_network, &config.file.directory).await else {
+                return Ok(());
+            };
+            // A client cannot tell why a proxy has refused it.
+            match scheduler.injector.network.proxies.tls_failures(run.layout()).await.unwrap_or_default().first() {
+                Some(failure) => Err(anyhow!("{error:#}\n{failure}")),
+                None => Err(error),
+            }
         };
         let work = until_failure(work, fatal_errors, watch_recorder);
         let outcome = match (&scheduler.injector.pool, &role) {
@@ -232,7 +239,12 @@ fn report_progress(nodes: &RunNodeHandles, redactor: &SecretRedactor, on_progres
 }
 
 /// Builds the first message to a host's node agent: its identity, its environment and the features that it needs.
-fn node_agent_config(run: &ExperimentRunContext, index: usize, experiment_directory: &Path) -> NodeAgentConfig {
+fn node_agent_config(
+    run: &ExperimentRunContext,
+    index: usize,
+    proxies: &NodeProxies,
+    experiment_directory: &Path,
+) -> NodeAgentConfig {
     let ExperimentVariant { layout, experiment, vars, .. } = &run.variant;
     let host = &layout.hosts[index];
     let built_in_vars = [
@@ -244,12 +256,16 @@ fn node_agent_config(run: &ExperimentRunContext, index: usize, experiment_direct
         ("EXPERIMENT_DIR", experiment_directory.display().to_string()),
         ("FAULTLOAD_SEED", guard::seed_for_host(run, index).to_string()),
     ];
+    // The files of an external node are its own, so the authority cannot be handed to it.
+    let mut variables = if host.external.is_none() { proxies.trust_variables() } else { Vec::new() };
+    variables.extend(vars.clone().into_iter().chain(built_in_vars.map(|(name, value)| (name.into(), value))));
     NodeAgentConfig {
         name: host.name.clone(),
         index,
         addresses: layout.hosts.iter().map(|host| host.address).collect(),
         hosts_file: layout.hosts_file(),
-        variables: vars.clone().into_iter().chain(built_in_vars.map(|(name, value)| (name.into(), value))).collect(),
+        trust_bundle: proxies.trust_bundle.clone(),
+        variables,
         features: faults::node_features(&experiment.faults, layout, index),
         user: experiment.nodes.get(&host.group).and_then(|group| group.user.clone()),
     }
@@ -259,6 +275,7 @@ fn node_agent_config(run: &ExperimentRunContext, index: usize, experiment_direct
 async fn set_up_hosts(
     nodes: &Rc<RunNodeHandles>,
     connections: Vec<NodeAgentConnection>,
+    proxies: &NodeProxies,
     experiment_directory: &Path,
 ) -> Result<()> {
     let run = &nodes.run;
@@ -270,7 +287,7 @@ async fn set_up_hosts(
         });
     }
     let set_up = async |node: &NodeHandle| {
-        let outcome = node.agent.set_up(node_agent_config(run, node.index, experiment_directory)).await;
+        let outcome = node.agent.set_up(node_agent_config(run, node.index, proxies, experiment_directory)).await;
         outcome.with_context(|| format!("cannot set up the host of {}", node.name))
     };
     try_join_all(local_hosts().map(&set_up)).await?;
@@ -309,7 +326,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     external::wait_for_managed_nodes(run, nodes).await?;
     external::note_shared_networks(run);
     workload_phases::run_before_workload(nodes, pool).await?;
-    let workloads = RunningWorkloads::start(nodes, workload_network, directory)?;
+    let workloads = RunningWorkloads::start(nodes, workload_network, directory, &network.proxies)?;
     workloads.execute(WorkloadStepRequest::Prepare).await?;
     nodes.run_before_run_commands().await?;
     tell_agents(|| RemoteAgentRequest::RunBeforeRunCommands).await?;
@@ -350,6 +367,9 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     workload_impact::check(run).await?;
     nodes.record_notes();
     network.note_overflow(&run.recorder);
+    for failure in network.proxies.tls_failures(run.layout()).await? {
+        run.recorder.note(failure);
+    }
     run.recorder.record(ServiceEventRecord::Finished);
     Ok(())
 }

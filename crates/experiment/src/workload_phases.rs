@@ -4,6 +4,7 @@ use crate::controller::RemoteAgentPool;
 use crate::file::ExperimentVariant;
 use crate::injection::FaultScheduler;
 use crate::nodes::{HostUserCommands, NodeHandle, RunNodeHandles};
+use crate::run::NodeProxies;
 use crate::wire::RemoteAgentRequest;
 use anyhow::{Context, Result};
 use faults::ServiceFaultKind;
@@ -18,7 +19,12 @@ pub struct RunningWorkloads(Vec<(Option<String>, WorkloadHandle)>);
 
 impl RunningWorkloads {
     /// Starts a thread for each workload, in the `network` namespace of their host. `directory` is the experiment's.
-    pub fn start(nodes: &RunNodeHandles, network: Option<OwnedFd>, directory: &Path) -> Result<Self> {
+    pub fn start(
+        nodes: &RunNodeHandles,
+        network: Option<OwnedFd>,
+        directory: &Path,
+        proxies: &NodeProxies,
+    ) -> Result<Self> {
         let run = &nodes.run;
         let Some((network, host)) = network.zip(run.layout().workload_host()) else { return Ok(Self(Vec::new())) };
         let mut handles = Vec::new();
@@ -28,6 +34,7 @@ impl RunningWorkloads {
                 layout: run.layout().clone(),
                 host: nodes[host].agent.clone(),
                 directory: directory.into(),
+                proxy_authority: proxies.authority.clone(),
                 seed: run.seed,
                 control: run.workload.clone(),
                 recorder: run.recorder.clone(),

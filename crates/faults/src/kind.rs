@@ -83,6 +83,8 @@ pub struct FaultKindValidationContext<'a> {
     /// The port that the workload sends to, if the proxy speaks its protocol.
     pub workload_port: Option<u16>,
     pub proxied_ports: &'a ProxiedPorts,
+    /// Whether the nodes run on other machines.
+    pub has_remote_hosts: bool,
 }
 
 impl FaultKindValidationContext<'_> {

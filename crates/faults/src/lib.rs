@@ -34,7 +34,7 @@ pub use hit::{PlannedHostFault, format_hosts};
 pub use kind::ServiceFaultBehavior;
 pub use kinds::ServiceFaultKind;
 pub use provisioning::{node_features, proxied_ports, require_provisioned, unsupported_on_external};
-pub use requirements::{EligibleHosts, FaultRequirements, ProxiedPorts, ServiceEndpoint};
+pub use requirements::{EligibleHosts, FaultRequirements, ProxiedPort, ProxiedPorts, ServiceEndpoint};
 pub use target::{FaultTargetHostChooser, NodeSelector};
 pub use trigger::{
     DiskOperationTrigger, FaultFiringSchedule, FaultScheduleProgress, GUARD_LINE_PREFIX, NodeEventTrigger,

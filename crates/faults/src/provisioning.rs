@@ -9,6 +9,7 @@ use node::disk::DiskFaultRequirements;
 use node::protocol::NodeFaultSupportConfig;
 use results::service::DiskOperationKind;
 use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
+use tls::TlsKey;
 
 /// What a host needs for those of the faults that could come to hit it.
 pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, host: usize) -> NodeFaultSupportConfig {
@@ -67,8 +68,8 @@ pub fn require_provisioned(
 }
 
 /// The ports that need a fault proxy: those that the file's faults could hit, and each workload's port on the nodes
-/// that come with it in `workloads`, where faults from the control API may want one. The first fault to name a port
-/// decides its protocol.
+/// that come with it in `workloads`, where faults from the control API may want one. The first fault to give a port's
+/// protocol or its `tls` decides that.
 pub fn proxied_ports(
     faults: &[ServiceFaultSpec],
     layout: &ExperimentHostList,
@@ -76,22 +77,27 @@ pub fn proxied_ports(
     workloads: &[(ServiceEndpoint, Vec<usize>)],
 ) -> ProxiedPorts {
     let mut ports = ProxiedPorts::new();
-    let mut add = |hosts: &[usize], endpoint: ServiceEndpoint| {
-        for &host in hosts {
-            ports.entry(host).or_default().entry(endpoint.port).or_insert(endpoint.protocol);
-        }
-    };
     for fault in faults.iter().filter(|fault| !fault.origin.is_api) {
         let Some(needs) = fault.kind.requirements().proxy else { continue };
         let Some(port) = needs.port.or(default_port) else { continue };
-        let workload_protocol =
-            workloads.iter().find(|(endpoint, _)| endpoint.port == port).map(|(endpoint, _)| endpoint.protocol);
-        if let Some(protocol) = needs.protocol.or(workload_protocol) {
-            add(&fault.possible_targets(layout), ServiceEndpoint { port, protocol });
+        let workload = workloads.iter().map(|(endpoint, _)| endpoint).find(|endpoint| endpoint.port == port);
+        let workload_tls = workload.and_then(|endpoint| endpoint.tls.as_ref());
+        for host in fault.possible_targets(layout) {
+            let proxied = ports.entry(host).or_default().entry(port).or_default();
+            proxied.protocol = proxied.protocol.or(needs.protocol).or(workload.map(|endpoint| endpoint.protocol));
+            proxied.tls_key = proxied.tls_key.take().or(needs.tls.cloned());
+            let is_implied = proxied.tls.is_some() || needs.needs_tls || workload_tls.is_some();
+            proxied.tls = proxied.tls_key.as_ref().unwrap_or(&TlsKey::Flag(is_implied)).settings();
+            if let Some(settings) = proxied.tls.as_mut().filter(|settings| settings.upstream.is_none()) {
+                settings.upstream = workload_tls.cloned().map(TlsKey::Settings);
+            }
         }
     }
-    for (endpoint, api_targets) in workloads {
-        add(api_targets, *endpoint);
+    // Ending TLS changes what clients see, so it is done only for a fault of the file.
+    for (endpoint, api_targets) in workloads.iter().filter(|(endpoint, _)| endpoint.tls.is_none()) {
+        for &host in api_targets {
+            ports.entry(host).or_default().entry(endpoint.port).or_default().protocol.get_or_insert(endpoint.protocol);
+        }
     }
     ports
 }

@@ -6,6 +6,7 @@ use sandbox::cgroup::CgroupController;
 use spec::values::TargetNodeCountOrShare;
 use std::collections::BTreeMap;
 use std::time::Duration;
+use tls::{TlsClientSettings, TlsTerminationKey, TlsTerminationSettings};
 
 /// Which hosts a kind of fault can be applied to.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -44,20 +45,35 @@ pub struct LinkFaultRequirements<'a> {
 
 /// The fault proxy that a fault needs in front of its targets. What is left out is the workload's.
 #[derive(Clone, Copy)]
-pub struct RequiredProxyEndpoint {
+pub struct RequiredProxyEndpoint<'a> {
     pub port: Option<u16>,
     pub protocol: Option<ProxyProtocol>,
+    pub tls: Option<&'a TlsTerminationKey>,
+    /// Whether the proxy has to end TLS even if neither the fault nor the workload has the key `tls`.
+    pub needs_tls: bool,
 }
 
-/// A TCP port of a service, with the protocol that is spoken there.
-#[derive(Clone, Copy)]
+/// The TCP port that a workload sends to, with what it speaks there.
+#[derive(Clone)]
 pub struct ServiceEndpoint {
     pub port: u16,
     pub protocol: ProxyProtocol,
+    pub tls: Option<TlsClientSettings>,
 }
 
-/// For each host, the protocol of each port that has a fault proxy in front of it.
-pub type ProxiedPorts = BTreeMap<usize, BTreeMap<u16, ProxyProtocol>>;
+/// The settings of the fault proxy in front of one port.
+#[derive(Clone, Default)]
+pub struct ProxiedPort {
+    /// The protocol that the proxy parses, which a proxy for faults of TLS can do without.
+    pub protocol: Option<ProxyProtocol>,
+    /// The key `tls` of the first fault that has one.
+    pub tls_key: Option<TlsTerminationKey>,
+    /// How the proxy ends TLS, if it does.
+    pub tls: Option<TlsTerminationSettings>,
+}
+
+/// For each host, the ports that have a fault proxy in front of them.
+pub type ProxiedPorts = BTreeMap<usize, BTreeMap<u16, ProxiedPort>>;
 
 /// Which hosts a fault can hit, what has to be set up for it, and what it does to a node's life. The default
 /// describes a fault that can hit any node and needs nothing.
@@ -82,7 +98,7 @@ pub struct FaultRequirements<'a> {
     /// What the fault needs of the network, if it acts on links.
     pub links: Option<LinkFaultRequirements<'a>>,
     /// The proxy that the fault needs, if it acts on messages.
-    pub proxy: Option<RequiredProxyEndpoint>,
+    pub proxy: Option<RequiredProxyEndpoint<'a>>,
     /// Whether the fault needs a node that the experiment has started in its own sandbox. This rules out external
     /// nodes, as does a need for a disk or a skewed clock.
     pub needs_sandbox: bool,

@@ -225,6 +225,7 @@ impl<'a> ServiceFaultValidator<'a> {
             devices: self.inputs.devices,
             workload_port: self.inputs.workload_port,
             proxied_ports: &self.inputs.proxied_ports,
+            has_remote_hosts: self.inputs.has_remote_hosts,
         })
     }
 

@@ -17,6 +17,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 /// The longest line of a node's log that is sure to arrive whole. A longer one is passed on in pieces, each longer than this but the last.
 pub const MAX_WHOLE_LOG_LINE_BYTES: usize = 1 << 20;
 
+/// Where a host has the content of [`NodeAgentConfig::trust_bundle`].
+pub const TRUST_BUNDLE_PATH: &str = "/run/faultload-ca.pem";
+
 /// What a node agent needs to know to set up its host.
 #[derive(Serialize, Deserialize)]
 pub struct NodeAgentConfig {
@@ -27,6 +30,8 @@ pub struct NodeAgentConfig {
     pub addresses: Vec<Ipv4Addr>,
     /// The content of the host's `/etc/hosts`.
     pub hosts_file: String,
+    /// The authorities that the host's programs are to trust, in PEM format, if a fault proxy has one of its own.
+    pub trust_bundle: Option<String>,
     /// The environment variables that every command on the host gets.
     pub variables: Vec<(String, String)>,
     /// The user that commands run as, if that is not the user who runs faultload.

@@ -2,6 +2,8 @@
 
 use crate::pem::{PemFile, crypto_provider};
 use anyhow::{Context, Result, anyhow};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -15,6 +17,7 @@ use time::{Duration, OffsetDateTime};
 const AUTHORITY_DAYS: Range<i64> = -3650..3650;
 /// The most bytes that X.509 allows in a common name.
 const MAX_COMMON_NAME_BYTES: usize = 64;
+const PEM_BYTES_PER_LINE: usize = 48;
 
 /// An authority with its private key, which is never written anywhere.
 pub struct CertificateAuthority {
@@ -60,6 +63,21 @@ impl CertificateAuthority {
     /// Returns the certificate of a generated authority, which is what clients have to trust, in PEM format.
     pub fn certificate_pem(&self) -> &str {
         self.pem.as_deref().unwrap_or_default()
+    }
+
+    /// Returns this authority's certificate, followed by the machine's authorities and by those that the proxies trust,
+    /// in PEM format. A client that trusts them all reaches the same servers as before, with or without a proxy.
+    pub fn bundle_with<'a>(&self, trusted: impl Iterator<Item = &'a CertificateDer<'static>>) -> String {
+        let mut others = rustls_native_certs::load_native_certs().certs;
+        others.extend(trusted.cloned());
+        others.sort_by(|one, other| one[..].cmp(other));
+        others.dedup();
+        let encode = |certificate: &CertificateDer| {
+            let lines: String =
+                certificate.chunks(PEM_BYTES_PER_LINE).map(|line| STANDARD.encode(line) + "\n").collect();
+            format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+        };
+        self.chain.iter().chain(&others).map(encode).collect()
     }
 
     /// Makes a server's certificate for these names and addresses, which is valid on `days`, counted from now.

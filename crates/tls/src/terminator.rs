@@ -6,7 +6,7 @@ use crate::pem::{PemFile, crypto_provider};
 use crate::settings::{TlsClientSettings, TlsTerminationSettings};
 use anyhow::{Context, Result, bail};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::NoServerSessionStorage;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConnection, ServerConfig};
@@ -120,6 +120,11 @@ impl TlsTerminator {
     /// Whether the connection to the server has TLS too.
     pub fn has_upstream_tls(&self) -> bool {
         self.upstream.is_some()
+    }
+
+    /// The certificates by which the server is verified.
+    pub fn upstream_authorities(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
+        self.upstream.iter().flat_map(|upstream| upstream.authorities.iter().flatten())
     }
 
     /// Begins the handshake with the server at `host`, unless that has no TLS. `wanted_name` and `protocols` are what the

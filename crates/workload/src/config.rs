@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::layout::ExperimentHostList;
 use spec::{ConfigError, ConfigTable, ExperimentKeyValidator, ValidationResult, keys_of, require, require_at_most};
+use tls::TlsClientSettings;
 
 /// The rate of a workload that gives none, in operations a second.
 const DEFAULT_RATE: f64 = 100.0;
@@ -122,11 +123,12 @@ impl WorkloadConfig {
 
     /// The protocol in which the fault proxy can read the workload's messages, if there is one.
     pub fn proxy_protocol(&self) -> Option<ProxyProtocol> {
-        self.kind.proxy_protocol().filter(|_| !self.uses_tls())
+        self.kind.proxy_protocol()
     }
 
-    pub fn uses_tls(&self) -> bool {
-        self.common.tls_settings().is_some()
+    /// The settings of TLS, if the workload uses it.
+    pub fn tls_settings(&self) -> Option<TlsClientSettings> {
+        self.common.tls_settings()
     }
 
     pub(crate) fn operation_mix(&self) -> WorkloadOperationFamily {

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
-use tls::TlsClient;
+use tls::{CertificateAuthority, TlsClient};
 use tokio::sync::{mpsc, oneshot};
 
 /// Everything that is needed to start a workload in one run of an experiment.
@@ -26,6 +26,8 @@ pub struct WorkloadStartContext {
     pub host: NodeAgentClient,
     /// The directory of the experiment file.
     pub directory: PathBuf,
+    /// The authority of the fault proxies that decrypt TLS, which the workload has to trust.
+    pub proxy_authority: Option<Arc<CertificateAuthority>>,
     pub seed: u64,
     pub control: Arc<WorkloadControl>,
     pub recorder: ExperimentRecorderHandle,
@@ -77,9 +79,12 @@ fn serve_commands(
     commands: &mut mpsc::UnboundedReceiver<PendingWorkloadCommand>,
 ) -> Result<()> {
     process::enter_network_namespace(network).context("cannot enter the workload's host")?;
-    let WorkloadStartContext { workload, layout, host, directory, seed, control, recorder } = config;
-    let tls =
-        workload.common.tls_settings().map(|settings| TlsClient::load(&settings, &directory, None)).transpose()?;
+    let WorkloadStartContext { workload, layout, host, directory, proxy_authority, seed, control, recorder } = config;
+    let tls = workload
+        .common
+        .tls_settings()
+        .map(|settings| TlsClient::load(&settings, &directory, proxy_authority.as_deref()))
+        .transpose()?;
     let has_external_nodes = layout.hosts.iter().any(|host| host.external.is_some());
     let key_offset = if has_external_nodes { UNIX_EPOCH.elapsed()?.as_micros() as i64 } else { 0 };
     let context = WorkloadDriverContext {

@@ -212,7 +212,8 @@ impl ExperimentConfig {
     pub fn proxied_ports(&self, layout: &ExperimentHostList) -> ProxiedPorts {
         let endpoint = |workload: &WorkloadConfig| {
             let api_targets = if self.has_control_api { layout.resolve(workload.target()) } else { Vec::new() };
-            Some((ServiceEndpoint { port: workload.port(), protocol: workload.proxy_protocol()? }, api_targets))
+            let (port, protocol, tls) = (workload.port(), workload.proxy_protocol()?, workload.tls_settings());
+            Some((ServiceEndpoint { port, protocol, tls }, api_targets))
         };
         let endpoints: Vec<_> = self.workloads().filter_map(endpoint).collect();
         faults::proxied_ports(&self.faults, layout, self.workload_port(), &endpoints)

@@ -3,9 +3,11 @@
 mod clock;
 mod interrupt;
 mod network;
+mod proxies;
 mod state;
 
 pub use clock::ServiceRunPhase;
 pub use interrupt::{RunInterrupted, unless_interrupted};
-pub use network::{NodeProxies, RunNetworkEmulation};
+pub use network::RunNetworkEmulation;
+pub use proxies::NodeProxies;
 pub use state::{ExperimentRunContext, FiringCounter};

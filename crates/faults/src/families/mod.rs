@@ -5,3 +5,4 @@ pub mod files;
 pub mod lifecycle;
 pub mod limits;
 pub mod links;
+pub mod proxies;

@@ -3,12 +3,11 @@
 use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, UndoPlan};
 use crate::families::links::TargetTrafficDirection;
+use crate::families::proxies;
 use crate::hit::PlannedHostFault;
-use crate::kind::{
-    FaultConfigError, FaultKeyResult, FaultKindValidationContext, PROVISIONING_HINT, ServiceFaultBehavior, require,
-};
+use crate::kind::{FaultConfigError, FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::requirements::{FaultRequirements, RequiredProxyEndpoint};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use proxy::{
     MessageFaultAction, MessageMatchPatterns, MessageRuleSpec, ProxyProtocol, ProxyRuleHitCounts, ProxyStreamDirection,
@@ -16,8 +15,8 @@ use proxy::{
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spec::layout::ExperimentHostList;
 use spec::values::{ConfigDuration, Fraction, ScalarValue, StringList};
+use tls::TlsTerminationKey;
 
 /// A fault that acts on single requests or replies, through a rule of the fault proxy in front of a node's port.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +27,9 @@ pub struct MessageFault {
     /// workload's protocol.
     #[schemars(with = "Option<String>", example = &"redis")]
     protocol: Option<ProxyProtocol>,
+    /// Whether the proxy decrypts TLS: true, or a table of settings. On the workload's port, the default is whether the
+    /// workload uses TLS.
+    tls: Option<TlsTerminationKey>,
     /// What happens to a message: delay, drop, lose-reply, duplicate, reorder, corrupt, error or bogus.
     #[schemars(with = "Option<String>", example = &"drop")]
     action: Option<MessageFaultAction>,
@@ -76,18 +78,14 @@ impl MessageFault {
         }
     }
 
-    /// The peers' addresses in the experiment's network.
-    fn peer_addresses(&self, layout: &ExperimentHostList) -> Vec<String> {
-        layout.resolve(&self.peers).into_iter().map(|host| layout.hosts[host].address.to_string()).collect()
+    fn endpoint(&self) -> RequiredProxyEndpoint<'_> {
+        RequiredProxyEndpoint { port: self.port, protocol: self.protocol, tls: self.tls.as_ref(), needs_tls: false }
     }
 }
 
 impl ServiceFaultBehavior for MessageFault {
     fn requirements(&self) -> FaultRequirements<'_> {
-        FaultRequirements {
-            proxy: Some(RequiredProxyEndpoint { port: self.port, protocol: self.protocol }),
-            ..FaultRequirements::default()
-        }
+        FaultRequirements { proxy: Some(self.endpoint()), ..FaultRequirements::default() }
     }
 
     fn validate(&self, validator: &FaultKindValidationContext) -> FaultKeyResult {
@@ -95,28 +93,12 @@ impl ServiceFaultBehavior for MessageFault {
         require(self.action.is_some(), "", "a message fault needs the key action, such as \"error\"")?;
         let has_one_direction = self.direction != Some(TargetTrafficDirection::Both);
         require(has_one_direction, "direction", "direction is \"in\" for requests or \"out\" for replies")?;
-        let message = "message faults apply to TCP ports; for datagrams use loss, delay and the other faults of links";
-        require(self.protocol != Some(ProxyProtocol::Datagram), "protocol", message)?;
-        let port = self.port.or(validator.workload_port).unwrap_or(0);
-        require(port != 0, "port", "a message fault needs the port on which its target listens")?;
-        let layout = validator.keys.layout;
-        let rule = self.rule(String::new(), self.peer_addresses(layout));
-        for host in validator.possible_targets {
-            // The workload's host is refused later, with the rest of the target.
-            let Some(name) = layout.nodes().get(*host).map(|node| &node.name) else { continue };
-            let Some(&protocol) = validator.proxied_ports.get(host).and_then(|ports| ports.get(&port)) else {
-                let problem = if validator.is_from_api {
-                    format!("has no proxy; {PROVISIONING_HINT}")
-                } else {
-                    "needs its protocol: http, grpc, redis, postgres, mysql or giop".into()
-                };
-                return Err(FaultConfigError::new("port", format!("port {port} of {name} {problem}")));
-            };
-            let message = format!("port {port} of {name} is taken to speak {} already", protocol.name());
-            require(self.protocol.is_none_or(|given| given == protocol), "protocol", message)?;
-            rule.validate(protocol).map_err(|error| FaultConfigError::new("", error.to_string()))?;
-        }
-        Ok(())
+        let rule = self.rule(String::new(), Vec::new());
+        proxies::validate(self.endpoint(), validator, |proxied, place| {
+            let message = format!("{place} needs its protocol: http, grpc, redis, postgres, mysql or giop");
+            let protocol = proxied.protocol.ok_or(FaultConfigError::new("port", message))?;
+            rule.validate(protocol).map_err(|error| FaultConfigError::new("", error.to_string()))
+        })
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
@@ -133,25 +115,12 @@ struct MessageFaultApplier {
     traffic_before: ProxyTrafficStats,
 }
 
-impl MessageFaultApplier {
-    /// The name of the proxy, which is the port that it stands in front of.
-    fn proxy_name(&self, hit: &HostFaultContext) -> Result<String> {
-        Ok(self.keys.port.or(hit.run.workload_port()).context("it has no port")?.to_string())
-    }
-}
-
 #[async_trait(?Send)]
 impl FaultApplier for MessageFaultApplier {
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
-        let layout = hit.run.layout();
-        let mut peers = self.keys.peer_addresses(layout);
-        // Among themselves, containers use the addresses of their own networks.
-        for peer in layout.resolve(&self.keys.peers) {
-            peers.extend(hit.run.external_addresses(peer).iter().map(ToString::to_string));
-        }
-        let rule = self.keys.rule(self.rule_name.clone(), peers);
+        let rule = self.keys.rule(self.rule_name.clone(), proxies::peer_addresses(&self.keys.peers, hit));
         let engine = hit.run.proxies(hit.host)?;
-        let proxy = self.proxy_name(hit)?;
+        let proxy = proxies::proxy_name(self.keys.port, hit)?;
         let added = engine.call(move |proxies| proxies.add_rule(&proxy, rule).and_then(|()| proxies.traffic(&proxy)));
         self.traffic_before = added.await?;
         Ok(String::new())
@@ -163,12 +132,13 @@ impl FaultApplier for MessageFaultApplier {
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let engine = hit.run.proxies(hit.host)?;
-        let port = self.proxy_name(hit)?;
+        let port = proxies::proxy_name(self.keys.port, hit)?;
         let proxy = port.clone();
         let rule_name = self.rule_name.clone();
-        let removed =
-            engine.call(move |proxies| Ok((proxies.remove_rule(&proxy, &rule_name)?, proxies.traffic(&proxy)?)));
-        let (ProxyRuleHitCounts { matched, hits, missed }, traffic) = removed.await?;
+        let removed = engine.call(move |proxies| {
+            Ok((proxies.remove_rule(&proxy, &rule_name)?, proxies.traffic(&proxy)?, proxies.tls_error(&proxy)?))
+        });
+        let (ProxyRuleHitCounts { matched, hits, missed }, traffic, tls_error) = removed.await?;
 
         let action = self.keys.action.unwrap_or_default().name();
         let messages = traffic.messages - self.traffic_before.messages;
@@ -181,7 +151,7 @@ impl FaultApplier for MessageFaultApplier {
         if unparsed_bytes > 0 {
             let warning = format!(
                 "{unparsed_bytes} bytes were not understood and passed untouched \
-                (TLS, replication or another protocol?)"
+                (TLS without tls = true, replication or another protocol?)"
             );
             evidence += &format!("; {warning}");
             if hits > 0 {
@@ -189,6 +159,9 @@ impl FaultApplier for MessageFaultApplier {
             }
         } else if traffic.connections == 0 {
             evidence += "; no other host has connected to that port";
+        }
+        if let Some(error) = tls_error.filter(|_| hits == 0) {
+            evidence += &format!("; {error}");
         }
         ensure!(hits > 0, "{evidence}");
         Ok(evidence)

@@ -46,6 +46,7 @@ spec::kinds! {
         "flip" => Flip(flip::NodeBitFlipFault),
         "syscall" => Syscall(syscall::NodeSyscallFault),
         "message" => Message(message::MessageFault),
+        "tls" => Tls(tls::TlsFault),
         "command" => Command(command::CommandFault),
     }
 }

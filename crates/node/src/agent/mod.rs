@@ -14,7 +14,9 @@ use crate::external::ExternalNode;
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::jobs::NodeProcessLauncher;
 use crate::limits::ActiveNodeResourceLimits;
-use crate::protocol::{NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse};
+use crate::protocol::{
+    NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse, TRUST_BUNDLE_PATH,
+};
 use crate::{child, host_network};
 use anyhow::{Result, bail};
 use channel::JsonLinesChannel;
@@ -105,6 +107,10 @@ fn set_up_features(
     // Servers open /dev/stderr again, as whichever user they have become.
     fs::set_permissions(linux::memory::proc_fd_path(&log), Permissions::from_mode(0o666))?;
     child::dev_null()?;
+    if let Some(bundle) = &config.trust_bundle {
+        fs::write(TRUST_BUNDLE_PATH, bundle)?;
+        fs::set_permissions(TRUST_BUNDLE_PATH, Permissions::from_mode(0o644))?;
+    }
     let account = NodeCommandEnvironment::new(config, is_privileged)?;
     let disk = match (features.disk, &resources.fuse) {
         (Some(features), Some(fuse)) => Some(FuseDiskHandle::new(features, &account.directory, account.owner(), fuse)?),
