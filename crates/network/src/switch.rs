@@ -1,13 +1,15 @@
 //! The logic of the emulated switch. It does no I/O: it is given frames and the time, and returns frames when they are
 //! due.
 
-use crate::link::{EmulatedLinkDirection, LinkConditions};
+use crate::link::{EmulatedLinkDirection, LinkConditions, LinkFrameArrival};
+use crate::packet::{IpFrame, PacketFilter};
 use linux::packets::VNET_HEADER_LEN;
-use rng::SeededRng;
+use rng::{SeededRng, derive_seed};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use spec::layout;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::time::Duration;
 
@@ -19,11 +21,23 @@ const HEADER_BYTES: usize = 34;
 const RNG_STREAM_BASE: u64 = 1 << 62;
 
 /// The conditions that a network fault adds to some links.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LinkFaultRule {
     /// The links that the fault hits, each as the index of the sending host and that of the receiving host.
     pub paths: FxHashSet<(usize, usize)>,
     pub conditions: LinkConditions,
+    pub filter: PacketFilter,
+    /// Whether the selected packets are refused, so that their senders learn at once that they are lost.
+    pub rejects: bool,
+}
+
+/// A rule that looks into each packet. Those that it selects pass a link of the rule's own after the usual one, so that
+/// its queue and its jitter hold up no other traffic.
+struct SelectiveLinkRule {
+    rule: LinkFaultRule,
+    links: FxHashMap<(usize, usize), EmulatedLinkDirection>,
+    /// The number of frames that the rule has selected.
+    frames: u64,
 }
 
 /// A frame that is on its way through the switch. Frames are ordered by when they are due.
@@ -50,6 +64,8 @@ pub struct EmulatedSwitch {
     seed: u64,
     /// The rules of the active faults, by the id that [`Self::set_rule`] was given.
     rules: FxHashMap<(u64, usize), LinkFaultRule>,
+    /// The active rules that look into packets. They are ordered, so that a seed always gives the same draws.
+    selective_rules: BTreeMap<(u64, usize), SelectiveLinkRule>,
     /// The links in use, by sender and receiver.
     links: FxHashMap<(usize, usize), SwitchLinkWithFrameCount>,
     in_flight: BinaryHeap<Reverse<QueuedSwitchFrame>>,
@@ -76,15 +92,21 @@ impl EmulatedSwitch {
         Self { base, seed, ..Self::default() }
     }
 
-    /// Returns the present conditions from one host to another, with those of all active faults.
+    /// Returns the present conditions from one host to another, with those of the active faults on all its traffic.
     pub fn conditions(&self, (from, to): (usize, usize)) -> LinkConditions {
         let rules = self.rules.values().filter(|rule| rule.paths.contains(&(from, to)));
         rules.fold(self.base[from][to], |all, rule| all.combine(rule.conditions))
     }
 
     /// Imposes a rule under an id of the caller's choice, or lifts that id's rule if `rule` is `None`. Returns how many
-    /// frames have been sent on the rule's links since the switch started.
-    pub fn set_rule(&mut self, id: (u64, usize), rule: Option<LinkFaultRule>) -> u64 {
+    /// frames have been sent on the rule's links since the switch started, or how many a rule with a filter has selected.
+    pub fn set_rule(&mut self, id: (u64, usize), mut rule: Option<LinkFaultRule>) -> u64 {
+        if let Some(previous) = self.selective_rules.remove(&id) {
+            return previous.frames;
+        } else if let Some(rule) = rule.take_if(|rule| rule.rejects || !rule.filter.selects_all()) {
+            self.selective_rules.insert(id, SelectiveLinkRule { rule, links: FxHashMap::default(), frames: 0 });
+            return 0;
+        }
         let previous = self.rules.remove(&id);
         let changed = rule.clone().or(previous).map(|rule| rule.paths).unwrap_or_default();
         self.rules.extend(rule.map(|rule| (id, rule)));
@@ -122,21 +144,53 @@ impl EmulatedSwitch {
         }
         let Some(used) = self.links.get_mut(&ends) else { return };
         used.frames += 1;
-        for arrival in used.link.transmit(now, frame.len().saturating_sub(VNET_HEADER_LEN)) {
-            if self.bytes_in_flight > MAX_BYTES_IN_FLIGHT {
-                self.overflow += 1;
-                return;
-            }
-            let mut bytes = self.spare_buffers.pop().unwrap_or_default();
-            bytes.extend_from_slice(frame);
-            if let Some(random) = arrival.corrupt {
-                corrupt(&mut bytes, random);
-            }
-            self.bytes_in_flight += bytes.capacity();
-            self.last_sequence_number += 1;
-            let sequence_number = self.last_sequence_number;
-            self.in_flight.push(Reverse(QueuedSwitchFrame { due: arrival.due, sequence_number, receiver: to, bytes }));
+        let size = frame.len().saturating_sub(VNET_HEADER_LEN);
+        let arrivals = used.link.transmit(now, size);
+        if self.selective_rules.is_empty() {
+            return arrivals.for_each(|arrival| self.enqueue(to, frame, arrival));
         }
+        let (mut arrivals, bandwidth) = (Vec::from_iter(arrivals), used.link.conditions.bandwidth);
+        let packet = IpFrame::parse(frame);
+        let mut is_refused = false;
+        for (id, SelectiveLinkRule { rule, links, frames }) in &mut self.selective_rules {
+            if !rule.paths.contains(&ends) || !rule.filter.selects(packet.as_ref()) {
+                continue;
+            }
+            *frames += 1;
+            is_refused |= rule.rejects;
+            let link = links.entry(ends).or_insert_with(|| {
+                let rng = SeededRng::new(derive_seed(self.seed, &format!("{id:?} {ends:?}")), RNG_STREAM_BASE);
+                // Cross traffic needs a bandwidth to fill.
+                let bandwidth = rule.conditions.bandwidth.or(bandwidth.filter(|_| rule.conditions.cross_traffic > 0.0));
+                EmulatedLinkDirection::new(LinkConditions { bandwidth, ..rule.conditions }, rng)
+            });
+            let pass = |first: LinkFrameArrival| {
+                link.transmit(first.due, size)
+                    .map(move |second| LinkFrameArrival { corrupt: first.corrupt.or(second.corrupt), ..second })
+            };
+            arrivals = arrivals.into_iter().flat_map(pass).collect();
+        }
+        if !is_refused {
+            arrivals.into_iter().for_each(|arrival| self.enqueue(to, frame, arrival));
+        } else if let Some(refusal) = packet.and_then(|packet| packet.refusal()) {
+            self.enqueue(from, &refusal, LinkFrameArrival { due: now, corrupt: None });
+        }
+    }
+
+    fn enqueue(&mut self, receiver: usize, frame: &[u8], arrival: LinkFrameArrival) {
+        if self.bytes_in_flight > MAX_BYTES_IN_FLIGHT {
+            self.overflow += 1;
+            return;
+        }
+        let mut bytes = self.spare_buffers.pop().unwrap_or_default();
+        bytes.extend_from_slice(frame);
+        if let Some(random) = arrival.corrupt {
+            corrupt(&mut bytes, random);
+        }
+        self.bytes_in_flight += bytes.capacity();
+        self.last_sequence_number += 1;
+        let sequence_number = self.last_sequence_number;
+        self.in_flight.push(Reverse(QueuedSwitchFrame { due: arrival.due, sequence_number, receiver, bytes }));
     }
 
     /// Returns when the next frame is due, if any is on its way.
@@ -186,6 +240,7 @@ mod tests {
         let slow = LinkFaultRule {
             paths: [(0, 1)].into_iter().collect(),
             conditions: LinkConditions { delay: MS, ..Default::default() },
+            ..Default::default()
         };
         assert_eq!([(1, 0), (2, 0)].map(|name| switch.set_rule(name, Some(slow.clone()))), [0, 0]);
         send(&mut switch, 0, [0xff; 6]);
@@ -193,5 +248,25 @@ mod tests {
         assert_eq!([0, 1, 2, 3].map(|time| delivered(&mut switch, time * MS)), [vec![], vec![2, 0], vec![], vec![1]]);
         assert_eq!(switch.set_rule((1, 0), None), 1);
         assert_eq!(switch.conditions((0, 1)).delay, 2 * MS);
+    }
+
+    #[test]
+    fn a_delay_on_one_port_holds_up_no_other() {
+        let mut switch = EmulatedSwitch::new(vec![vec![LinkConditions::default(); 2]; 2], 1);
+        let rule = LinkFaultRule {
+            paths: [(0, 1)].into_iter().collect(),
+            conditions: LinkConditions { delay: MS, ..Default::default() },
+            filter: PacketFilter { protocol: None, ports: vec![53..=53] },
+            rejects: false,
+        };
+        switch.set_rule((1, 0), Some(rule));
+        for port in [53, 54, 54] {
+            let mut frame = vec![0; VNET_HEADER_LEN];
+            let builder = etherparse::PacketBuilder::ethernet2(layout::mac_address(0), layout::mac_address(1));
+            builder.ipv4([1; 4], [2; 4], 9).udp(7, port).write(&mut frame, &[]).unwrap();
+            switch.receive(Duration::ZERO, 0, &frame);
+        }
+        assert_eq!([0, 1].map(|time| delivered(&mut switch, time * MS).len()), [2, 1]);
+        assert_eq!(switch.set_rule((1, 0), None), 1);
     }
 }

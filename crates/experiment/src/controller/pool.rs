@@ -211,7 +211,7 @@ impl RemoteAgentPool {
     ) -> Result<u64> {
         let mut rules = BTreeMap::<usize, LinkFaultRule>::new();
         for &(sender, receiver) in &rule.paths {
-            let empty_rule = || LinkFaultRule { paths: Default::default(), conditions: rule.conditions };
+            let empty_rule = || LinkFaultRule { paths: Default::default(), ..rule.clone() };
             rules.entry(layout.hosts[sender].machine).or_insert_with(empty_rule).paths.insert((sender, receiver));
         }
         rules.remove(&CONTROLLER);

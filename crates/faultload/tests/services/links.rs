@@ -190,3 +190,37 @@ fn link_faults_hit_the_workload_while_they_last() {
     results.assert_each("phases WHERE fault = 3 AND phase = 'during'", "p99_ms > 200");
     results.assert_each("summary", "lost_writes = 0");
 }
+
+#[test]
+fn a_link_fault_is_kept_to_its_ports_and_its_protocol_and_a_partition_can_refuse() {
+    if skip_without("/usr/bin/python3") {
+        return;
+    }
+    let env = TestEnvironment::new();
+    env.copy_program("port_probe.py");
+    let mut text = "vars.PORT = 7001\n[nodes.b]\ncommand = 'exec $PROBE serve'\nready.log = 'serving'\n".to_owned();
+    // Each line has the results of TCP on the two ports, and then those of UDP.
+    let cases = [
+        ("kind = 'partition'\nport = '$PORT'", "silent ok silent ok"),
+        ("kind = 'delay'\ndelay = '5s'\nport = [80, '7002-7009']\nprotocol = 'tcp'", "ok silent ok ok"),
+        ("kind = 'loss'\nloss = 1\nprotocol = 'udp'", "ok ok silent silent"),
+        ("kind = 'partition'\nreject = true", "refused refused refused refused"),
+        ("kind = 'partition'\nreject = true\nport = 7002\nprotocol = 'udp'", "ok ok ok refused"),
+    ];
+    let mut events = Vec::new();
+    for (index, (keys, line)) in cases.iter().enumerate() {
+        text += &format!("[nodes.c{index}]\nafter = 'b'\ncommand = 'exec $PROBE'\nready.log = 'ok ok ok ok'\n");
+        text += &format!("[[faults]]\ntarget = 'c{index}'\npeers = 'b'\n{keys}\n");
+        events.push(format!("(SELECT 1 FROM logs WHERE node = 'c{index}-1' AND line = '{line}' LIMIT 1 OFFSET 1)"));
+    }
+    let text = text.replace("$PROBE", "/usr/bin/python3 -S $EXPERIMENT_DIR/port_probe.py");
+    let results = env.experiment_until(0.0, &text, &Vec::from_iter(events.iter().map(String::as_str)));
+    assert_contains_all(&results.query_column("SELECT evidence FROM faults"), &["only tcp on port 80, 7002-7009"]);
+
+    for (keys, reason) in
+        [("port = 0", "neither a port"), ("port = []", "no port"), ("port = 1\nprotocol = 'icmp'", "no ports")]
+    {
+        env.write("bad.toml", format!("duration = '1s'{}[[faults]]\nkind = 'loss'\nloss = 1\n{keys}", idle("a", 2)));
+        env.assert_rejected("faultload validate bad.toml", &[reason]);
+    }
+}

@@ -1,5 +1,6 @@
 //! What the faults that act on network links have in common.
 
+use super::packets::{self, PortList};
 use crate::context::HostFaultContext;
 use crate::effect::{FaultApplier, FaultApplyOrUndoScope, UndoPlan};
 use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
@@ -7,7 +8,7 @@ use crate::kind::{FaultKeyResult, FaultKindValidationContext, require};
 use crate::requirements::{EligibleHosts, FaultRequirements, LinkFaultRequirements};
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use network::{LinkConditions, LinkFaultRule, with_link_keys};
+use network::{LinkConditions, LinkFaultRule, PacketFilter, TransportProtocol, with_link_keys};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::StringList;
@@ -81,9 +82,17 @@ pub struct LinkFaultApplier {
 }
 
 impl LinkFaultApplier {
-    pub fn new(hit: &PlannedHostFault, conditions: LinkConditions) -> Self {
+    pub fn new(hit: &PlannedHostFault, conditions: LinkConditions, filter: PacketFilter) -> Self {
         let LinkSelection { paths, description } = hit.links.clone();
-        Self { rule: LinkFaultRule { paths, conditions }, description, frames_before: 0 }
+        let description = description + &packets::describe(&filter);
+        Self { rule: LinkFaultRule { paths, conditions, filter, rejects: false }, description, frames_before: 0 }
+    }
+
+    /// Makes the effect refuse the packets that it selects.
+    pub fn rejecting(mut self) -> Self {
+        self.rule.rejects = true;
+        self.description += ", by refusal";
+        self
     }
 }
 
@@ -128,6 +137,10 @@ with_link_keys! {
         /// Whether traffic to the target (`in`), from it (`out`) or both is affected.
         #[serde(default)]
         pub direction: TargetTrafficDirection,
+        /// Keeps the fault to the packets from or to these ports.
+        pub port: Option<PortList>,
+        /// Keeps the fault to the packets of tcp, udp or icmp.
+        pub protocol: Option<TransportProtocol>,
     }
 }
 
@@ -168,7 +181,8 @@ macro_rules! impairment_fault {
             }
 
             fn effect(&self, hit: &$crate::hit::PlannedHostFault) -> $crate::kind::FaultKeyResult<Box<dyn $crate::effect::FaultApplier>> {
-                Ok(Box::new($crate::families::links::LinkFaultApplier::new(hit, self.0.conditions())))
+                let filter = $crate::families::packets::filter(self.0.port.as_ref(), self.0.protocol)?;
+                Ok(Box::new($crate::families::links::LinkFaultApplier::new(hit, self.0.conditions(), filter)))
             }
         }
     };

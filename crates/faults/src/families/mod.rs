@@ -5,4 +5,5 @@ pub mod files;
 pub mod lifecycle;
 pub mod limits;
 pub mod links;
+pub mod packets;
 pub mod proxies;

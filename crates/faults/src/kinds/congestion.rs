@@ -2,11 +2,12 @@
 
 use crate::effect::FaultApplier;
 use crate::families::links::{self, LinkFaultApplier, TargetTrafficDirection};
+use crate::families::packets::{self, PortList};
 use crate::hit::{FiringWithChosenTargets, PlannedHostFault};
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::requirements::FaultRequirements;
 use anyhow::Result;
-use network::LinkConditions;
+use network::{LinkConditions, TransportProtocol};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spec::values::{Bandwidth, Fraction, StringList};
@@ -24,6 +25,10 @@ pub struct CongestionFault {
     /// Whether traffic to the target (`in`), from it (`out`) or both is affected.
     #[serde(default)]
     direction: TargetTrafficDirection,
+    /// Keeps the fault to the packets from or to these ports.
+    port: Option<PortList>,
+    /// Keeps the fault to the packets of tcp, udp or icmp.
+    protocol: Option<TransportProtocol>,
 }
 
 impl CongestionFault {
@@ -57,6 +62,7 @@ impl ServiceFaultBehavior for CongestionFault {
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
-        Ok(Box::new(LinkFaultApplier::new(hit, self.conditions())))
+        let filter = packets::filter(self.port.as_ref(), self.protocol)?;
+        Ok(Box::new(LinkFaultApplier::new(hit, self.conditions(), filter)))
     }
 }

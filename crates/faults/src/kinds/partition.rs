@@ -2,11 +2,12 @@
 
 use crate::effect::FaultApplier;
 use crate::families::links::{self, LinkFaultApplier};
+use crate::families::packets::{self, PortList};
 use crate::hit::{FiringWithChosenTargets, LinkSelection, PlannedHostFault, format_hosts};
 use crate::kind::{FaultKeyResult, FaultKindValidationContext, ServiceFaultBehavior, require};
 use crate::requirements::FaultRequirements;
 use anyhow::{Result, ensure};
-use network::LinkConditions;
+use network::{LinkConditions, TransportProtocol};
 use rng::SeededRng;
 use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
@@ -24,6 +25,8 @@ enum PartitionShape {
     Halves,
     /// The targets are split at random into two halves, but one target can still reach both.
     Bridge,
+    /// The targets stand in a random ring, in which each can reach a majority, and no two reach the same one.
+    Ring,
     /// The targets can receive from their peers, but cannot send to them.
     OneWay,
 }
@@ -31,7 +34,7 @@ enum PartitionShape {
 impl PartitionShape {
     /// Whether the cut runs through the targets, and not between them and their peers.
     fn splits_targets(self) -> bool {
-        matches!(self, Self::Halves | Self::Bridge)
+        matches!(self, Self::Halves | Self::Bridge | Self::Ring)
     }
 
     fn min_targets(self) -> usize {
@@ -39,6 +42,7 @@ impl PartitionShape {
             Self::Isolate | Self::OneWay => 1,
             Self::Halves => 2,
             Self::Bridge => 3,
+            Self::Ring => 4,
         }
     }
 
@@ -47,6 +51,8 @@ impl PartitionShape {
         let cut = |near: &[usize], far: &[usize]| near.iter().map(|&host| (host, far.to_vec())).collect::<Vec<_>>();
         if !self.splits_targets() {
             return cut(targets, peers);
+        } else if self == Self::Ring {
+            return ring_cuts(&rng.sample(targets.to_vec(), targets.len()));
         }
         // The target that is not drawn is the bridge.
         let mut shuffled = rng.sample(targets.to_vec(), targets.len() - usize::from(self == Self::Bridge));
@@ -58,7 +64,19 @@ impl PartitionShape {
     }
 }
 
-/// A fault that drops all packets between two sets of hosts.
+/// Cuts each host in a ring off from all but as many neighbours on either side as give it a majority.
+fn ring_cuts(ring: &[usize]) -> Vec<(usize, Vec<usize>)> {
+    let majority = ring.len() / 2 + 1;
+    let reach = majority / 2;
+    let cut = |(place, &host): (usize, &usize)| {
+        let mut far: Vec<_> = (reach + 1..ring.len() - reach).map(|steps| ring[(place + steps) % ring.len()]).collect();
+        far.sort();
+        (host, far)
+    };
+    ring.iter().enumerate().map(cut).collect()
+}
+
+/// A fault that drops or refuses the packets between two sets of hosts.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PartitionFault {
     /// How the hosts are divided; `isolate` by default.
@@ -67,6 +85,13 @@ pub struct PartitionFault {
     /// The hosts that the targets are cut off from; by default all other nodes, but not the workload.
     #[serde(default)]
     peers: StringList,
+    /// If true, packets are refused, so that connections fail at once where they would time out.
+    #[serde(default)]
+    reject: bool,
+    /// Keeps the fault to the packets from or to these ports.
+    port: Option<PortList>,
+    /// Keeps the fault to the packets of tcp, udp or icmp.
+    protocol: Option<TransportProtocol>,
 }
 
 impl ServiceFaultBehavior for PartitionFault {
@@ -104,7 +129,9 @@ impl ServiceFaultBehavior for PartitionFault {
     }
 
     fn effect(&self, hit: &PlannedHostFault) -> FaultKeyResult<Box<dyn FaultApplier>> {
-        Ok(Box::new(LinkFaultApplier::new(hit, LinkConditions { loss: 1.0, ..LinkConditions::default() })))
+        let filter = packets::filter(self.port.as_ref(), self.protocol)?;
+        let applier = LinkFaultApplier::new(hit, LinkConditions { loss: 1.0, ..LinkConditions::default() }, filter);
+        Ok(Box::new(if self.reject { applier.rejecting() } else { applier }))
     }
 }
 
@@ -116,6 +143,16 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn in_a_ring_each_host_reaches_a_majority_of_its_own(count in 4usize..14, seed: u64) {
+            let cuts = PartitionShape::Ring.cuts(&Vec::from_iter(0..count), &[], &mut SeededRng::new(seed, 0));
+            prop_assert_eq!(cuts.iter().map(|(_, others)| others).collect::<FxHashSet<_>>().len(), count);
+            for (host, others) in &cuts {
+                prop_assert!(!others.contains(host) && (count / 2 + 1..=count / 2 + 2).contains(&(count - others.len())));
+                prop_assert!(others.iter().all(|other| cuts.iter().any(|(far, back)| far == other && back.contains(host))));
+            }
+        }
 
         #[test]
         fn halves_are_even_and_mutual_and_a_bridge_is_cut_off_from_nobody(count in 3usize..12, is_bridge: bool, seed: u64) {
