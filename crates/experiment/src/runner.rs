@@ -259,14 +259,17 @@ fn node_agent_config(
     // The files of an external node are its own, so the authority cannot be handed to it.
     let mut variables = if host.external.is_none() { proxies.trust_variables() } else { Vec::new() };
     variables.extend(vars.clone().into_iter().chain(built_in_vars.map(|(name, value)| (name.into(), value))));
+    let features = faults::node_features(&experiment.faults, layout, index);
     NodeAgentConfig {
         name: host.name.clone(),
         index,
         addresses: layout.hosts.iter().map(|host| host.address).collect(),
-        hosts_file: layout.hosts_file(),
+        dns_names: if features.dns { layout.names_and_addresses() } else { Vec::new() },
+        // A name in that file would never be asked of the DNS server.
+        hosts_file: layout.hosts_file(features.dns.then_some(index)),
         trust_bundle: proxies.trust_bundle.clone(),
         variables,
-        features: faults::node_features(&experiment.faults, layout, index),
+        features,
         user: experiment.nodes.get(&host.group).and_then(|group| group.user.clone()),
     }
 }

@@ -26,6 +26,7 @@ pub fn node_features(faults: &[ServiceFaultSpec], layout: &ExperimentHostList, h
             continue;
         }
         features.cgroup |= requirements.cgroup_controller.is_some();
+        features.dns |= requirements.spoils_dns;
         features.clock |= requirements.skews_clock;
         if let Some(needed) = requirements.disk {
             let disk = features.disk.get_or_insert_with(DiskFaultRequirements::default);
@@ -115,7 +116,7 @@ fn refusal_reason(
     };
     if requirements.needs_sandbox || requirements.disk.is_some() || requirements.skews_clock {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
-    } else if node.shares_network && requirements.links.is_some() {
+    } else if node.shares_network && (requirements.links.is_some() || requirements.spoils_dns) {
         Some("its network is the host's own or another's, which is never touched; give it a network of its own")
     } else if node.is_in_container && requirements.cgroup_controller.is_some() {
         Some("it would have to leave the cgroup of its container; name the container")

@@ -95,6 +95,8 @@ pub struct FaultRequirements<'a> {
     pub disk: Option<DiskFaultRequirements>,
     /// Whether the node must be traced from its start, so that its clock can be changed.
     pub skews_clock: bool,
+    /// Whether the node's lookups of names must go to a DNS server of its own.
+    pub spoils_dns: bool,
     /// What the fault needs of the network, if it acts on links.
     pub links: Option<LinkFaultRequirements<'a>>,
     /// The proxy that the fault needs, if it acts on messages.
@@ -125,9 +127,9 @@ impl FaultRequirements<'_> {
         Self { eligible_hosts: EligibleHosts::RunningNode, ..Self::default() }
     }
 
-    /// Whether the host needs a cgroup, a disk or a clock of its own, which must be set up before its node starts.
+    /// Whether the host needs a cgroup, a disk, a clock or a DNS server of its own, which must be set up before its node starts.
     pub fn needs_node_features(&self) -> bool {
-        self.cgroup_controller.is_some() || self.disk.is_some() || self.skews_clock
+        self.cgroup_controller.is_some() || self.disk.is_some() || self.skews_clock || self.spoils_dns
     }
 
     /// Whether the fault has had no effect if its node was down for as long as it lasted.

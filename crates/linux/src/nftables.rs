@@ -153,6 +153,11 @@ impl NftCommand {
         Self::new(NFT_MSG_NEWTABLE, &[])
     }
 
+    /// Removes the table with all its chains.
+    pub fn delete_table() -> Self {
+        Self::new(NFT_MSG_DELTABLE, &[])
+    }
+
     /// Makes a base chain of the type `nat` or `filter`, unless it exists.
     pub fn add_chain(name: &str, chain_type: &str, hook: c_int, priority: i32) -> Self {
         const NFTA_CHAIN_NAME: u16 = 3;

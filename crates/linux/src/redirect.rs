@@ -1,12 +1,13 @@
-//! Redirects traffic in the caller's network namespace: to a transparent proxy, or through NAT to an external node.
+//! Redirects traffic in the caller's network namespace: to a transparent proxy, to a DNS server, or through NAT to an
+//! external node.
 
 use crate::netlink::{LOOPBACK_INDEX, NetlinkSocket};
 use crate::nftables::{self, NftCommand, NftExpressions, meta_equals, payload_equals};
 use anyhow::{Context, Result};
 use libc::{
-    IPPROTO_TCP, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST, NF_IP_PRI_NAT_SRC,
-    NF_IP_PRI_RAW, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_OIF, NFT_NAT_DNAT, NFT_NAT_SNAT,
-    NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER,
+    IPPROTO_TCP, IPPROTO_UDP, NF_INET_LOCAL_OUT, NF_INET_POST_ROUTING, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST,
+    NF_IP_PRI_NAT_SRC, NF_IP_PRI_RAW, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_MARK, NFT_META_OIF, NFT_NAT_DNAT,
+    NFT_NAT_SNAT, NFT_PAYLOAD_NETWORK_HEADER, NFT_PAYLOAD_TRANSPORT_HEADER,
 };
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE};
 use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType};
@@ -17,12 +18,14 @@ use std::net::Ipv4Addr;
 
 /// The routing table that delivers every packet locally.
 const LOCAL_DELIVERY_TABLE: u8 = 77;
+const DNS_PORT: u16 = 53;
+const DNS_CHAIN: &str = "dns";
 const INBOUND_CHAIN: &str = "in";
 const LOOPBACK_CHAIN: &str = "own";
 const NFTABLES_HINT: &str =
     "cannot add nftables rules; try: sudo modprobe -a nft_chain_nat nft_ct nft_nat nft_redir nft_socket";
 
-// The offsets of fields in a TCP header and in an IPv4 header.
+// The offsets of fields in a TCP or UDP header and in an IPv4 header.
 const SOURCE_PORT: i32 = 0;
 const DESTINATION_PORT: i32 = 2;
 const DESTINATION_ADDRESS: i32 = 16;
@@ -136,4 +139,29 @@ pub fn set_up_nat(interface: u32, outer: Ipv4Addr, inner: Option<Ipv4Addr>) -> R
         commands.extend(rule.map(|rule| NftCommand::add_rule(chain, &[rule])));
     }
     nftables::commit(&commands).context(NFTABLES_HINT)
+}
+
+/// Sends the UDP queries that this namespace's programs make to `servers` to a `port` on loopback. Packets from a socket
+/// with a mark are exempt, so that whoever listens there can still ask those servers.
+pub fn redirect_dns(servers: &[Ipv4Addr], port: u16) -> Result<()> {
+    // Docker redirects its own server's port at the usual priority.
+    let chain = NftCommand::add_chain(DNS_CHAIN, "nat", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST - 1);
+    let rule = |server: &Ipv4Addr| {
+        let expressions = [
+            meta_equals(NFT_META_L4PROTO, &[IPPROTO_UDP as u8]),
+            meta_equals(NFT_META_MARK, &0u32.to_ne_bytes()),
+            payload_equals(NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_ADDRESS, &server.octets()),
+            payload_equals(NFT_PAYLOAD_TRANSPORT_HEADER, DESTINATION_PORT, &DNS_PORT.to_be_bytes()),
+            nftables::redirect(port),
+        ];
+        NftCommand::add_rule(DNS_CHAIN, &expressions)
+    };
+    let start = [NftCommand::add_table(), chain, NftCommand::flush_chain(DNS_CHAIN)];
+    nftables::commit(&start.into_iter().chain(servers.iter().map(rule)).collect::<Vec<_>>()).context(NFTABLES_HINT)
+}
+
+/// Removes every redirection that faultload has made in this namespace.
+pub fn remove_all() -> Result<()> {
+    // Making the table first keeps this from failing if there is none.
+    nftables::commit(&[NftCommand::add_table(), NftCommand::delete_table()]).context("cannot remove nftables rules")
 }

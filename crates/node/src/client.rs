@@ -8,6 +8,7 @@ use crate::protocol::{
     NodeAgentRequestWithId, NodeAgentResponse, NodeResourceUsage, ShellCommandResult,
 };
 use anyhow::{Result, anyhow, bail};
+use dns::DnsFaultRule;
 use ipnet::IpNet;
 use results::service::DiskOperationCount;
 use rustc_hash::FxHashMap;
@@ -135,6 +136,11 @@ impl NodeAgentClient {
     /// Sets a firing's limit on a resource, or lifts it if `value` is `None`. Returns the evidence, which may be empty.
     pub async fn set_limit(&self, firing: u64, resource: LimitedResource, value: Option<f64>) -> Result<String> {
         expect_text(self.request(NodeAgentRequest::SetLimit { firing, resource, value }).await?)
+    }
+
+    /// Begins a firing's DNS fault, or ends it if `rule` is `None`. The end returns the evidence.
+    pub async fn set_dns_rule(&self, firing: u64, rule: Option<DnsFaultRule>) -> Result<String> {
+        expect_text(self.request(NodeAgentRequest::SetDnsRule { firing, rule }).await?)
     }
 
     /// Skews the node's clocks for a firing, or ends the skew if `change` is `None`. Returns the evidence.

@@ -23,6 +23,7 @@ mod jobs;
 mod limits;
 mod processes;
 pub mod protocol;
+mod resolver;
 mod spawn;
 mod stressors;
 mod tracing;

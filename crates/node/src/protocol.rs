@@ -8,6 +8,7 @@ use crate::clock::ClockChange;
 use crate::disk::{DiskFaultCommand, DiskFaultRequirements, DiskWatchSpec};
 use crate::file_faults::FileDamageSpec;
 use crate::limits::LimitedResource;
+use dns::DnsFaultRule;
 use ipnet::IpNet;
 use models::live::{LiveBitFlip, LiveSyscallFault};
 use results::service::DiskOperationCount;
@@ -28,6 +29,8 @@ pub struct NodeAgentConfig {
     pub index: usize,
     /// The address of every host of the experiment.
     pub addresses: Vec<Ipv4Addr>,
+    /// The names and addresses that the host's DNS server knows, if it has one.
+    pub dns_names: Vec<(String, Ipv4Addr)>,
     /// The content of the host's `/etc/hosts`.
     pub hosts_file: String,
     /// The authorities that the host's programs are to trust, in PEM format, if a fault proxy has one of its own.
@@ -48,6 +51,8 @@ pub struct NodeFaultSupportConfig {
     pub disk: Option<DiskFaultRequirements>,
     /// Whether the node's processes are traced and given a clock that faults can skew.
     pub clock: bool,
+    /// Whether the node's lookups of names go to a DNS server of its own.
+    pub dns: bool,
 }
 
 /// A request to a node agent, with the id that its reply will carry.
@@ -71,6 +76,7 @@ pub(crate) enum NodeAgentRequest {
     MeasureUsage,
     SetLimit { firing: u64, resource: LimitedResource, value: Option<f64> },
     SetClock { firing: u64, change: Option<ClockChange> },
+    SetDnsRule { firing: u64, rule: Option<DnsFaultRule> },
     Disk(DiskFaultCommand),
     WatchDisk(DiskWatchSpec),
     CountDiskOperations,

@@ -149,11 +149,19 @@ impl ExperimentHostList {
         if names.is_empty() { (0..self.nodes().len()).collect() } else { self.resolve(names) }
     }
 
-    /// The content of `/etc/hosts` on every host. A group's name resolves to the group's first node.
-    pub fn hosts_file(&self) -> String {
+    /// Every name of a host, with its address. A group's name resolves to the group's first node.
+    pub fn names_and_addresses(&self) -> Vec<(String, Ipv4Addr)> {
+        let groups = self.hosts.iter().filter(|host| host.number_in_group == 1).map(|host| (&host.group, host.address));
+        let hosts = self.hosts.iter().map(|host| (&host.name, host.address));
+        hosts.chain(groups).map(|(name, address)| (name.clone(), address)).collect()
+    }
+
+    /// The content of a host's `/etc/hosts`. It has the names of all hosts, or with `only` those of that one.
+    pub fn hosts_file(&self, only: Option<usize>) -> String {
         let line = |host: &ExperimentHost| {
             format!("{} {} {}\n", host.address, host.name, if host.number_in_group == 1 { &host.group } else { "" })
         };
-        "127.0.0.1 localhost\n::1 ip6-localhost\n".to_owned() + &self.hosts.iter().map(line).collect::<String>()
+        let hosts = only.map_or(&self.hosts[..], |host| &self.hosts[host..=host]);
+        "127.0.0.1 localhost\n::1 ip6-localhost\n".to_owned() + &hosts.iter().map(line).collect::<String>()
     }
 }

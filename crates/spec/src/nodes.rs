@@ -107,13 +107,20 @@ impl NodeGroupConfig {
     /// What the file alone tells about the group's external nodes, or `None` if the nodes are not external.
     pub fn external_traits(&self) -> Option<ExternalNodeConstraints> {
         let cannot_restart = !self.is_managed() && self.command.trim().is_empty();
-        self.is_external().then_some(ExternalNodeConstraints { cannot_restart, ..ExternalNodeConstraints::default() })
+        let is_compose_service = self.service.is_some();
+        self.is_external().then_some(ExternalNodeConstraints {
+            cannot_restart,
+            is_compose_service,
+            ..ExternalNodeConstraints::default()
+        })
     }
 }
 
 /// The properties of an external node that rule out some kinds of fault. Most are known only once the node is found.
 #[derive(Clone, Copy, Default)]
 pub struct ExternalNodeConstraints {
+    /// The node is a container of the experiment's Compose project.
+    pub is_compose_service: bool,
     /// The node uses the network namespace of the machine or of another node.
     pub shares_network: bool,
     /// No manager or command is known that could start the node again.

@@ -15,6 +15,7 @@ mod clocks;
 mod collisions;
 mod control;
 mod disks;
+mod dns;
 mod files;
 mod final_phase;
 mod guest;

@@ -64,6 +64,7 @@ const KINDS: &[(&str, &str, AtRestart)] = &[
     ("syscall", "calls = 'write'; path = 'data'", Acts("! echo more >> data")),
     ("message", "port = 80; protocol = 'http'; action = 'delay'; delay = '500ms'", Acts("link slow-request")),
     ("tls", "port = 80; problem = 'stall'; delay = '500ms'", Acts("link slow-hello")),
+    ("dns", "problem = 'no-such-name'", Acts("! getent hosts echo")),
     ("command", "command = 'touch made'; undo = 'rm made'", Acts("test -e made")),
 ];
 

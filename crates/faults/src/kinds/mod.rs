@@ -47,6 +47,7 @@ spec::kinds! {
         "syscall" => Syscall(syscall::NodeSyscallFault),
         "message" => Message(message::MessageFault),
         "tls" => Tls(tls::TlsFault),
+        "dns" => Dns(dns::DnsFault),
         "command" => Command(command::CommandFault),
     }
 }

@@ -12,9 +12,11 @@ use crate::protocol::{
     NodeAgentEvent, NodeAgentJob, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse,
     ShellCommandResult,
 };
+use crate::resolver::NodeResolver;
 use crate::{data_location, tracing};
 use anyhow::{Context, Result, bail, ensure};
 use channel::JsonLinesChannel;
+use dns::DnsServer;
 use linux::process::{self, Pid};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal};
@@ -37,6 +39,7 @@ pub struct NodeAgent<'a> {
     channel: &'a mut JsonLinesChannel,
     launcher: NodeProcessLauncher,
     disk: Option<FuseDiskHandle>,
+    resolver: Option<NodeResolver>,
     log: NodeLogReader,
     /// The node's processes, or `None` while the node is down.
     members: Option<NodeProcessScope>,
@@ -91,6 +94,7 @@ impl<'a> NodeAgent<'a> {
         channel: &'a mut JsonLinesChannel,
         launcher: NodeProcessLauncher,
         disk: Option<FuseDiskHandle>,
+        resolver: Option<NodeResolver>,
         log: PipeReader,
         external: Option<ExternalNode>,
     ) -> Self {
@@ -98,6 +102,7 @@ impl<'a> NodeAgent<'a> {
             channel,
             launcher,
             disk,
+            resolver,
             log: NodeLogReader::new(log),
             members: None,
             external,
@@ -123,8 +128,10 @@ impl<'a> NodeAgent<'a> {
         loop {
             let reapply_timeout = self.reapply_interval_ms();
             let external_timeout = self.external.as_ref().and_then(ExternalNode::poll_timeout);
-            let timeout = external_timeout.into_iter().chain(reapply_timeout).min();
+            let dns_timeout = self.resolver.as_ref().and_then(NodeResolver::poll_timeout);
+            let timeout = external_timeout.into_iter().chain(reapply_timeout).chain(dns_timeout).min();
             let ready = self.wait_for_input(&signals, timeout.into())?;
+            self.resolver.iter_mut().for_each(NodeResolver::serve);
             if reapply_timeout.is_some_and(|interval| last_reapplied.elapsed().as_millis() >= interval.into()) {
                 last_reapplied = Instant::now();
                 self.reapply_faults();
@@ -189,6 +196,8 @@ impl<'a> NodeAgent<'a> {
         let inputs = [self.channel.socket().as_fd(), self.log.as_fd(), signals.as_fd()];
         let inputs = inputs.into_iter().chain(self.disk.as_ref().map(FuseDiskHandle::watch_matches));
         let inputs = inputs.chain(self.external.as_ref().and_then(ExternalNode::pidfd));
+        let inputs =
+            inputs.chain(self.resolver.iter().flat_map(|resolver| &resolver.server).flat_map(DnsServer::sockets));
         let mut inputs: Vec<_> = inputs.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut inputs, timeout) {
             Ok(_) | Err(nix::Error::EINTR) => {}
@@ -208,6 +217,9 @@ impl<'a> NodeAgent<'a> {
         let Some(event) = external.poll_event(&mut self.launcher.limits)? else { return Ok(()) };
         self.members = None;
         self.pause = None;
+        if let Some(resolver) = &mut self.resolver {
+            resolver.server = None;
+        }
         self.send_event(event)
     }
 
@@ -310,6 +322,15 @@ impl<'a> NodeAgent<'a> {
                 let clock = clock.context("it has no clock of its own, as the file has no such fault for it")?;
                 Text(clock.apply_change(firing, change)?)
             }
+            NodeAgentRequest::SetDnsRule { firing, rule } => {
+                let resolver = self.resolver.as_mut();
+                let resolver =
+                    resolver.context("it has no DNS server of its own, as the file has no such fault for it")?;
+                Text(match rule {
+                    Some(rule) => resolver.faults.activate(firing, rule).map(|()| String::new()),
+                    None => resolver.faults.deactivate(firing),
+                }?)
+            }
             NodeAgentRequest::Disk(command) => Text(self.disk()?.execute(command)?),
             NodeAgentRequest::WatchDisk(spec) => {
                 self.disk()?.execute(DiskFaultCommand::Watch { id, spec })?;
@@ -353,6 +374,9 @@ impl<'a> NodeAgent<'a> {
         ensure!(self.members.is_none(), "it is running already");
         if let Some(external) = &mut self.external {
             self.members = external.attach(&mut self.launcher)?;
+            if let Some(resolver) = &mut self.resolver {
+                resolver.server = external.intercept_dns()?;
+            }
             let start = external.describe_start();
             self.update_tracer();
             return Ok(NodeAgentResponse::Attached(start));

@@ -17,6 +17,7 @@ use crate::limits::ActiveNodeResourceLimits;
 use crate::protocol::{
     NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse, TRUST_BUNDLE_PATH,
 };
+use crate::resolver::{self, NodeResolver};
 use crate::{child, host_network};
 use anyhow::{Result, bail};
 use channel::JsonLinesChannel;
@@ -77,12 +78,15 @@ fn run(
         // In a session of its own, the host does not get the terminal's Ctrl-C.
         nix::unistd::setsid()?;
         host_network::configure(config.index, &config.addresses)?;
-        set_up(*config, log_writer)
+        let (has_resolver, names) = (config.features.dns, config.dns_names.clone());
+        let parts = set_up(*config, log_writer)?;
+        let server = (has_resolver && external.is_none()).then(|| resolver::serve_hosts(names)).transpose()?;
+        Ok((parts, has_resolver.then(|| NodeResolver { server, ..NodeResolver::default() })))
     };
     match set_up_host() {
-        Ok((launcher, disk)) => {
+        Ok(((launcher, disk), resolver)) => {
             reply(channel, id, Ok(NodeAgentResponse::Done))?;
-            NodeAgent::new(channel, launcher, disk, log_reader, external).run()
+            NodeAgent::new(channel, launcher, disk, resolver, log_reader, external).run()
         }
         Err(error) => {
             reply(channel, id, Err(error))?;

@@ -74,6 +74,8 @@ pub enum ExternalNodeUndoAction {
         #[serde(default)]
         filters: Vec<gateway::ReversePathFilter>,
     },
+    /// Ends the redirection of DNS queries in the network namespace that `process` was in.
+    RestoreDns { process: ProcessIdentity, namespace_inode: u64 },
     /// Writes a cgroup's original limits back, unless the machine has rebooted.
     #[serde(rename = "limits")]
     RestoreLimits { boot: String, settings: Vec<SavedCgroupValue> },
@@ -107,6 +109,7 @@ impl ExternalNodeUndoAction {
     pub fn describe(&self) -> String {
         match self {
             Self::Disconnect { .. } => format!("remove {} from its network", gateway::VETH_NAME),
+            Self::RestoreDns { .. } => "stop redirecting its DNS queries".into(),
             Self::RestoreLimits { .. } => "set its cgroup's limits back".into(),
             Self::MoveBack { .. } => "move its processes back to their cgroups".into(),
             Self::RestoreTunable { tunable: ProcessTunable::OpenFiles, .. } => {
@@ -128,6 +131,10 @@ impl ExternalNodeUndoAction {
                     None => Ok(()),
                 }
             }
+            Self::RestoreDns { process, namespace_inode } if process.is_from_current_boot() => {
+                let network = find_network_namespace(process, *namespace_inode)?;
+                network.map_or(Ok(()), |network| gateway::with_network_namespace(&network, linux::redirect::remove_all))
+            }
             Self::RestoreLimits { boot, settings } if *boot == boot_id() => {
                 // The kernel may accept one setting only once another is back, so only a second pass must succeed.
                 for setting in settings {
@@ -136,7 +143,9 @@ impl ExternalNodeUndoAction {
                 settings.iter().try_for_each(SavedCgroupValue::restore)
             }
             Self::MoveBack { boot, groups } if *boot == boot_id() => groups.iter().try_for_each(move_back),
-            Self::Disconnect { .. } | Self::RestoreLimits { .. } | Self::MoveBack { .. } => Ok(()),
+            Self::Disconnect { .. } | Self::RestoreDns { .. } | Self::RestoreLimits { .. } | Self::MoveBack { .. } => {
+                Ok(())
+            }
             Self::RestoreTunable { tunable, values } => {
                 // Parents come first, so that each process's own value is the last written to it and to its new
                 // children.

@@ -85,8 +85,9 @@ impl TcpRelayContext<'_> {
 
     fn should_read(&self, direction: ProxyStreamDirection) -> bool {
         let flow = &self.flows[direction];
+        let is_held = self.is_client_held && direction == ProxyStreamDirection::In;
         flow.can_read
-            && !(self.is_client_held && direction == ProxyStreamDirection::In)
+            && !is_held
             && !flow.is_at_eof
             && !flow.is_finished
             && flow.pipe.is_none()

@@ -9,6 +9,7 @@ mod resources;
 
 use super::config::ExternalNodeDiscoveryContext;
 use super::discovery::{self, DiscoveredExternalNode};
+use super::gateway;
 use super::journal::ExternalNodeUndoJournal;
 use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
@@ -19,7 +20,9 @@ use crate::jobs::NodeProcessLauncher;
 use crate::limits::ActiveNodeResourceLimits;
 use crate::processes::{self, NodeProcessScope};
 use crate::protocol::{ExternalNodeStart, NodeAgentEvent, NodeAgentJob, NodeAgentRequest};
-use anyhow::{Context, Result};
+use crate::resolver;
+use anyhow::{Context, Result, ensure};
+use dns::DnsServer;
 use generation::ExternalNodeIncarnation;
 use ipnet::IpNet;
 use linux::netlink::{LOOPBACK_INDEX, NetlinkSocket};
@@ -29,6 +32,7 @@ use network::ExternalNodeNetwork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use resources::ExternalNodeLimitPreparer;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -42,6 +46,8 @@ const NEW_PROCESS_AGE_S: f64 = 1.0;
 // The keys of the journal entries that resume a paused node and start one that is down.
 const PAUSE_KEY: &str = "pause";
 const START_KEY: &str = "start";
+/// The key of the journal entry that ends the redirection of the node's lookups.
+const DNS_KEY: &str = "dns";
 
 /// A node agent's view of a container, systemd unit or process that faultload did not start.
 pub struct ExternalNode {
@@ -234,7 +240,7 @@ impl ExternalNode {
             self.unreported_exit = Some(exit.status);
             exit.was_oom_killed
         });
-        for key in resources::JOURNAL_KEYS.into_iter().chain([network::JOURNAL_KEY, PAUSE_KEY]) {
+        for key in resources::JOURNAL_KEYS.into_iter().chain([network::JOURNAL_KEY, PAUSE_KEY, DNS_KEY]) {
             // An entry that fails stays in the journal, and is tried again and reported when the run ends.
             let _ = self.journal.undo_entry(key);
         }
@@ -251,6 +257,19 @@ impl ExternalNode {
         let Some(ExternalNodeIncarnation { connection, process, .. }) = &mut self.generation else { return Ok(()) };
         let done = self.network.update_routes(connection, process, table, &self.journal);
         if done.is_err() && process.exits_soon() { Ok(()) } else { done }
+    }
+
+    /// Starts a DNS server that takes over the lookups of the node's current life, if it is running.
+    pub fn intercept_dns(&self) -> Result<Option<DnsServer>> {
+        let Some(ExternalNodeIncarnation { connection, process, .. }) = &self.generation else { return Ok(None) };
+        ensure!(!self.network.is_shared, "it has no network of its own, in which to redirect its lookups");
+        let namespace_inode = connection.network.metadata()?.ino();
+        self.journal
+            .write(DNS_KEY, &ExternalNodeUndoAction::RestoreDns { process: process.clone(), namespace_inode })?;
+        match gateway::with_network_namespace(&connection.network, || resolver::intercept(process.pid())) {
+            Err(_) if process.exits_soon() => Ok(None),
+            started => started.map(Some),
+        }
     }
 
     /// Journals the undo of whatever a request is about to change.
