@@ -1,9 +1,11 @@
 //! Compares `faultload proxy` with haproxy and Toxiproxy, on loopback. See docs/proxy.md.
 
+mod encrypted;
 mod peers;
 
 use crate::tools::quantile;
 use anyhow::{Context, Result, ensure};
+use encrypted::TlsSink;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use peers::{ComparedProxy, RunningProxy, ServerProcess, free_address};
 use serde_json::{Value, json};
@@ -34,6 +36,12 @@ pub fn run(toxiproxy: Option<&Path>, directory: &Path) -> Result<()> {
     compare(title, ["Gbit/s"], &[ours, ComparedProxy::Haproxy, ComparedProxy::Direct], toxiproxy, ROUNDS, |peer| {
         let _sink = ServerProcess::start("iperf3", &format!("-s -B 127.0.0.1 -p {}", sink.port()), sink)?;
         bulk(&peer.start(sink, directory)?)
+    })?;
+    let tls_sink = TlsSink::start(directory)?;
+    let title = "Bulk over TLS, decrypted and encrypted again: one stream for 2 s.";
+    let peers = [ComparedProxy::FaultloadWithTls, ComparedProxy::HaproxyWithTls, ComparedProxy::Direct];
+    compare(title, ["Gbit/s", "CPU a GB, s"], &peers, None, ROUNDS, |peer| {
+        tls_sink.measure(&peer.start(tls_sink.address, directory)?)
     })?;
     let columns = ["CPU a request, µs", "requests/s"];
     let peers = [ours, parsing, ComparedProxy::Haproxy, ComparedProxy::Direct];

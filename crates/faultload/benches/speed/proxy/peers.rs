@@ -1,5 +1,6 @@
 //! The proxies that are compared, and the servers behind them.
 
+use super::encrypted::{IDENTITY_FILE, SERVER_NAME};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use std::io::{self, Write};
@@ -63,6 +64,9 @@ pub enum ComparedProxy<'a> {
     /// `faultload proxy`, with the name of the protocol that it parses.
     Faultload(&'a str),
     Haproxy,
+    /// `faultload proxy` and haproxy, each ending TLS and starting it again.
+    FaultloadWithTls,
+    HaproxyWithTls,
     Toxiproxy(&'a Path),
 }
 
@@ -79,6 +83,8 @@ impl ComparedProxy<'_> {
             Self::Direct => "no proxy".into(),
             Self::Faultload(protocol) => format!("faultload, {protocol}"),
             Self::Haproxy => "haproxy with splice".into(),
+            Self::FaultloadWithTls => "faultload".into(),
+            Self::HaproxyWithTls => "haproxy".into(),
             Self::Toxiproxy(_) => "Toxiproxy".into(),
         }
     }
@@ -87,19 +93,34 @@ impl ComparedProxy<'_> {
         let (address, api) = (free_address()?, free_address()?);
         let port = api.port();
         let mut proxy = json!({ "name": "p", "listen": address, "upstream": upstream });
+        let identity = directory.join(IDENTITY_FILE).display().to_string();
+        let start_faultload =
+            || ServerProcess::start(env!("CARGO_BIN_EXE_faultload"), &format!("proxy --port {port}"), api);
         let process = match self {
             Self::Direct => return Ok(RunningProxy { address: upstream, process: None, api }),
-            Self::Haproxy => {
+            Self::Haproxy | Self::HaproxyWithTls => {
+                let (front, back) = match self {
+                    Self::Haproxy => Default::default(),
+                    _ => (format!("ssl crt {identity}"), format!("ssl ca-file {identity} verifyhost {SERVER_NAME}")),
+                };
                 let options = "mode tcp\n option splice-request\n option splice-response";
                 let config = directory.join("haproxy.cfg");
-                fs::write(&config, format!("listen p\n bind {address}\n {options}\n server s {upstream}\n"))?;
+                fs::write(
+                    &config,
+                    format!("listen p\n bind {address} {front}\n {options}\n server s {upstream} {back}\n"),
+                )?;
                 let process =
                     ServerProcess::start("/usr/sbin/haproxy", &format!("-db -f {}", config.display()), address)?;
                 return Ok(RunningProxy { address, process: Some(process), api });
             }
             Self::Faultload(protocol) => {
                 proxy["protocol"] = protocol.into();
-                ServerProcess::start(env!("CARGO_BIN_EXE_faultload"), &format!("proxy --port {port}"), api)?
+                start_faultload()?
+            }
+            Self::FaultloadWithTls => {
+                proxy["tls"] =
+                    json!({ "certificate": identity, "key": identity, "upstream": { "server_name": SERVER_NAME } });
+                start_faultload()?
             }
             Self::Toxiproxy(program) => ServerProcess::start(program, &format!("-host 127.0.0.1 -port {port}"), api)?,
         };
