@@ -88,6 +88,7 @@ pub fn external_nodes_config<'a>(
         let needs = ExternalNodeNeeds {
             ports: workload_ports.chain(proxied.remove(&host).unwrap_or_default().into_keys()).collect(),
             controllers: faults.filter_map(|fault| fault.kind.requirements().cgroup_controller).collect(),
+            disk: faults::node_features(&experiment.faults, layout, host).disk,
         };
         (host, needs)
     };

@@ -327,6 +327,7 @@ async fn run_phases(scheduler: &FaultScheduler, workload_network: Option<OwnedFd
     }
     start_all_nodes(nodes, pool).await?;
     external::wait_for_managed_nodes(run, nodes).await?;
+    external::sync_disks(run, nodes).await?;
     external::note_shared_networks(run);
     workload_phases::run_before_workload(nodes, pool).await?;
     let workloads = RunningWorkloads::start(nodes, workload_network, directory, &network.proxies)?;

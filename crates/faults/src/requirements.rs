@@ -102,7 +102,7 @@ pub struct FaultRequirements<'a> {
     /// The proxy that the fault needs, if it acts on messages.
     pub proxy: Option<RequiredProxyEndpoint<'a>>,
     /// Whether the fault needs a node that the experiment has started in its own sandbox. This rules out external
-    /// nodes, as does a need for a disk or a skewed clock.
+    /// nodes, as does a need for a skewed clock. A need for a disk rules out all but Compose services.
     pub needs_sandbox: bool,
 
     /// Whether the fault deletes or edits files, which must be there when it fires.

@@ -15,7 +15,8 @@ use std::os::unix::net::UnixStream;
 /// One run's hold on its external nodes. Dropping it undoes every change that the run made to them.
 #[derive(Default)]
 pub struct ExternalNodesGuard {
-    agents: Vec<Pid>,
+    /// The disk servers and the node agents.
+    children: Vec<Pid>,
     watchdog: Option<UndoWatchdog>,
     /// The file locks that keep other runs off the same nodes.
     locks: Vec<File>,
@@ -37,7 +38,8 @@ impl ExternalNodesGuard {
             return Ok((guard, hosts));
         }
         let journal = guard.watchdog.insert(UndoWatchdog::start()?).journal.clone();
-        let discovered = external::start_and_discover(config, &journal)?;
+        let discovered = external::start_and_discover(config, resources, &journal)?;
+        guard.children.extend(discovered.iter().filter_map(|node| Some(node.disk.as_ref()?.handle.server_pid())));
         validate_faults(&config.layout)?;
         let parent = Pid::this();
         for node in discovered {
@@ -57,7 +59,7 @@ impl ExternalNodesGuard {
                 }
             });
             let agent = forked.context("cannot make a network namespace")?;
-            guard.agents.push(agent);
+            guard.children.push(agent);
             let network = process::open_network_namespace(agent)?.into();
             hosts.extend(runner_end.map(|socket| (host, SpawnedNodeAgent { network, socket })));
         }
@@ -70,9 +72,10 @@ impl ExternalNodesGuard {
     }
 
     fn release(&mut self) -> Result<()> {
-        for agent in self.agents.drain(..) {
-            // The agent may have ended already.
-            let _ = process::send_signal(agent, libc::SIGKILL).and_then(|()| process::wait(agent));
+        // The agents end first, or they would report the end of their disks.
+        for child in self.children.drain(..).rev() {
+            // The child may have ended already.
+            let _ = process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child));
         }
         self.watchdog.take().map_or(Ok(()), UndoWatchdog::finish)
     }

@@ -1,4 +1,4 @@
-//! Checks that a node keeps its data in `$NODE_DIR`, the only place that disk faults hit.
+//! Checks that a node keeps its data in `$NODE_DIR`, or a container in its volumes, which is the only place that disk faults hit.
 
 use super::processes::NodeProcessScope;
 use anyhow::{Result, ensure};
@@ -43,6 +43,30 @@ pub fn require_data_in(directory: &Path, members: &NodeProcessScope) -> Result<(
     ensure!(
         files.iter().any(|file| file.starts_with(directory)) || has_change_since(directory, started),
         "it writes to {}, and a disk fault hits only $NODE_DIR; keep its data there",
+        stray.display()
+    );
+    Ok(())
+}
+
+/// Makes the same check for a container that started at `started`. Its disk is mounted at `disk`, and it sees that at the
+/// paths in `volumes`.
+pub fn require_data_in_volumes(
+    disk: &Path,
+    volumes: Vec<&Path>,
+    members: &NodeProcessScope,
+    started: SystemTime,
+) -> Result<()> {
+    let is_data = |pid: Pid, path: &Path| {
+        !["/dev", "/proc", "/sys"].iter().any(|prefix| path.starts_with(prefix))
+            && Path::new(&format!("/proc/{pid}/root{}", path.display())).is_file()
+    };
+    let open = members.pids().into_iter().flat_map(|pid| files_open_for_writing(pid).map(move |path| (pid, path)));
+    let (inside, outside): (Vec<_>, Vec<_>) =
+        open.partition(|(_, path)| volumes.iter().any(|volume| path.starts_with(volume)));
+    let Some((_, stray)) = outside.iter().find(|(pid, path)| is_data(*pid, path)) else { return Ok(()) };
+    ensure!(
+        !inside.is_empty() || has_change_since(disk, started),
+        "it writes to {}, and a disk fault hits only its volumes; keep its data in one",
         stray.display()
     );
     Ok(())

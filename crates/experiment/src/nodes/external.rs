@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use futures_util::future::{join_all, try_join_all};
 use ipnet::IpNet;
 use node::describe_status;
+use node::protocol::NodeAgentJob;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -94,4 +95,18 @@ pub fn note_shared_networks(run: &ExperimentRunContext) {
             experiment starts can meet a fault."
         ));
     }
+}
+
+/// Syncs what the containers that can lose power have written while they started. A real service was set up long before.
+pub async fn sync_disks(run: &ExperimentRunContext, nodes: &[NodeHandle]) -> Result<()> {
+    for node in nodes.iter().filter(|node| is_external(run, node)) {
+        if faults::node_features(&run.variant.experiment.faults, run.layout(), node.index)
+            .disk
+            .is_some_and(|disk| disk.loses_power)
+        {
+            let synced = node.agent.spawn_job(NodeAgentJob::Sync).wait().await;
+            synced.with_context(|| format!("cannot sync the disk of {}", node.name))?;
+        }
+    }
+    Ok(())
 }

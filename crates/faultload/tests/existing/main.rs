@@ -16,3 +16,4 @@ mod newcomers;
 mod processes;
 mod refusals;
 mod units;
+mod volumes;

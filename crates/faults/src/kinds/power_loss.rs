@@ -57,9 +57,13 @@ impl FaultApplier for PowerLossFaultApplier {
 
     async fn apply(&mut self, hit: &HostFaultContext) -> Result<String> {
         let checked = disks::check_data_location(hit).await?;
-        let killed = hit.end_node(None, self.may_restart).await?;
+        // Docker could restart a container before its data is lost, so that is kept down and started here instead.
+        let container = hit.run.layout().hosts[hit.host].external;
+        let killed = hit.end_node(None, self.may_restart && container.is_none()).await?;
         let lost = hit.agent().disk(self.data_loss.clone()).await?;
-        Ok(join_evidence([checked, killed, lost]))
+        let restarts = self.may_restart && container.is_some_and(|container| container.restarts_on_failure);
+        let started = if restarts { hit.start_node().await? } else { String::new() };
+        Ok(join_evidence([checked, killed, lost, started]))
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {

@@ -143,10 +143,12 @@ impl<'a> NodeAgent<'a> {
                 signals.read_signal()?;
                 self.reap_children(&signals)?;
             }
-            if ready.has_watch_match
-                && let Some(id) = self.disk()?.receive_watch_match()?
-            {
-                reply(self.channel, id, Ok(NodeAgentResponse::Done))?;
+            if ready.has_watch_match {
+                match self.disk()?.receive_watch_match()? {
+                    Some(id) => reply(self.channel, id, Ok(NodeAgentResponse::Done))?,
+                    // A container's disk server is no child of the agent, and so is never reaped here.
+                    None => ensure!(self.external.is_none(), "its disk's server has ended"),
+                }
             }
             self.poll_external_node()?;
             let mut has_request = ready.has_request;
@@ -331,7 +333,12 @@ impl<'a> NodeAgent<'a> {
                     None => resolver.faults.deactivate(firing),
                 }?)
             }
-            NodeAgentRequest::Disk(command) => Text(self.disk()?.execute(command)?),
+            NodeAgentRequest::Disk(command) => {
+                let loses_power = matches!(command, DiskFaultCommand::LosePower { .. });
+                let evidence = self.disk()?.execute(command)?;
+                self.external.iter().filter(|_| loses_power).try_for_each(ExternalNode::remount_volumes)?;
+                Text(evidence)
+            }
             NodeAgentRequest::WatchDisk(spec) => {
                 self.disk()?.execute(DiskFaultCommand::Watch { id, spec })?;
                 return Ok(None);

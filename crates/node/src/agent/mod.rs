@@ -46,11 +46,11 @@ pub fn serve(
 }
 
 /// Runs the agent of an external node, and returns the agent's exit status. It has no namespace but its network.
-pub fn serve_external(socket: UnixStream, external: ExternalNode) -> i32 {
-    let directory = external.directory.clone();
+pub fn serve_external(socket: UnixStream, mut external: ExternalNode) -> i32 {
+    let (directory, disk) = (external.directory.clone(), external.disk.take());
     run_and_report(socket, Some(external), |config, log| {
         let account = NodeCommandEnvironment::in_directory(directory, config, true)?;
-        Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(None), clock: None }, None))
+        Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(None), clock: None }, disk))
     })
 }
 

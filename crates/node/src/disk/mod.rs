@@ -16,8 +16,8 @@ mod watch;
 
 pub use ::disk::LostNames;
 pub use faults::{DiskAccessKind, DiskFaultKind, FuseDiskFaultRule};
-pub(crate) use mount::FuseDiskHandle;
 pub use mount::open_fuse;
+pub(crate) use mount::{FuseDiskHandle, MOUNT_SOURCE};
 pub use protocol::{DiskFaultCommand, DiskFaultRequirements};
 pub(crate) use sync::{sync_all, sync_name};
 pub use watch::DiskWatchSpec;

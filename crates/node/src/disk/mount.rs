@@ -18,6 +18,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
+/// The name by which the mount table shows a disk.
+pub const MOUNT_SOURCE: &str = "faultload";
 const SERVER_ENDED: &str = "its disk's server has ended";
 const UNEXPECTED_RESPONSE: &str = "its disk's server gave the wrong kind of response";
 
@@ -42,20 +44,30 @@ pub fn open_fuse() -> Result<File> {
 
 impl FuseDiskHandle {
     /// Forks a disk server, and mounts its empty disk at `directory`. The disk holds a quarter of the machine's memory.
+    /// The `sync` calls of this process's later descendants then reach it.
     pub fn new(features: DiskFaultRequirements, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
-        let (agent_end, server_end) = UnixStream::pair()?;
-        let (watch_matches, match_sender) = UnixStream::pair()?;
-        let capacity = process::total_memory()? / 4;
-        let server = process::fork(move || {
-            FuseDiskServer::new(server_end, match_sender, features, directory, owner, capacity, fuse).run()
-        })?;
-        let mut disk =
-            Self { server, channel: JsonLinesChannel::new(agent_end), watch_matches, directory: directory.into() };
-        disk.mount()?;
+        let disk = Self::start(features, directory, owner, fuse)?;
         if features.loses_power {
             intercept_syncs(directory)?;
         }
         Ok(disk)
+    }
+
+    /// Makes a disk as [`Self::new`] does, and leaves the calling process as it is. The server ends once this handle has
+    /// been dropped in every process.
+    pub fn start(features: DiskFaultRequirements, directory: &Path, owner: FileOwner, fuse: &File) -> Result<Self> {
+        let (agent_end, server_end) = UnixStream::pair()?;
+        let mut agent_end = Some(agent_end);
+        let inherited_end = &mut agent_end;
+        let (watch_matches, match_sender) = UnixStream::pair()?;
+        let capacity = process::total_memory()? / 4;
+        let server = process::fork(move || {
+            *inherited_end = None;
+            FuseDiskServer::new(server_end, match_sender, features, directory, owner, capacity, fuse).run()
+        })?;
+        let channel = JsonLinesChannel::new(agent_end.context(SERVER_ENDED)?);
+        let mut disk = Self { server, channel, watch_matches, directory: directory.into() };
+        disk.mount().map(|()| disk)
     }
 
     pub fn server_pid(&self) -> Pid {
@@ -112,7 +124,7 @@ impl FuseDiskHandle {
             nix::unistd::getgid()
         );
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
-        mount(Some("faultload"), &self.directory, Some("fuse"), flags, Some(&*options))
+        mount(Some(MOUNT_SOURCE), &self.directory, Some("fuse"), flags, Some(&*options))
             .context("cannot mount its disk")?;
         self.request(&DiskServerRequest::ServeMount).map(drop)
     }

@@ -62,11 +62,13 @@ impl ComposeProject {
     }
 
     /// Returns the project's containers. A running project is used as it is. Any other is brought up, and the journal
-    /// gets the action that takes it down again.
+    /// gets the action that takes it down again. If there is a step `before_start`, it is given the containers once they
+    /// have been made, and a running project is refused.
     pub fn attach_or_start(
         self,
         groups: &indexmap::IndexMap<String, NodeGroupConfig>,
         journal: &ExternalNodeUndoJournal,
+        before_start: Option<impl FnOnce(&ComposeContainers) -> Result<()>>,
     ) -> Result<ComposeContainers> {
         let before = self.containers()?;
         let journal = journal.for_node("compose");
@@ -74,19 +76,28 @@ impl ComposeProject {
         let found = ComposeContainers::new(before, false);
         self.check_project_identity(&found)?;
         if found.are_running() {
-            return Ok(found);
+            let message = "it is running, and disk faults need copies of its volumes from its start; stop it first";
+            return if before_start.is_some() { bail!(message) } else { Ok(found) };
         }
-        let mut up = self.command(&["up", "--detach", "--no-recreate"])?;
+        let mut scales = Vec::new();
         for (service, count) in groups.values().filter_map(|group| group.service.as_ref().zip(group.count)) {
             // Compose would remove the surplus containers, so a surplus is refused.
             if found.by_service.get(service).is_some_and(|containers| containers.len() > count) {
                 found.for_service(service, count)?;
             }
-            up.arg(format!("--scale={service}={count}"));
+            scales.push(format!("--scale={service}={count}"));
         }
         journal.write("project", &ExternalNodeUndoAction::TakeDown(teardown.clone()))?;
         let is_interrupted = linux::process::catch_interrupts()?;
-        subprocess::run("Compose", || subprocess::exec(&mut up), || is_interrupted.load(Ordering::Relaxed))?;
+        let up = |mode| {
+            let mut up = self.command(&["up", mode, "--no-recreate"])?;
+            subprocess::run("Compose", || subprocess::exec(up.args(&scales)), || is_interrupted.load(Ordering::Relaxed))
+        };
+        if let Some(before_start) = before_start {
+            up("--no-start")?;
+            before_start(&ComposeContainers::new(self.containers()?, true))?;
+        }
+        up("--detach")?;
         let after = self.containers()?;
         teardown.after = Some(ids(&after));
         journal.write("project", &ExternalNodeUndoAction::TakeDown(teardown))?;
@@ -101,6 +112,10 @@ impl ComposeContainers {
             all.entry(label(&container, "service").into()).or_default().push(container);
         }
         Self { by_service: all, are_transient }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &ExternalNodeStatus> {
+        self.by_service.values().flatten()
     }
 
     fn are_running(&self) -> bool {

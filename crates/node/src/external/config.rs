@@ -1,5 +1,6 @@
 //! What an experiment says about its external nodes.
 
+use crate::disk::DiskFaultRequirements;
 use indexmap::IndexMap;
 use sandbox::cgroup::CgroupController;
 use spec::layout::ExperimentHostList;
@@ -31,6 +32,8 @@ pub struct ExternalNodeNeeds {
     pub ports: BTreeSet<u16>,
     /// The cgroup controllers of the resource faults that may hit the node.
     pub controllers: BTreeSet<CgroupController>,
+    /// The features of the disk that takes the place of the node's volumes, if disk faults may hit it.
+    pub disk: Option<DiskFaultRequirements>,
 }
 
 impl ExternalNodeDiscoveryContext<'_> {

@@ -7,11 +7,14 @@ use super::journal::{self, ExternalNodeUndoJournal};
 use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
 use super::subprocess::ExternalNodeShellCommand;
+use super::volumes::{ContainerDisk, ReplacedVolumes};
+use crate::host_resources::CgroupAndFuseHandles;
 use crate::processes::{self, NodeProcessScope, ProcStat};
 use anyhow::{Context, Result, bail, ensure};
 use linux::process::{self, Pid};
 use linux::status::ProcStatus;
 use spec::{NodeGroupConfig, ReadinessProbe};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
@@ -28,6 +31,8 @@ pub struct DiscoveredExternalNode {
     pub handle: ExternalNodeLocator,
     /// Whether the node is taken down when the run ends, so that it need not be restarted.
     pub is_transient: bool,
+    /// The disk that has taken the place of the node's volumes.
+    pub disk: Option<ContainerDisk>,
     status: ExternalNodeStatus,
 }
 
@@ -59,15 +64,47 @@ pub fn validate(config: &mut ExternalNodeDiscoveryContext) -> Result<()> {
     discover_all(config, None).map(drop)
 }
 
+/// Gives a disk in place of its volumes to each container that disk faults may hit. Returns the disks by host.
+fn replace_volumes(
+    config: &ExternalNodeDiscoveryContext,
+    containers: &ComposeContainers,
+    resources: &CgroupAndFuseHandles,
+    journal: &ExternalNodeUndoJournal,
+) -> Result<BTreeMap<usize, ContainerDisk>> {
+    let mut disks = BTreeMap::new();
+    for (&host, needs) in &config.needs {
+        let info = &config.layout.hosts[host];
+        let group = &config.groups[&info.group];
+        let Some((features, service)) = needs.disk.zip(group.service.as_ref()) else { continue };
+        let container = &containers.for_service(service, group.count.unwrap_or(1))?[info.number_in_group - 1];
+        let others: Vec<_> = containers.all().filter(|other| other.name != container.name).collect();
+        let fuse = resources.fuse.as_ref().context("/dev/fuse is not open")?;
+        let disk = ReplacedVolumes::find(container, &others)
+            .and_then(|volumes| volumes.replace(features, fuse, &journal.for_node(&info.name)));
+        disks.insert(host, disk.with_context(|| info.name.clone())?);
+    }
+    Ok(disks)
+}
+
 /// Brings up the experiment's Compose project, if it has one that is not running, and finds all external nodes.
 pub fn start_and_discover(
     config: &mut ExternalNodeDiscoveryContext,
+    resources: &CgroupAndFuseHandles,
     journal: &ExternalNodeUndoJournal,
 ) -> Result<Vec<DiscoveredExternalNode>> {
     let project = ComposeProject::new(&config.compose, config.directory, &config.vars);
-    let containers = project.map(|project| project.attach_or_start(&config.groups, journal)).transpose();
+    let mut disks = BTreeMap::new();
+    let before_start =
+        config.needs.values().any(|needs| needs.disk.is_some()).then_some(|containers: &ComposeContainers| {
+            replace_volumes(config, containers, resources, journal).map(|made| disks = made)
+        });
+    let containers = project.map(|project| project.attach_or_start(&config.groups, journal, before_start)).transpose();
     let containers = containers.map_err(|error| config.error_at_key("compose", format!("{error:#}")))?;
-    discover_all(config, containers.as_ref())
+    let mut found = discover_all(config, containers.as_ref())?;
+    for node in &mut found {
+        node.disk = disks.remove(&node.host);
+    }
+    Ok(found)
 }
 
 /// Returns the handle of a group's node, or `None` for a Compose service whose project is not up yet.
@@ -208,7 +245,7 @@ fn discover_all(
             config.groups[&host_info.group].ready.get_or_insert(by_health);
         }
         let is_transient = is_service && containers.is_some_and(|containers| containers.are_transient);
-        found.push(DiscoveredExternalNode { host, handle, is_transient, status });
+        found.push(DiscoveredExternalNode { host, handle, is_transient, disk: None, status });
     }
     Ok(found)
 }

@@ -19,6 +19,7 @@ mod relay;
 mod scaffold;
 mod subprocess;
 mod undo;
+mod volumes;
 mod watchdog;
 
 pub(crate) use self::node::ExternalNode;

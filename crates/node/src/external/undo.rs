@@ -6,6 +6,7 @@ use super::compose::ComposeTeardown;
 use super::manager::ExternalNodeLocator;
 use super::process_identity::{ProcessIdentity, boot_id};
 use super::subprocess::ExternalNodeShellCommand;
+use super::volumes::ReplacedVolumes;
 use super::{gateway, manager, subprocess};
 use crate::processes;
 use crate::processes::NodeProcessScope;
@@ -90,6 +91,8 @@ pub enum ExternalNodeUndoAction {
     Start { handle: ExternalNodeLocator, stopping: Option<ProcessIdentity> },
     /// Runs an undo command of the user's, in the network namespace of `network_owner` if the node had its own.
     Command { shell: ExternalNodeShellCommand, network_owner: Option<ProcessIdentity> },
+    /// Stops a container, and removes the disk that it had in place of its volumes.
+    RestoreVolumes(ReplacedVolumes),
     /// Takes down a Compose project that the run brought up.
     TakeDown(ComposeTeardown),
 }
@@ -119,6 +122,7 @@ impl ExternalNodeUndoAction {
             Self::Resume(_) => "let its processes go on".into(),
             Self::Start { .. } => "start it, if it is down".into(),
             Self::Command { shell, .. } => format!("run {}", shell.line),
+            Self::RestoreVolumes(_) => "stop it, and unmount the disk that covers its volumes".into(),
             Self::TakeDown(teardown) => teardown.describe(),
         }
     }
@@ -170,6 +174,7 @@ impl ExternalNodeUndoAction {
                 };
                 gateway::with_network_namespace(&network_for(network_owner.as_ref())?, || run(Instant::now()))
             }
+            Self::RestoreVolumes(volumes) => volumes.restore(),
             Self::TakeDown(teardown) => teardown.run(),
         }
     }

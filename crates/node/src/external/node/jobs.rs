@@ -4,8 +4,10 @@ use super::ExternalNode;
 use super::generation::ExternalNodeIncarnation;
 use crate::external::process_identity::ProcessIdentity;
 use crate::external::subprocess;
+use crate::external::volumes::ReplacedVolumes;
 use crate::protocol::NodeAgentJob;
-use anyhow::Result;
+use crate::{data_location, disk};
+use anyhow::{Context, Result};
 use linux::process;
 use linux::process::Pid;
 use nix::sched::{CloneFlags, setns};
@@ -14,6 +16,7 @@ use rng::SeededRng;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 impl ExternalNode {
     /// Remembers a job that has started if it is a stressor, which must be stopped when the node exits.
@@ -26,6 +29,10 @@ impl ExternalNode {
     /// Returns the working directory of the node's main process, as the node sees it.
     pub fn working_directory(&self) -> Result<PathBuf> {
         Ok(fs::read_link(format!("/proc/{}/cwd", self.generation()?.process.pid()))?)
+    }
+
+    fn volumes(&self) -> Result<&ReplacedVolumes> {
+        self.volumes.as_ref().context("it has no disk in place of its volumes")
     }
 
     /// Moves the calling process, which must be the job's own, to where the node is. `work` then does the job itself.
@@ -65,6 +72,20 @@ impl ExternalNode {
                 let pids = members.pids();
                 setns(pidfd, CloneFlags::CLONE_NEWNS)?;
                 sandbox::make_proc_writable().and_then(|()| flip.inject(&pids, SeededRng::new(*seed, 0)))
+            }
+            NodeAgentJob::Sync => Ok(disk::sync_all(&self.volumes()?.directory).map(|()| String::new())?),
+            NodeAgentJob::CheckDisk => {
+                if let Some(ExternalNodeIncarnation { members, process, .. }) = &self.generation {
+                    let (volumes, started) =
+                        (self.volumes()?, SystemTime::now() - Duration::from_secs_f64(process.age().max(0.0)));
+                    data_location::require_data_in_volumes(
+                        &volumes.directory,
+                        volumes.destinations().collect(),
+                        members,
+                        started,
+                    )?;
+                }
+                Ok(String::new())
             }
             _ => work(job),
         }

@@ -15,6 +15,8 @@ use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
 use super::subprocess::ExternalNodeShellCommand;
 use super::undo::ExternalNodeUndoAction;
+use super::volumes::ReplacedVolumes;
+use crate::disk::FuseDiskHandle;
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::jobs::NodeProcessLauncher;
 use crate::limits::ActiveNodeResourceLimits;
@@ -60,6 +62,9 @@ pub struct ExternalNode {
     is_transient: bool,
     /// Whether the node's manager starts it again when it fails.
     auto_restarts: bool,
+    /// The disk that has taken the place of the node's volumes, until the agent takes it over.
+    pub disk: Option<FuseDiskHandle>,
+    volumes: Option<ReplacedVolumes>,
     journal: ExternalNodeUndoJournal,
     resources: ExternalNodeLimitPreparer,
     network: ExternalNodeNetwork,
@@ -84,7 +89,8 @@ impl ExternalNode {
         resources: &CgroupAndFuseHandles,
         journal: &ExternalNodeUndoJournal,
     ) -> Result<Self> {
-        let DiscoveredExternalNode { host, handle, is_transient, .. } = found;
+        let DiscoveredExternalNode { host, handle, is_transient, disk, .. } = found;
+        let (disk, volumes) = disk.map(|disk| (disk.handle, disk.volumes)).unzip();
         let host_info = &config.layout.hosts[host];
         let group = &config.groups[&host_info.group];
         let journal = journal.for_node(&host_info.name);
@@ -95,6 +101,8 @@ impl ExternalNode {
             is_transient,
             auto_restarts: host_info.external.is_some_and(|traits| traits.restarts_on_failure),
             resources: ExternalNodeLimitPreparer::new(config, host, resources, journal.clone())?,
+            disk,
+            volumes,
             journal,
             network: ExternalNodeNetwork::new(config, host)?,
             log: ExternalNodeLogFollower::new(
@@ -214,6 +222,7 @@ impl ExternalNode {
 
     fn begin_generation(&mut self, process: ProcessIdentity, limits: &mut ActiveNodeResourceLimits) -> Result<()> {
         let pid = process.pid();
+        self.volumes.iter().try_for_each(|volumes| volumes.check_in_use(pid))?;
         let generation = ExternalNodeIncarnation {
             process,
             pidfd: process::open_pidfd(pid)?,
@@ -257,6 +266,11 @@ impl ExternalNode {
         let Some(ExternalNodeIncarnation { connection, process, .. }) = &mut self.generation else { return Ok(()) };
         let done = self.network.update_routes(connection, process, table, &self.journal);
         if done.is_err() && process.exits_soon() { Ok(()) } else { done }
+    }
+
+    /// Puts the disk in the place of the node's volumes again, after a power loss has given it a new mount.
+    pub fn remount_volumes(&self) -> Result<()> {
+        self.volumes.iter().try_for_each(ReplacedVolumes::mount_copies)
     }
 
     /// Starts a DNS server that takes over the lookups of the node's current life, if it is running.

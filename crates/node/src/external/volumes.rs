@@ -1,0 +1,178 @@
+//! Puts a FUSE disk in the place of a container's volumes, so that disk faults hit a copy of the user's data.
+//!
+//! Each volume is copied to the disk before the container starts, and the copy is mounted over the volume's directory.
+//! Docker then hands the container that mount. The volume itself is only read, and is as it was once the mount is gone.
+
+use super::journal::ExternalNodeUndoJournal;
+use super::manager::{self, ExternalNodeStatus};
+use super::subprocess::{capture_output, command};
+use super::undo::ExternalNodeUndoAction;
+use crate::disk::{self, DiskFaultRequirements, FuseDiskHandle, MOUNT_SOURCE};
+use ::disk::FileOwner;
+use anyhow::{Context, Result, ensure};
+use linux::process::Pid;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+/// The directory in which the disks are mounted, each under its container's id.
+const DISKS_DIRECTORY: &str = "/run/faultload-disks";
+const JOURNAL_KEY: &str = "volumes";
+
+/// One volume of a container.
+#[derive(Clone, Serialize, Deserialize)]
+struct ContainerVolume {
+    /// The directory in which Docker keeps the volume.
+    source: PathBuf,
+    /// Where the container sees the volume.
+    destination: PathBuf,
+}
+
+/// The volumes of one container, in whose place it gets a disk.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ReplacedVolumes {
+    container: String,
+    /// Where the disk is mounted. Each volume has the same path below it as in the container.
+    pub directory: PathBuf,
+    volumes: Vec<ContainerVolume>,
+}
+
+/// A container's disk, with the volumes that it stands in for.
+pub struct ContainerDisk {
+    pub handle: FuseDiskHandle,
+    pub volumes: ReplacedVolumes,
+}
+
+/// Counts the mounts that faultload has made at a path, as the process `pid` sees them.
+fn count_own_mounts(pid: Pid, path: &Path) -> Result<usize> {
+    let escaped = path.display().to_string().replace('\\', r"\134").replace(' ', r"\040");
+    let is_own = |line: &&str| {
+        let source = line.split(" - ").nth(1).and_then(|rest| rest.split(' ').nth(1));
+        line.split(' ').nth(4) == Some(&escaped) && source == Some(MOUNT_SOURCE)
+    };
+    Ok(fs::read_to_string(format!("/proc/{pid}/mountinfo"))?.lines().filter(is_own).count())
+}
+
+/// Removes faultload's mounts at a path, all but the lowest `kept`.
+fn unmount_own(path: &Path, kept: usize) -> Result<()> {
+    for _ in kept..count_own_mounts(Pid::this(), path)? {
+        umount2(path, MntFlags::MNT_DETACH).with_context(|| format!("cannot unmount {}", path.display()))?;
+    }
+    Ok(())
+}
+
+fn volumes_of(container: &ExternalNodeStatus) -> impl Iterator<Item = &Value> {
+    container.details["Mounts"].as_array().into_iter().flatten().filter(|mount| mount["Type"] == "volume")
+}
+
+/// Checks that a volume is a plain directory, and that none of the `others`, nor any running container, has it too.
+fn check_volume(name: &str, others: &[&ExternalNodeStatus]) -> Result<()> {
+    let details: Value = serde_json::from_str(&capture_output(&mut command("docker", ["volume", "inspect", name]))?)?;
+    let has_options = details[0]["Options"].as_object().is_some_and(|options| !options.is_empty());
+    ensure!(
+        details[0]["Driver"] == "local" && !has_options,
+        "its volume {name} has a driver or options; give it a plain one"
+    );
+    let running = capture_output(&mut command("docker", ["ps", "--quiet", &format!("--filter=volume={name}")]))?;
+    let is_shared = others.iter().flat_map(|other| volumes_of(other)).any(|volume| volume["Name"] == name);
+    ensure!(
+        !is_shared && running.trim().is_empty(),
+        "another container has its volume {name} too; give it one of its own"
+    );
+    Ok(())
+}
+
+impl ReplacedVolumes {
+    /// Lists the writable volumes of a container that has not been started. `others` are the rest of its project.
+    pub fn find(container: &ExternalNodeStatus, others: &[&ExternalNodeStatus]) -> Result<Self> {
+        let mut volumes = Vec::new();
+        for volume in volumes_of(container).filter(|volume| volume["RW"] == true) {
+            let [name, source, destination] =
+                ["Name", "Source", "Destination"].map(|key| volume[key].as_str().unwrap_or_default());
+            check_volume(name, others)?;
+            ensure!(Path::new(source).is_dir(), "its volume {name} is not on this machine");
+            let source = fs::canonicalize(source)?;
+            ensure!(
+                volumes.iter().all(|other: &ContainerVolume| other.source != source),
+                "it has the volume {name} twice"
+            );
+            volumes.push(ContainerVolume { source, destination: destination.into() });
+        }
+        ensure!(
+            !volumes.is_empty(),
+            "a disk fault hits only volumes, and it has none; keep its data in one, and not in a bind mount"
+        );
+        // A volume within another is copied after that one.
+        volumes.sort_by(|one, other| one.destination.cmp(&other.destination));
+        Ok(Self {
+            container: container.name.clone(),
+            directory: Path::new(DISKS_DIRECTORY).join(&container.name),
+            volumes,
+        })
+    }
+
+    fn copy_path(&self, volume: &ContainerVolume) -> PathBuf {
+        self.directory.join(volume.destination.strip_prefix("/").unwrap_or(&volume.destination))
+    }
+
+    /// The paths at which the container sees its disk.
+    pub fn destinations(&self) -> impl Iterator<Item = &Path> {
+        self.volumes.iter().map(|volume| &*volume.destination)
+    }
+
+    /// Makes the disk, copies the volumes to it, and mounts the copies in their place. The caller must have one thread.
+    pub fn replace(
+        self,
+        features: DiskFaultRequirements,
+        fuse: &File,
+        journal: &ExternalNodeUndoJournal,
+    ) -> Result<ContainerDisk> {
+        journal.write(JOURNAL_KEY, &ExternalNodeUndoAction::RestoreVolumes(self.clone()))?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+        let handle = FuseDiskHandle::start(features, &self.directory, FileOwner { user: 0, group: 0 }, fuse)?;
+        for volume in &self.volumes {
+            fs::create_dir_all(self.copy_path(volume))?;
+            let copied = capture_output(command("cp", ["-aT", "--"]).arg(&volume.source).arg(self.copy_path(volume)));
+            copied.with_context(|| format!("cannot copy its {} to a disk in memory", volume.destination.display()))?;
+            // While the disk is being mounted again, this keeps the volume out of the container's reach.
+            mount(Some(MOUNT_SOURCE), &volume.source, Some("tmpfs"), MsFlags::MS_RDONLY, None::<&str>)?;
+        }
+        disk::sync_all(&self.directory)?;
+        self.mount_copies().map(|()| ContainerDisk { handle, volumes: self })
+    }
+
+    /// Mounts each copy over its volume, in place of any from before a power loss.
+    pub fn mount_copies(&self) -> Result<()> {
+        for volume in &self.volumes {
+            unmount_own(&volume.source, 1)?;
+            mount(Some(&self.copy_path(volume)), &volume.source, None::<&str>, MsFlags::MS_BIND, None::<&str>)
+                .with_context(|| format!("cannot mount its disk at {}", volume.source.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Fails unless the container whose main process is `pid` has really been given the disk.
+    pub fn check_in_use(&self, pid: Pid) -> Result<()> {
+        for path in self.destinations() {
+            let advice = "run faultload in the mount namespace of Docker's engine";
+            ensure!(count_own_mounts(pid, path)? > 0, "its {} is not the disk for faults; {advice}", path.display());
+        }
+        Ok(())
+    }
+
+    /// Removes every mount. The container is stopped first, since a restart would otherwise give it the real volumes.
+    pub fn restore(&self) -> Result<()> {
+        match capture_output(&mut command("docker", ["stop", "-t", "0", &self.container])) {
+            Err(error) if !manager::is_removed_error(&error) => return Err(error),
+            _ => {}
+        }
+        self.volumes.iter().try_for_each(|volume| unmount_own(&volume.source, 0))?;
+        unmount_own(&self.directory, 0)?;
+        // Either directory may be gone already, and the outer one may hold another run's disk.
+        let _ = fs::remove_dir(&self.directory).and_then(|()| fs::remove_dir(DISKS_DIRECTORY));
+        Ok(())
+    }
+}
