@@ -106,7 +106,7 @@ mod tests {
                 "Bandwidth" => json!("10000bit"),
                 "ClockShift" => json!("-1h"),
                 "ScalarValue" => json!("64MiB"),
-                "StringList" => json!(["a", "b"]),
+                "StringList" | "PortList" => json!(["a", "b"]),
                 _ => sample_value(&definitions[name], definitions),
             };
         }
@@ -166,7 +166,8 @@ mod tests {
             let is_shared =
                 |key: &str| [keys_of::<CommonFaultKeys>(), keys_of::<FaultScheduleKeys>()].concat().contains(&key);
             let mut written_as_given = written.clone();
-            written_as_given.as_object_mut().unwrap().retain(|key, value| !(value.is_null() && is_shared(key)));
+            let is_unset = |value: &Value| value.is_null() || *value == json!([]);
+            written_as_given.as_object_mut().unwrap().retain(|key, value| !(is_unset(value) && is_shared(key)));
             assert_eq!(written_as_given, given);
             let deserialised: ServiceFaultSpec = serde_json::from_value(written.clone()).unwrap();
             assert_eq!(serde_json::to_value(deserialised).unwrap(), written);
