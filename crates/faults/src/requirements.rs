@@ -6,6 +6,7 @@ use sandbox::cgroup::CgroupController;
 use spec::values::TargetNodeCountOrShare;
 use std::collections::BTreeMap;
 use std::time::Duration;
+use tls::{TlsClientSettings, TlsTerminationKey, TlsTerminationSettings};
 
 /// Which hosts a kind of fault can be applied to.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -44,20 +45,35 @@ pub struct LinkFaultRequirements<'a> {
 
 /// The fault proxy that a fault needs in front of its targets. What is left out is the workload's.
 #[derive(Clone, Copy)]
-pub struct RequiredProxyEndpoint {
+pub struct RequiredProxyEndpoint<'a> {
     pub port: Option<u16>,
     pub protocol: Option<ProxyProtocol>,
+    pub tls: Option<&'a TlsTerminationKey>,
+    /// Whether the proxy has to end TLS even if neither the fault nor the workload has the key `tls`.
+    pub needs_tls: bool,
 }
 
-/// A TCP port of a service, with the protocol that is spoken there.
-#[derive(Clone, Copy)]
+/// The TCP port that a workload sends to, with what it speaks there.
+#[derive(Clone)]
 pub struct ServiceEndpoint {
     pub port: u16,
     pub protocol: ProxyProtocol,
+    pub tls: Option<TlsClientSettings>,
 }
 
-/// For each host, the protocol of each port that has a fault proxy in front of it.
-pub type ProxiedPorts = BTreeMap<usize, BTreeMap<u16, ProxyProtocol>>;
+/// The settings of the fault proxy in front of one port.
+#[derive(Clone, Default)]
+pub struct ProxiedPort {
+    /// The protocol that the proxy parses, which a proxy for faults of TLS can do without.
+    pub protocol: Option<ProxyProtocol>,
+    /// The key `tls` of the first fault that has one.
+    pub tls_key: Option<TlsTerminationKey>,
+    /// How the proxy ends TLS, if it does.
+    pub tls: Option<TlsTerminationSettings>,
+}
+
+/// For each host, the ports that have a fault proxy in front of them.
+pub type ProxiedPorts = BTreeMap<usize, BTreeMap<u16, ProxiedPort>>;
 
 /// Which hosts a fault can hit, what has to be set up for it, and what it does to a node's life. The default
 /// describes a fault that can hit any node and needs nothing.
@@ -79,12 +95,14 @@ pub struct FaultRequirements<'a> {
     pub disk: Option<DiskFaultRequirements>,
     /// Whether the node must be traced from its start, so that its clock can be changed.
     pub skews_clock: bool,
+    /// Whether the node's lookups of names must go to a DNS server of its own.
+    pub spoils_dns: bool,
     /// What the fault needs of the network, if it acts on links.
     pub links: Option<LinkFaultRequirements<'a>>,
     /// The proxy that the fault needs, if it acts on messages.
-    pub proxy: Option<RequiredProxyEndpoint>,
+    pub proxy: Option<RequiredProxyEndpoint<'a>>,
     /// Whether the fault needs a node that the experiment has started in its own sandbox. This rules out external
-    /// nodes, as does a need for a disk or a skewed clock.
+    /// nodes, as does a need for a skewed clock. A need for a disk rules out all but Compose services.
     pub needs_sandbox: bool,
 
     /// Whether the fault deletes or edits files, which must be there when it fires.
@@ -109,9 +127,9 @@ impl FaultRequirements<'_> {
         Self { eligible_hosts: EligibleHosts::RunningNode, ..Self::default() }
     }
 
-    /// Whether the host needs a cgroup, a disk or a clock of its own, which must be set up before its node starts.
+    /// Whether the host needs a cgroup, a disk, a clock or a DNS server of its own, which must be set up before its node starts.
     pub fn needs_node_features(&self) -> bool {
-        self.cgroup_controller.is_some() || self.disk.is_some() || self.skews_clock
+        self.cgroup_controller.is_some() || self.disk.is_some() || self.skews_clock || self.spoils_dns
     }
 
     /// Whether the fault has had no effect if its node was down for as long as it lasted.

@@ -46,6 +46,8 @@ spec::kinds! {
         "flip" => Flip(flip::NodeBitFlipFault),
         "syscall" => Syscall(syscall::NodeSyscallFault),
         "message" => Message(message::MessageFault),
+        "tls" => Tls(tls::TlsFault),
+        "dns" => Dns(dns::DnsFault),
         "command" => Command(command::CommandFault),
     }
 }

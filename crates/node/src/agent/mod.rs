@@ -14,7 +14,10 @@ use crate::external::ExternalNode;
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::jobs::NodeProcessLauncher;
 use crate::limits::ActiveNodeResourceLimits;
-use crate::protocol::{NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse};
+use crate::protocol::{
+    NodeAgentConfig, NodeAgentMessage, NodeAgentRequest, NodeAgentRequestWithId, NodeAgentResponse, TRUST_BUNDLE_PATH,
+};
+use crate::resolver::{self, NodeResolver};
 use crate::{child, host_network};
 use anyhow::{Result, bail};
 use channel::JsonLinesChannel;
@@ -43,11 +46,11 @@ pub fn serve(
 }
 
 /// Runs the agent of an external node, and returns the agent's exit status. It has no namespace but its network.
-pub fn serve_external(socket: UnixStream, external: ExternalNode) -> i32 {
-    let directory = external.directory.clone();
+pub fn serve_external(socket: UnixStream, mut external: ExternalNode) -> i32 {
+    let (directory, disk) = (external.directory.clone(), external.disk.take());
     run_and_report(socket, Some(external), |config, log| {
         let account = NodeCommandEnvironment::in_directory(directory, config, true)?;
-        Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(None), clock: None }, None))
+        Ok((NodeProcessLauncher { account, log, limits: ActiveNodeResourceLimits::new(None), clock: None }, disk))
     })
 }
 
@@ -75,12 +78,15 @@ fn run(
         // In a session of its own, the host does not get the terminal's Ctrl-C.
         nix::unistd::setsid()?;
         host_network::configure(config.index, &config.addresses)?;
-        set_up(*config, log_writer)
+        let (has_resolver, names) = (config.features.dns, config.dns_names.clone());
+        let parts = set_up(*config, log_writer)?;
+        let server = (has_resolver && external.is_none()).then(|| resolver::serve_hosts(names)).transpose()?;
+        Ok((parts, has_resolver.then(|| NodeResolver { server, ..NodeResolver::default() })))
     };
     match set_up_host() {
-        Ok((launcher, disk)) => {
+        Ok(((launcher, disk), resolver)) => {
             reply(channel, id, Ok(NodeAgentResponse::Done))?;
-            NodeAgent::new(channel, launcher, disk, log_reader, external).run()
+            NodeAgent::new(channel, launcher, disk, resolver, log_reader, external).run()
         }
         Err(error) => {
             reply(channel, id, Err(error))?;
@@ -105,6 +111,10 @@ fn set_up_features(
     // Servers open /dev/stderr again, as whichever user they have become.
     fs::set_permissions(linux::memory::proc_fd_path(&log), Permissions::from_mode(0o666))?;
     child::dev_null()?;
+    if let Some(bundle) = &config.trust_bundle {
+        fs::write(TRUST_BUNDLE_PATH, bundle)?;
+        fs::set_permissions(TRUST_BUNDLE_PATH, Permissions::from_mode(0o644))?;
+    }
     let account = NodeCommandEnvironment::new(config, is_privileged)?;
     let disk = match (features.disk, &resources.fuse) {
         (Some(features), Some(fuse)) => Some(FuseDiskHandle::new(features, &account.directory, account.owner(), fuse)?),

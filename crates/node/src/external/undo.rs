@@ -6,6 +6,7 @@ use super::compose::ComposeTeardown;
 use super::manager::ExternalNodeLocator;
 use super::process_identity::{ProcessIdentity, boot_id};
 use super::subprocess::ExternalNodeShellCommand;
+use super::volumes::ReplacedVolumes;
 use super::{gateway, manager, subprocess};
 use crate::processes;
 use crate::processes::NodeProcessScope;
@@ -74,6 +75,8 @@ pub enum ExternalNodeUndoAction {
         #[serde(default)]
         filters: Vec<gateway::ReversePathFilter>,
     },
+    /// Ends the redirection of DNS queries in the network namespace that `process` was in.
+    RestoreDns { process: ProcessIdentity, namespace_inode: u64 },
     /// Writes a cgroup's original limits back, unless the machine has rebooted.
     #[serde(rename = "limits")]
     RestoreLimits { boot: String, settings: Vec<SavedCgroupValue> },
@@ -88,6 +91,8 @@ pub enum ExternalNodeUndoAction {
     Start { handle: ExternalNodeLocator, stopping: Option<ProcessIdentity> },
     /// Runs an undo command of the user's, in the network namespace of `network_owner` if the node had its own.
     Command { shell: ExternalNodeShellCommand, network_owner: Option<ProcessIdentity> },
+    /// Stops a container, and removes the disk that it had in place of its volumes.
+    RestoreVolumes(ReplacedVolumes),
     /// Takes down a Compose project that the run brought up.
     TakeDown(ComposeTeardown),
 }
@@ -107,6 +112,7 @@ impl ExternalNodeUndoAction {
     pub fn describe(&self) -> String {
         match self {
             Self::Disconnect { .. } => format!("remove {} from its network", gateway::VETH_NAME),
+            Self::RestoreDns { .. } => "stop redirecting its DNS queries".into(),
             Self::RestoreLimits { .. } => "set its cgroup's limits back".into(),
             Self::MoveBack { .. } => "move its processes back to their cgroups".into(),
             Self::RestoreTunable { tunable: ProcessTunable::OpenFiles, .. } => {
@@ -116,6 +122,7 @@ impl ExternalNodeUndoAction {
             Self::Resume(_) => "let its processes go on".into(),
             Self::Start { .. } => "start it, if it is down".into(),
             Self::Command { shell, .. } => format!("run {}", shell.line),
+            Self::RestoreVolumes(_) => "stop it, and unmount the disk that covers its volumes".into(),
             Self::TakeDown(teardown) => teardown.describe(),
         }
     }
@@ -128,6 +135,10 @@ impl ExternalNodeUndoAction {
                     None => Ok(()),
                 }
             }
+            Self::RestoreDns { process, namespace_inode } if process.is_from_current_boot() => {
+                let network = find_network_namespace(process, *namespace_inode)?;
+                network.map_or(Ok(()), |network| gateway::with_network_namespace(&network, linux::redirect::remove_all))
+            }
             Self::RestoreLimits { boot, settings } if *boot == boot_id() => {
                 // The kernel may accept one setting only once another is back, so only a second pass must succeed.
                 for setting in settings {
@@ -136,7 +147,9 @@ impl ExternalNodeUndoAction {
                 settings.iter().try_for_each(SavedCgroupValue::restore)
             }
             Self::MoveBack { boot, groups } if *boot == boot_id() => groups.iter().try_for_each(move_back),
-            Self::Disconnect { .. } | Self::RestoreLimits { .. } | Self::MoveBack { .. } => Ok(()),
+            Self::Disconnect { .. } | Self::RestoreDns { .. } | Self::RestoreLimits { .. } | Self::MoveBack { .. } => {
+                Ok(())
+            }
             Self::RestoreTunable { tunable, values } => {
                 // Parents come first, so that each process's own value is the last written to it and to its new
                 // children.
@@ -161,6 +174,7 @@ impl ExternalNodeUndoAction {
                 };
                 gateway::with_network_namespace(&network_for(network_owner.as_ref())?, || run(Instant::now()))
             }
+            Self::RestoreVolumes(volumes) => volumes.restore(),
             Self::TakeDown(teardown) => teardown.run(),
         }
     }

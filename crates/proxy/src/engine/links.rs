@@ -6,7 +6,7 @@ use super::pipeline::ConnectionFaultPipeline;
 use super::registry::{ProxiedClientConnection, ProxyLinkTransport, ProxyRegistry};
 use super::resources::NextProxyLinkAction;
 use super::{tcp, udp};
-use crate::direction::ProxyStreamDirection;
+use interceptor::ProxyStreamDirection;
 use mio::event::Event;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -54,7 +54,8 @@ impl ProxyRegistry {
     fn open_tcp_link(&mut self, proxy: usize, mut client: mio::net::TcpStream, peer: SocketAddr) {
         if self.resources.register(&mut client, self.links.vacant_key(), ProxyStreamDirection::In).is_ok() {
             let pipeline = ConnectionFaultPipeline::new(&mut self.entries[proxy], peer.ip(), Instant::now());
-            self.add_link(proxy, ProxyLinkTransport::Tcp(tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline)));
+            let connection = tcp::ProxiedTcpConnection::new(client, peer.ip(), pipeline, &self.entries[proxy].spec);
+            self.add_link(proxy, ProxyLinkTransport::Tcp(connection));
         }
     }
 

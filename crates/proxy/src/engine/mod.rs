@@ -10,13 +10,18 @@ mod pipeline;
 mod pipes;
 mod proxies;
 mod registry;
+mod relay;
 mod resources;
+mod syn_filter;
 mod tcp;
 mod timers;
+mod tls_handshake;
+mod tls_session;
 mod udp;
 
 pub use error::ProxyApiError;
 pub use instance::{ProxyInstance, ProxySpec};
+pub use proxies::toxic_index;
 pub use registry::{ProxyEngineHandle, ProxyRegistry};
 
 use anyhow::{Context, Result};
