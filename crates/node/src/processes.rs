@@ -173,18 +173,17 @@ pub fn freeze(members: &NodeProcessScope) -> Result<BTreeSet<Pid>> {
     }
 }
 
-/// Freezes a node, and waits for up to `limit` until its threads have come out of their system calls.
-pub fn freeze_between_calls(members: &NodeProcessScope, limit: Duration) -> Result<()> {
+/// Waits for up to `limit` until all threads of these frozen processes have come out of their system calls.
+pub fn wait_for_system_calls(frozen: &BTreeSet<Pid>, limit: Duration) {
     let threads_of = |pid: &Pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let is_in_call = |thread: fs::DirEntry| {
         let status = ProcStatus::for_pid(thread.file_name().to_string_lossy());
         status.is_ok_and(|status| matches!(status.field("State"), Ok("R" | "S" | "D")))
     };
-    let (frozen, start) = (freeze(members)?, Instant::now());
+    let start = Instant::now();
     while start.elapsed() < limit && frozen.iter().flat_map(threads_of).any(is_in_call) {
         std::thread::sleep(Duration::from_micros(200));
     }
-    Ok(())
 }
 
 /// Sends a signal to all of a node's processes, and returns how many got it. Before a `SIGKILL` they are stopped, so

@@ -76,7 +76,7 @@ fn postgres_loses_commits_in_a_power_loss_only_without_synchronous_commit() {
         );
         docker.experiment(2.5, &text)
     };
-    run("off", "allow = ['lost_writes']", "settle = '2s'\n").assert_each("summary", "lost_writes > 0");
+    run("off", "allow = ['lost_writes']", "settle = '6s'\n").assert_each("summary", "lost_writes > 0");
     let results = run("on", "", "");
     results.assert_each("summary", "lost_writes = 0 AND ok > 10");
     results.assert_each("faults", "applied AND evidence LIKE '%; started'");
@@ -107,6 +107,10 @@ fn a_disk_fault_hits_a_copy_and_a_killed_run_leaves_the_volume_as_it_was() {
     let refusal = || {
         docker.run("faultload run experiment.toml --out ../results/refused.db --overwrite").assert_exit_code(2).stderr
     };
+    let project = fs::read_to_string(docker.path("compose.yml")).unwrap();
+    docker.write("compose.yml", project.replace("/anonymous]", "/anonymous, '.:/data/nested']"));
+    assert_contains_all(&refusal(), &["bind mount at /data/nested", ":ro"]);
+    docker.write("compose.yml", project);
     docker.container("other", &format!("--network none -v {}:/data:ro", volume.name), "sleep 999");
     assert_contains_all(&refusal(), &["db-1", "another container has its volume"]);
     docker.compose("up -d");

@@ -97,7 +97,7 @@ fn nodes_trust_the_runs_authority_and_see_each_fault_of_tls_for_as_long_as_it_la
     ];
     let mut trigger = "on_log = 'hello'\nlog_nodes = 'client'".to_owned();
     for (index, (keys, _)) in steps.iter().enumerate() {
-        text += &format!("[[faults]]\nname = 'f{index}'\ntarget = 'db'\nport = 443\nfor = '1s'\n{keys}\n{trigger}\n");
+        text += &format!("[[faults]]\nname = 'f{index}'\ntarget = 'db'\nport = 443\nfor = '3s'\n{keys}\n{trigger}\n");
         trigger = format!("after = 'f{index}'");
     }
     let is_served_again = "logs WHERE line = 'hello' AND time_s > (SELECT end_s FROM faults WHERE name = 'f3')";

@@ -94,6 +94,10 @@ impl LinkFaultApplier {
         self.description += ", by refusal";
         self
     }
+
+    fn is_filtered(&self) -> bool {
+        self.rule.filter.protocol.is_some() || !self.rule.filter.ports.is_empty()
+    }
 }
 
 #[async_trait(?Send)]
@@ -114,11 +118,14 @@ impl FaultApplier for LinkFaultApplier {
     }
 
     fn undo_plan(&self) -> Option<UndoPlan> {
-        Some(UndoPlan { scope: FaultApplyOrUndoScope::Service, ..UndoPlan::new("remove the rule from its links") })
+        let plan = UndoPlan::new("remove the rule from its links");
+        Some(UndoPlan { scope: FaultApplyOrUndoScope::Service, gives_evidence: self.is_filtered(), ..plan })
     }
 
     async fn undo(&mut self, hit: &HostFaultContext) -> Result<String> {
         let frames = hit.run.set_link_rule(hit.id, &self.rule, false).await? - self.frames_before;
+        // A wrong port would otherwise pass, with no packet hit.
+        ensure!(frames > 0 || !self.is_filtered(), "no packet had its port and protocol");
         if frames == 0 {
             hit.run.recorder().note(format!("Nothing was sent where fault {} hit {}.", hit.id.firing, hit.node_name()));
         }

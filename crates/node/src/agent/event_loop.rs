@@ -34,7 +34,7 @@ const REAPPLY_INTERVAL_MS: u16 = 20;
 /// enter those from outside, and inherit nothing from the node.
 const CGROUP_REAPPLY_INTERVAL_MS: u16 = 4;
 /// How long the system calls of a node with a FUSE disk get to end before the node is killed.
-const MAX_WAIT_FOR_CALLS: Duration = Duration::from_millis(20);
+const MAX_WAIT_FOR_CALLS: Duration = Duration::from_secs(1);
 
 /// The state of a node agent whose host is set up.
 pub struct NodeAgent<'a> {
@@ -411,13 +411,18 @@ impl<'a> NodeAgent<'a> {
             self.pause = Some(pause);
             return Ok(count);
         }
-        if signal == libc::SIGKILL && self.disk.is_some() {
-            // A kill within a rename makes FUSE keep an I/O error for the file, which the restarted node would get.
-            processes::freeze_between_calls(members, MAX_WAIT_FOR_CALLS)?;
+        if let Some(disk) = self.disk.as_mut().filter(|_| signal == libc::SIGKILL) {
+            let frozen = processes::freeze(members)?;
+            disk.execute(DiskFaultCommand::AbortHeld)?;
+            if disk.is_cached() {
+                // The kernel keeps the error of a write-back that a kill cuts short, and the restarted node would get it.
+                processes::wait_for_system_calls(&frozen, MAX_WAIT_FOR_CALLS);
+            }
         }
         let pause = self.pause.take();
         let count = self.send_signal(members, signal)?;
         if let Some(disk) = self.disk.as_mut().filter(|_| signal == libc::SIGKILL) {
+            // Another watch may have caught a call that was waiting behind the first.
             disk.execute(DiskFaultCommand::AbortHeld)?;
         }
         pause.filter(|_| signal == libc::SIGCONT).map_or(Ok(()), NodePause::finish).map(|()| count)

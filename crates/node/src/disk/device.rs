@@ -75,10 +75,9 @@ impl FuseDiskStateHandle {
     }
 
     /// Shows an operation to the watches, and waits for as long as one holds it. `path` gives the path of the
-    /// operation's file. Returns the disk again, unless the node has been killed meanwhile.
+    /// operation's file. Returns the disk again, unless the node is being killed.
     ///
-    /// The caller then stops, but reports no error: the kernel's caches would take the operation for one that had no
-    /// effect, and the killed process never sees the answer.
+    /// An operation that has had its effect must then still succeed, or the kernel's caches would miss that effect.
     pub fn observe<'a>(
         &self,
         mut state: MutexGuard<'a, NodeDiskState>,
@@ -94,9 +93,9 @@ impl FuseDiskStateHandle {
         Some(state).filter(|state| !is_aborted && state.mount_generation == mount)
     }
 
-    /// Syncs a file, unless its node is killed while a watch holds the sync.
+    /// Syncs a file. It fails if a watch holds the sync until the node is killed, so that no thread can take it for done.
     pub fn sync(&self, state: MutexGuard<'_, NodeDiskState>, inode: u64, is_data_only: bool) -> FsResult {
         let state = self.observe(state, DiskOperationKind::Sync, |volume| volume.path(inode));
-        state.map_or(Ok(()), |mut state| state.volume.sync(inode, is_data_only))
+        state.map_or(Err(libc::EINTR), |mut state| state.volume.sync(inode, is_data_only))
     }
 }

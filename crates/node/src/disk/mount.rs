@@ -30,6 +30,8 @@ pub struct FuseDiskHandle {
     /// The socket on which the server sends the id of each watch that has matched.
     watch_matches: UnixStream,
     directory: PathBuf,
+    /// Whether the kernel caches writes to the disk.
+    is_cached: bool,
 }
 
 /// Opens `/dev/fuse`, which must be done outside the sandbox. The error is a [`MissingPrerequisiteError`].
@@ -66,8 +68,13 @@ impl FuseDiskHandle {
             FuseDiskServer::new(server_end, match_sender, features, directory, owner, capacity, fuse).run()
         })?;
         let channel = JsonLinesChannel::new(agent_end.context(SERVER_ENDED)?);
-        let mut disk = Self { server, channel, watch_matches, directory: directory.into() };
+        let mut disk =
+            Self { server, channel, watch_matches, directory: directory.into(), is_cached: !features.has_io_faults };
         disk.mount().map(|()| disk)
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.is_cached
     }
 
     pub fn server_pid(&self) -> Pid {
@@ -173,6 +180,7 @@ mod tests {
             channel: JsonLinesChannel::new(agent_end),
             watch_matches,
             directory: "/disk".into(),
+            is_cached: true,
         }
     }
 

@@ -7,7 +7,7 @@ use super::journal::{self, ExternalNodeUndoJournal};
 use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
 use super::subprocess::ExternalNodeShellCommand;
-use super::volumes::{ContainerDisk, ReplacedVolumes};
+use super::volumes::{ContainerDisk, ReplacedVolumes, writable_named_volume};
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::processes::{self, NodeProcessScope, ProcStat};
 use anyhow::{Context, Result, bail, ensure};
@@ -71,17 +71,33 @@ fn replace_volumes(
     resources: &CgroupAndFuseHandles,
     journal: &ExternalNodeUndoJournal,
 ) -> Result<BTreeMap<usize, ContainerDisk>> {
-    let mut disks = BTreeMap::new();
+    let mut hit = Vec::new();
     for (&host, needs) in &config.needs {
         let info = &config.layout.hosts[host];
         let group = &config.groups[&info.group];
         let Some((features, service)) = needs.disk.zip(group.service.as_ref()) else { continue };
-        let container = &containers.for_service(service, group.count.unwrap_or(1))?[info.number_in_group - 1];
+        hit.push((
+            host,
+            features,
+            &containers.for_service(service, group.count.unwrap_or(1))?[info.number_in_group - 1],
+        ));
+    }
+    // A replica whose volume had moved on would no longer fit a primary whose volume had gone back.
+    let mut spared = containers.all().filter(|container| hit.iter().all(|(_, _, other)| other.name != container.name));
+    if let Some(volume) = spared.find_map(writable_named_volume) {
+        bail!(
+            "the run would change the volume {volume} for good, and leave those with disk faults as they were; mount it \
+             with :ro, or give its service a disk fault too, with optional = true and an at that is past the end"
+        );
+    }
+    let mut disks = BTreeMap::new();
+    for (host, features, container) in hit {
+        let name = &config.layout.hosts[host].name;
         let others: Vec<_> = containers.all().filter(|other| other.name != container.name).collect();
         let fuse = resources.fuse.as_ref().context("/dev/fuse is not open")?;
         let disk = ReplacedVolumes::find(container, &others)
-            .and_then(|volumes| volumes.replace(features, fuse, &journal.for_node(&info.name)));
-        disks.insert(host, disk.with_context(|| info.name.clone())?);
+            .and_then(|volumes| volumes.replace(features, fuse, &journal.for_node(name)));
+        disks.insert(host, disk.with_context(|| name.clone())?);
     }
     Ok(disks)
 }

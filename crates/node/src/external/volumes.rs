@@ -9,7 +9,7 @@ use super::subprocess::{capture_output, command};
 use super::undo::ExternalNodeUndoAction;
 use crate::disk::{self, DiskFaultRequirements, FuseDiskHandle, MOUNT_SOURCE};
 use ::disk::FileOwner;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use linux::process::Pid;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,8 @@ use std::path::{Path, PathBuf};
 
 /// The directory in which the disks are mounted, each under its container's id.
 const DISKS_DIRECTORY: &str = "/run/faultload-disks";
+/// Docker names an anonymous volume by this many hexadecimal digits.
+const ANONYMOUS_NAME_BYTES: usize = 64;
 const JOURNAL_KEY: &str = "volumes";
 
 /// One volume of a container.
@@ -64,8 +66,36 @@ fn unmount_own(path: &Path, kept: usize) -> Result<()> {
     Ok(())
 }
 
+fn mounts_of(container: &ExternalNodeStatus) -> impl Iterator<Item = &Value> {
+    container.details["Mounts"].as_array().into_iter().flatten()
+}
+
 fn volumes_of(container: &ExternalNodeStatus) -> impl Iterator<Item = &Value> {
-    container.details["Mounts"].as_array().into_iter().flatten().filter(|mount| mount["Type"] == "volume")
+    mounts_of(container).filter(|mount| mount["Type"] == "volume")
+}
+
+/// The name of one of the user's own volumes that a container can write to, if it has any.
+pub fn writable_named_volume(container: &ExternalNodeStatus) -> Option<&str> {
+    let is_anonymous =
+        |name: &str| name.len() == ANONYMOUS_NAME_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let names =
+        volumes_of(container).filter(|volume| volume["RW"] == true).filter_map(|volume| volume["Name"].as_str());
+    names.into_iter().find(|name| !is_anonymous(name))
+}
+
+/// Fails unless Docker's engine sees faultload's mount at this path. A container would otherwise start on the real volume.
+fn require_visible_to_docker(path: &Path) -> Result<()> {
+    let is_engine =
+        |pid: &Pid| fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim() == "dockerd");
+    let counts = linux::process::all_pids()
+        .filter(is_engine)
+        .map(|pid| count_own_mounts(pid, path))
+        .collect::<Result<Vec<_>>>()?;
+    ensure!(
+        counts.iter().any(|&count| count > 0),
+        "Docker would not see its disk; run faultload in the mount namespace of Docker's engine"
+    );
+    Ok(())
 }
 
 /// Checks that a volume is a plain directory, and that none of the `others`, nor any running container, has it too.
@@ -89,12 +119,21 @@ impl ReplacedVolumes {
     /// Lists the writable volumes of a container that has not been started. `others` are the rest of its project.
     pub fn find(container: &ExternalNodeStatus, others: &[&ExternalNodeStatus]) -> Result<Self> {
         let mut volumes = Vec::new();
+        // The volumes go back to what they were, and would then no longer fit files that have changed for good.
+        if let Some(bind) = mounts_of(container).find(|mount| mount["Type"] == "bind" && mount["RW"] == true) {
+            let path = bind["Destination"].as_str().unwrap_or_default();
+            bail!("a disk fault would miss its bind mount at {path}; add :ro to that, or make it a volume");
+        }
         for volume in volumes_of(container).filter(|volume| volume["RW"] == true) {
             let [name, source, destination] =
                 ["Name", "Source", "Destination"].map(|key| volume[key].as_str().unwrap_or_default());
             check_volume(name, others)?;
             ensure!(Path::new(source).is_dir(), "its volume {name} is not on this machine");
             let source = fs::canonicalize(source)?;
+            ensure!(
+                count_own_mounts(Pid::this(), &source)? == 0,
+                "another run is using its volume {name}; wait until that has ended"
+            );
             ensure!(
                 volumes.iter().all(|other: &ContainerVolume| other.source != source),
                 "it has the volume {name} twice"
@@ -105,6 +144,16 @@ impl ReplacedVolumes {
             !volumes.is_empty(),
             "a disk fault hits only volumes, and it has none; keep its data in one, and not in a bind mount"
         );
+        let tmpfs_keys =
+            container.details["HostConfig"]["Tmpfs"].as_object().into_iter().flat_map(|paths| paths.keys());
+        let tmpfs_mounts = mounts_of(container).filter(|mount| mount["Type"] == "tmpfs");
+        let mut in_memory =
+            tmpfs_keys.map(String::as_str).chain(tmpfs_mounts.filter_map(|mount| mount["Destination"].as_str()));
+        if let Some(path) =
+            in_memory.find(|path| volumes.iter().any(|volume| Path::new(path).starts_with(&volume.destination)))
+        {
+            bail!("a disk fault would miss its tmpfs at {path}, which lies within a volume; move that out");
+        }
         // A volume within another is copied after that one.
         volumes.sort_by(|one, other| one.destination.cmp(&other.destination));
         Ok(Self {
@@ -141,7 +190,9 @@ impl ReplacedVolumes {
             mount(Some(MOUNT_SOURCE), &volume.source, Some("tmpfs"), MsFlags::MS_RDONLY, None::<&str>)?;
         }
         disk::sync_all(&self.directory)?;
-        self.mount_copies().map(|()| ContainerDisk { handle, volumes: self })
+        self.mount_copies()?;
+        self.volumes.iter().try_for_each(|volume| require_visible_to_docker(&volume.source))?;
+        Ok(ContainerDisk { handle, volumes: self })
     }
 
     /// Mounts each copy over its volume, in place of any from before a power loss.
@@ -165,6 +216,11 @@ impl ReplacedVolumes {
 
     /// Removes every mount. The container is stopped first, since a restart would otherwise give it the real volumes.
     pub fn restore(&self) -> Result<()> {
+        let paths = self.volumes.iter().map(|volume| &volume.source).chain([&self.directory]);
+        if paths.map(|path| count_own_mounts(Pid::this(), path)).sum::<Result<usize>>()? == 0 {
+            // After a reboot, the container may be running on the real volumes, and must not be killed.
+            return Ok(());
+        }
         match capture_output(&mut command("docker", ["stop", "-t", "0", &self.container])) {
             Err(error) if !manager::is_removed_error(&error) => return Err(error),
             _ => {}

@@ -85,6 +85,13 @@ static DEFAULT_FAULTS: &[CatalogueEntry] = {
                 "action = \"drop\"\nclose = true\nshare = \"20%\"",
             ],
         ),
+        entry(
+            "dns",
+            Errors,
+            1.0,
+            &[r#"problem = "no-answer""#, r#"problem = "server-failure""#, r#"problem = "no-such-name""#],
+        ),
+        entry("tls", Degradation, 0.5, &["problem = \"stall\"\nclose = true"]),
         entry("cpu", Degradation, 1.0, &[r#"limit = "2%""#]),
         entry("cpu-load", Degradation, 0.3, &["limit = \"10%\"\nworkers = 4"]),
         entry("slow-disk", Degradation, 4.0, &[r#"delay = "50ms""#, "delay = \"500ms\"\non = \"sync\""]),

@@ -48,7 +48,7 @@ impl ScheduleChecker<'_> {
         if members.max_down == Some(0) && fault.takes_node_down() {
             return Err("max_down lets no node of its group be down".into());
         }
-        if fault.kind() == "message" && !members.is_workload_target {
+        if matches!(fault.kind(), "message" | "tls") && !members.is_workload_target {
             return Err("only the workload's own messages are hit".into());
         }
         let step = |action: &FaultAction| {

@@ -142,8 +142,8 @@ impl FuseRequestHandler {
         state.require_space(inode, if length == 0 { u64::MAX } else { 0 })?;
         state.volume.write(inode, offset, &bytes[..length])?;
         let state = self.device.observe(state, DiskOperationKind::Write, |volume| volume.path(inode));
-        if let Some(state) = state.filter(|_| is_synced) {
-            self.device.sync(state, inode, true)?;
+        if is_synced {
+            self.device.sync(state.ok_or(libc::EINTR)?, inode, true)?;
         }
         Ok(length)
     }
