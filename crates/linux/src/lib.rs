@@ -9,6 +9,7 @@ pub mod descriptors;
 pub mod directory_lock;
 pub mod elf;
 pub mod heap;
+pub mod instruction_traps;
 pub mod maps;
 pub mod memory;
 pub mod memory_usage;

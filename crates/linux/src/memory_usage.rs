@@ -30,7 +30,7 @@ pub struct MemoryFileMeter {
 impl MemoryFileMeter {
     /// Returns the bytes in the memory files that the processes have open, as of a recent search.
     pub fn bytes(&mut self, processes: impl IntoIterator<Item = Pid>) -> u64 {
-        let now = Instant::now();
+        let now = crate::instruction_traps::coarse_now();
         // The first search waits too, so that a short run costs nothing.
         if now < *self.next_search.get_or_insert(now + SEARCH_INTERVAL) {
             return self.bytes;

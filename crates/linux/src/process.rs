@@ -23,6 +23,7 @@ pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
 /// Forks a child that runs `child` in new namespaces, given as `CLONE_NEW*` flags. The caller must have one thread.
 pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
     ensure!(ProcStatus::for_pid("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
+    crate::instruction_traps::turn_off();
     // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
     let pid = check_errno(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
     if pid == 0 {

@@ -1,6 +1,7 @@
 //! Detects a running tracee that has passed its limits or is blocked for ever.
 
 use super::TraceeStop;
+use crate::instruction_traps::coarse_now;
 use crate::memory_usage::{MemoryFileMeter, resident_bytes};
 use crate::process::{self, Pid};
 use crate::status::ProcStatus;
@@ -35,7 +36,7 @@ pub struct TraceeWatchdog {
 impl TraceeWatchdog {
     /// Whether a time limit has passed. A tracee that stops often is never polled, so its tracer has to call this.
     pub fn is_overdue(&mut self, pid: Pid) -> Result<bool> {
-        let now = Instant::now();
+        let now = coarse_now();
         if self.deadline.is_some_and(|deadline| now > deadline) {
             return Ok(true);
         }
@@ -50,7 +51,7 @@ impl TraceeWatchdog {
     /// is never polled, so its tracer has to call this.
     pub fn has_too_much_memory(&mut self, pid: Pid) -> bool {
         let Some(limit) = self.resident_limit else { return false };
-        let now = Instant::now();
+        let now = coarse_now();
         if now >= *self.next_memory_check.get_or_insert(now + MEMORY_INTERVAL) {
             self.next_memory_check = Some(now + MEMORY_INTERVAL);
             let resident = ProcStatus::for_pid(pid).map_or(0, |status| resident_bytes(&status));

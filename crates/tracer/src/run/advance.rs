@@ -6,6 +6,7 @@ use crate::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run
 use crate::termination::{HangReason, ProgramTermination};
 use crate::x86_64;
 use anyhow::Result;
+use linux::instruction_traps::TracerInstructionTraps;
 use linux::process::Pid;
 use linux::tracee::{TraceeSet, TraceeStop};
 use scheduler::SchedulingPolicy;
@@ -143,11 +144,12 @@ impl ExactModeRun {
         debug_assert_eq!(self.policy, SchedulingPolicy::Cooperative);
         self.unshare_descriptors()?;
         self.is_native = true;
+        let traps = TracerInstructionTraps::turn_on();
         if let Some(termination) = self.prepare_to_resume(None, translator)? {
             return Ok(termination);
         }
         self.tracee.resume_thread(self.tracee.pid(), 0, false)?;
-        run_stop_loop(&mut NativeRunStopHandler { run: self, translator })
+        run_stop_loop(&mut NativeRunStopHandler { run: self, translator, traps })
     }
 
     /// Schedules until the current thread can execute an instruction, unless the run has ended with `termination` or
@@ -171,6 +173,7 @@ impl ExactModeRun {
 struct NativeRunStopHandler<'a> {
     run: &'a mut ExactModeRun,
     translator: &'a mut Translator,
+    traps: TracerInstructionTraps,
 }
 
 impl TraceeStopHandler for NativeRunStopHandler<'_> {
@@ -181,6 +184,7 @@ impl TraceeStopHandler for NativeRunStopHandler<'_> {
     }
 
     fn next_step(&mut self) -> Result<StopLoopControl<ProgramTermination>> {
+        self.traps.renew();
         // The tracee's watchdog ends the wait.
         Ok(StopLoopControl::Wait(Duration::MAX))
     }
