@@ -32,6 +32,9 @@ impl Translator {
         state: &mut TranslatorState,
         until: TranslatorStopCondition,
     ) -> Result<TranslatorStopReason> {
+        if self.is_in_skipped_loop(tracee, state) {
+            state.count.instructions = state.count.instructions.max(until.instructions);
+        }
         let mut next = TranslatorDispatchAction::Continue;
         loop {
             if state.count.instructions >= until.instructions {

@@ -68,6 +68,10 @@ impl DecodedX86Instruction {
         self.0.mnemonic() == Mnemonic::Pause
     }
 
+    pub fn is_conditional_branch(&self) -> bool {
+        self.0.is_jcc_short_or_near()
+    }
+
     pub fn is_system_call(&self) -> bool {
         self.0.mnemonic() == Mnemonic::Syscall
     }

@@ -6,6 +6,7 @@ use crate::counter::InstructionAndSiteCounts;
 use crate::coverage::{CoveredMapping, InstructionCoverage};
 use crate::layout;
 use crate::regions::{CodeRegionId, FaultSiteFilter, MappedCode, TranslatorRegionTable};
+use crate::skipped_loop::SkippedLoop;
 use crate::stuck_bits::StuckBits;
 use crate::trace::GoldenComparisonPoint;
 use anyhow::{Result, bail};
@@ -25,11 +26,13 @@ pub struct TranslatorState {
     pub pauses_left: u64,
     /// The code of the process that is running. A run of several processes exchanges it when another takes over.
     pub code: MappedCode,
+    /// The loop that [`Translator::skip_endless_loop`] has found.
+    pub skipped_loop: Option<SkippedLoop>,
 }
 
 impl Default for TranslatorState {
     fn default() -> Self {
-        Self { count: Default::default(), path_hash: 0, pauses_left: u64::MAX, code: MappedCode::default() }
+        Self { count: Default::default(), path_hash: 0, pauses_left: u64::MAX, code: MappedCode::default(), skipped_loop: None }
     }
 }
 

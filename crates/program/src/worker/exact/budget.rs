@@ -97,6 +97,11 @@ impl HangBudget {
         }
     }
 
+    /// The CPU time that the golden run takes without the translator.
+    pub fn native_time(&self) -> Duration {
+        self.time_left[0]
+    }
+
     /// Returns the limit on the instructions of the run that has this row's fault, counted from the program's start.
     pub fn instruction_limit(&self, row: &InjectionRecord) -> u64 {
         self.unpreempted_limit(row).saturating_add(self.preempted_instructions)

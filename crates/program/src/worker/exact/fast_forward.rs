@@ -10,8 +10,10 @@
 //! points tell where that start is. The run leaves the fast path when a system call differs from the golden run's, or
 //! when it has waited for longer than has paid off in earlier runs. These choices affect only speed, never an outcome.
 
+use super::budget::HangBudget;
 use super::checkpoints::CheckpointIndex;
 use anyhow::Result;
+use std::time::Duration;
 use tracer::kernel::SyscallFootprint;
 use tracer::run::{ExactModeRun, ExactRunStopReason, MemoryDiff, ProgramTermination};
 use translator::{DecodedX86Instruction, Translator, TranslatorStopCondition};
@@ -20,6 +22,8 @@ use translator::{DecodedX86Instruction, Translator, TranslatorStopCondition};
 const MAX_WAIT_SEGMENTS: usize = 16;
 /// The cost of comparing a run with a checkpoint, as a fraction of a segment's native execution time.
 const COMPARISON_COST: f64 = 0.15;
+/// The time that it takes to stop a run before a system call, and to compare that call with the golden run's.
+const CALL_COMPARISON_TIME: Duration = Duration::from_micros(25);
 /// The number of sync points within one segment at which a run is taken to have left the golden path for good.
 const MAX_SYNC_POINTS_PER_SEGMENT: u32 = 200;
 /// Until this many runs have been made, and once in this many afterwards, a run waits for [`MAX_WAIT_SEGMENTS`].
@@ -49,9 +53,10 @@ pub struct FastForwardStats {
 }
 
 impl FastForwardStats {
-    /// Starts empty statistics. `slowdown` is the factor by which the translator is slower than native execution.
-    pub fn new(slowdown: f64) -> Self {
-        let segment_cost = slowdown.max(1.0) - 1.0 + COMPARISON_COST;
+    /// Starts empty statistics for a golden run that makes this many system calls.
+    pub fn new(budget: &HangBudget, calls: usize) -> Self {
+        let call_cost = calls as f64 * CALL_COMPARISON_TIME.div_duration_f64(budget.native_time());
+        let segment_cost = budget.slowdown.max(1.0) - 1.0 + COMPARISON_COST + call_cost;
         Self { segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
     }
 

@@ -7,7 +7,7 @@
 //! 1. It runs under the translator for [`TRANSLATED_WINDOW`] instructions, or up to its first system call.
 //! 2. It is compared with a fault-free twin. If the two are equal, the fault was masked.
 //! 3. It is fast-forwarded through the checkpoints, if they have been built.
-//! 4. It runs natively to its end, once the window is over.
+//! 4. It runs natively to its end, once the window is over, unless it is caught in an [`endless_loop`].
 //! 5. If that took so long that it may have exceeded the hang budget, another fork repeats it under the translator.
 //!
 //! Steps 1 and 2 are skipped for a fault in memory that the current segment does not access. Steps 2 and 3 are skipped
@@ -16,7 +16,7 @@
 
 use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
-use super::deadlock;
+use super::{deadlock, endless_loop};
 use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
 use crate::plan::InjectionRequest;
@@ -158,7 +158,8 @@ impl ExactModeInjector {
                 self.checkpoint_budget.clone(),
             )?;
             self.checkpoint_indexes[model] = checkpoints.map_or(CheckpointIndexState::Unavailable, |checkpoints| {
-                CheckpointIndexState::Built(checkpoints, FastForwardStats::new(self.budget.slowdown).into())
+                let stats = FastForwardStats::new(&self.budget, checkpoints.calls.len());
+                CheckpointIndexState::Built(checkpoints, stats.into())
             });
         }
         Ok(())
@@ -440,6 +441,10 @@ impl ExactModeInjector {
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let limit = self.budget.instruction_limit(&resolved.report.row);
+        if let Some(end) = endless_loop::finish_if_caught(run, translator, limit)? {
+            let counted = Some(run.instructions() - start);
+            return Ok(end.termination.map_or(FaultedExecutionEnd::Undecided, |end| FaultedExecutionEnd::Ended(end, counted)));
+        }
         if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive {
             let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));

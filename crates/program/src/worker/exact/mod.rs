@@ -9,6 +9,7 @@ mod budget;
 mod checkpoints;
 mod deadlock;
 mod debugger;
+mod endless_loop;
 mod fast_forward;
 mod first_run;
 mod injector;
