@@ -112,6 +112,13 @@ pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>>
     wait(pid).map(|_| None)
 }
 
+/// Whether programs may use `wrfsbase` and its relatives, which takes Linux 5.9 and a processor that has them.
+pub fn can_set_segment_bases() -> bool {
+    const HWCAP2_FSGSBASE: u64 = 1 << 1;
+    // SAFETY: the function takes no pointers, and only reads this process's auxiliary vector.
+    unsafe { libc::getauxval(libc::AT_HWCAP2) & HWCAP2_FSGSBASE != 0 }
+}
+
 /// Keeps `SIGCHLD` pending, so that a wait can have a time limit.
 pub fn block_sigchld() -> Result<()> {
     Ok(SigSet::from(Signal::SIGCHLD).thread_block()?)

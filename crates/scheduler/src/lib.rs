@@ -14,6 +14,7 @@
 
 mod blocked_call;
 mod children;
+mod foresight;
 mod futexes;
 mod locks;
 mod schedule;
@@ -24,6 +25,7 @@ mod timers;
 
 pub use blocked_call::{BlockedSyscall, FutexWait, WakeCondition};
 pub use children::{ChildSelector, ChildStatusChange};
+pub use foresight::{EVENTS_WITHIN_ANY_SLICE, INSTRUCTIONS_WITHIN_ANY_SLICE};
 pub use locks::{FileLock, FileLockHolder, FileLockOwner, FileLockTable};
 pub use schedule::SchedulingPolicy;
 pub use signals::{PendingSignals, signal_bit};

@@ -4,9 +4,9 @@ use crate::{BlockedSyscall, ProcessRunState, TaskId, VirtualTaskTable, VirtualTh
 use serde::{Deserialize, Serialize};
 
 /// A time slice lasts for at least this many traced events, and for less than four times as many.
-const MIN_EVENTS_PER_SLICE: u64 = 64;
+pub(crate) const MIN_EVENTS_PER_SLICE: u64 = 64;
 /// A preemptive time slice lasts for at least this many instructions, and for less than twice as many.
-const MIN_INSTRUCTIONS_PER_SLICE: u64 = 1 << 21;
+pub(crate) const MIN_INSTRUCTIONS_PER_SLICE: u64 = 1 << 21;
 
 /// What ends a thread's time slice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) struct ScheduleState {
     seed: u64,
     draws: u64,
     /// The number of traced events after which the current thread's time slice ends.
-    events_left: u64,
+    pub events_left: u64,
     progress: u64,
 }
 

@@ -11,9 +11,10 @@ use crate::layout::{self, BASE};
 use crate::lookup_table::{self, IndirectEntryStub, LookupTables};
 use crate::regions::{CodeRegionId, MappedCode, TranslatableCodeRegion};
 use crate::trace::{
-    CodeCachePlacement, InstrumentationOptions, TranslatedCodeStopPoint, TranslatedTraceExit, TranslatedTraceExitKind,
+    CodeCachePlacement, InstrumentationOptions, PermanentStubs, TranslatedCodeStopPoint, TranslatedTraceExit, TranslatedTraceExitKind,
 };
 use crate::translate::translate;
+use crate::{inline_calls, inline_switches};
 use anyhow::{Context, Result};
 use linux::memory::TraceeSharedMemory;
 use linux::tracee::Tracee;
@@ -58,8 +59,9 @@ pub struct CachedTranslatedTrace {
 /// The memory that holds translated code, shared with the tracees, and the index of the traces in it.
 pub struct CodeCache {
     memory: TraceeSharedMemory,
-    /// The stub that stops the process for the tracer.
-    trap_stub: u64,
+    stubs: PermanentStubs,
+    /// The `rip` of a process that has trapped to the tracer through a trace's exit.
+    trap_address: u64,
     /// The end of the permanent stubs, where the first trace starts.
     stubs_end: u64,
     code_end: u64,
@@ -80,14 +82,19 @@ impl CodeCache {
         let mut stubs = CodeBuffer::new(lookup_table::MISS_STUB);
         stubs.load(RAX, layout::SPILLED_RAX);
         stubs.load(RCX, layout::SPILL);
-        let trap_stub = stubs.current_address();
+        let trap = stubs.current_address();
         stubs.trap_to_tracer();
+        let trap_address = stubs.current_address();
+        inline_switches::emit_stub(&mut stubs, trap);
+        let inline_call = stubs.current_address();
+        inline_calls::emit_stub(&mut stubs);
         let mut memory = TraceeSharedMemory::new("clock", lookup_table::CACHE_FILE_SIZE)?;
         memory.write(layout::CODE - BASE, &stubs.bytes);
         let stubs_end = stubs.current_address();
         Ok(Self {
             memory,
-            trap_stub,
+            stubs: PermanentStubs { trap, inline_call, inline_switch: trap_address },
+            trap_address,
             stubs_end,
             code_end: stubs_end,
             traces: Vec::new(),
@@ -115,12 +122,16 @@ impl CodeCache {
     }
 
     pub fn set_slot(&mut self, address: u64, value: u64) {
-        self.memory.write(address - BASE, &value.to_ne_bytes());
+        self.write_data(address, &value.to_ne_bytes());
+    }
+
+    pub fn write_data(&mut self, address: u64, bytes: &[u8]) {
+        self.memory.write(address - BASE, bytes);
     }
 
     /// Returns the `rip` of a process that has trapped to the tracer through a trace's exit.
     pub fn trap_address(&self) -> u64 {
-        self.stubs_end
+        self.trap_address
     }
 
     pub fn exit(&self, id: TranslatedTraceExitId) -> (TranslatedTraceId, TranslatedTraceExit) {
@@ -228,7 +239,7 @@ impl CodeCache {
         let placement = CodeCachePlacement {
             address: body,
             first_exit,
-            trap_stub: self.trap_stub,
+            stubs: self.stubs,
             instrumentation: &mut self.instrumentation,
         };
         let Some(translation) = translate(tracee, region, bounds, start, max_length, placement)? else {
@@ -271,20 +282,21 @@ impl CodeCache {
     /// Links `exit` to `target`, so that taking it does not stop for the tracer. Nothing happens if the target needs the
     /// tracer.
     pub fn link(&mut self, exit: TranslatedTraceExitId, target: TranslatedTraceId) {
-        let (source, exit) = self.exit(exit);
         // Generated code is always entered by its first version, from which the others are reached.
         let target = self.by_start.get(&(self[target].region, self[target].start)).copied().flatten().unwrap_or(target);
         let CachedTranslatedTrace { region, entry, cost, start, expired_stub, needs_tracer: false, .. } = self[target]
         else {
             return;
         };
-        let unused = self[source].cost.remaining_after(exit.executed);
-        match exit.kind {
-            TranslatedTraceExitKind::Direct { jump } if self[source].region == region => {
-                self.link_directly(jump, unused, target)
+        match (exit.0 != inline_switches::SWITCH_EXIT).then(|| self.exit(exit)) {
+            Some((source, TranslatedTraceExit { kind: TranslatedTraceExitKind::Direct { jump }, executed, .. })) => {
+                let unused = self[source].cost.remaining_after(executed);
+                match self[source].region == region {
+                    true => self.link_directly(jump, unused, target),
+                    false => self.link_through_table(jump, source, unused, start),
+                }
             }
-            TranslatedTraceExitKind::Direct { jump } => self.link_through_table(jump, source, unused, start),
-            TranslatedTraceExitKind::Indirect { .. } => {
+            None | Some((_, TranslatedTraceExit { kind: TranslatedTraceExitKind::Indirect { .. }, .. })) => {
                 let address = self.next_address();
                 let mut code = CodeBuffer::new(address);
                 let stub = IndirectEntryStub { native: start, address, next_in_chain: code.match_target(start) };

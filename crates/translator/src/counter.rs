@@ -75,6 +75,16 @@ impl InstructionCounterBaseline {
         Self { value: !(instructions << SITE_BITS | sites), count }
     }
 
+    /// Describes a counter that translated code has set to `value` at `count`.
+    pub fn with_value(value: u64, count: InstructionAndSiteCounts) -> Self {
+        Self { value, count }
+    }
+
+    /// Returns the count at which the counter had its starting value.
+    pub fn start(self) -> InstructionAndSiteCounts {
+        self.count
+    }
+
     /// Returns the counter's starting value with the cost of the first trace added.
     pub fn charged(self, cost: u64) -> u64 {
         self.value.wrapping_add(cost)

@@ -3,7 +3,7 @@
 use crate::cache::{TranslatedTraceExitId, TranslatedTraceId};
 use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, TraceInstructionCounts};
 use crate::instruction::DecodedX86Instruction;
-use crate::layout;
+use crate::{inline_switches, layout};
 use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
 use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
@@ -37,7 +37,8 @@ impl Translator {
         }
         let mut next = TranslatorDispatchAction::Continue;
         loop {
-            if state.count.instructions >= until.instructions {
+            let has_switched = inline_switches::switches_made(&self.cache) > 0;
+            if state.count.instructions >= until.instructions && !has_switched {
                 return Ok(TranslatorStopReason::Reached);
             }
             if self.cache.is_full() {
@@ -52,16 +53,18 @@ impl Translator {
                 _ if until.single_step => None,
                 _ => self.trace_at(tracee, state)?,
             };
+            if let (TranslatorDispatchAction::Link(exit), Some(trace)) = (next, trace) {
+                self.cache.link(exit, trace);
+            }
             next = match trace {
-                Some(trace) => {
-                    if let TranslatorDispatchAction::Link(exit) = next {
-                        self.cache.link(exit, trace);
-                    }
-                    self.run_trace(tracee, state, trace, until)?
+                _ if has_switched => return Ok(TranslatorStopReason::Switched),
+                Some(trace) => self.run_trace(tracee, state, trace, until)?,
+                None => {
+                    // The instruction may change something that an inline switch would not exchange.
+                    inline_switches::revoke(&mut self.cache);
+                    self.step(tracee, state, until)?
+                        .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report)
                 }
-                None => self
-                    .step(tracee, state, until)?
-                    .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report),
             };
             if let TranslatorDispatchAction::Report(event) = next {
                 return Ok(event);
@@ -119,7 +122,10 @@ impl Translator {
             self.cache.set_slot(slot, value);
         }
         tracee.registers.rip = self.cache[trace].body;
-        let next = match tracee.resume()? {
+        let stop = tracee.resume()?;
+        let baseline = inline_switches::count_turns(baseline, &self.cache);
+        self.turn_start = baseline.start().instructions;
+        let next = match stop {
             stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
                 state.count = baseline.read(self.cache.slot(layout::COUNTER));
                 TranslatorDispatchAction::Report(TranslatorStopReason::Stopped(stop))
@@ -164,8 +170,13 @@ impl Translator {
         let registers = &mut tracee.registers;
         [registers.rax, registers.rcx, registers.r11] = layout::TRAP_SPILLS.map(|slot| self.cache.slot(slot));
         let id = TranslatedTraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
-        let (trace, exit) = self.cache.exit(id);
         let target = self.cache.slot(layout::BRANCH_TARGET);
+        if id.0 == inline_switches::SWITCH_EXIT {
+            registers.rip = target;
+            state.count = baseline.start();
+            return TranslatorDispatchAction::Link(id);
+        }
+        let (trace, exit) = self.cache.exit(id);
         let (rip, done, next) = match exit.kind {
             TranslatedTraceExitKind::Direct { .. } => (exit.pc, exit.executed, TranslatorDispatchAction::Link(id)),
             TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated => {

@@ -1,5 +1,5 @@
-//! A small assembler for the machine code that the translator adds to a program. None of that code changes the flags or
-//! writes to the stack.
+//! A small assembler for the machine code that the translator adds to a program. None of that code writes to the
+//! program's stack, and only the stubs that save the flags first change them.
 
 use crate::counter::GUARD_BYTES;
 use crate::layout;
@@ -9,7 +9,15 @@ use linux::tracee::TRAP_SYSCALL;
 pub const RAX: u8 = 0;
 pub const RCX: u8 = 1;
 pub const RDX: u8 = 2;
-const R11: u8 = 11;
+pub const RBX: u8 = 3;
+pub const RSP: u8 = 4;
+pub const R11: u8 = 11;
+
+/// The condition of a jump, by its number in the instruction encoding.
+pub enum Condition {
+    Zero = 4,
+    NotZero = 5,
+}
 
 /// Machine code that is being assembled for a known address.
 pub struct CodeBuffer {
@@ -65,6 +73,41 @@ impl CodeBuffer {
         self.emit_relative(&[0xe9], target);
     }
 
+    pub fn jump_if(&mut self, condition: Condition) -> JumpFixup {
+        self.emit_with_fixup(&[0x0f, 0x80 | condition as u8])
+    }
+
+    /// Makes an earlier jump lead to the current address.
+    pub fn bind(&mut self, jump: JumpFixup) {
+        self.patch(jump, self.current_address());
+    }
+
+    /// Emits `cmp qword [slot], 0`, which changes the flags, and a jump that is taken if the two are equal.
+    pub fn jump_if_slot_is_zero(&mut self, slot: u64) -> JumpFixup {
+        // The displacement counts from the end of the immediate that follows it.
+        self.emit_relative(&[0x48, 0x83, 0x3d], slot - 1);
+        self.emit(&[0]);
+        self.jump_if(Condition::Zero)
+    }
+
+    /// Emits `cmp rax, value`, which changes the flags.
+    pub fn compare_rax(&mut self, value: u32) {
+        self.emit(&[0x48, 0x3d]);
+        self.emit(&value.to_le_bytes());
+    }
+
+    /// Emits `dec qword [slot]`, which changes the flags.
+    pub fn decrement_with_flags(&mut self, slot: u64) {
+        self.emit_relative(&[0x48, 0xff, 0x0d], slot);
+    }
+
+    /// Emits `mov dword [address], value`.
+    pub fn store_immediate(&mut self, address: u64, value: u32) {
+        // The displacement counts from the end of the immediate that follows it.
+        self.emit_relative(&[0xc7, 0x05], address - 4);
+        self.emit(&value.to_le_bytes());
+    }
+
     /// Emits `mov [slot], register`.
     pub fn store(&mut self, slot: u64, register: u8) {
         self.emit_relative(&[0x48 | register >> 3 << 2, 0x89, (register & 7) << 3 | 5], slot);
@@ -100,9 +143,7 @@ impl CodeBuffer {
 
     /// Emits `mov dword [EXIT_ID], exit`.
     pub fn store_exit_id(&mut self, exit: u32) {
-        // The displacement counts from the end of the immediate that follows it.
-        self.emit_relative(&[0xc7, 0x05], layout::EXIT_ID - 4);
-        self.emit(&exit.to_le_bytes());
+        self.store_immediate(layout::EXIT_ID, exit);
     }
 
     /// Emits a system call that stops the process for the tracer, after saving the registers that the call overwrites.

@@ -1,5 +1,5 @@
 //! The addresses of the code cache in a tracee. It has a page of slots, which are words that translated code shares
-//! with the tracer, then the lookup table for indirect branches, and then the code.
+//! with the tracer, then room for the registers of threads, then the lookup table for indirect branches, and then the code.
 
 use linux::PAGE_SIZE;
 use linux::tracee::TOOL_AREA;
@@ -44,9 +44,42 @@ pub const STOP_AT_SYNC_POINTS: u64 = BASE + 216;
 /// The number of `pause` instructions that the process may still execute before it returns to the tracer.
 pub const PAUSES_LEFT: u64 = BASE + 224;
 
+/// The program's `rsp`, saved while a stub uses a stack of its own.
+pub const SPILLED_RSP: u64 = BASE + 232;
+/// Nonzero if the process may make [inline calls](crate::InlineCallAllowance). The next slots say which.
+pub const MAY_ANSWER_CALLS: u64 = BASE + 240;
+pub const EVENTS_LEFT: u64 = BASE + 248;
+pub const MAY_WAKE: u64 = BASE + 256;
+pub const CLOCK_SECONDS: u64 = BASE + 264;
+pub const CLOCK_NANOSECONDS: u64 = BASE + 272;
+pub const CLOCK_STEP: u64 = BASE + 280;
+pub const CLOCK_READINGS_LEFT: u64 = BASE + 288;
+/// The number of [inline switches](crate::InlineSwitchPlan) that the process may still make.
+pub const SWITCHES_LEFT: u64 = BASE + 296;
+/// The address at which the running thread's registers are saved at the next of those.
+pub const RUNNING_CONTEXT: u64 = BASE + 304;
+/// The address of the record that the running thread's turn gets then.
+pub const NEXT_TURN_RECORD: u64 = BASE + 312;
+/// The value of [`COUNTER`] at the start of a turn.
+pub const TURN_COUNTER: u64 = BASE + 320;
+/// The value of [`EVENTS_LEFT`] at the start of a turn.
+pub const TURN_EVENTS: u64 = BASE + 328;
+/// The value of [`PAUSES_LEFT`] at the start of a turn.
+pub const TURN_PAUSES: u64 = BASE + 336;
+/// The end of the stack of the stub for inline calls, which takes the rest of the page.
+pub const STUB_STACK_END: u64 = BASE + PAGE_SIZE;
+
+/// The records of the turns between inline switches.
+pub const TURN_RECORDS: u64 = STUB_STACK_END;
+pub const TURN_RECORDS_SIZE: u64 = PAGE_SIZE;
+/// The saved registers of the threads that take those turns.
+pub const CONTEXTS: u64 = TURN_RECORDS + TURN_RECORDS_SIZE;
+pub const CONTEXT_SIZE: u64 = 3 * PAGE_SIZE;
+pub const MAX_CONTEXTS: u64 = 16;
+
 /// The lookup table for indirect branches. The low 16 bits of a target select an entry, which points to a chain of
 /// entry stubs.
-pub const LOOKUP_TABLE: u64 = BASE + PAGE_SIZE;
+pub const LOOKUP_TABLE: u64 = CONTEXTS + MAX_CONTEXTS * CONTEXT_SIZE;
 pub const LOOKUP_TABLE_ENTRIES: u64 = 1 << 16;
 
 pub const CODE: u64 = LOOKUP_TABLE + 8 * LOOKUP_TABLE_ENTRIES;

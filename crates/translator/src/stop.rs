@@ -56,4 +56,6 @@ pub enum TranslatorStopReason {
     Stopped(TraceeStop),
     /// The process has executed `pause` while [`TranslatorState::pauses_left`](crate::TranslatorState::pauses_left) was 0.
     Spinning,
+    /// The process has [switched threads by itself](crate::InlineSwitchPlan), so the limits are those of another thread.
+    Switched,
 }

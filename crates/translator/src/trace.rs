@@ -76,12 +76,21 @@ pub struct TranslatedTrace {
     pub needs_tracer: bool,
 }
 
+/// The addresses of the stubs that all traces share.
+#[derive(Clone, Copy)]
+pub struct PermanentStubs {
+    /// The stub that stops the process for the tracer.
+    pub trap: u64,
+    pub inline_call: u64,
+    pub inline_switch: u64,
+}
+
 /// Where in the code cache a new trace goes, and what it needs to know about the cache.
 pub struct CodeCachePlacement<'a> {
     pub address: u64,
     /// The number that the trace's first exit gets.
     pub first_exit: u32,
-    pub trap_stub: u64,
+    pub stubs: PermanentStubs,
     pub instrumentation: &'a mut InstrumentationOptions,
 }
 

@@ -13,7 +13,7 @@ use crate::trace::{
     CodeCachePlacement, TranslatedCodeStopPoint, TranslatedRegisterFixup, TranslatedTrace, TranslatedTraceExit,
     TranslatedTraceExitKind,
 };
-use crate::{access_tracking, layout};
+use crate::{access_tracking, inline_calls, layout};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
@@ -114,10 +114,12 @@ fn is_translatable(instruction: &DecodedX86Instruction) -> bool {
     let near = inner.op0_kind() == OpKind::NearBranch64;
     inner.memory_base() != Register::EIP
         && match inner.flow_control() {
-            // `popf` can set the trap flag.
+            // `popf` can set the trap flag, and an inline switch does not exchange the segment registers.
             FlowControl::Next => {
                 instruction.as_emulated().is_none()
                     && !matches!(inner.mnemonic(), Mnemonic::Popfq | Mnemonic::Popf | Mnemonic::Xgetbv)
+                    && !matches!(inner.mnemonic(), Mnemonic::Lfs | Mnemonic::Lgs | Mnemonic::Lss)
+                    && !inner.op0_register().is_segment_register()
             }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => near,
             FlowControl::Call => near || instruction.is_system_call(),
@@ -313,6 +315,7 @@ impl TranslatedTraceBuilder<'_> {
 
     fn system_call(&mut self, pc: u64, next: u64) {
         self.stop_if(layout::STOP_AT_SYSCALLS, pc, 0);
+        inline_calls::emit_call_site(&mut self.out.code, self.placement.stubs.inline_call);
         self.out.code.emit(&[0x0f, 0x05]); // syscall
         self.add_stop_point(next, self.length(), TranslatedRegisterFixup::ReturnAddress);
         self.out.code.load_immediate(RCX, next);
@@ -445,7 +448,14 @@ impl TranslatedTraceBuilder<'_> {
         let stub = |code: &mut CodeBuffer, exit| {
             let address = code.current_address();
             code.store_exit_id(exit);
-            code.jump(self.placement.trap_stub);
+            match self.out.exits[(exit - self.placement.first_exit) as usize] {
+                TranslatedTraceExit { kind: TranslatedTraceExitKind::Spinning, pc, .. } => {
+                    code.store_immediate(layout::BRANCH_TARGET, pc as u32);
+                    code.store_immediate(layout::BRANCH_TARGET + 4, (pc >> 32) as u32);
+                    code.jump(self.placement.stubs.inline_switch);
+                }
+                _ => code.jump(self.placement.stubs.trap),
+            }
             address
         };
         self.out.expired_stub = stub(code, expired);

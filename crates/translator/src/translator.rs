@@ -46,6 +46,8 @@ pub struct Translator {
     pub(crate) coverage: Option<BTreeMap<CodeRegionId, InstructionCoverage>>,
     /// The shadow memory, which exists only while memory accesses are tracked.
     pub(crate) shadow: Option<AccessTrackingMemory>,
+    /// The instruction count at which a process last switched threads by itself.
+    pub(crate) turn_start: u64,
 }
 
 impl Translator {
@@ -56,6 +58,7 @@ impl Translator {
             translating: true,
             coverage: None,
             shadow: None,
+            turn_start: 0,
         })
     }
 

@@ -141,6 +141,20 @@ static COMPONENT_OFFSETS: LazyLock<[usize; 8]> = LazyLock::new(|| {
 });
 
 impl XsaveState {
+    /// Takes an area that the `xsave` instruction has written, and that is as long as those from the kernel.
+    pub fn from_instruction(mut bytes: Vec<u8>) -> Self {
+        // The kernel takes `mxcsr` only with the xmm registers, which the header leaves out if they are all zero.
+        if bytes[XSAVE_HEADER_OFFSET] & 1 << SSE == 0 {
+            bytes[XMM_AREA..][..16 * 16].fill(0);
+            bytes[XSAVE_HEADER_OFFSET] |= 1 << SSE;
+        }
+        Self(bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     /// Returns the state component that holds a byte of a vector register, and the byte's offset in it.
     fn locate(register: usize, byte: usize) -> (u32, usize) {
         match (register, byte) {

@@ -24,6 +24,11 @@ impl VirtualKernel {
         self.time.now
     }
 
+    /// Returns the nanoseconds that the monotonic clock shows, and those by which a reading advances it.
+    pub(crate) fn monotonic_clock(&self) -> (u64, u64) {
+        (self.time.clock_value(CLOCK_MONOTONIC), self.time.time_per_read())
+    }
+
     /// Advances virtual time to a deadline, because no thread can run before it. Returns false if time ends first.
     pub(crate) fn idle_until(&mut self, deadline: u64) -> bool {
         self.time.advance_to(deadline);

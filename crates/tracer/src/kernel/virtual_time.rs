@@ -37,8 +37,12 @@ pub(super) struct VirtualTime {
 impl VirtualTime {
     /// Advances the time by one reading, and returns the nanoseconds since the start.
     pub fn read(&mut self) -> u64 {
-        self.now += if self.has_several_threads { TIME_PER_READ_WITH_THREADS } else { TIME_PER_READ };
+        self.now += self.time_per_read();
         self.now
+    }
+
+    pub fn time_per_read(&self) -> u64 {
+        if self.has_several_threads { TIME_PER_READ_WITH_THREADS } else { TIME_PER_READ }
     }
 
     pub fn advance_to(&mut self, then: u64) {

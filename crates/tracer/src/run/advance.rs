@@ -79,7 +79,7 @@ impl ExactModeRun {
             before_sync_point: until.before_sync_point,
             single_step: trigger.single_step,
         };
-        Ok(ControlFlow::Continue(match translator.run(&mut self.tracee, &mut self.translator_state, slice)? {
+        Ok(ControlFlow::Continue(match self.run_translator(translator, slice, until.instructions)? {
             TranslatorStopReason::Reached => {
                 let now = self.instructions();
                 let at_site = now < slice.instructions;
@@ -102,6 +102,7 @@ impl ExactModeRun {
                 x86_64::mask_xgetbv(&mut self.tracee.registers, self.kernel.cpu_level());
                 None
             }
+            TranslatorStopReason::Switched => None,
             TranslatorStopReason::Spinning => self.preempt(TimeSliceEnd::Yielded)?,
             TranslatorStopReason::Stopped(stop) => self.handle_stop(stop, translator)?,
         }))
@@ -137,6 +138,13 @@ impl ExactModeRun {
             ExactRunStopReason::Ended(termination) => termination,
             _ => ProgramTermination::Hang(HangReason::Instructions),
         })
+    }
+
+    /// Does what [`finish_translated`](Self::finish_translated) does, with fewer ptrace stops. The run cannot be compared
+    /// with another afterwards.
+    pub fn finish_delegating(&mut self, translator: &mut Translator, budget: u64) -> Result<ProgramTermination> {
+        self.may_delegate = true;
+        self.finish_translated(translator, budget)
     }
 
     /// Runs the program natively to its end, without counting instructions. The scheduling policy must be cooperative.

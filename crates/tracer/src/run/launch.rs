@@ -124,6 +124,8 @@ impl ProgramLauncher {
             shared_mappings: Rc::new([]),
             sharing: StateSharedWithParent::Nothing,
             is_native: false,
+            may_delegate: false,
+            has_just_spun: false,
         };
         run.kernel.real_pids.insert(MAIN_PID, run.tracee.pid());
         run.limit_first_slice();

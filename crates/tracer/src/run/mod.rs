@@ -7,6 +7,7 @@
 mod advance;
 mod contexts;
 mod convergence;
+mod delegation;
 mod descriptors;
 mod fault;
 mod files;

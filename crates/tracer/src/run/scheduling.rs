@@ -15,9 +15,9 @@ use translator::Translator;
 /// would keep those that sleep from ever waking.
 const TIME_PER_FULL_SLICE: u64 = 1000 * MICROSECOND;
 /// The same for a slice that the thread gives up, by `sched_yield` or by spinning.
-const TIME_PER_YIELD: u64 = 20 * MICROSECOND;
+pub(super) const TIME_PER_YIELD: u64 = 20 * MICROSECOND;
 /// The `pause` instructions after which a thread gives up its slice under the preemptive policy.
-const PAUSES_PER_SLICE: u64 = 32;
+pub(super) const PAUSES_PER_SLICE: u64 = 32;
 /// The same for a thread that has just found that no other can run.
 const PAUSES_WHEN_ALONE: u64 = 4096;
 /// The most instructions of a preemptive slice that began while its thread was alone.

@@ -69,7 +69,8 @@ impl FastForwardStats {
                 .map(|at: usize| self.saved[at] as f64 - self.segment_cost * self.executed[at] as f64)
                 .sum::<f64>()
         };
-        let is_exploring = self.runs < EXPLORATION_PERIOD || self.runs.is_multiple_of(EXPLORATION_PERIOD);
+        let period = (EXPLORATION_PERIOD as f64 * self.segment_cost.max(1.0)) as u64;
+        let is_exploring = self.runs < EXPLORATION_PERIOD || self.runs.is_multiple_of(period);
         let best = (1..=MAX_WAIT_SEGMENTS).max_by(|&one, &other| gain(one).total_cmp(&gain(other)));
         best.filter(|_| !is_exploring).unwrap_or(MAX_WAIT_SEGMENTS)
     }

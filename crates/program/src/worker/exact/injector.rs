@@ -354,10 +354,12 @@ impl ExactModeInjector {
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
-        let termination = run.finish_translated(
-            &mut self.translators[resolved.request.model],
-            self.budget.instruction_limit(&resolved.report.row),
-        )?;
+        let translator = &mut self.translators[resolved.request.model];
+        let limit = self.budget.instruction_limit(&resolved.report.row);
+        let termination = match self.context.model_context.spec.shortcuts {
+            true => run.finish_delegating(translator, limit)?,
+            false => run.finish_translated(translator, limit)?,
+        };
         Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
     }
 
@@ -446,7 +448,7 @@ impl ExactModeInjector {
             return Ok(end.termination.map_or(FaultedExecutionEnd::Undecided, |end| FaultedExecutionEnd::Ended(end, counted)));
         }
         if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive {
-            let termination = run.finish_translated(translator, limit)?;
+            let termination = run.finish_delegating(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let Some(allowance) = self.budget.native_allowance(run.instructions(), &resolved.report.row) else {
