@@ -140,13 +140,6 @@ impl ExactModeRun {
         })
     }
 
-    /// Does what [`finish_translated`](Self::finish_translated) does, with fewer ptrace stops. The run cannot be compared
-    /// with another afterwards.
-    pub fn finish_delegating(&mut self, translator: &mut Translator, budget: u64) -> Result<ProgramTermination> {
-        self.may_delegate = true;
-        self.finish_translated(translator, budget)
-    }
-
     /// Runs the program natively to its end, without counting instructions. The scheduling policy must be cooperative.
     pub fn finish_natively(&mut self, translator: &mut Translator) -> Result<ProgramTermination> {
         debug_assert_eq!(self.policy, SchedulingPolicy::Cooperative);

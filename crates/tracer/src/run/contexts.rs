@@ -46,20 +46,24 @@ impl ExactModeRun {
         if next == thread {
             return Ok(());
         }
+        let mut loaded_mask = None;
         if self.kernel.tasks.thread(thread).is_some() {
             self.kernel.collect_pending_signals(&mut self.tracee)?;
-            self.kernel.tasks.current_thread_mut().signal_mask = self.tracee.signal_mask()?;
+            self.kernel.tasks.current_thread_mut().signal_mask = *loaded_mask.insert(self.tracee.signal_mask()?);
             self.contexts.insert(thread, SavedThreadContext::capture(&self.tracee)?.into());
         }
         self.kernel.tasks.switch_to(next);
         if self.kernel.tasks.current_process_id() != process {
             self.switch_process(process)?;
+            loaded_mask = None;
         }
         let context = self.contexts.remove(&next).context("a thread has no saved registers")?;
         self.tracee.registers = context.registers;
         self.tracee.set_vector_state(&context.vectors)?;
         let scheduler::VirtualThread { signal_mask, signal_stack, .. } = *self.kernel.tasks.current_thread();
-        self.tracee.set_signal_mask(signal_mask)?;
+        if loaded_mask != Some(signal_mask) {
+            self.tracee.set_signal_mask(signal_mask)?;
+        }
         if mem::replace(&mut self.kernel.tasks.current_process_mut().loaded_signal_stack, signal_stack) != signal_stack
         {
             load_signal_stack(&mut self.tracee, signal_stack)?;

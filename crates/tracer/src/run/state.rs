@@ -91,8 +91,9 @@ pub struct ExactModeRun {
     pub(super) sharing: StateSharedWithParent,
     /// Whether the run has left the translator.
     pub(super) is_native: bool,
-    /// Whether the run may answer simple calls and switch between spinning threads without a ptrace stop.
-    pub(super) may_delegate: bool,
+    /// Whether the run may answer simple calls and switch between spinning threads without a ptrace stop. It
+    /// cannot be compared with another run afterwards.
+    pub may_delegate: bool,
     /// Whether such a run has last stopped because a thread was spinning.
     pub(super) has_just_spun: bool,
 }

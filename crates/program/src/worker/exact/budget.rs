@@ -58,6 +58,8 @@ pub struct HangBudget {
     pub golden_instructions: u64,
     /// The factor by which the golden run is slower under the translator than natively.
     pub slowdown: f64,
+    /// Whether the golden run has threads, and saves more in ptrace stops under the translator than it loses there.
+    pub is_translator_faster: bool,
     /// The native CPU time that the golden run still needs, at evenly spaced instruction counts from its start to its
     /// end.
     time_left: Vec<Duration>,
@@ -93,6 +95,7 @@ impl HangBudget {
             timeout,
             golden_instructions,
             slowdown: translated_time.div_duration_f64(native.cpu_time),
+            is_translator_faster: native.peak_threads > 0 && translated_time < native.cpu_time,
             time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(native_time_left).collect(),
         }
     }

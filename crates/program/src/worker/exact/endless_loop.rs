@@ -32,7 +32,7 @@ pub fn finish_if_caught(run: &mut ExactModeRun, translator: &mut Translator, lim
         return Ok(None);
     }
     let signals = run.signals_handled;
-    let termination = run.finish_delegating(translator, limit)?;
+    let termination = run.finish_translated(translator, limit)?;
     let has_lost_code = run.translator_state.skipped_loop.is_some_and(|skipped| skipped.has_lost_code);
     Ok(Some(CaughtRunEnd { termination: (run.signals_handled == signals && !has_lost_code).then_some(termination) }))
 }

@@ -23,11 +23,15 @@ const MAX_WAIT_SEGMENTS: usize = 16;
 /// The cost of comparing a run with a checkpoint, as a fraction of a segment's native execution time.
 const COMPARISON_COST: f64 = 0.15;
 /// The time that it takes to stop a run before a system call, and to compare that call with the golden run's.
-const CALL_COMPARISON_TIME: Duration = Duration::from_micros(25);
+const CALL_COMPARISON_TIME: Duration = Duration::from_micros(30);
 /// The number of sync points within one segment at which a run is taken to have left the golden path for good.
 const MAX_SYNC_POINTS_PER_SEGMENT: u32 = 200;
 /// Until this many runs have been made, and once in this many afterwards, a run waits for [`MAX_WAIT_SEGMENTS`].
 const EXPLORATION_PERIOD: u64 = 16;
+/// The cost that such runs may have before any has gained something, in native segment times.
+const INITIAL_EXPLORATION_COST: f64 = 128.0;
+/// What each run adds to that allowance, which is about one percent of its own cost.
+const EXPLORATION_COST_PER_RUN: f64 = 0.3;
 /// The distance from a run's expected position, in segments, within which a visit of a sync point can match.
 const SYNC_REACH_SEGMENTS: u64 = 8;
 
@@ -50,18 +54,25 @@ pub struct FastForwardStats {
     /// For each number of segments waited, the total number of segments that were skipped after such a wait.
     saved: [u64; MAX_WAIT_SEGMENTS + 1],
     runs: u64,
+    /// The number of segments that have been executed beyond the limit that seemed best.
+    explored: u64,
+    /// The limit that seemed best when the latest run began.
+    best_limit: usize,
 }
 
 impl FastForwardStats {
     /// Starts empty statistics for a golden run that makes this many system calls.
     pub fn new(budget: &HangBudget, calls: usize) -> Self {
         let call_cost = calls as f64 * CALL_COMPARISON_TIME.div_duration_f64(budget.native_time());
-        let segment_cost = budget.slowdown.max(1.0) - 1.0 + COMPARISON_COST + call_cost;
-        Self { segment_cost, executed: [0; _], saved: [0; _], runs: 0 }
+        Self::with_segment_cost(budget.slowdown.max(1.0) - 1.0 + COMPARISON_COST + call_cost)
+    }
+
+    fn with_segment_cost(segment_cost: f64) -> Self {
+        Self { segment_cost, executed: [0; _], saved: [0; _], runs: 0, explored: 0, best_limit: 0 }
     }
 
     /// Returns the number of segments that the next run may wait: the limit that would have gained the most so far. A
-    /// few runs get the largest limit, so that longer waits are measured too.
+    /// few runs get the largest limit, so that longer waits are measured too, for as long as that costs little or pays.
     fn next_wait_limit(&mut self) -> usize {
         self.runs += 1;
         let gain = |up_to| {
@@ -69,10 +80,19 @@ impl FastForwardStats {
                 .map(|at: usize| self.saved[at] as f64 - self.segment_cost * self.executed[at] as f64)
                 .sum::<f64>()
         };
-        let period = (EXPLORATION_PERIOD as f64 * self.segment_cost.max(1.0)) as u64;
-        let is_exploring = self.runs < EXPLORATION_PERIOD || self.runs.is_multiple_of(period);
-        let best = (1..=MAX_WAIT_SEGMENTS).max_by(|&one, &other| gain(one).total_cmp(&gain(other)));
-        best.filter(|_| !is_exploring).unwrap_or(MAX_WAIT_SEGMENTS)
+        let best = (0..=MAX_WAIT_SEGMENTS).rev().max_by(|&one, &other| gain(one).total_cmp(&gain(other))).unwrap_or(0);
+        let saved = self.saved[1..].iter().sum::<u64>() as f64;
+        let allowance = INITIAL_EXPLORATION_COST + EXPLORATION_COST_PER_RUN * self.runs as f64 + saved;
+        let is_exploring = (self.runs < EXPLORATION_PERIOD || self.runs.is_multiple_of(EXPLORATION_PERIOD))
+            && self.segment_cost * self.explored as f64 <= allowance;
+        self.best_limit = best;
+        if is_exploring { MAX_WAIT_SEGMENTS } else { best }
+    }
+
+    /// Records that a run executes another segment, which makes `waited` in a row.
+    fn count_wait(&mut self, waited: usize) {
+        self.executed[waited] += 1;
+        self.explored += u64::from(waited > self.best_limit);
     }
 }
 
@@ -137,7 +157,7 @@ impl<'a> FastForwardCursor<'a> {
                 return Ok(FaultedRunFastForwardResult::Diverged);
             }
             waited += 1;
-            self.stats.executed[waited] += 1;
+            self.stats.count_wait(waited);
             match self.run_to_next_segment(run, translator)? {
                 FastForwardProgress::AtSegment(segment) => at = segment,
                 FastForwardProgress::Finished(result) => return Ok(result),
@@ -214,5 +234,29 @@ impl<'a> FastForwardCursor<'a> {
             return Ok(None);
         };
         run.memory_diff(golden, |page| since.iter().any(|segment| segment.touched.contains_page(page)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the segments that 1,000 runs execute in all, if each would save 30 after waiting for `needed`.
+    fn segments_executed(needed: usize) -> u64 {
+        let mut stats = FastForwardStats::with_segment_cost(2.0);
+        for _ in 0..1000 {
+            let limit = stats.next_wait_limit();
+            (1..=limit.min(needed)).for_each(|waited| stats.count_wait(waited));
+            if needed <= limit {
+                stats.saved[needed] += 30;
+            }
+        }
+        stats.executed.iter().sum()
+    }
+
+    #[test]
+    fn runs_wait_only_where_that_pays() {
+        assert_eq!(segments_executed(5), 5000);
+        assert!(segments_executed(usize::MAX) < 250);
     }
 }

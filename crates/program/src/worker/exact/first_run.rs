@@ -32,12 +32,13 @@ pub struct GoldenRunMaker {
     timeout: Duration,
     /// Whether it is known that the launcher's policy suits the program.
     is_policy_known: bool,
+    has_shortcuts: bool,
 }
 
 impl GoldenRunMaker {
     pub fn new(setup: &WorkerSetup) -> Result<Self> {
         let translator = Translator::new(FaultSiteFilter::default())?;
-        Ok(Self { translator, timeout: setup.golden_timeout, is_policy_known: setup.conditions.is_some() })
+        Ok(Self { translator, timeout: setup.golden_timeout, is_policy_known: setup.conditions.is_some(), has_shortcuts: setup.spec.shortcuts })
     }
 
     fn run_once(&mut self, launcher: &ProgramLauncher, is_translated: bool) -> Result<EndedGoldenRun> {
@@ -46,6 +47,7 @@ impl GoldenRunMaker {
         run.tracee.watchdog.deadline = Instant::now().checked_add(timeout);
         run.tracee.watchdog.resident_limit = Some(process::total_memory()? / 2);
         run.cpu_time_once_scheduled = (!self.is_policy_known && !is_translated).then_some(NATIVE_TRIAL_TIME);
+        run.may_delegate = self.has_shortcuts;
         let before = run.cpu_time();
         let termination = match is_translated {
             true => run.finish_translated(&mut self.translator, u64::MAX)?,

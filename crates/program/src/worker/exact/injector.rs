@@ -356,10 +356,8 @@ impl ExactModeInjector {
         }
         let translator = &mut self.translators[resolved.request.model];
         let limit = self.budget.instruction_limit(&resolved.report.row);
-        let termination = match self.context.model_context.spec.shortcuts {
-            true => run.finish_delegating(translator, limit)?,
-            false => run.finish_translated(translator, limit)?,
-        };
+        run.may_delegate = self.context.model_context.spec.shortcuts;
+        let termination = run.finish_translated(translator, limit)?;
         Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
     }
 
@@ -414,7 +412,8 @@ impl ExactModeInjector {
     }
 
     /// Applies the fault, tries the shortcuts if the run is a fork of `template`, and executes what remains natively.
-    /// All of the run is translated if its threads are preempted, or if `--full-latency` asks for its instructions.
+    /// All of the run is translated if its threads are preempted, if that is faster, or if `--full-latency` asks for its
+    /// instructions.
     fn run_natively(
         &mut self,
         run: &mut ExactModeRun,
@@ -443,12 +442,13 @@ impl ExactModeInjector {
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let limit = self.budget.instruction_limit(&resolved.report.row);
+        run.may_delegate = true;
         if let Some(end) = endless_loop::finish_if_caught(run, translator, limit)? {
             let counted = Some(run.instructions() - start);
             return Ok(end.termination.map_or(FaultedExecutionEnd::Undecided, |end| FaultedExecutionEnd::Ended(end, counted)));
         }
-        if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive {
-            let termination = run.finish_delegating(translator, limit)?;
+        if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive || self.budget.is_translator_faster {
+            let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
         let Some(allowance) = self.budget.native_allowance(run.instructions(), &resolved.report.row) else {

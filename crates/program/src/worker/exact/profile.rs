@@ -168,6 +168,7 @@ fn profile_golden_run(
     let plan = context.build_plan(populations)?;
     golden.notes.extend(plan.sampling_notes(&context.model_context.spec));
     let mut run = start(&mut translators[0])?;
+    run.may_delegate = context.model_context.spec.shortcuts;
     let step = golden.instructions.unwrap_or(0) / TIME_SAMPLES;
     let mut stops = (1..TIME_SAMPLES).map(|index| TranslatorStopCondition::instructions(step * index));
     let termination = loop {
