@@ -1,9 +1,10 @@
 //! Tracks which 8-byte words of memory a process reads or writes. The result may include too many words, but never too
 //! few.
 //!
-//! Translated code sets one byte in shadow memory for each word that it accesses. Some instructions, such as `rep
-//! movsb`, access memory that their address operand does not describe. Each of those starts a trace that is never
-//! linked to, so that the tracer gets control first and records the access itself.
+//! Translated code sets one byte in shadow memory for each word that it accesses. Some instructions, such as `repe
+//! cmpsb`, access memory that their address operand does not describe. Unless it goes into the
+//! [string log](crate::string_log), each of those starts a trace that is never linked to, so that the tracer gets
+//! control first and records the access itself.
 
 use crate::emit::{CodeBuffer, RAX, RCX, RDX};
 use crate::instruction::DecodedX86Instruction;
@@ -139,6 +140,10 @@ impl AccessTrackingMemory {
                 self.recorded_by_tracer.add(start..start.saturating_add(length));
             }
         }
+    }
+
+    pub fn record_range(&mut self, bytes: Range<u64>) {
+        self.recorded_by_tracer.add(bytes);
     }
 
     /// Records that any word of memory may have been accessed.

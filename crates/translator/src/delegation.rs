@@ -41,6 +41,8 @@ impl Translator {
             plan.grant(&mut self.cache);
             // A switch takes virtual time, which the stub does not add to the clock.
             calls.clock_step = 0;
+            // The room in the file suffices only for the events of one turn.
+            calls.writable_descriptor = None;
         }
         calls.grant(&mut self.cache);
         let reason = self.run(tracee, state, until);

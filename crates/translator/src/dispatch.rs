@@ -3,7 +3,7 @@
 use crate::cache::{TranslatedTraceExitId, TranslatedTraceId};
 use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, TraceInstructionCounts};
 use crate::instruction::DecodedX86Instruction;
-use crate::{inline_switches, layout};
+use crate::{inline_calls, inline_switches, layout, string_log};
 use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
 use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
@@ -60,7 +60,8 @@ impl Translator {
                 _ if has_switched => return Ok(TranslatorStopReason::Switched),
                 Some(trace) => self.run_trace(tracee, state, trace, until)?,
                 None => {
-                    // The instruction may change something that an inline switch would not exchange.
+                    // The instruction may change something that an inline switch would not exchange, or a descriptor.
+                    inline_calls::forbid_writes(&mut self.cache);
                     inline_switches::revoke(&mut self.cache);
                     self.step(tracee, state, until)?
                         .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report)
@@ -107,6 +108,7 @@ impl Translator {
             trace = self.cache.push_partial(tracee, &self.regions[region], &bounds, allowed)?;
         }
         if let Some(shadow) = &mut self.shadow {
+            string_log::clear(&mut self.cache);
             self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
             if self.cache[trace].needs_tracer {
                 shadow.record(&DecodedX86Instruction::decode_next(tracee)?, tracee.registers);
@@ -123,6 +125,9 @@ impl Translator {
         }
         tracee.registers.rip = self.cache[trace].body;
         let stop = tracee.resume()?;
+        if let Some(shadow) = &mut self.shadow {
+            string_log::accessed_ranges(&self.cache).for_each(|bytes| shadow.record_range(bytes));
+        }
         let baseline = inline_switches::count_turns(baseline, &self.cache);
         self.turn_start = baseline.start().instructions;
         let next = match stop {
@@ -179,7 +184,7 @@ impl Translator {
         let (trace, exit) = self.cache.exit(id);
         let (rip, done, next) = match exit.kind {
             TranslatedTraceExitKind::Direct { .. } => (exit.pc, exit.executed, TranslatorDispatchAction::Link(id)),
-            TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated => {
+            TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated | TranslatedTraceExitKind::LogFull => {
                 (exit.pc, exit.executed, TranslatorDispatchAction::Continue)
             }
             TranslatedTraceExitKind::Spinning => {

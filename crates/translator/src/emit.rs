@@ -17,6 +17,7 @@ pub const R11: u8 = 11;
 pub enum Condition {
     Zero = 4,
     NotZero = 5,
+    Above = 7,
 }
 
 /// Machine code that is being assembled for a known address.

@@ -1,14 +1,17 @@
 //! System calls that translated code answers by itself, which saves a ptrace stop for each.
 //!
-//! They are the two that runtimes with threads make all the time: a reading of the monotonic clock, and a wake of a
-//! private futex that nobody waits on. The tracer says beforehand how many it would answer in the same way, and counts
+//! They are those that runtimes with threads make by the thousand: a reading of the monotonic clock, a wake of a
+//! private futex that nobody waits on, and a short write to a regular file, as for a stack trace. The tracer says beforehand how many it would answer in the same way, and counts
 //! them afterwards. Every other call, and every doubtful case, stops for the tracer as usual.
 
 use crate::cache::CodeCache;
-use crate::emit::{CodeBuffer, Condition, RAX, RSP};
+use crate::emit::{CodeBuffer, Condition, R11, RAX, RCX, RSP};
 use crate::layout;
+use linux::tracee::WRITE_GADGET;
 
 const NANOSECONDS_PER_SECOND: u64 = 1_000_000_000;
+/// The most bytes that one inline `write` has.
+pub const MAX_INLINE_WRITE: u64 = 256;
 
 /// The system calls that a process may answer by itself. Each counts as an event.
 #[derive(Clone, Copy, Default)]
@@ -21,6 +24,9 @@ pub struct InlineCallAllowance {
     pub clock: u64,
     /// The nanoseconds by which the clock advances before each reading, or 0 if it may not be read.
     pub clock_step: u64,
+    /// A descriptor of a regular file in which each event has room for [`MAX_INLINE_WRITE`] bytes, so that no write
+    /// raises a signal. It may be written to until the process makes a call that is not answered inline.
+    pub writable_descriptor: Option<u32>,
 }
 
 impl InlineCallAllowance {
@@ -35,6 +41,7 @@ impl InlineCallAllowance {
         cache.set_slot(layout::MAY_WAKE, self.may_wake.into());
         cache.set_slot(layout::CLOCK_SECONDS, self.clock / NANOSECONDS_PER_SECOND);
         cache.set_slot(layout::CLOCK_NANOSECONDS, self.clock % NANOSECONDS_PER_SECOND);
+        cache.set_slot(layout::WRITABLE_DESCRIPTOR, self.writable_descriptor.map_or(u64::MAX, u64::from));
         cache.set_slot(layout::CLOCK_STEP, self.clock_step);
         cache.set_slot(layout::CLOCK_READINGS_LEFT, self.clock_readings());
     }
@@ -46,10 +53,14 @@ impl InlineCallAllowance {
     }
 }
 
+pub(crate) fn forbid_writes(cache: &mut CodeCache) {
+    cache.set_slot(layout::WRITABLE_DESCRIPTOR, u64::MAX);
+}
+
 /// Emits the jump from a `syscall` instruction, which must come next, to the stub. It overwrites `rcx`, as that
 /// instruction does.
 pub(crate) fn emit_call_site(code: &mut CodeBuffer, stub: u64) {
-    code.load(crate::emit::RCX, layout::MAY_ANSWER_CALLS);
+    code.load(RCX, layout::MAY_ANSWER_CALLS);
     let is_off = code.jump_if_rcx_zero();
     code.emit(&[0x48, 0x8d, 0x0d, 5, 0, 0, 0]); // lea rcx, [the instruction after the jump]
     code.jump(stub);
@@ -64,6 +75,19 @@ pub(crate) fn emit_stub(code: &mut CodeBuffer) {
     code.emit(&[0x9c]); // pushfq
     let mut refusals = vec![code.jump_if_slot_is_zero(layout::EVENTS_LEFT)];
 
+    code.compare_rax(libc::SYS_write as u32);
+    let is_no_write = code.jump_if(Condition::NotZero);
+    // A descriptor of all ones passes this test when writes are forbidden, and gets the same error as from the tracer.
+    code.emit_relative(&[0x48, 0x3b, 0x3d], layout::WRITABLE_DESCRIPTOR); // cmp rdi, [descriptor]
+    refusals.push(code.jump_if(Condition::NotZero));
+    code.emit(&[0x48, 0x81, 0xfa]); // cmp rdx, length
+    code.emit(&(MAX_INLINE_WRITE as u32).to_le_bytes());
+    refusals.push(code.jump_if(Condition::Above));
+    code.load_immediate(R11, WRITE_GADGET);
+    code.emit(&[0x51, 0x41, 0xff, 0xd3, 0x59]); // push rcx; call r11; pop rcx
+    let has_written = code.jump_with_fixup();
+
+    code.bind(is_no_write);
     code.compare_rax(libc::SYS_futex as u32);
     let is_no_futex = code.jump_if(Condition::NotZero);
     code.emit(&[0x48, 0x81, 0xfe]); // cmp rsi, operation
@@ -97,15 +121,18 @@ pub(crate) fn emit_stub(code: &mut CodeBuffer) {
     code.decrement_with_flags(layout::CLOCK_READINGS_LEFT);
 
     code.bind(has_woken);
-    code.decrement_with_flags(layout::EVENTS_LEFT);
     code.emit(&[0x31, 0xc0]); // xor eax, eax
+    code.bind(has_written);
+    code.decrement_with_flags(layout::EVENTS_LEFT);
     code.emit(&[0x48, 0x83, 0xc1, 2]); // add rcx, 2
     let is_answered = code.jump_with_fixup();
 
     refusals.into_iter().for_each(|refusal| code.bind(refusal));
-    // A call that the tracer does not see may change the signal mask, which an inline switch would not exchange.
+    // A call that the tracer does not see may change a descriptor, or the signal mask that all planned threads share.
     code.emit(&[0x45, 0x31, 0xdb]); // xor r11d, r11d
-    code.store(layout::SWITCHES_LEFT, crate::emit::R11);
+    code.store(layout::SWITCHES_LEFT, R11);
+    code.emit(&[0x49, 0xf7, 0xd3]); // not r11
+    code.store(layout::WRITABLE_DESCRIPTOR, R11);
 
     code.bind(is_answered);
     code.emit(&[0x4c, 0x8b, 0x1c, 0x24]); // mov r11, [rsp], as `syscall` leaves the flags in r11

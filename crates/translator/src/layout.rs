@@ -3,6 +3,7 @@
 
 use linux::PAGE_SIZE;
 use linux::tracee::TOOL_AREA;
+use std::ops::Range;
 
 pub const BASE: u64 = TOOL_AREA.start + (1 << 20);
 
@@ -66,6 +67,12 @@ pub const TURN_COUNTER: u64 = BASE + 320;
 pub const TURN_EVENTS: u64 = BASE + 328;
 /// The value of [`PAUSES_LEFT`] at the start of a turn.
 pub const TURN_PAUSES: u64 = BASE + 336;
+/// The descriptor to which the process may write without stopping, or all ones.
+pub const WRITABLE_DESCRIPTOR: u64 = BASE + 344;
+/// The address of the latest entry of the [string log](crate::string_log), which grows downwards.
+pub const STRING_LOG_TOP: u64 = BASE + 352;
+/// The number of entries that still fit in that log.
+pub const STRING_LOG_ROOM: u64 = BASE + 360;
 /// The end of the stack of the stub for inline calls, which takes the rest of the page.
 pub const STUB_STACK_END: u64 = BASE + PAGE_SIZE;
 
@@ -76,6 +83,8 @@ pub const TURN_RECORDS_SIZE: u64 = PAGE_SIZE;
 pub const CONTEXTS: u64 = TURN_RECORDS + TURN_RECORDS_SIZE;
 pub const CONTEXT_SIZE: u64 = 3 * PAGE_SIZE;
 pub const MAX_CONTEXTS: u64 = 16;
+/// The string log takes the room of those registers, since a run whose accesses are tracked makes no inline switch.
+pub const STRING_LOG: Range<u64> = CONTEXTS..LOOKUP_TABLE;
 
 /// The lookup table for indirect branches. The low 16 bits of a target select an entry, which points to a chain of
 /// entry stubs.

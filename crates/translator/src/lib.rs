@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod access_tracking;
+mod branch_profile;
 mod cache;
 mod counter;
 mod coverage;
@@ -30,6 +31,7 @@ mod register_loop;
 mod skipped_loop;
 mod step;
 mod stop;
+mod string_log;
 mod stuck_bits;
 mod trace;
 mod transfers;
@@ -41,7 +43,7 @@ pub use access_tracking::AccessedWordSet;
 pub use counter::InstructionAndSiteCounts;
 pub use coverage::{CoveredInstruction, CoveredMapping, InstructionCoverage};
 pub use delegation::DelegatedWork;
-pub use inline_calls::InlineCallAllowance;
+pub use inline_calls::{InlineCallAllowance, MAX_INLINE_WRITE};
 pub use inline_switches::{InlineSwitchPlan, MAX_INLINE_SWITCHES};
 pub use instruction::{DecodedX86Instruction, EmulatedInstruction};
 pub use mutations::CodeMutation;

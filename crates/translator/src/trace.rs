@@ -1,5 +1,6 @@
 //! The description of a translated trace, which the translation produces and the code cache keeps.
 
+use crate::branch_profile::BranchProfile;
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup};
 use crate::generated_code::GeneratedCodeSource;
@@ -31,6 +32,8 @@ pub enum TranslatedTraceExitKind {
     Spinning,
     /// The trace was not entered, because the generated code that it was translated from has changed.
     Outdated,
+    /// The next instruction does not fit in the [string log](crate::string_log).
+    LogFull,
 }
 
 /// A point in translated code at which a signal or a traced system call can stop the process, with the program address
@@ -103,6 +106,7 @@ pub struct InstrumentationOptions {
     /// while memory accesses are tracked.
     pub counted_branches: Option<IndexSet<u64>>,
     pub sync_points: Vec<GoldenComparisonPoint>,
+    pub branch_profile: BranchProfile,
 }
 
 /// A branch at which a faulted run can be stopped and compared with the golden run.

@@ -2,8 +2,9 @@
 //!
 //! A trace has one entry, and follows the likely path. It continues through direct jumps and calls, takes backward
 //! branches, and falls through forward ones. This unrolls tight loops, so that the counter is updated once for many
-//! iterations. A trace of generated code ends at its first taken branch, so that it comes from one run of bytes.
+//! iterations. A [`BranchProfile`] overrules that guess for the branches that it knows better. A trace of generated code ends at its first taken branch, so that it comes from one run of bytes.
 
+use crate::branch_profile::BranchProfile;
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
 use crate::generated_code::GeneratedCodeSource;
@@ -13,7 +14,7 @@ use crate::trace::{
     CodeCachePlacement, TranslatedCodeStopPoint, TranslatedRegisterFixup, TranslatedTrace, TranslatedTraceExit,
     TranslatedTraceExitKind,
 };
-use crate::{access_tracking, inline_calls, layout};
+use crate::{access_tracking, inline_calls, layout, string_log};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
@@ -165,6 +166,11 @@ impl TranslatedTraceBuilder<'_> {
         if self.placement.instrumentation.counted_branches.is_none() {
             return Ok(true);
         }
+        if string_log::can_log(instruction) {
+            let is_full = string_log::emit_entry(&mut self.out.code, instruction);
+            self.add_exit_stub(is_full, TranslatedTraceExitKind::LogFull, instruction.0.ip(), self.length());
+            return Ok(true);
+        }
         match access_tracking::instrumentable_accesses(instruction, &mut self.factory) {
             Some(accesses) => {
                 for used in &accesses {
@@ -239,8 +245,13 @@ impl TranslatedTraceBuilder<'_> {
         if self.placement.instrumentation.hash_path {
             self.out.code.update_path_hash(pc);
         }
+        self.count_pass(pc);
+    }
+
+    /// Emits an increment of the counter with this key, if branches are counted.
+    fn count_pass(&mut self, key: u64) {
         if let Some(branches) = &mut self.placement.instrumentation.counted_branches {
-            let index = branches.insert_full(pc).0 as u64 % layout::MAX_BRANCHES;
+            let index = branches.insert_full(key).0 as u64 % layout::MAX_BRANCHES;
             self.out.code.increment(layout::BRANCH_COUNTS + 8 * index);
         }
     }
@@ -285,10 +296,17 @@ impl TranslatedTraceBuilder<'_> {
             return next;
         }
         let condition = instruction.condition_code() as u8 - ConditionCode::o as u8;
-        let (condition, likely, unlikely) =
-            if taken <= instruction.ip() { (condition ^ 1, taken, next) } else { (condition, next, taken) };
+        let options = &self.placement.instrumentation;
+        // The profile is relative to the static guess, so that guess stays while branches are counted. A trace of
+        // generated code would end if it took a branch.
+        let is_reversed = options.counted_branches.is_none()
+            && !self.region.is_generated()
+            && options.branch_profile.defies_expectation(instruction.ip());
+        let is_taken = (taken <= instruction.ip()) != is_reversed;
+        let (condition, likely, unlikely) = if is_taken { (condition ^ 1, taken, next) } else { (condition, next, taken) };
         let jump = self.out.code.emit_with_fixup(&[0x0f, 0x80 | condition]);
         self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, unlikely, self.length());
+        self.count_pass(BranchProfile::expected_direction_key(instruction.ip()));
         likely
     }
 

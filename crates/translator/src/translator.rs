@@ -165,10 +165,12 @@ impl Translator {
     /// Returns the words that instructions have accessed since the last call, and the address and execution count of
     /// each branch that ran. The caller has to add the memory that system calls and signals accessed.
     pub fn take_accesses(&mut self) -> Result<(AccessedWordSet, Vec<(u64, u64)>)> {
-        match (&mut self.shadow, &self.cache.instrumentation.counted_branches) {
-            (Some(shadow), Some(branches)) => shadow.take(branches),
-            _ => bail!("memory accesses are not being tracked"),
-        }
+        let instrumentation = &mut self.cache.instrumentation;
+        let (Some(shadow), Some(branches)) = (&mut self.shadow, &instrumentation.counted_branches) else {
+            bail!("memory accesses are not being tracked");
+        };
+        let (accessed, counts) = shadow.take(branches)?;
+        Ok((accessed, instrumentation.branch_profile.learn(counts)))
     }
 
     /// Unmaps the shadow memory from a process whose accesses were tracked, which makes it like any other process.

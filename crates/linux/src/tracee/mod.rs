@@ -23,6 +23,6 @@ pub use registers::{GeneralPurposeRegisters, XsaveState};
 pub use remote::SyscallWouldBlockError;
 pub use stop::{SignalInfo, TraceeStop};
 pub use thread::Tracee;
-pub use tool_area::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, TRAP_SYSCALL};
+pub use tool_area::{GADGET_RETURN, SCRATCH, SCRATCH_SIZE, TRAP_SYSCALL, WRITE_GADGET, WRITE_GADGET_RETURN};
 pub use tree::TracedProcessTree;
 pub use watchdog::TraceeWatchdog;

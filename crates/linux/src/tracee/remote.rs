@@ -15,10 +15,10 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::{fmt, mem};
 
 /// The machine code of the gadget: `syscall; mov rdi, rax; mov eax, TRAP_SYSCALL; syscall`. It is followed by the two
-/// memory probes, `cmp byte [rax], 0` and `or byte [rax], 0`.
-const GADGET: [u8; 18] = {
+/// memory probes, `cmp byte [rax], 0` and `or byte [rax], 0`, and by the [`WRITE_GADGET`](super::WRITE_GADGET).
+const GADGET: [u8; 21] = {
     let [a, b, c, d] = (TRAP_SYSCALL as u32).to_le_bytes();
-    [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0]
+    [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0, 0x0f, 0x05, 0xc3]
 };
 const PROBE_READ_GADGET: u64 = TOOL_AREA.start + 12;
 const PROBE_WRITE_GADGET: u64 = TOOL_AREA.start + 15;

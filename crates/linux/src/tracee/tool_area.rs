@@ -12,6 +12,11 @@ pub const TRAP_SYSCALL: u64 = libc::SYS_epoll_wait_old as u64;
 /// return here.
 pub const GADGET_RETURN: u64 = TOOL_AREA.start + 2;
 
+/// The address of `syscall; ret`, through which translated code makes a `write` that the tracer need not see.
+pub const WRITE_GADGET: u64 = TOOL_AREA.start + 18;
+/// The return address of that call, for which seccomp filters must allow it.
+pub const WRITE_GADGET_RETURN: u64 = WRITE_GADGET + 2;
+
 /// The address of a buffer in the tracee for the arguments and results of injected system calls.
 pub const SCRATCH: u64 = TOOL_AREA.start + PAGE_SIZE;
 

@@ -7,7 +7,7 @@ use libc::*;
 use linux::seccomp::SeccompAction::{Allow, Fail, Trace};
 use linux::seccomp::SeccompCondition::{ArgumentEquals, ArgumentHasBits, CalledNear, ReturnsTo, Syscall};
 use linux::seccomp::{SeccompAction, SeccompFilter};
-use linux::tracee::{GADGET_RETURN, TOOL_AREA};
+use linux::tracee::{GADGET_RETURN, TOOL_AREA, WRITE_GADGET_RETURN};
 use std::sync::LazyLock;
 
 /// The calls that touch only the process, its open files or the sandbox's own network, and give the same result every
@@ -193,5 +193,6 @@ pub fn tracing(calls: &[i64]) -> SeccompFilter {
     let add_call = |filter: SeccompFilter, &call| {
         filter.rule(&[Syscall(call), ReturnsTo(GADGET_RETURN)], Allow).rule(&[Syscall(call)], Trace)
     };
-    calls.iter().fold(SeccompFilter::default(), add_call).otherwise(Allow)
+    let filter = SeccompFilter::default().rule(&[Syscall(SYS_write), ReturnsTo(WRITE_GADGET_RETURN)], Allow);
+    calls.iter().fold(filter, add_call).otherwise(Allow)
 }

@@ -5,9 +5,11 @@ use super::scheduling::{PAUSES_PER_SLICE, TIME_PER_YIELD};
 use super::{ExactModeRun, SavedThreadContext};
 use anyhow::Result;
 use scheduler::{EVENTS_WITHIN_ANY_SLICE, INSTRUCTIONS_WITHIN_ANY_SLICE, TaskId};
+use std::fs::File;
+use std::io::Seek;
 use std::mem;
 use translator::{
-    InlineCallAllowance, InlineSwitchPlan, MAX_INLINE_SWITCHES, Translator, TranslatorStopCondition,
+    InlineCallAllowance, InlineSwitchPlan, MAX_INLINE_SWITCHES, MAX_INLINE_WRITE, Translator, TranslatorStopCondition,
     TranslatorStopReason,
 };
 
@@ -26,7 +28,9 @@ impl ExactModeRun {
         let stops_left = self.max_stops.saturating_sub(self.stops);
         let (clock, clock_step) = self.kernel.monotonic_clock();
         let events = self.kernel.tasks.uneventful_events().min(stops_left);
-        let calls = InlineCallAllowance { events, may_wake: !self.kernel.tasks.has_futex_waiters(), clock, clock_step };
+        let may_wake = !self.kernel.tasks.has_futex_waiters();
+        let writable_descriptor = self.just_written.take().filter(|&file| self.has_room(file, events * MAX_INLINE_WRITE));
+        let calls = InlineCallAllowance { events, may_wake, clock, clock_step, writable_descriptor };
         let max_turns = ((stops_left - events) / (EVENTS_WITHIN_ANY_SLICE + 1))
             .min(limit.saturating_sub(slice.instructions) / INSTRUCTIONS_WITHIN_ANY_SLICE);
         let (turns, signal_mask) = self.foresee_turns(MAX_INLINE_SWITCHES.min(max_turns as usize))?;
@@ -58,6 +62,18 @@ impl ExactModeRun {
         self.stops += work.events + work.switches as u64;
         self.has_just_spun = reason == TranslatorStopReason::Spinning;
         Ok(reason)
+    }
+
+    /// Whether a descriptor is of a regular file that takes so many more bytes within the limit on file size.
+    fn has_room(&self, descriptor: u32, bytes: u64) -> bool {
+        let limits = &self.kernel.limits;
+        let limit = limits.caps.file_size.min(limits.reported[libc::RLIMIT_FSIZE as usize][0]);
+        let end = || {
+            let mut file = File::from(linux::process::duplicate_descriptor(self.tracee.pid(), descriptor as i32).ok()?);
+            let size = file.metadata().ok().filter(|metadata| metadata.is_file())?.len();
+            size.max(file.stream_position().ok()?).checked_add(bytes)
+        };
+        end().is_some_and(|end| end < limit)
     }
 
     /// Lists up to `count` threads that get the next turns if all of them spin, and returns their signal mask. A plan

@@ -126,6 +126,7 @@ impl ProgramLauncher {
             is_native: false,
             may_delegate: false,
             has_just_spun: false,
+            just_written: None,
         };
         run.kernel.real_pids.insert(MAIN_PID, run.tracee.pid());
         run.limit_first_slice();

@@ -96,6 +96,8 @@ pub struct ExactModeRun {
     pub may_delegate: bool,
     /// Whether such a run has last stopped because a thread was spinning.
     pub(super) has_just_spun: bool,
+    /// The descriptor that the run has written to, if that is why it has last stopped.
+    pub(super) just_written: Option<u32>,
 }
 
 /// Why [`ExactModeRun::advance`] returned: the run reached the requested point, stopped before a system call, or ended.

@@ -178,6 +178,7 @@ impl ExactModeRun {
             SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_)
                 if self.is_native && !self.needs_scheduling() => {}
             SyscallDisposition::PassThrough | SyscallDisposition::PassThroughWith(_) => {
+                self.just_written = (number == libc::SYS_write).then_some(arguments[0] as u32);
                 let stop = self.tracee.finish_syscall()?;
                 return self.handle_stop(stop, translator);
             }
