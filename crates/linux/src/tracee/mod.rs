@@ -12,6 +12,7 @@ mod registers;
 mod remote;
 mod stop;
 mod thread;
+mod ticks;
 mod tool_area;
 mod tree;
 mod watchdog;

@@ -1,7 +1,7 @@
 //! One thread under ptrace: starting it, resuming it, and reading its state when it stops.
 
 use super::ptrace::{self, PtraceRestartMode, event_of};
-use super::watchdog::POLL_INTERVAL;
+use super::ticks::wait_until_tick;
 use super::{GeneralPurposeRegisters, SignalInfo, TRAP_SYSCALL, TraceeStop, TraceeWatchdog, XsaveState};
 use crate::process::{self, Pid};
 use crate::seccomp;
@@ -226,7 +226,7 @@ impl Tracee {
     /// Waits until the running tracee stops, or until its watchdog finds it blocked or past a limit.
     pub(super) fn wait_for_stop(&mut self) -> Result<TraceeStop> {
         loop {
-            if let Some((_, status)) = process::wait_raw_timeout(self.pid, POLL_INTERVAL)? {
+            if let Some(status) = wait_until_tick(self.pid)? {
                 return self.decode_status(status);
             }
             if let Some(stop) = self.watchdog.check(self.pid)? {
