@@ -73,8 +73,15 @@ mod tests {
         tasks.add_thread();
         tasks.add_thread();
         let until = WakeCondition::Nothing;
-        tasks.add_thread().blocked =
-            Some(BlockedSyscall { number: 0, arguments: [0; 6], until, deadline, progress: 0, signal_mask: 0, tried_at: 0 });
+        tasks.add_thread().blocked = Some(BlockedSyscall {
+            number: 0,
+            arguments: [0; 6],
+            until,
+            deadline,
+            progress: 0,
+            signal_mask: 0,
+            tried_at: 0,
+        });
         tasks
     }
 

@@ -11,7 +11,8 @@ use crate::layout::{self, BASE};
 use crate::lookup_table::{self, IndirectEntryStub, LookupTables};
 use crate::regions::{CodeRegionId, MappedCode, TranslatableCodeRegion};
 use crate::trace::{
-    CodeCachePlacement, InstrumentationOptions, PermanentStubs, TranslatedCodeStopPoint, TranslatedTraceExit, TranslatedTraceExitKind,
+    CodeCachePlacement, InstrumentationOptions, PermanentStubs, TranslatedCodeStopPoint, TranslatedTraceExit,
+    TranslatedTraceExitKind,
 };
 use crate::translate::translate;
 use crate::{inline_calls, inline_switches};

@@ -49,7 +49,14 @@ impl Translator {
         let time = calls.revoke(&mut self.cache);
         let switches = inline_switches::switches_made(&self.cache);
         inline_switches::revoke(&mut self.cache);
-        let mut work = DelegatedWork { events: 0, events_in_turn: 0, time, switches, switched_at: self.turn_start, switched_out: Vec::new() };
+        let mut work = DelegatedWork {
+            events: 0,
+            events_in_turn: 0,
+            time,
+            switches,
+            switched_at: self.turn_start,
+            switched_out: Vec::new(),
+        };
         let mut allowed_events = calls.events;
         if let Some(plan) = plan.filter(|_| switches > 0) {
             for turn in 0..switches {

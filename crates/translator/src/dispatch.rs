@@ -3,11 +3,11 @@
 use crate::cache::{TranslatedTraceExitId, TranslatedTraceId};
 use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, TraceInstructionCounts};
 use crate::instruction::DecodedX86Instruction;
-use crate::{inline_calls, inline_switches, layout, string_log};
 use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
 use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
 use crate::translator::{Translator, TranslatorState};
+use crate::{inline_calls, inline_switches, layout, string_log};
 use anyhow::{Context, Result};
 use linux::tracee::{GeneralPurposeRegisters, TRAP_SYSCALL, Tracee, TraceeStop};
 

@@ -172,7 +172,8 @@ mod tests {
 
     #[test]
     fn the_clock_is_not_read_into_the_next_second() {
-        let readings = |clock, clock_step| InlineCallAllowance { clock, clock_step, ..Default::default() }.clock_readings();
+        let readings =
+            |clock, clock_step| InlineCallAllowance { clock, clock_step, ..Default::default() }.clock_readings();
         assert_eq!(readings(5 * NANOSECONDS_PER_SECOND - 21, 10), 2);
         assert_eq!(readings(5 * NANOSECONDS_PER_SECOND - 20, 10), 1);
         assert_eq!(readings(0, 0), 0);

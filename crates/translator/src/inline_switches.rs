@@ -80,7 +80,8 @@ impl InlineSwitchPlan<'_> {
             [cs, ss, ds, es, fs, gs, flags & !ORDINARY_FLAGS]
         };
         let fits = |&(registers, vectors): &(_, &XsaveState)| {
-            unexchanged(registers) == unexchanged(running) && vectors.as_bytes().len() as u64 <= layout::CONTEXT_SIZE - XSAVE_OFFSET
+            unexchanged(registers) == unexchanged(running)
+                && vectors.as_bytes().len() as u64 <= layout::CONTEXT_SIZE - XSAVE_OFFSET
         };
         linux::process::can_set_segment_bases()
             && (1..layout::MAX_CONTEXTS as usize).contains(&self.waiting.len())

@@ -77,7 +77,8 @@ fn follow_loop(start: u64, fetch: impl Fn(u64, &mut [u8]) -> usize) -> Option<Ve
         let length = fetch(address, &mut bytes);
         let DecodedX86Instruction(instruction) = DecodedX86Instruction::decode(&bytes[..length], address);
         let is_jump = instruction.is_jmp_short_or_near();
-        let is_branch = (is_jump || instruction.is_jcc_short_or_near()) && instruction.op0_kind() == OpKind::NearBranch64;
+        let is_branch =
+            (is_jump || instruction.is_jcc_short_or_near()) && instruction.op0_kind() == OpKind::NearBranch64;
         if !is_branch && !is_harmless(&instruction) {
             return None;
         }

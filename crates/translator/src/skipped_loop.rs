@@ -5,8 +5,8 @@
 //! another turn. They are then out of date, which matters only if the thread gets out of the loop in some other way: by
 //! a signal, or because its code is replaced. The caller has to discard such a run.
 
-use crate::register_loop;
 use crate::regions::CodeRegionId;
+use crate::register_loop;
 use crate::translator::{Translator, TranslatorState};
 use linux::tracee::{GeneralPurposeRegisters, Tracee};
 

@@ -303,7 +303,8 @@ impl TranslatedTraceBuilder<'_> {
             && !self.region.is_generated()
             && options.branch_profile.defies_expectation(instruction.ip());
         let is_taken = (taken <= instruction.ip()) != is_reversed;
-        let (condition, likely, unlikely) = if is_taken { (condition ^ 1, taken, next) } else { (condition, next, taken) };
+        let (condition, likely, unlikely) =
+            if is_taken { (condition ^ 1, taken, next) } else { (condition, next, taken) };
         let jump = self.out.code.emit_with_fixup(&[0x0f, 0x80 | condition]);
         self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, unlikely, self.length());
         self.count_pass(BranchProfile::expected_direction_key(instruction.ip()));

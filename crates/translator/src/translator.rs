@@ -32,7 +32,13 @@ pub struct TranslatorState {
 
 impl Default for TranslatorState {
     fn default() -> Self {
-        Self { count: Default::default(), path_hash: 0, pauses_left: u64::MAX, code: MappedCode::default(), skipped_loop: None }
+        Self {
+            count: Default::default(),
+            path_hash: 0,
+            pauses_left: u64::MAX,
+            code: MappedCode::default(),
+            skipped_loop: None,
+        }
     }
 }
 

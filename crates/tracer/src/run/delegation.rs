@@ -22,14 +22,19 @@ impl ExactModeRun {
         limit: u64,
     ) -> Result<TranslatorStopReason> {
         // A fault may want to see any call, and the budget of a run with spare stops changes at each.
-        if !self.may_delegate || self.fault.is_some() || self.kernel.traced_calls.len() != 1 || self.spare_stops_while_sleeping > 0 {
+        if !self.may_delegate
+            || self.fault.is_some()
+            || self.kernel.traced_calls.len() != 1
+            || self.spare_stops_while_sleeping > 0
+        {
             return translator.run(&mut self.tracee, &mut self.translator_state, slice);
         }
         let stops_left = self.max_stops.saturating_sub(self.stops);
         let (clock, clock_step) = self.kernel.monotonic_clock();
         let events = self.kernel.tasks.uneventful_events().min(stops_left);
         let may_wake = !self.kernel.tasks.has_futex_waiters();
-        let writable_descriptor = self.just_written.take().filter(|&file| self.has_room(file, events * MAX_INLINE_WRITE));
+        let writable_descriptor =
+            self.just_written.take().filter(|&file| self.has_room(file, events * MAX_INLINE_WRITE));
         let calls = InlineCallAllowance { events, may_wake, clock, clock_step, writable_descriptor };
         let max_turns = ((stops_left - events) / (EVENTS_WITHIN_ANY_SLICE + 1))
             .min(limit.saturating_sub(slice.instructions) / INSTRUCTIONS_WITHIN_ANY_SLICE);
@@ -49,7 +54,8 @@ impl ExactModeRun {
             events: EVENTS_WITHIN_ANY_SLICE,
             pauses: PAUSES_PER_SLICE,
         });
-        let (reason, work) = translator.run_delegating(&mut self.tracee, &mut self.translator_state, slice, calls, plan)?;
+        let (reason, work) =
+            translator.run_delegating(&mut self.tracee, &mut self.translator_state, slice, calls, plan)?;
         for _ in 0..work.switches {
             self.slice_end = work.switched_at + self.kernel.tasks.take_foreseen_turn(signal_mask).1;
         }
@@ -79,7 +85,10 @@ impl ExactModeRun {
     /// Lists up to `count` threads that get the next turns if all of them spin, and returns their signal mask. A plan
     /// costs more than a stop, so there is one only if the previous thread has spun.
     fn foresee_turns(&mut self, count: usize) -> Result<(Vec<TaskId>, u64)> {
-        if !mem::take(&mut self.has_just_spun) || self.policy != scheduler::SchedulingPolicy::Preemptive || self.main_end.is_some() {
+        if !mem::take(&mut self.has_just_spun)
+            || self.policy != scheduler::SchedulingPolicy::Preemptive
+            || self.main_end.is_some()
+        {
             return Ok(Default::default());
         }
         let signal_mask = self.tracee.signal_mask()?;

@@ -16,7 +16,11 @@ pub struct CaughtRunEnd {
 
 /// Takes the run to its end if its current thread stays in a loop until the run has executed `limit` instructions.
 /// Otherwise returns `None`, after at most one instruction.
-pub fn finish_if_caught(run: &mut ExactModeRun, translator: &mut Translator, limit: u64) -> Result<Option<CaughtRunEnd>> {
+pub fn finish_if_caught(
+    run: &mut ExactModeRun,
+    translator: &mut Translator,
+    limit: u64,
+) -> Result<Option<CaughtRunEnd>> {
     // A run with `--timeout` has no limit, and has to take that time.
     if limit == u64::MAX || run.has_armed_fault() || !run.kernel.tasks.can_current_thread_run() {
         return Ok(None);

@@ -38,7 +38,12 @@ pub struct GoldenRunMaker {
 impl GoldenRunMaker {
     pub fn new(setup: &WorkerSetup) -> Result<Self> {
         let translator = Translator::new(FaultSiteFilter::default())?;
-        Ok(Self { translator, timeout: setup.golden_timeout, is_policy_known: setup.conditions.is_some(), has_shortcuts: setup.spec.shortcuts })
+        Ok(Self {
+            translator,
+            timeout: setup.golden_timeout,
+            is_policy_known: setup.conditions.is_some(),
+            has_shortcuts: setup.spec.shortcuts,
+        })
     }
 
     fn run_once(&mut self, launcher: &ProgramLauncher, is_translated: bool) -> Result<EndedGoldenRun> {

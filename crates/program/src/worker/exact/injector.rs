@@ -16,9 +16,9 @@
 
 use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
-use super::{deadlock, endless_loop};
 use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
+use super::{deadlock, endless_loop};
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::protocol::WorkerInjectionResult;
@@ -445,9 +445,14 @@ impl ExactModeInjector {
         run.may_delegate = true;
         if let Some(end) = endless_loop::finish_if_caught(run, translator, limit)? {
             let counted = Some(run.instructions() - start);
-            return Ok(end.termination.map_or(FaultedExecutionEnd::Undecided, |end| FaultedExecutionEnd::Ended(end, counted)));
+            return Ok(end
+                .termination
+                .map_or(FaultedExecutionEnd::Undecided, |end| FaultedExecutionEnd::Ended(end, counted)));
         }
-        if self.context.model_context.spec.full_latency || run.policy == SchedulingPolicy::Preemptive || self.budget.is_translator_faster {
+        if self.context.model_context.spec.full_latency
+            || run.policy == SchedulingPolicy::Preemptive
+            || self.budget.is_translator_faster
+        {
             let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
         }
