@@ -66,6 +66,30 @@ fn a_program_that_spins_for_a_thread_and_for_a_timer_ends() {
         .assert_all("outcome = 'correct'");
 }
 
+fn env_with_spinning_program() -> TestEnvironment {
+    let env = TestEnvironment::new();
+    env.compile("spinners.c", "-pthread -lm");
+    env
+}
+
+#[test]
+fn calls_and_switches_inside_the_code_cache_give_the_schedule_of_the_tracer() {
+    let env = env_with_spinning_program();
+    let campaign = inject_exactly(&env, &format!("-n {} --in take_turns", scale_by_effort(40)), "./spinners turns");
+    campaign.assert_some("outcome = 'correct'");
+    campaign.assert_some("outcome = 'silent'");
+}
+
+#[test]
+fn a_thread_in_an_endless_loop_over_registers_ends_as_in_a_plain_run() {
+    let env = env_with_spinning_program();
+    for (job, expected) in
+        [("wait", "outcome = 'hang'"), ("give-up", "exit_status = 3"), ("signal", "exit_status >= 10")]
+    {
+        env.inject_with_and_without_shortcuts(&format!("-n 24 --in mix -- ./spinners {job}")).assert_some(expected);
+    }
+}
+
 #[test]
 fn a_recovery_path_may_start_a_child() {
     env_with_threaded_program()
