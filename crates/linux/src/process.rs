@@ -27,6 +27,7 @@ pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Resul
     // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
     let pid = check_errno(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
     if pid == 0 {
+        crate::tracee::ticks::forget_inherited_timer();
         let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(101);
         // SAFETY: `_exit` has no preconditions. It keeps the parent's destructors from running twice.
         unsafe { libc::_exit(status) }

@@ -12,7 +12,7 @@ mod registers;
 mod remote;
 mod stop;
 mod thread;
-mod ticks;
+pub(crate) mod ticks;
 mod tool_area;
 mod tree;
 mod watchdog;

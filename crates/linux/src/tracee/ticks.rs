@@ -16,42 +16,32 @@ use std::{io, mem};
 /// The timer's signal. It is ignored by default, and faultload has no other use for it.
 const TICK: Signal = Signal::SIGURG;
 
-/// A timer that sends [`TICK`] to one thread.
-struct ThreadTicks {
-    thread: Pid,
-    /// The timer, or `None` if the kernel has refused it.
-    timer: Option<Timer>,
-}
-
 thread_local! {
-    static TICKS: RefCell<Option<ThreadTicks>> = const { RefCell::new(None) };
+    /// The timer that sends [`TICK`] to this thread, once it has waited. The inner `None` means that the kernel has
+    /// refused one.
+    static TIMER: RefCell<Option<Option<Timer>>> = const { RefCell::new(None) };
 }
 
 extern "C" fn on_tick(_: i32) {}
 
-fn start_timer(thread: Pid) -> nix::Result<Timer> {
+fn start_timer() -> nix::Result<Timer> {
     // SAFETY: the handler does nothing.
     unsafe { sigaction(TICK, &SigAction::new(SigHandler::Handler(on_tick), SaFlags::empty(), SigSet::empty())) }?;
     SigSet::from(TICK).thread_block()?;
-    let event = SigEvent::new(SigevNotify::SigevThreadId { signal: TICK, thread_id: thread.as_raw(), si_value: 0 });
+    let event = SigEvent::new(SigevNotify::SigevThreadId { signal: TICK, thread_id: gettid().as_raw(), si_value: 0 });
     let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event)?;
     timer.set(Expiration::Interval(POLL_INTERVAL.into()), TimerSetTimeFlags::empty())?;
     Ok(timer)
 }
 
-/// Starts the calling thread's timer unless it has one, and returns whether it has one now.
-fn ensure_timer() -> bool {
-    let thread = gettid();
-    TICKS.with_borrow_mut(|ticks| {
-        // A fork inherits the variable but not the timer, which it therefore must not delete.
-        mem::forget(ticks.take_if(|ticks| ticks.thread != thread));
-        ticks.get_or_insert_with(|| ThreadTicks { thread, timer: start_timer(thread).ok() }).timer.is_some()
-    })
+/// Forgets the timer of the parent in a process that has just been forked, and so does not have it.
+pub(crate) fn forget_inherited_timer() {
+    mem::forget(TIMER.take());
 }
 
 /// Waits for a tracee to change, and returns its raw status, or `None` if the watchdog's turn comes first.
 pub(super) fn wait_until_tick(pid: Pid) -> io::Result<Option<i32>> {
-    if !ensure_timer() {
+    if TIMER.with_borrow_mut(|timer| timer.get_or_insert_with(|| start_timer().ok()).is_none()) {
         return Ok(process::wait_raw_timeout(pid, POLL_INTERVAL)?.map(|(_, status)| status));
     }
     let mut status = 0;
