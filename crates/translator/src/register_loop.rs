@@ -276,8 +276,8 @@ mod tests {
                 [0, 1].map(|side| LinearValue { first: firsts[side].into(), stride: strides[side] as u64, bits: 8 });
             let holds = (0..=rounds).all(|round| {
                 let [x, y] = [left, right].map(|value| value.first.wrapping_add(value.stride.wrapping_mul(round)) as u8);
-                let (p, q) = (x as i8, y as i8);
-                [x == y, x != y, x < y, x <= y, x > y, x >= y, p < q, p <= q, p > q, p >= q][index] == wanted
+                let (u, v) = (x as i8, y as i8);
+                [x == y, x != y, x < y, x <= y, x > y, x >= y, u < v, u <= v, u > v, u >= v][index] == wanted
             });
             let is_proved = LinearComparison { left, right, bits: 8, is_only_equality: false }.holds_for(rounds, condition, wanted);
             prop_assert!(holds || !is_proved);
