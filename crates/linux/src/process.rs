@@ -23,9 +23,11 @@ pub fn fork(child: impl FnOnce() -> i32) -> Result<Pid> {
 /// Forks a child that runs `child` in new namespaces, given as `CLONE_NEW*` flags. The caller must have one thread.
 pub fn fork_in_namespaces(namespaces: i32, child: impl FnOnce() -> i32) -> Result<Pid> {
     ensure!(ProcStatus::for_pid("self")?.number("Threads", 10)? == 1, "cannot fork a process that has threads");
+    crate::instruction_traps::turn_off();
     // SAFETY: there is one thread, so the child inherits no held lock. With no new stack, clone acts like fork.
     let pid = check_errno(unsafe { libc::syscall(libc::SYS_clone, namespaces | libc::SIGCHLD, 0, 0, 0, 0) })?;
     if pid == 0 {
+        crate::tracee::ticks::forget_inherited_timer();
         let status = catch_unwind(AssertUnwindSafe(child)).unwrap_or(101);
         // SAFETY: `_exit` has no preconditions. It keeps the parent's destructors from running twice.
         unsafe { libc::_exit(status) }
@@ -109,6 +111,13 @@ pub fn wait_or_kill(pid: Pid, limit: Duration) -> io::Result<Option<ExitStatus>>
     }
     send_signal(pid, libc::SIGKILL)?;
     wait(pid).map(|_| None)
+}
+
+/// Whether programs may use `wrfsbase` and its relatives, which takes Linux 5.9 and a processor that has them.
+pub fn can_set_segment_bases() -> bool {
+    const HWCAP2_FSGSBASE: u64 = 1 << 1;
+    // SAFETY: the function takes no pointers, and only reads this process's auxiliary vector.
+    unsafe { libc::getauxval(libc::AT_HWCAP2) & HWCAP2_FSGSBASE != 0 }
 }
 
 /// Keeps `SIGCHLD` pending, so that a wait can have a time limit.

@@ -3,11 +3,11 @@
 use crate::cache::{TranslatedTraceExitId, TranslatedTraceId};
 use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, TraceInstructionCounts};
 use crate::instruction::DecodedX86Instruction;
-use crate::layout;
 use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
 use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
 use crate::translator::{Translator, TranslatorState};
+use crate::{inline_calls, inline_switches, layout, string_log};
 use anyhow::{Context, Result};
 use linux::tracee::{GeneralPurposeRegisters, TRAP_SYSCALL, Tracee, TraceeStop};
 
@@ -32,9 +32,13 @@ impl Translator {
         state: &mut TranslatorState,
         until: TranslatorStopCondition,
     ) -> Result<TranslatorStopReason> {
+        if self.is_in_skipped_loop(tracee, state) {
+            state.count.instructions = state.count.instructions.max(until.instructions);
+        }
         let mut next = TranslatorDispatchAction::Continue;
         loop {
-            if state.count.instructions >= until.instructions {
+            let has_switched = inline_switches::switches_made(&self.cache) > 0;
+            if state.count.instructions >= until.instructions && !has_switched {
                 return Ok(TranslatorStopReason::Reached);
             }
             if self.cache.is_full() {
@@ -49,16 +53,19 @@ impl Translator {
                 _ if until.single_step => None,
                 _ => self.trace_at(tracee, state)?,
             };
+            if let (TranslatorDispatchAction::Link(exit), Some(trace)) = (next, trace) {
+                self.cache.link(exit, trace);
+            }
             next = match trace {
-                Some(trace) => {
-                    if let TranslatorDispatchAction::Link(exit) = next {
-                        self.cache.link(exit, trace);
-                    }
-                    self.run_trace(tracee, state, trace, until)?
+                _ if has_switched => return Ok(TranslatorStopReason::Switched),
+                Some(trace) => self.run_trace(tracee, state, trace, until)?,
+                None => {
+                    // The instruction may change something that an inline switch would not exchange, or a descriptor.
+                    inline_calls::forbid_writes(&mut self.cache);
+                    inline_switches::revoke(&mut self.cache);
+                    self.step(tracee, state, until)?
+                        .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report)
                 }
-                None => self
-                    .step(tracee, state, until)?
-                    .map_or(TranslatorDispatchAction::Continue, TranslatorDispatchAction::Report),
             };
             if let TranslatorDispatchAction::Report(event) = next {
                 return Ok(event);
@@ -101,6 +108,7 @@ impl Translator {
             trace = self.cache.push_partial(tracee, &self.regions[region], &bounds, allowed)?;
         }
         if let Some(shadow) = &mut self.shadow {
+            string_log::clear(&mut self.cache);
             self.cache.set_slot(layout::FS_BASE, tracee.registers.fs_base);
             if self.cache[trace].needs_tracer {
                 shadow.record(&DecodedX86Instruction::decode_next(tracee)?, tracee.registers);
@@ -116,7 +124,13 @@ impl Translator {
             self.cache.set_slot(slot, value);
         }
         tracee.registers.rip = self.cache[trace].body;
-        let next = match tracee.resume()? {
+        let stop = tracee.resume()?;
+        if let Some(shadow) = &mut self.shadow {
+            string_log::accessed_ranges(&self.cache).for_each(|bytes| shadow.record_range(bytes));
+        }
+        let baseline = inline_switches::count_turns(baseline, &self.cache);
+        self.turn_start = baseline.start().instructions;
+        let next = match stop {
             stop @ (TraceeStop::Blocked | TraceeStop::LimitExceeded | TraceeStop::Killed(_)) => {
                 state.count = baseline.read(self.cache.slot(layout::COUNTER));
                 TranslatorDispatchAction::Report(TranslatorStopReason::Stopped(stop))
@@ -161,11 +175,16 @@ impl Translator {
         let registers = &mut tracee.registers;
         [registers.rax, registers.rcx, registers.r11] = layout::TRAP_SPILLS.map(|slot| self.cache.slot(slot));
         let id = TranslatedTraceExitId(self.cache.slot(layout::EXIT_ID) as u32);
-        let (trace, exit) = self.cache.exit(id);
         let target = self.cache.slot(layout::BRANCH_TARGET);
+        if id.0 == inline_switches::SWITCH_EXIT {
+            registers.rip = target;
+            state.count = baseline.start();
+            return TranslatorDispatchAction::Link(id);
+        }
+        let (trace, exit) = self.cache.exit(id);
         let (rip, done, next) = match exit.kind {
             TranslatedTraceExitKind::Direct { .. } => (exit.pc, exit.executed, TranslatorDispatchAction::Link(id)),
-            TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated => {
+            TranslatedTraceExitKind::Expired | TranslatedTraceExitKind::Outdated | TranslatedTraceExitKind::LogFull => {
                 (exit.pc, exit.executed, TranslatorDispatchAction::Continue)
             }
             TranslatedTraceExitKind::Spinning => {

@@ -2,8 +2,9 @@
 //!
 //! A trace has one entry, and follows the likely path. It continues through direct jumps and calls, takes backward
 //! branches, and falls through forward ones. This unrolls tight loops, so that the counter is updated once for many
-//! iterations. A trace of generated code ends at its first taken branch, so that it comes from one run of bytes.
+//! iterations. A [`BranchProfile`] overrules that guess for the branches that it knows better. A trace of generated code ends at its first taken branch, so that it comes from one run of bytes.
 
+use crate::branch_profile::BranchProfile;
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup, RCX};
 use crate::generated_code::GeneratedCodeSource;
@@ -13,7 +14,7 @@ use crate::trace::{
     CodeCachePlacement, TranslatedCodeStopPoint, TranslatedRegisterFixup, TranslatedTrace, TranslatedTraceExit,
     TranslatedTraceExitKind,
 };
-use crate::{access_tracking, layout};
+use crate::{access_tracking, inline_calls, layout, string_log};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
@@ -114,10 +115,12 @@ fn is_translatable(instruction: &DecodedX86Instruction) -> bool {
     let near = inner.op0_kind() == OpKind::NearBranch64;
     inner.memory_base() != Register::EIP
         && match inner.flow_control() {
-            // `popf` can set the trap flag.
+            // `popf` can set the trap flag, and an inline switch does not exchange the segment registers.
             FlowControl::Next => {
                 instruction.as_emulated().is_none()
                     && !matches!(inner.mnemonic(), Mnemonic::Popfq | Mnemonic::Popf | Mnemonic::Xgetbv)
+                    && !matches!(inner.mnemonic(), Mnemonic::Lfs | Mnemonic::Lgs | Mnemonic::Lss)
+                    && !inner.op0_register().is_segment_register()
             }
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => near,
             FlowControl::Call => near || instruction.is_system_call(),
@@ -161,6 +164,11 @@ impl TranslatedTraceBuilder<'_> {
     /// them, for which the instruction must start a new trace.
     fn instrument_accesses(&mut self, instruction: &DecodedX86Instruction) -> Result<bool> {
         if self.placement.instrumentation.counted_branches.is_none() {
+            return Ok(true);
+        }
+        if string_log::can_log(instruction) {
+            let is_full = string_log::emit_entry(&mut self.out.code, instruction);
+            self.add_exit_stub(is_full, TranslatedTraceExitKind::LogFull, instruction.0.ip(), self.length());
             return Ok(true);
         }
         match access_tracking::instrumentable_accesses(instruction, &mut self.factory) {
@@ -237,8 +245,13 @@ impl TranslatedTraceBuilder<'_> {
         if self.placement.instrumentation.hash_path {
             self.out.code.update_path_hash(pc);
         }
+        self.count_pass(pc);
+    }
+
+    /// Emits an increment of the counter with this key, if branches are counted.
+    fn count_pass(&mut self, key: u64) {
         if let Some(branches) = &mut self.placement.instrumentation.counted_branches {
-            let index = branches.insert_full(pc).0 as u64 % layout::MAX_BRANCHES;
+            let index = branches.insert_full(key).0 as u64 % layout::MAX_BRANCHES;
             self.out.code.increment(layout::BRANCH_COUNTS + 8 * index);
         }
     }
@@ -283,10 +296,18 @@ impl TranslatedTraceBuilder<'_> {
             return next;
         }
         let condition = instruction.condition_code() as u8 - ConditionCode::o as u8;
+        let options = &self.placement.instrumentation;
+        // The profile is relative to the static guess, so that guess stays while branches are counted. A trace of
+        // generated code would end if it took a branch.
+        let is_reversed = options.counted_branches.is_none()
+            && !self.region.is_generated()
+            && options.branch_profile.defies_expectation(instruction.ip());
+        let is_taken = (taken <= instruction.ip()) != is_reversed;
         let (condition, likely, unlikely) =
-            if taken <= instruction.ip() { (condition ^ 1, taken, next) } else { (condition, next, taken) };
+            if is_taken { (condition ^ 1, taken, next) } else { (condition, next, taken) };
         let jump = self.out.code.emit_with_fixup(&[0x0f, 0x80 | condition]);
         self.add_exit_stub(jump, TranslatedTraceExitKind::Direct { jump }, unlikely, self.length());
+        self.count_pass(BranchProfile::expected_direction_key(instruction.ip()));
         likely
     }
 
@@ -313,6 +334,7 @@ impl TranslatedTraceBuilder<'_> {
 
     fn system_call(&mut self, pc: u64, next: u64) {
         self.stop_if(layout::STOP_AT_SYSCALLS, pc, 0);
+        inline_calls::emit_call_site(&mut self.out.code, self.placement.stubs.inline_call);
         self.out.code.emit(&[0x0f, 0x05]); // syscall
         self.add_stop_point(next, self.length(), TranslatedRegisterFixup::ReturnAddress);
         self.out.code.load_immediate(RCX, next);
@@ -445,7 +467,14 @@ impl TranslatedTraceBuilder<'_> {
         let stub = |code: &mut CodeBuffer, exit| {
             let address = code.current_address();
             code.store_exit_id(exit);
-            code.jump(self.placement.trap_stub);
+            match self.out.exits[(exit - self.placement.first_exit) as usize] {
+                TranslatedTraceExit { kind: TranslatedTraceExitKind::Spinning, pc, .. } => {
+                    code.store_immediate(layout::BRANCH_TARGET, pc as u32);
+                    code.store_immediate(layout::BRANCH_TARGET + 4, (pc >> 32) as u32);
+                    code.jump(self.placement.stubs.inline_switch);
+                }
+                _ => code.jump(self.placement.stubs.trap),
+            }
             address
         };
         self.out.expired_stub = stub(code, expired);

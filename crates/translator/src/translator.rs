@@ -6,6 +6,7 @@ use crate::counter::InstructionAndSiteCounts;
 use crate::coverage::{CoveredMapping, InstructionCoverage};
 use crate::layout;
 use crate::regions::{CodeRegionId, FaultSiteFilter, MappedCode, TranslatorRegionTable};
+use crate::skipped_loop::SkippedLoop;
 use crate::stuck_bits::StuckBits;
 use crate::trace::GoldenComparisonPoint;
 use anyhow::{Result, bail};
@@ -25,11 +26,19 @@ pub struct TranslatorState {
     pub pauses_left: u64,
     /// The code of the process that is running. A run of several processes exchanges it when another takes over.
     pub code: MappedCode,
+    /// The loop that [`Translator::skip_endless_loop`] has found.
+    pub skipped_loop: Option<SkippedLoop>,
 }
 
 impl Default for TranslatorState {
     fn default() -> Self {
-        Self { count: Default::default(), path_hash: 0, pauses_left: u64::MAX, code: MappedCode::default() }
+        Self {
+            count: Default::default(),
+            path_hash: 0,
+            pauses_left: u64::MAX,
+            code: MappedCode::default(),
+            skipped_loop: None,
+        }
     }
 }
 
@@ -43,6 +52,8 @@ pub struct Translator {
     pub(crate) coverage: Option<BTreeMap<CodeRegionId, InstructionCoverage>>,
     /// The shadow memory, which exists only while memory accesses are tracked.
     pub(crate) shadow: Option<AccessTrackingMemory>,
+    /// The instruction count at which a process last switched threads by itself.
+    pub(crate) turn_start: u64,
 }
 
 impl Translator {
@@ -53,6 +64,7 @@ impl Translator {
             translating: true,
             coverage: None,
             shadow: None,
+            turn_start: 0,
         })
     }
 
@@ -159,10 +171,12 @@ impl Translator {
     /// Returns the words that instructions have accessed since the last call, and the address and execution count of
     /// each branch that ran. The caller has to add the memory that system calls and signals accessed.
     pub fn take_accesses(&mut self) -> Result<(AccessedWordSet, Vec<(u64, u64)>)> {
-        match (&mut self.shadow, &self.cache.instrumentation.counted_branches) {
-            (Some(shadow), Some(branches)) => shadow.take(branches),
-            _ => bail!("memory accesses are not being tracked"),
-        }
+        let instrumentation = &mut self.cache.instrumentation;
+        let (Some(shadow), Some(branches)) = (&mut self.shadow, &instrumentation.counted_branches) else {
+            bail!("memory accesses are not being tracked");
+        };
+        let (accessed, counts) = shadow.take(branches)?;
+        Ok((accessed, instrumentation.branch_profile.learn(counts)))
     }
 
     /// Unmaps the shadow memory from a process whose accesses were tracked, which makes it like any other process.

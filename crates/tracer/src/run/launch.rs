@@ -124,6 +124,9 @@ impl ProgramLauncher {
             shared_mappings: Rc::new([]),
             sharing: StateSharedWithParent::Nothing,
             is_native: false,
+            may_delegate: false,
+            has_just_spun: false,
+            just_written: None,
         };
         run.kernel.real_pids.insert(MAIN_PID, run.tracee.pid());
         run.limit_first_slice();
