@@ -37,6 +37,7 @@ impl Translator {
         plan: Option<InlineSwitchPlan>,
     ) -> Result<(TranslatorStopReason, DelegatedWork)> {
         let plan = plan.filter(|plan| plan.is_feasible(&tracee.registers) && state.skipped_loop.is_none());
+        inline_switches::revoke(&mut self.cache);
         if let Some(plan) = &plan {
             plan.grant(&mut self.cache);
             // A switch takes virtual time, which the stub does not add to the clock.
@@ -45,9 +46,10 @@ impl Translator {
             calls.writable_descriptor = None;
         }
         calls.grant(&mut self.cache);
-        let reason = self.run(tracee, state, until);
+        let reason = self.run_as_granted(tracee, state, until);
         let time = calls.revoke(&mut self.cache);
-        let switches = inline_switches::switches_made(&self.cache);
+        let switches =
+            inline_switches::switches_made(&self.cache).min(plan.as_ref().map_or(0, |plan| plan.turns.len()));
         inline_switches::revoke(&mut self.cache);
         let mut work = DelegatedWork {
             events: 0,
@@ -60,7 +62,7 @@ impl Translator {
         let mut allowed_events = calls.events;
         if let Some(plan) = plan.filter(|_| switches > 0) {
             for turn in 0..switches {
-                work.events += allowed_events - inline_switches::events_left_after(turn, &self.cache);
+                work.events += allowed_events.saturating_sub(inline_switches::events_left_after(turn, &self.cache));
                 allowed_events = plan.events;
             }
             let (running, earlier) = (plan.turns[switches - 1], &plan.turns[..switches]);

@@ -32,6 +32,19 @@ impl Translator {
         state: &mut TranslatorState,
         until: TranslatorStopCondition,
     ) -> Result<TranslatorStopReason> {
+        // A process that was given up while it ran may have written to these slots since they were revoked.
+        inline_switches::revoke(&mut self.cache);
+        self.cache.set_slot(layout::MAY_ANSWER_CALLS, 0);
+        self.run_as_granted(tracee, state, until)
+    }
+
+    /// Runs a process with whatever inline calls and switches it has been granted.
+    pub(crate) fn run_as_granted(
+        &mut self,
+        tracee: &mut Tracee,
+        state: &mut TranslatorState,
+        until: TranslatorStopCondition,
+    ) -> Result<TranslatorStopReason> {
         if self.is_in_skipped_loop(tracee, state) {
             state.count.instructions = state.count.instructions.max(until.instructions);
         }

@@ -49,7 +49,7 @@ impl InlineCallAllowance {
     /// Ends the allowance, and returns the nanoseconds by which the process has advanced the clock.
     pub(crate) fn revoke(&self, cache: &mut CodeCache) -> u64 {
         cache.set_slot(layout::MAY_ANSWER_CALLS, 0);
-        cache.slot(layout::CLOCK_NANOSECONDS) - self.clock % NANOSECONDS_PER_SECOND
+        cache.slot(layout::CLOCK_NANOSECONDS).saturating_sub(self.clock % NANOSECONDS_PER_SECOND)
     }
 }
 

@@ -22,6 +22,9 @@ const XSAVE_OFFSET: u64 = 8 * PUSHED_WORDS.next_multiple_of(8) as u64;
 const XSAVE_COMPONENTS: u32 = !(3 << 17);
 /// The carry, parity, adjust, zero, sign, direction and overflow flags, in which threads may differ.
 const ORDINARY_FLAGS: u64 = 0xcd5;
+/// Where the header of an XSAVE area lies in it. `xrstor64` faults unless its reserved bytes are zero.
+const XSAVE_HEADER_OFFSET: u64 = 512;
+const XSAVE_HEADER_BYTES: usize = 64;
 
 /// The offsets in the record of a turn. The tracer writes the context of the thread that runs next.
 const NEXT_CONTEXT: u8 = 0;
@@ -90,6 +93,8 @@ impl InlineSwitchPlan<'_> {
     }
 
     pub(crate) fn grant(&self, cache: &mut CodeCache) {
+        // The string log may have left bytes in the running thread's header, of which `xsave64` writes only the first 8.
+        cache.write_data(xsave_address(0) + XSAVE_HEADER_OFFSET, &[0; XSAVE_HEADER_BYTES]);
         for (thread, &(&(mut registers), vectors)) in (1..).zip(&self.waiting) {
             for (address, word) in pushed_addresses(thread).zip(pushed_words(&mut registers)) {
                 cache.set_slot(address, *word);
@@ -120,7 +125,9 @@ impl InlineSwitchPlan<'_> {
 
 /// The number of switches that the process has made under the latest plan, or 0 once that has been revoked.
 pub(crate) fn switches_made(cache: &CodeCache) -> usize {
-    (cache.slot(layout::NEXT_TURN_RECORD).saturating_sub(layout::TURN_RECORDS) / u64::from(RECORD_BYTES)) as usize
+    let recorded_bytes = cache.slot(layout::NEXT_TURN_RECORD).saturating_sub(layout::TURN_RECORDS);
+    // The process can write to the slot, so it is not trusted to stay within the records.
+    ((recorded_bytes / u64::from(RECORD_BYTES)) as usize).min(MAX_INLINE_SWITCHES)
 }
 
 /// The events that were left to a turn when it ended.

@@ -225,11 +225,15 @@ impl Tracee {
 
     /// Waits until the running tracee stops, or until its watchdog finds it blocked or past a limit.
     pub(super) fn wait_for_stop(&mut self) -> Result<TraceeStop> {
+        // The first tick can come at any moment of a wait, and the callers of short waits expect no limit to end them.
+        let mut has_waited_an_interval = false;
         loop {
             if let Some(status) = wait_until_tick(self.pid)? {
                 return self.decode_status(status);
             }
-            if let Some(stop) = self.watchdog.check(self.pid)? {
+            if std::mem::replace(&mut has_waited_an_interval, true)
+                && let Some(stop) = self.watchdog.check(self.pid)?
+            {
                 return Ok(stop);
             }
         }

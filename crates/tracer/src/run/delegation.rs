@@ -14,6 +14,15 @@ use translator::{
 };
 
 impl ExactModeRun {
+    /// Whether the process may now answer calls and switch threads by itself. A fault may want to see any call, and the
+    /// budget of a run with spare stops changes at each.
+    pub fn is_delegating(&self) -> bool {
+        self.may_delegate
+            && self.fault.is_none()
+            && self.kernel.traced_calls.len() == 1
+            && self.spare_stops_while_sleeping == 0
+    }
+
     /// Runs the current thread under the translator until `slice`. Later turns end before `limit` instructions.
     pub(super) fn run_translator(
         &mut self,
@@ -21,12 +30,7 @@ impl ExactModeRun {
         slice: TranslatorStopCondition,
         limit: u64,
     ) -> Result<TranslatorStopReason> {
-        // A fault may want to see any call, and the budget of a run with spare stops changes at each.
-        if !self.may_delegate
-            || self.fault.is_some()
-            || self.kernel.traced_calls.len() != 1
-            || self.spare_stops_while_sleeping > 0
-        {
+        if !self.is_delegating() {
             return translator.run(&mut self.tracee, &mut self.translator_state, slice);
         }
         let stops_left = self.max_stops.saturating_sub(self.stops);

@@ -202,7 +202,7 @@ impl ExactModeInjector {
             Err(missed) => return Ok(*missed),
         };
         let at_fault = run.files.copy(true)?;
-        let result = self.run_translated(&mut run, &resolved)?;
+        let result = self.run_translated(&mut run, &resolved, false)?;
         self.build_report(&resolved, result, run, &at_fault, FaultedRunStrategy::Plain)
     }
 
@@ -293,7 +293,7 @@ impl ExactModeInjector {
             FaultedExecutionEnd::Undecided => {
                 drop(run);
                 run = template.fork()?;
-                result = self.run_translated(&mut run, resolved)?;
+                result = self.run_translated(&mut run, resolved, true)?;
                 FaultedRunStrategy::Rerun
             }
         };
@@ -349,14 +349,19 @@ impl ExactModeInjector {
     }
 
     /// Applies the fault, and executes the run to its end under the translator.
-    fn run_translated(&mut self, run: &mut ExactModeRun, resolved: &ReadyToInjectFault) -> Result<FaultedExecutionEnd> {
+    fn run_translated(
+        &mut self,
+        run: &mut ExactModeRun,
+        resolved: &ReadyToInjectFault,
+        may_delegate: bool,
+    ) -> Result<FaultedExecutionEnd> {
         let start = run.instructions();
         if let Some(result) = self.apply_fault(run, resolved)? {
             return Ok(result);
         }
         let translator = &mut self.translators[resolved.request.model];
         let limit = self.budget.instruction_limit(&resolved.report.row);
-        run.may_delegate = self.context.model_context.spec.shortcuts;
+        run.may_delegate = may_delegate;
         let termination = run.finish_translated(translator, limit)?;
         Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)))
     }
@@ -451,7 +456,7 @@ impl ExactModeInjector {
         }
         if self.context.model_context.spec.full_latency
             || run.policy == SchedulingPolicy::Preemptive
-            || self.budget.is_translator_faster
+            || self.budget.is_translator_faster && run.is_delegating()
         {
             let termination = run.finish_translated(translator, limit)?;
             return Ok(FaultedExecutionEnd::Ended(termination, Some(run.instructions() - start)));
