@@ -130,6 +130,12 @@ pub fn send_signal(pid: Pid, signal: i32) -> io::Result<()> {
     check_errno(unsafe { libc::kill(pid.as_raw(), signal) }).map(drop)
 }
 
+/// Sends a signal to one thread of a process.
+pub fn signal_thread(process: Pid, thread: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: tgkill takes no pointers.
+    check_errno(unsafe { libc::syscall(libc::SYS_tgkill, process.as_raw(), thread.as_raw(), signal) }).map(drop)
+}
+
 /// Has the kernel kill the command's process when the thread that spawns it ends.
 pub fn kill_on_parent_exit(command: &mut std::process::Command) {
     let parent = Pid::this();

@@ -173,15 +173,29 @@ pub fn freeze(members: &NodeProcessScope) -> Result<BTreeSet<Pid>> {
     }
 }
 
+fn thread_ids(pid: Pid) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    entries.flat_map(|entry| entry.file_name().to_string_lossy().parse()).map(Pid::from_raw)
+}
+
+/// Makes sure that no thread of these frozen processes returns from its system call to the program. A process's
+/// `SIGSTOP` goes to one of its threads, and stops none of the others while that one is in an uninterruptible wait.
+pub fn stop_each_thread(frozen: &BTreeSet<Pid>) {
+    for &pid in frozen {
+        for thread in thread_ids(pid) {
+            // The thread may just have ended.
+            let _ = process::signal_thread(pid, thread, libc::SIGSTOP);
+        }
+    }
+}
+
 /// Waits for up to `limit` until all threads of these frozen processes have come out of their system calls.
 pub fn wait_for_system_calls(frozen: &BTreeSet<Pid>, limit: Duration) {
-    let threads_of = |pid: &Pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let is_in_call = |thread: fs::DirEntry| {
-        let status = ProcStatus::for_pid(thread.file_name().to_string_lossy());
-        status.is_ok_and(|status| matches!(status.field("State"), Ok("R" | "S" | "D")))
+    let is_in_call = |thread: Pid| {
+        ProcStatus::for_pid(thread).is_ok_and(|status| matches!(status.field("State"), Ok("R" | "S" | "D")))
     };
     let start = Instant::now();
-    while start.elapsed() < limit && frozen.iter().flat_map(threads_of).any(is_in_call) {
+    while start.elapsed() < limit && frozen.iter().copied().flat_map(thread_ids).any(is_in_call) {
         std::thread::sleep(Duration::from_micros(200));
     }
 }

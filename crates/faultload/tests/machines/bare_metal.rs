@@ -74,8 +74,11 @@ fn a_board_is_reset_for_each_fault_and_left_as_it_was() {
         "qemu-system-arm -M mps2-an385 -kernel 'firm ware' -nodefaults -display none -S \
         -gdb tcp:{gdb} -serial tcp:{serial},server=on,wait=off"
     ));
-    // QEMU opens its ports one after the other.
-    wait_until("it listens", || ports.iter().all(|port| std::net::TcpStream::connect(port).is_ok()));
+    // A trial connection will not do: a halted QEMU does not see it close, and sends it the console's first output.
+    wait_until("it listens", || {
+        let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        ports.iter().all(|address| sockets.contains(&format!(":{:04X} 00000000:0000 0A", address.port())))
+    });
     let keys =
         format!("gdb = '{gdb}'\nserial = '{serial}'\nreset = 'system_reset'\n{PROGRAM}model = 'mutate'\nin = 'sum'");
     let results = env.machine("board", &keys);

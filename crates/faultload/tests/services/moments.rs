@@ -49,6 +49,35 @@ fn a_crash_within_a_file_operation_comes_before_the_next_step_of_the_program() {
 }
 
 #[test]
+fn no_thread_of_a_killed_node_sees_its_held_sync_fail() {
+    let env = TestEnvironment::new();
+    // The main thread waits for the disk behind the sync, and so cannot stop the process.
+    let node = r#"
+[nodes.a]
+command = '''exec /usr/bin/python3 -uc "
+import ctypes, os, threading, time
+if os.path.exists('log'): print('restarted'); time.sleep(999)
+log = os.open('log', os.O_CREAT | os.O_WRONLY)
+print('started')
+while not os.path.exists('/run/go'): time.sleep(0.05)
+threading.Timer(0.1, lambda: print('returned', ctypes.CDLL(None).fsync(log))).start()
+while True: os.statvfs('.'); time.sleep(0.01)
+"'''
+ready.log = "started"
+[[faults]]
+kind = "command"
+target = "a"
+at = "500ms"
+command = "touch /run/go"
+"#;
+    for fault in ["kind = 'kill'", "kind = 'power-loss'\nentries = false"] {
+        let text = format!("{node}[[faults]]\n{fault}\nfor = '10ms'\non_disk = 'sync'\nwait = '300ms'");
+        let results = env.experiment_until(0.0, &text, &["logs WHERE line = 'restarted'"]);
+        assert_eq!(results.log_of("a-1"), "started restarted", "{fault}");
+    }
+}
+
+#[test]
 fn a_held_operation_goes_on_after_a_fault_that_spares_the_node_and_is_counted() {
     let env = TestEnvironment::new();
     let faults = "[[faults]]\nkind = 'delay'\ndelay = '1ms'\non_disk = 'sync'\nwait = '400ms'

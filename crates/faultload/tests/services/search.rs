@@ -59,6 +59,7 @@ fn a_correct_service_passes_and_its_search_survives_ctrl_c_and_a_kill() {
     let before = passed();
     let second = env.spawn(&format!("{search} --time 1h"));
     wait_until("more schedules have passed", || passed() >= before + 4);
+    wait_until("each kind has been applied", || summary(&env, "found")["missed_kinds"] == json!([]));
     second.signal_and_wait("KILL");
     env.run("printf '{\"stream\":' >> found/search.jsonl").assert_success();
 

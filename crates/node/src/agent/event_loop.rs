@@ -413,6 +413,7 @@ impl<'a> NodeAgent<'a> {
         }
         if let Some(disk) = self.disk.as_mut().filter(|_| signal == libc::SIGKILL) {
             let frozen = processes::freeze(members)?;
+            processes::stop_each_thread(&frozen);
             disk.execute(DiskFaultCommand::AbortHeld)?;
             if disk.is_cached() {
                 // The kernel keeps the error of a write-back that a kill cuts short, and the restarted node would get it.
