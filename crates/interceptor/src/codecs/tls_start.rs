@@ -13,9 +13,9 @@ pub enum TlsStart {
     Plain,
     /// The bytes are the start of a handshake.
     Handshake,
-    /// So many bytes tell the server that a handshake follows, as in MySQL.
+    /// A message of this length tells the server that a handshake follows, as in MySQL.
     Announcement(usize),
-    /// So many bytes ask PostgreSQL for TLS, or else for encryption by GSSAPI. It answers with one byte.
+    /// A message asks PostgreSQL for TLS or for encryption by GSSAPI. The server answers with one byte.
     Request { length: usize, is_for_tls: bool },
 }
 

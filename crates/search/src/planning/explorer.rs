@@ -77,7 +77,7 @@ pub struct Explorer {
     /// The number of runs in which a fault that was aimed at a moment was applied.
     pub aimed_runs: u64,
     runs: u64,
-    /// For each moment that steps have waited for in vain, how many have. A moment that has once come has `None`.
+    /// How many steps have waited in vain for each moment, or `None` once that moment has come.
     missed_moments: BTreeMap<Moment, Option<u32>>,
     /// How long the service takes from the start of the measured time to its first answer, in milliseconds.
     lead_in_ms: u32,

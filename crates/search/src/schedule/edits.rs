@@ -106,7 +106,7 @@ impl Schedule {
     }
 
     /// Lists the ways to make the schedule plainer: a more common fault, fewer targets, no event, and a shorter run.
-    /// Of those about the same thing, the boldest comes first.
+    /// Where several change the same property, the largest change comes first.
     pub fn simplifications(&self, space: &SearchSpace) -> Vec<Simplification> {
         let mut found = Vec::new();
         let mut times = BTreeSet::from([0]);
