@@ -4,7 +4,7 @@ use super::code_sites::SimilarFaults;
 use super::rows::{TypedRowWithJson, null_as_default};
 use super::statistics::CampaignStatistics;
 use anyhow::Result;
-use results::{CrashStateCall, FindingSeverity, InjectionOutcome, ResultsFile};
+use results::{CrashStateCall, FindingSeverity, InjectionOutcome, RecordedFaultModelKind, ResultsFile, ShrunkInterleaving};
 use serde::Deserialize;
 
 /// The SQL order that puts the most serious faults first. Among those of one severity, a call that was given a bad
@@ -20,7 +20,7 @@ const EXAMPLE_COLUMNS: &str = "id, model, fault, instruction, function, file, li
     severity, site, cause, calls";
 
 /// A row of the `findings` view: the faults in the calls from one site that ended in the same kind of failure.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct CallSiteFindingRow {
     /// The first of the most serious of these faults.
     id: u64,
@@ -30,15 +30,17 @@ struct CallSiteFindingRow {
     #[serde(deserialize_with = "null_as_default")]
     kinds: String,
     file_systems: Option<String>,
+    /// The shrunk schedule of a finding of the `schedule` model, as JSON.
+    interleaving: Option<String>,
 }
 
 impl CallSiteFindingRow {
-    /// Reads the findings in calls, the most serious first.
+    /// Reads the findings in calls and in schedules, the most serious first.
     fn read_all(file: &ResultsFile, statistics: &CampaignStatistics) -> Result<Vec<Self>> {
-        if !statistics.has_calls {
+        if !statistics.has_calls && !statistics.has_schedules {
             return Ok(Vec::new());
         }
-        file.rows(&format!("SELECT * FROM findings WHERE call NOTNULL ORDER BY {ORDER_WORST_FIRST}"))
+        file.rows(&format!("SELECT * FROM findings WHERE call NOTNULL OR model = 'schedule' ORDER BY {ORDER_WORST_FIRST}"))
     }
 }
 
@@ -53,13 +55,19 @@ pub struct CampaignFinding {
     pub file_systems: Option<String>,
     /// The calls around the example, if that is a crash state.
     pub calls: Vec<CrashStateCall>,
+    /// The shrunk form of the example, if that is a schedule.
+    pub interleaving: Option<ShrunkInterleaving>,
 }
 
 /// The fault that a report shows as the example of a finding. Text that the fault lacks is empty.
 #[derive(Deserialize)]
 pub struct FindingExampleFault {
     pub id: u64,
+    pub model: RecordedFaultModelKind,
     pub fault: String,
+    /// What the faults of the finding have in common.
+    #[serde(deserialize_with = "null_as_default")]
+    pub site: String,
     /// The fault's severity, which an older file and a machine's do not have.
     pub severity: Option<FindingSeverity>,
     pub outcome: InjectionOutcome,
@@ -115,18 +123,17 @@ impl WorstCampaignFindings {
         outside_calls: Vec<SimilarFaults>,
         max_shown: usize,
     ) -> Result<Self> {
-        let mut groups = Vec::new();
-        for CallSiteFindingRow { id, faults, kinds, file_systems } in CallSiteFindingRow::read_all(file, statistics)? {
-            groups.push((SimilarFaults { count: faults, first_id: id }, kinds, file_systems));
-        }
-        groups.extend(outside_calls.into_iter().map(|group| (group, String::new(), None)));
+        let mut groups = CallSiteFindingRow::read_all(file, statistics)?;
+        let to_row = |SimilarFaults { count, first_id }| CallSiteFindingRow { id: first_id, faults: count, ..Default::default() };
+        groups.extend(outside_calls.into_iter().map(to_row));
         let total = groups.len();
         let mut shown = Vec::new();
-        for (group, kinds, file_systems) in groups.into_iter().take(max_shown) {
-            let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {}", group.first_id);
+        for CallSiteFindingRow { id, faults, kinds, file_systems, interleaving } in groups.into_iter().take(max_shown) {
+            let sql = format!("SELECT {EXAMPLE_COLUMNS} FROM injections WHERE id = {id}");
             if let Some(example) = TypedRowWithJson::<FindingExampleFault>::read_all(file, &sql)?.pop() {
                 let calls = example.calls.as_deref().map(serde_json::from_str).transpose()?.unwrap_or_default();
-                shown.push(CampaignFinding { example, faults: group.count, kinds, file_systems, calls });
+                let interleaving = interleaving.as_deref().map(serde_json::from_str).transpose()?;
+                shown.push(CampaignFinding { example, faults, kinds, file_systems, calls, interleaving });
             }
         }
         Ok(Self { shown, total })

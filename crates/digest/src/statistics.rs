@@ -7,7 +7,7 @@ use super::mechanisms::{DetectionMechanismStats, count_detection};
 use super::name_map::{OrderedNameMap, get_or_insert_default};
 use super::outcome_counts::OutcomeCounts;
 use anyhow::Result;
-use results::{InjectionOutcome, ResultsFile};
+use results::{RecordedFaultModelKind, InjectionOutcome, ResultsFile};
 
 /// A column of the `injections` view by which a campaign's outcomes are broken down.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
@@ -43,6 +43,8 @@ pub struct CampaignStatistics {
     pub stop_latencies: DetectionLatencies,
     /// Whether any fault was injected into a system call or a function call.
     pub has_calls: bool,
+    /// Whether any run had its threads in another order.
+    pub has_schedules: bool,
 }
 
 /// The detection latencies, in instructions, of the faults that crashed the program or made it stop itself.
@@ -86,6 +88,11 @@ impl CampaignStatistics {
         }
         if let Some(odc) = row.odc {
             get_or_insert_default(&mut self.by_odc, odc).add(row.outcome);
+        }
+        if row.model == RecordedFaultModelKind::Schedule {
+            // A schedule is injected at no one place, and at no moment from which a latency could count.
+            self.has_schedules = true;
+            return;
         }
         self.sites.add(row);
         count_detection(&mut self.mechanisms, row);

@@ -58,7 +58,7 @@ pub struct VariableOffset {
 
 impl VariableOffset {
     /// Looks up the symbol that covers a run-time address. `loaded` has each object with its relocation offset.
-    pub(crate) fn find(address: u64, loaded: &[(Rc<ElfFile>, u64)]) -> Option<Self> {
+    pub fn find(address: u64, loaded: &[(Rc<ElfFile>, u64)]) -> Option<Self> {
         loaded.iter().find_map(|(elf, shift)| {
             let file_address = address.wrapping_sub(*shift);
             let symbol = elf.symbol_at(file_address)?;

@@ -45,6 +45,7 @@ pub use fault::{
     PlannedProgramFault, ProgramFaultAction,
 };
 pub use globs::PathGlobs;
+pub use interleaving::ScheduleStrategy;
 pub use model::{EnumeratedFaultModel, FaultTargetThread, RandomSiteFaultModel};
 pub use name::FaultModelName;
 pub use option_error::CliOptionError;
@@ -57,6 +58,7 @@ pub use spec::{
     BitFaultOptions, CallFaultOptions, FaultPersistence, MAX_FAULTS, OutputComparisonOptions, ProgramCampaignSpec,
 };
 pub use sweep::{describe_sample, draw_listed_faults};
+pub use system_calls::observable::ObservableCall;
 
 use anyhow::Result;
 use std::rc::Rc;
@@ -73,6 +75,8 @@ pub enum ProgramFaultModel {
     Enumerated(Rc<dyn EnumeratedFaultModel>),
     /// The `resource` model, which lists its faults by searching for the limits at which the program fails.
     ResourceLimits,
+    /// The `schedule` model, whose runs differ in the order of their threads.
+    Schedule,
 }
 
 impl ProgramFaultModel {
@@ -85,6 +89,7 @@ impl ProgramFaultModel {
                 excluded: context.spec.bits.avoids_loader.then_some(tracer::objects::is_loader_mapping),
             },
             Self::SystemCalls(_) | Self::ResourceLimits => FaultSiteFilter::default(),
+            Self::Schedule => FaultSiteFilter { scope: scope::from_context(context), ..Default::default() },
             Self::Enumerated(model) => model.sites(),
         }
     }
@@ -103,6 +108,7 @@ pub fn no_site_error(model: FaultModelName, spec: &ProgramCampaignSpec) -> anyho
             format!("the golden run makes fewer than the {} such calls that --per-run needs", spec.bits.per_run)
         }
         FaultModelName::Syscall => "the golden run makes no such call that the kernel could fail in that way".into(),
+        FaultModelName::Schedule => "the golden run starts no thread and no child process".into(),
         FaultModelName::Param => "the golden run makes no such call that has parameters".into(),
         FaultModelName::Call if calls.names.is_empty() => {
             "the golden run never calls malloc or its like by that name; name functions with --calls".into()
@@ -134,6 +140,7 @@ impl FaultModelName {
             Self::Call => ProgramFaultModel::Enumerated(Rc::new(calls::FunctionFaultModel::new(context)?)),
             Self::Mutate => ProgramFaultModel::Enumerated(Rc::new(mutate::MutationFaultModel(context))),
             Self::Resource => ProgramFaultModel::ResourceLimits,
+            Self::Schedule => ProgramFaultModel::Schedule,
             Self::Kill | Self::PowerLoss => anyhow::bail!("--model {} injects nothing into a run", self.name()),
             Self::List => ProgramFaultModel::Enumerated(Rc::new(bits::FaultListModel::new(context))),
         })

@@ -22,6 +22,7 @@ pub enum FaultModelName {
     Kill,
     #[serde(rename = "power-loss")]
     PowerLoss,
+    Schedule,
 }
 
 impl FaultModelName {
@@ -39,6 +40,7 @@ impl FaultModelName {
         Self::Resource,
         Self::Kill,
         Self::PowerLoss,
+        Self::Schedule,
     ];
 
     pub fn name(self) -> &'static str {
@@ -56,6 +58,7 @@ impl FaultModelName {
             Self::List => "listed",
             Self::Kill => "kill",
             Self::PowerLoss => "power-loss",
+            Self::Schedule => "schedule",
         }
     }
 
@@ -65,7 +68,7 @@ impl FaultModelName {
             Self::Syscall | Self::Call | Self::Mutate | Self::Resource | Self::List | Self::Kill | Self::PowerLoss => {
                 true
             }
-            Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Skip | Self::Param => false,
+            Self::Reg | Self::Mem | Self::Code | Self::Bus | Self::Skip | Self::Param | Self::Schedule => false,
         }
     }
 

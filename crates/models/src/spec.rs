@@ -1,6 +1,6 @@
 //! The options of a campaign. Two campaigns with the same spec, program and inputs have the same rows.
 
-use crate::{BitFaultFileEntry, BusPinKind, CrashOptions, FaultModelName, ResourceLimitKind};
+use crate::{BitFaultFileEntry, BusPinKind, CrashOptions, FaultModelName, ResourceLimitKind, ScheduleStrategy};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -60,6 +60,9 @@ pub struct ProgramCampaignSpec {
     /// does not know of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cores: Option<u32>,
+    /// How the `schedule` model chooses among threads, if the user has said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<ScheduleStrategy>,
 }
 
 /// How long a fault lasts: it happens once, recurs at intervals, or stays to the end of the run.

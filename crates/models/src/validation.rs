@@ -36,8 +36,25 @@ impl ProgramCampaignSpec {
         );
         self.validate_crash_options()?;
         self.validate_server()?;
+        self.validate_schedule()?;
         self.validate_options_apply()?;
         Ok(validate_call_options(self)?)
+    }
+
+    fn validate_schedule(&self) -> Result<()> {
+        use FaultModelName::{Schedule, Syscall};
+        let has_other_model = self.models.iter().any(|(model, _)| ![Schedule, Syscall].contains(model));
+        let refusals = [
+            ("--model", has_other_model, "schedule combines only with syscall"),
+            ("--timed", self.timed, "leaves the order of threads to the kernel; --model schedule needs exact mode"),
+            ("--server", self.server.is_some(), "needs timed mode, and --model schedule exact mode"),
+            ("--single-step", self.single_step, "has no switch points for --model schedule"),
+            ("--full-latency", self.full_latency, "has no effect with --model schedule"),
+        ];
+        match refusals.into_iter().find(|&(_, is_refused, _)| is_refused && self.has_model(Schedule)) {
+            Some((option, _, reason)) => bail!(CliOptionError::sentence(option, reason)),
+            None => Ok(()),
+        }
     }
 
     fn validate_server(&self) -> Result<()> {
@@ -75,7 +92,8 @@ impl ProgramCampaignSpec {
             models.iter().filter(|&&model| model != List).map(|model| model.name()).collect::<Vec<_>>().join(" or ")
         };
         // Each of these options, if it is given, needs at least one of its models in the campaign.
-        let needs_one_of: [(&str, bool, &[FaultModelName]); 12] = [
+        let needs_one_of: [(&str, bool, &[FaultModelName]); 13] = [
+            ("--strategy", self.strategy.is_some(), &[Schedule]),
             ("--resources", !self.resources.is_empty(), &[FaultModelName::Resource]),
             ("--region", !bits.regions.is_empty(), &[Mem]),
             ("--pc", bits.program_counter, &[Reg]),
@@ -111,7 +129,7 @@ impl ProgramCampaignSpec {
                 recurring == Some(FaultPersistence::Permanent),
                 &[Reg, Mem, Code, Syscall, Call, Mutate, List],
             ),
-            ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Skip, Syscall, Param, Call, Mutate]),
+            ("--in", "", !self.scope.is_empty(), &[Reg, Mem, Code, Bus, Skip, Syscall, Param, Call, Mutate, Schedule]),
         ];
         for (option, value, given, models) in needs_all_among {
             if let Some((other, _)) = self.models.iter().find(|(model, _)| given && !models.contains(model)) {

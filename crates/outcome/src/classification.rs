@@ -53,6 +53,12 @@ pub struct InjectionOutcomeEvidence {
     pub is_failed_call: bool,
     /// Whether a failed call led to a memory error in any of the run's processes.
     pub has_memory_error: bool,
+    /// Whether the run's threads were put in another order, which a correct program survives too.
+    pub is_reordered: bool,
+    /// Whether that has made a thread or a child process die of an error that the run's ending does not show.
+    pub has_uncaught_error: bool,
+    /// Whether it is the user's own check that decides if the data is wrong.
+    pub is_judged_by_check: bool,
 }
 
 impl InjectionOutcomeEvidence {
@@ -66,6 +72,9 @@ impl InjectionOutcomeEvidence {
             has_warning: false,
             is_failed_call: false,
             has_memory_error: false,
+            is_reordered: false,
+            has_uncaught_error: false,
+            is_judged_by_check: false,
         }
     }
 
@@ -79,6 +88,9 @@ impl InjectionOutcomeEvidence {
     pub fn outcome(self) -> InjectionOutcome {
         if self.has_memory_error {
             return InjectionOutcome::Crash;
+        }
+        if self.claims_success() && self.has_uncaught_error {
+            return InjectionOutcome::Detected;
         }
         if self.claims_success() {
             return match (self.data >= RunDataCondition::Wrong, self.has_guard_report) {
@@ -99,12 +111,27 @@ impl InjectionOutcomeEvidence {
         }
     }
 
+    /// Whether a run whose threads were reordered has done what no correct program does in any order.
+    fn has_failed_by_order(self, outcome: InjectionOutcome) -> bool {
+        use HangReason::{Memory, Output, Processes};
+        match outcome {
+            InjectionOutcome::Hang => !matches!(self.termination, ProgramTermination::Hang(Memory | Output | Processes)),
+            // A program may rightly give up once a call has failed.
+            InjectionOutcome::Crash | InjectionOutcome::Detected => !self.is_failed_call,
+            InjectionOutcome::Silent => self.is_judged_by_check,
+            InjectionOutcome::Correct | InjectionOutcome::NotInjected => false,
+        }
+    }
+
     /// Rates a run that has this outcome as a finding, or returns `None` if it is none.
     pub fn severity(self, outcome: InjectionOutcome) -> Option<FindingSeverity> {
         // Other signals, such as `SIGILL` and `SIGTRAP`, are the ways in which compilers and runtimes abort on purpose.
         let divides_by_zero = matches!(self.termination, ProgramTermination::Signal { number: libc::SIGFPE, .. });
         match (outcome, self.data) {
             _ if self.has_memory_error => Some(FindingSeverity::High),
+            _ if self.is_reordered && self.has_failed_by_order(outcome) => Some(FindingSeverity::High),
+            // A correct program's results may depend on the order of its threads.
+            (InjectionOutcome::Silent, _) if self.is_reordered => Some(FindingSeverity::Medium),
             // A run that hangs might yet have finished the file that it is writing.
             (InjectionOutcome::Hang, _) => Some(FindingSeverity::Medium),
             (_, RunDataCondition::Destroyed) => Some(FindingSeverity::High),

@@ -124,7 +124,7 @@ impl OutputComparator {
         self.is_fuzzy() && !is_runaway(comparison)
     }
 
-    fn masked(&self, text: &[u8]) -> Vec<u8> {
+    pub(crate) fn masked(&self, text: &[u8]) -> Vec<u8> {
         self.masks.iter().fold(text.to_vec(), |text, mask| mask.replace_all(&text, b"").into_owned())
     }
 

@@ -42,7 +42,8 @@ pub struct FaultedRunTiming {
 impl<'a> FailedCallTraits<'a> {
     /// Describes the fault of a row, if that fault is a failed call.
     pub fn of(row: &'a InjectionRecord) -> Option<Self> {
-        matches!(row.model, RecordedFaultModelKind::Syscall | RecordedFaultModelKind::Call).then(|| Self {
+        use RecordedFaultModelKind::{Call, Schedule, Syscall};
+        (matches!(row.model, Syscall | Call) || (row.model == Schedule && row.call.is_some())).then(|| Self {
             path: row.path.as_deref().map(Path::new),
             is_delay: row.kind.as_deref() == Some(DELAY_KIND),
             timing: FaultedRunTiming::default(),
@@ -79,6 +80,8 @@ pub struct HarmlessDifferenceRules<'a> {
     pub comparator: &'a OutputComparator,
     pub decompressor: SandboxedDecompressor<'a>,
     pub failed_call: Option<FailedCallTraits<'a>>,
+    /// Whether the run's threads were put in another order on purpose.
+    pub is_reordered: bool,
     /// Whether stdout only tells what the program has done to its data, as the summary of `git commit` does.
     pub is_stdout_commentary: bool,
 }
@@ -114,7 +117,12 @@ impl HarmlessDifferenceRules<'_> {
             return Ok(self.failed_call.is_some() || self.roles.is_temporary(path));
         }
         if self.failed_call.is_none() {
-            return Ok(false);
+            return match (actual, golden) {
+                (File { mode, content }, File { mode: golden_mode, content: golden }) if mode == golden_mode => {
+                    self.is_only_reordered(content, golden)
+                }
+                _ => Ok(false),
+            };
         }
         Ok(match (actual, golden) {
             (_, Absent) => file_roles::has_temporary_name(path) || self.has_successor(path),
@@ -156,8 +164,21 @@ impl HarmlessDifferenceRules<'_> {
         Ok(FileContentComparison::compare(content, old)?.is_same())
     }
 
+    /// Whether another order of the threads has changed only the order of a text's lines, or the times in them.
+    fn is_only_reordered(&self, actual: &Path, golden: &Path) -> Result<bool> {
+        if !self.is_reordered || FileContentComparison::compare(actual, golden)?.lengths.iter().any(|&length| length > MAX_TEXT_BYTES) {
+            return Ok(false);
+        }
+        let texts = [fs::read(actual)?, fs::read(golden)?];
+        let comparable = texts.each_ref().map(|text| messages::without_times(&self.comparator.masked(text)).into_owned());
+        Ok(!texts[0].contains(&0) && sorted_lines(&comparable[0]) == sorted_lines(&comparable[1]))
+    }
+
     /// Whether two different contents have the same data. `name` is their file's path, or `None` for stdout.
     fn allow_content(&self, actual: &Path, golden: &Path, name: Option<&Path>) -> Result<bool> {
+        if self.is_only_reordered(actual, golden)? {
+            return Ok(true);
+        }
         let Some(failed_call) = self.failed_call else { return Ok(false) };
         let comparison = FileContentComparison::compare(actual, golden)?;
         // Output that is missing has no excuse.

@@ -72,6 +72,8 @@ pub struct EndedFaultedRun<'a> {
     pub memory_faults: &'a MemoryFaultSignals,
     /// The fault, if it was a call that failed.
     pub failed_call: Option<FailedCallTraits<'a>>,
+    /// Whether the run's threads were put in another order on purpose.
+    pub is_reordered: bool,
 }
 
 /// The outcome of a faulted run, with its marks and the reasons for it.
@@ -162,7 +164,7 @@ impl OutcomeJudge {
 
     /// Lists what is wrong with the data of a run without a fault, one line each.
     pub fn output_errors(&self, launcher: &ProgramLauncher, actual: &RunStdoutAndFileChanges) -> Result<Vec<String>> {
-        let differences = self.compare(launcher, actual, None)?;
+        let differences = self.compare(launcher, actual, None, false)?;
         Ok(self.apply_check(launcher, actual, differences)?.wrong_data)
     }
 
@@ -172,6 +174,7 @@ impl OutcomeJudge {
         launcher: &ProgramLauncher,
         actual: &RunStdoutAndFileChanges,
         failed_call: Option<FailedCallTraits>,
+        is_reordered: bool,
     ) -> Result<ResultDifferences> {
         let (golden, comparator) = (&self.golden.state, &self.comparator);
         let rules = HarmlessDifferenceRules {
@@ -180,6 +183,7 @@ impl OutcomeJudge {
             comparator,
             decompressor: SandboxedDecompressor { launcher, timeout: self.timeout },
             failed_call,
+            is_reordered,
             is_stdout_commentary: self.is_stdout_commentary,
         };
         let mut differences = ResultDifferences::default();
@@ -238,16 +242,21 @@ impl OutcomeJudge {
 
     /// Judges a run into which a fault was injected.
     pub fn judge(&self, launcher: &ProgramLauncher, run: EndedFaultedRun) -> Result<JudgedOutcome> {
-        let EndedFaultedRun { termination, files, failed_call, .. } = run;
+        let EndedFaultedRun { termination, files, failed_call, is_reordered, .. } = run;
         let actual = RunStdoutAndFileChanges::collect(files, &self.comparator);
         let reports = guard_reports::read_mechanisms(&files.stderr)?;
         let mechanism = guard_reports::first_not_in_golden(reports, &self.golden_reports);
         let mut evidence = InjectionOutcomeEvidence {
             has_guard_report: mechanism.is_some(),
             is_failed_call: failed_call.is_some(),
+            is_reordered,
+            is_judged_by_check: self.check.is_some(),
+            has_uncaught_error: is_reordered
+                && failed_call.is_none()
+                && messages::has_uncaught_error(&self.new_stderr(files)?),
             ..InjectionOutcomeEvidence::new(termination, self.golden_termination)
         };
-        let mut differences = self.compare(launcher, &actual, failed_call)?;
+        let mut differences = self.compare(launcher, &actual, failed_call, is_reordered)?;
         let mut numeric_error = None;
         if evidence.claims_success() {
             if !differences.wrong_data.is_empty() || self.comparator.has_tolerance() {
@@ -263,7 +272,7 @@ impl OutcomeJudge {
             evidence.has_warning = evidence.data == RunDataCondition::Wrong && self.has_warning(run, &actual.state)?;
         }
         let mut memory_error = None;
-        if failed_call.is_some() {
+        if failed_call.is_some() || is_reordered {
             let has_gone_wrong = !evidence.claims_success() || !differences.wrong_data.is_empty();
             memory_error = self.find_memory_error(run, &actual.state, has_gone_wrong)?;
             evidence.has_memory_error = memory_error.is_some() || termination.is_memory_fault();

@@ -42,6 +42,20 @@ static ERROR_WORDS: LazyLock<Regex> = LazyLock::new(|| {
         not permitted|interrupted system call|connection (refused|reset)|timed out|broken pipe|out of memory))\\b",
     )
 });
+/// Matches the line with which a runtime or the C library reports an error that has ended one thread or child process.
+static UNCAUGHT_ERROR: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"(?m-u)^(Exception in thread |Traceback \(most recent call last\)|panic: |fatal error: |thread '.*panicked at )|: Assertion .* failed")
+});
+
+/// Removes the times of day, and the durations and rates with a fraction, from a text.
+pub fn without_times(text: &[u8]) -> Cow<'_, [u8]> {
+    PRECISE_TIMES.replace_all(text, b"")
+}
+
+/// Whether a run's new lines on stderr show that a thread or a child process has died of an error.
+pub fn has_uncaught_error(new_lines: &[u8]) -> bool {
+    !new_lines.is_empty() && UNCAUGHT_ERROR.is_match(new_lines)
+}
 
 /// Reads a stream from the start of the line that holds `offset`. The middle of a very long stream is left out.
 fn read_from_line_at(path: &Path, offset: u64) -> Result<Vec<u8>> {

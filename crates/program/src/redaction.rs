@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use models::ProgramCampaignSpec;
 use regex::{Captures, Regex};
-use results::{FaultedRunStrategy, InjectionRecord};
+use results::{ShrunkInterleaving, FaultedRunStrategy, InjectionRecord};
 use secrets::{KnownSecrets, REDACTED, SecretRedactor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -136,6 +136,9 @@ impl CampaignSecrets {
         // The description of a fault has text from the program only if it names a file.
         let fault = (row.path.is_some() || row.route == FaultedRunStrategy::Recorded).then_some(&mut row.fault);
         let calls = row.calls.iter_mut().flatten().map(|call| &mut call.call);
+        let schedule = row.interleaving.iter_mut().flat_map(|ShrunkInterleaving { sentences, steps, .. }| {
+            sentences.iter_mut().chain(steps.iter_mut().map(|step| &mut step.action))
+        });
         let columns = [
             &mut row.stderr,
             &mut row.difference,
@@ -145,7 +148,7 @@ impl CampaignSecrets {
             &mut row.lost_file,
             &mut row.cause,
         ];
-        for text in columns.into_iter().flatten().chain(fault).chain(calls).chain(differences) {
+        for text in columns.into_iter().flatten().chain(fault).chain(calls).chain(schedule).chain(differences) {
             self.output_redactor.redact_in_place(text);
         }
     }

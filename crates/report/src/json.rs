@@ -107,6 +107,7 @@ fn finding_json(run: &RunReport, finding: &CampaignFinding) -> Json {
     object["kinds"] = finding.kinds.clone().into();
     object["file_systems"] = json!(finding.file_systems);
     object["calls"] = json!(finding.calls);
+    object["interleaving"] = json!(finding.interleaving);
     object["replay"] = run.replay_command(finding.example.id).into();
     object
 }

@@ -129,8 +129,10 @@ fn evidence(run: &RunReport) -> String {
             let example = &finding.example;
             let replay = run.replay_command(example.id);
             let stderr: String = stderr.iter().map(|line| format!("  stderr: {line}\n")).collect();
+            let switches = crate::report_tables::interleaving::sentences(finding.interleaving.as_ref());
+            let switches: String = switches.iter().map(|sentence| format!("  {sentence}\n")).collect();
             let (fault, difference) = (&example.fault, &example.difference);
-            text += &format!("\n{title}\n  {outcome}: {fault}\n  {ending}; {difference}\n{stderr}  {replay}\n");
+            text += &format!("\n{title}\n  {outcome}: {fault}\n{switches}  {ending}; {difference}\n{stderr}  {replay}\n");
         }
     }
     sanitize_text(&text, 50_000)

@@ -120,8 +120,12 @@ fn finding_paragraph(run: &RunReport, finding: &CampaignFinding) -> String {
     let remarks = [&ending, &example.difference, &stderr, &similar_faults].into_iter().flat_map(|text| text.lines());
     let comments: String =
         remarks.take(MAX_FINDING_REMARKS).map(|remark| format!("# {}\n", sanitize_line(remark, 300))).collect();
-    let drawing: String =
-        report_tables::crash::draw_as_text(&finding.calls).iter().map(|line| format!("# {line}\n")).collect();
+    let drawing = [
+        report_tables::crash::draw_as_text(&finding.calls),
+        report_tables::interleaving::sentences(finding.interleaving.as_ref()),
+        report_tables::interleaving::draw_as_text(finding.interleaving.as_ref()),
+    ];
+    let drawing: String = drawing.iter().flatten().map(|line| format!("# {line}\n")).collect();
     title + &fenced("sh", &(comments + &drawing + &run.replay_command(example.id)))
 }
 

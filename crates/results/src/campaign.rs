@@ -228,13 +228,13 @@ fn insert_injection(
             path, backtrace, difference, no_effect, level, mechanism, register, bit, memory_address, variable,
             opcode, thread, signal, exit_status, region, variable_offset, time_s, cause, denied, level_text,
             site, severity, spreads, lost_file, absolute_error, relative_error, wrong_numbers, file_systems, calls,
-            process, program)
+            process, program, interleaving)
         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
             ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-            ?)",
+            ?, ?)",
     )?;
     statement.insert(params![
         id_offset + row.id as i64,
@@ -288,6 +288,7 @@ fn insert_injection(
         row.calls.as_ref().map(|calls| serde_json::json!(calls).to_string()),
         row.process,
         row.program,
+        row.interleaving.as_ref().map(|interleaving| serde_json::json!(interleaving).to_string()),
     ])?;
     Ok(())
 }

@@ -29,6 +29,7 @@ mod verdict;
 pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use query::{QueryResult, SqlValidator, UnknownSqlNameError, Value, to_json};
+pub use record::interleaving::{InterleavingStep, InterleavingStepRole, ShrunkInterleaving};
 pub use record::campaign::{
     CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome,
     InjectionRecord, MemoryRegionKind, RecordedFaultModelKind, ReplayResult,

@@ -86,6 +86,13 @@ impl VirtualTaskTable {
         MIN_INSTRUCTIONS_PER_SLICE + self.schedule.draw_below(MIN_INSTRUCTIONS_PER_SLICE)
     }
 
+    /// Gives the current thread the longest time slice, so that its end does not depend on earlier decisions. Returns its
+    /// length in instructions.
+    pub fn begin_fixed_slice(&mut self) -> u64 {
+        self.schedule.events_left = 4 * MIN_EVENTS_PER_SLICE;
+        2 * MIN_INSTRUCTIONS_PER_SLICE
+    }
+
     /// Chooses a thread that can run, or whose blocked call may be able to finish. The current thread is chosen only if
     /// there is no other. `is_ready` tests whether one of a process's descriptors has one of the events beside it.
     pub fn choose_thread(
@@ -103,11 +110,22 @@ impl VirtualTaskTable {
         });
         let rotated = others().skip(start).chain(others().take(start));
         let mut in_turn = vfork_children.chain(rotated).chain(self.thread(self.current_thread));
-        let is_eligible = |thread: &&VirtualThread| {
-            self.processes[&thread.process].state == ProcessRunState::Running
-                && thread.blocked.as_ref().is_none_or(|call| self.may_finish(thread, call, now, &mut is_ready))
-        };
-        in_turn.find(is_eligible).map(|thread| thread.id)
+        in_turn.find(|thread| self.is_eligible(thread, now, &mut is_ready)).map(|thread| thread.id)
+    }
+
+    /// Lists the threads among which [`choose_thread`](Self::choose_thread) would choose, in order of creation.
+    pub fn eligible_threads(&self, now: u64, mut is_ready: impl FnMut(TaskId, &[(i32, i16)]) -> bool) -> Vec<TaskId> {
+        self.threads().filter(|thread| self.is_eligible(thread, now, &mut is_ready)).map(|thread| thread.id).collect()
+    }
+
+    fn is_eligible(
+        &self,
+        thread: &VirtualThread,
+        now: u64,
+        is_ready: &mut impl FnMut(TaskId, &[(i32, i16)]) -> bool,
+    ) -> bool {
+        self.processes[&thread.process].state == ProcessRunState::Running
+            && thread.blocked.as_ref().is_none_or(|call| self.may_finish(thread, call, now, is_ready))
     }
 
     fn may_finish(

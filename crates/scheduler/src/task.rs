@@ -30,10 +30,14 @@ pub struct VirtualThread {
 }
 
 impl VirtualThread {
-    /// The thread's number, counted from 1 in order of creation across all processes of the run.
     pub fn number(&self) -> u32 {
-        self.id - MAIN_PID + 1
+        thread_number(self.id)
     }
+}
+
+/// Returns a thread's number, counted from 1 in order of creation across all processes of the run.
+pub fn thread_number(id: TaskId) -> u32 {
+    id - MAIN_PID + 1
 }
 
 /// The address space of a process between two calls of `execve`.

@@ -70,6 +70,11 @@ impl SymbolizedFrame {
         Some(SourcePosition { function: self.function.clone(), file: self.file.clone()?, line: self.line })
     }
 
+    /// Whether the frame is in a language's runtime or standard library.
+    pub fn is_runtime(&self) -> bool {
+        self.owner == CodeOwner::Runtime
+    }
+
     fn is_in_c_library(&self) -> bool {
         self.code.as_ref().is_some_and(CodeLocation::is_in_runtime)
     }
@@ -156,6 +161,12 @@ impl SymbolizedStack {
     /// The frames that the program's innermost own frame has called, or all if it has none.
     fn called_frames(&self) -> &[SymbolizedFrame] {
         &self.frames[..self.own.first().copied().unwrap_or(self.frames.len())]
+    }
+
+    /// The plain name of the function that the program's innermost own frame has called, if that is known.
+    pub fn called_function(&self) -> Option<String> {
+        let name = self.called_frames().last().filter(|_| !self.own.is_empty())?.function.as_deref()?;
+        Some(enclosing_function(name).trim_start_matches('_').into())
     }
 
     /// Whether the call comes from a buffered stream, and so may carry data that other lines have written.

@@ -11,10 +11,7 @@ use crate::instruction::DecodedX86Instruction;
 use crate::layout;
 use crate::transfers::EvaluatedMemoryOperand;
 use anyhow::Result;
-use iced_x86::{
-    Code as Opcode, CodeSize, Encoder, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register,
-    UsedMemory,
-};
+use iced_x86::{CodeSize, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory};
 use indexmap::IndexSet;
 use linux::PAGE_SIZE;
 use linux::memory::{anonymous_file, data_ranges};
@@ -223,19 +220,7 @@ pub(crate) fn emit_shadow_marks(code: &mut CodeBuffer, used: &UsedMemory) -> Res
     for (slot, register) in spills {
         code.store(slot, register);
     }
-    if (used.base(), used.index()) == (Register::None, Register::None) {
-        code.load_immediate(RAX, used.displacement());
-    } else {
-        let displacement = used.displacement() as i64;
-        let operand =
-            MemoryOperand::new(used.base(), used.index(), used.scale(), displacement, 8, false, Register::None);
-        let mut encoder = Encoder::new(64);
-        encoder.encode(
-            &iced_x86::Instruction::with2(Opcode::Lea_r64_m, Register::RAX, operand)?,
-            code.current_address(),
-        )?;
-        code.emit(&encoder.take_buffer());
-    }
+    code.load_address(Register::RAX, used)?;
     if used.segment() == Register::FS {
         code.load(RCX, layout::FS_BASE);
         code.emit(&[0x48, 0x8d, 0x04, 0x08]); // lea rax, [rax + rcx]

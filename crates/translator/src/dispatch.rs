@@ -5,6 +5,7 @@ use crate::counter::{InstructionAndSiteCounts, InstructionCounterBaseline, Trace
 use crate::instruction::DecodedX86Instruction;
 use crate::stop::{TranslatorStopCondition, TranslatorStopReason};
 use crate::stuck_bits::StuckBits;
+use crate::switch_points::SwitchPoint;
 use crate::trace::{TranslatedRegisterFixup, TranslatedTraceExitKind};
 use crate::translator::{Translator, TranslatorState};
 use crate::{inline_calls, inline_switches, layout, string_log};
@@ -133,6 +134,7 @@ impl Translator {
         self.cache.set_slot(layout::STOP_AT_SYNC_POINTS, until.before_sync_point.into());
         self.cache.set_slot(layout::PATH_HASH, state.path_hash);
         self.cache.set_slot(layout::PAUSES_LEFT, state.pauses_left);
+        self.cache.set_slot(layout::SWITCH_POINTS_TO_PASS, state.switch_points_to_pass);
         for (slot, value) in state.code.stuck_bits.into_iter().flat_map(StuckBits::slots) {
             self.cache.set_slot(slot, value);
         }
@@ -155,6 +157,7 @@ impl Translator {
         };
         state.path_hash = self.cache.slot(layout::PATH_HASH);
         state.pauses_left = self.cache.slot(layout::PAUSES_LEFT);
+        state.switch_points_to_pass = self.cache.slot(layout::SWITCH_POINTS_TO_PASS);
         if partial {
             self.cache.pop_partial();
         }
@@ -205,6 +208,15 @@ impl Translator {
             }
             TranslatedTraceExitKind::BeforeSyscall => {
                 (exit.pc, exit.executed, TranslatorDispatchAction::Report(TranslatorStopReason::BeforeSyscall))
+            }
+            TranslatedTraceExitKind::SwitchAtAccess(site) => {
+                let address = self.cache.slot(layout::ACCESS_ADDRESS);
+                let point = site.map_or(SwitchPoint::LogFull, |site| SwitchPoint::Access { site, address });
+                (exit.pc, exit.executed, TranslatorDispatchAction::Report(TranslatorStopReason::SwitchPoint(point)))
+            }
+            TranslatedTraceExitKind::SwitchAtSyscall => {
+                let reason = TranslatorStopReason::SwitchPoint(SwitchPoint::Syscall);
+                (exit.pc, exit.executed, TranslatorDispatchAction::Report(reason))
             }
             TranslatedTraceExitKind::Indirect { stack_change } if target >> USER_ADDRESS_BITS != 0 => {
                 // A branch to a non-canonical address may fault on the branch itself, so undo it and let the processor

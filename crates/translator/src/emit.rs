@@ -3,6 +3,8 @@
 
 use crate::counter::GUARD_BYTES;
 use crate::layout;
+use anyhow::Result;
+use iced_x86::{Code as Opcode, Encoder, Instruction, MemoryOperand, Register, UsedMemory};
 use linux::tracee::TRAP_SYSCALL;
 
 // General-purpose registers, by their number in the instruction encoding.
@@ -125,6 +127,21 @@ impl CodeBuffer {
         self.emit(&value.to_le_bytes());
     }
 
+    /// Emits code that loads the address of a memory operand, without the base of its segment.
+    pub fn load_address(&mut self, register: Register, used: &UsedMemory) -> Result<()> {
+        if (used.base(), used.index()) == (Register::None, Register::None) {
+            self.load_immediate(register.number() as u8, used.displacement());
+            return Ok(());
+        }
+        let displacement = used.displacement() as i64;
+        let operand =
+            MemoryOperand::new(used.base(), used.index(), used.scale(), displacement, 8, false, Register::None);
+        let mut encoder = Encoder::new(64);
+        encoder.encode(&Instruction::with2(Opcode::Lea_r64_m, register, operand)?, self.current_address())?;
+        self.emit(&encoder.take_buffer());
+        Ok(())
+    }
+
     /// Emits a forward `jrcxz`. Pass the result to [`Self::bind_short_jump`] at the jump's target.
     pub fn jump_if_rcx_zero(&mut self) -> usize {
         self.emit(&[0xe3, 0]);
@@ -139,7 +156,7 @@ impl CodeBuffer {
 
     /// Makes an earlier short jump lead to the current address.
     pub fn bind_short_jump(&mut self, jump: usize) {
-        self.bytes[jump - 1] = (self.bytes.len() - jump) as u8;
+        self.bytes[jump - 1] = i8::try_from(self.bytes.len() - jump).expect("the jump is short") as u8;
     }
 
     /// Emits `mov dword [EXIT_ID], exit`.

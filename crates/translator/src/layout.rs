@@ -73,6 +73,15 @@ pub const WRITABLE_DESCRIPTOR: u64 = BASE + 344;
 pub const STRING_LOG_TOP: u64 = BASE + 352;
 /// The number of entries that still fit in that log.
 pub const STRING_LOG_ROOM: u64 = BASE + 360;
+/// The bytes that are still free in [`ACCESS_LOG`].
+pub const ACCESS_LOG_ROOM: u64 = BASE + 368;
+/// The address of the latest access of a site whose switch is on.
+pub const ACCESS_ADDRESS: u64 = BASE + 376;
+/// An access is a [switch point](crate::SwitchPoint) only if its address has this value under the mask that follows.
+pub const SWITCH_WORD: u64 = BASE + 384;
+pub const SWITCH_WORD_MASK: u64 = BASE + 392;
+/// The number of switch points that the process passes before it stops at one.
+pub const SWITCH_POINTS_TO_PASS: u64 = BASE + 400;
 /// The end of the stack of the stub for inline calls, which takes the rest of the page.
 pub const STUB_STACK_END: u64 = BASE + PAGE_SIZE;
 
@@ -85,6 +94,12 @@ pub const CONTEXT_SIZE: u64 = 3 * PAGE_SIZE;
 pub const MAX_CONTEXTS: u64 = 16;
 /// The string log takes the room of those registers, since a run whose accesses are tracked makes no inline switch.
 pub const STRING_LOG: Range<u64> = CONTEXTS..LOOKUP_TABLE;
+/// A run with switch points makes none either. It has a byte for each system call, which is nonzero if the call is one.
+pub const CALL_SWITCHES: Range<u64> = TURN_RECORDS..CONTEXTS;
+/// The same for access sites.
+pub const SITE_SWITCHES: Range<u64> = CALL_SWITCHES.end..LOOKUP_TABLE;
+/// The log from which those sites are chosen beforehand.
+pub const ACCESS_LOG: Range<u64> = SITE_SWITCHES;
 
 /// The lookup table for indirect branches. The low 16 bits of a target select an entry, which points to a chain of
 /// entry stubs.

@@ -5,7 +5,8 @@
 //! stack and return addresses keep their native values. Whenever [`Translator::run`] returns, the process is at an
 //! address in its own code, so it can be forked, corrupted or left to run natively at any instruction.
 //!
-//! The translator can also force stuck bits, record coverage, hash the control-flow path and track memory accesses.
+//! The translator can also force stuck bits, record coverage, hash the control-flow path, track memory accesses, and
+//! stop a thread before the accesses that it shares with others.
 //! This crate also decodes x86-64 for the fault models: register operands, memory transfers and code mutations.
 
 #![forbid(unsafe_code)]
@@ -33,6 +34,7 @@ mod step;
 mod stop;
 mod string_log;
 mod stuck_bits;
+mod switch_points;
 mod trace;
 mod transfers;
 mod translate;
@@ -52,6 +54,7 @@ pub use regions::{FaultSiteFilter, MappedCode, ScopeResolver};
 pub use skipped_loop::SkippedLoop;
 pub use stop::{TranslatorStopCondition, TranslatorStopReason};
 pub use stuck_bits::StuckBits;
+pub use switch_points::{AccessSite, AccessSiteId, MAX_SWITCH_SITES, SwitchPoint, SwitchPointFilter};
 pub use trace::GoldenComparisonPoint;
 pub use transfers::InstructionMemoryAccess;
 pub use translator::{Translator, TranslatorState};

@@ -1,6 +1,7 @@
 //! Where the translator stops a process, and what it reports then.
 
 use crate::instruction::EmulatedInstruction;
+use crate::switch_points::SwitchPoint;
 use linux::tracee::TraceeStop;
 
 /// The limits at which [`Translator::run`](crate::Translator::run) stops a process, whichever it reaches first.
@@ -58,4 +59,6 @@ pub enum TranslatorStopReason {
     Spinning,
     /// The process has [switched threads by itself](crate::InlineSwitchPlan), so the limits are those of another thread.
     Switched,
+    /// The next instruction is a switch point.
+    SwitchPoint(SwitchPoint),
 }

@@ -4,6 +4,7 @@ use crate::branch_profile::BranchProfile;
 use crate::counter::TraceInstructionCounts;
 use crate::emit::{CodeBuffer, JumpFixup};
 use crate::generated_code::GeneratedCodeSource;
+use crate::switch_points::{AccessSiteId, AccessSiteTable};
 use indexmap::IndexSet;
 
 /// A point at which execution can leave a translated trace.
@@ -34,6 +35,10 @@ pub enum TranslatedTraceExitKind {
     Outdated,
     /// The next instruction does not fit in the [string log](crate::string_log).
     LogFull,
+    /// The next instruction is a switch point at this site, or without a site does not fit in the access log.
+    SwitchAtAccess(Option<AccessSiteId>),
+    /// The next instruction is a system call that is a switch point.
+    SwitchAtSyscall,
 }
 
 /// A point in translated code at which a signal or a traced system call can stop the process, with the program address
@@ -107,6 +112,8 @@ pub struct InstrumentationOptions {
     pub counted_branches: Option<IndexSet<u64>>,
     pub sync_points: Vec<GoldenComparisonPoint>,
     pub branch_profile: BranchProfile,
+    /// The sites whose accesses are logged or can be switch points, if any are.
+    pub access_sites: Option<AccessSiteTable>,
 }
 
 /// A branch at which a faulted run can be stopped and compared with the golden run.

@@ -14,7 +14,7 @@ use crate::trace::{
     CodeCachePlacement, TranslatedCodeStopPoint, TranslatedRegisterFixup, TranslatedTrace, TranslatedTraceExit,
     TranslatedTraceExitKind,
 };
-use crate::{access_tracking, inline_calls, layout, string_log};
+use crate::{access_tracking, inline_calls, layout, string_log, switch_points};
 use anyhow::Result;
 use iced_x86::{
     Code as Opcode, ConditionCode, Encoder, FlowControl, InstructionInfoFactory, MemoryOperand, Mnemonic, OpKind,
@@ -72,6 +72,9 @@ pub fn translate(
             break;
         }
         let is_site = region.is_site(&instruction, &mut builder.factory);
+        if is_site {
+            builder.instrument_switch_point(&instruction)?;
+        }
         builder.out.cost.push(is_site);
         builder.force_stuck_word(&instruction);
         next = builder.translate_instruction(&instruction.0, &bytes[..instruction.0.len()])?;
@@ -181,6 +184,16 @@ impl TranslatedTraceBuilder<'_> {
             None => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Emits the logging of an instruction's access, or the test of whether it is a switch point, if either is wanted.
+    fn instrument_switch_point(&mut self, instruction: &DecodedX86Instruction) -> Result<()> {
+        if let Some(sites) = &mut self.placement.instrumentation.access_sites
+            && let Some((jump, site)) = sites.instrument(&mut self.out.code, instruction, self.region, &mut self.factory)?
+        {
+            self.add_exit_stub(jump, TranslatedTraceExitKind::SwitchAtAccess(site), instruction.0.ip(), self.length());
+        }
+        Ok(())
     }
 
     /// Emits the forcing of the region's stuck bits, if the instruction `before` could read them.
@@ -334,6 +347,10 @@ impl TranslatedTraceBuilder<'_> {
 
     fn system_call(&mut self, pc: u64, next: u64) {
         self.stop_if(layout::STOP_AT_SYSCALLS, pc, 0);
+        if self.placement.instrumentation.access_sites.is_some() {
+            let jump = switch_points::emit_call_test(&mut self.out.code);
+            self.add_exit_stub(jump, TranslatedTraceExitKind::SwitchAtSyscall, pc, self.length() - 1);
+        }
         inline_calls::emit_call_site(&mut self.out.code, self.placement.stubs.inline_call);
         self.out.code.emit(&[0x0f, 0x05]); // syscall
         self.add_stop_point(next, self.length(), TranslatedRegisterFixup::ReturnAddress);

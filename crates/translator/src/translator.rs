@@ -24,6 +24,8 @@ pub struct TranslatorState {
     /// The number of `pause` instructions that may still be executed before the translator reports
     /// [`Spinning`](crate::TranslatorStopReason::Spinning).
     pub pauses_left: u64,
+    /// The number of [switch points](crate::SwitchPoint) that the run passes before it stops at one.
+    pub switch_points_to_pass: u64,
     /// The code of the process that is running. A run of several processes exchanges it when another takes over.
     pub code: MappedCode,
     /// The loop that [`Translator::skip_endless_loop`] has found.
@@ -36,6 +38,7 @@ impl Default for TranslatorState {
             count: Default::default(),
             path_hash: 0,
             pauses_left: u64::MAX,
+            switch_points_to_pass: u64::MAX,
             code: MappedCode::default(),
             skipped_loop: None,
         }

@@ -167,6 +167,11 @@ impl ProgramSyscallFault {
         is_shortage && self.is_permanent()
     }
 
+    /// Whether the fault is a plain failure of one call, which is as possible whatever has happened before the call.
+    pub fn suits_any_order(&self) -> bool {
+        matches!(self.effect, SyscallFaultAction::Fail(_) | SyscallFaultAction::Short(_)) && !self.is_permanent()
+    }
+
     /// Whether later calls fail too.
     pub fn is_permanent(&self) -> bool {
         self.persistent_paths.is_some()

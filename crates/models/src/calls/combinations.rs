@@ -5,7 +5,7 @@
 
 use crate::sweep::SweepPriority;
 use crate::{
-    CallFaultSequence, EnumeratedProgramFault, FaultModelContext, LaterCallFault, PlannedProgramFault,
+    CallFaultSequence, EnumeratedProgramFault, FaultModelContext, FaultModelName, LaterCallFault, PlannedProgramFault,
     ProgramFaultAction, SeededRng,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,19 +21,19 @@ const REPEATS_PER_COMBINATION: usize = 32;
 
 /// The instruction counts at which a golden run in exact mode made its calls, by the calls' [match
 /// keys](ProgramFaultAction::call_match_key).
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CallMoments(FxHashMap<u64, Vec<u64>>);
 
 impl CallMoments {
     /// Records a call, if the campaign will need it. Calls must be recorded in the order in which they are made.
     pub fn record(&mut self, context: &FaultModelContext, match_key: u64, moment: u64) {
-        if context.spec.bits.per_run > 1 {
+        if context.spec.bits.per_run > 1 || context.spec.has_model(FaultModelName::Schedule) {
             self.0.entry(match_key).or_default().push(moment);
         }
     }
 
     /// Counts the calls with a match key that come after the moment `start` and before the moment `end`.
-    fn count_between(&self, match_key: u64, start: u64, end: u64) -> u64 {
+    pub fn count_between(&self, match_key: u64, start: u64, end: u64) -> u64 {
         let moments = self.0.get(&match_key).map_or(&[][..], Vec::as_slice);
         (moments.partition_point(|&moment| moment < end) - moments.partition_point(|&moment| moment <= start)) as u64
     }

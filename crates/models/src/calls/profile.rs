@@ -277,6 +277,11 @@ impl SyscallRecorder {
         }
     }
 
+    /// The moments of the calls so far, if the campaign needs them.
+    pub fn call_moments(&self) -> &CallMoments {
+        &self.moments
+    }
+
     /// Lists a model's faults for the calls that were sampled.
     pub fn list_faults(self, model: &Rc<dyn SyscallFaultModel>) -> EnumeratedModelFaults {
         let faults_of = |observed: &ObservedSyscall| {

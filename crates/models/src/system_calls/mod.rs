@@ -3,5 +3,6 @@
 mod documented_errors;
 pub mod failures;
 pub mod lost_write;
+pub mod observable;
 pub mod request;
 pub mod signatures;

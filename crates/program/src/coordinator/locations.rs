@@ -11,7 +11,11 @@ pub fn row_with_location(report: &WorkerInjectionResult, symbolizer: &mut Symbol
     if row.route == FaultedRunStrategy::Recorded {
         return row;
     }
-    if row.call.is_none() {
+    let is_schedule = row.model == RecordedFaultModelKind::Schedule;
+    if is_schedule && report.frames.is_empty() {
+        return row;
+    }
+    if row.call.is_none() && !is_schedule {
         if let Some(location) = report.frames.first().and_then(|frame| frame.native()) {
             set_location(&mut row, &symbolizer.instruction(location));
         }

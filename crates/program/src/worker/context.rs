@@ -10,7 +10,7 @@ use outcome::{
     EndedFaultedRun, FailedCallTraits, FaultedRunTiming, JudgedGoldenRun, JudgedOutcome, OutcomeJudge,
     OutputCheckCommand, RunStdoutAndFileChanges,
 };
-use results::InjectionOutcome;
+use results::{InjectionOutcome, RecordedFaultModelKind};
 use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
 use tracer::run::{MemoryFaultSignals, ProgramLauncher, ProgramTermination, SandboxedRunFiles};
@@ -204,7 +204,8 @@ impl ProgramWorkerContext {
         timing: FaultedRunTiming,
     ) -> Result<()> {
         let failed_call = FailedCallTraits::of(&report.row).map(|call| FailedCallTraits { timing, ..call });
-        let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call };
+        let is_reordered = report.row.model == RecordedFaultModelKind::Schedule;
+        let run = EndedFaultedRun { termination, files, at_fault, memory_faults, failed_call, is_reordered };
         let JudgedOutcome {
             outcome,
             severity,

@@ -90,6 +90,7 @@ fn profile(
         cpuid: Default::default(),
         limits: launcher.limits,
         writable,
+        schedule_seed: None,
         policy: Default::default(),
         timed,
     };

@@ -48,6 +48,9 @@ pub struct GoldenRunConditions {
     /// What ends a thread's time slice in exact mode.
     #[serde(default)]
     pub policy: SchedulingPolicy,
+    /// The seed of the golden run's schedule, if the program fails under that of the campaign's seed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schedule_seed: Option<u64>,
     /// The settings of timed mode, or `None` if instructions are counted.
     pub timed: Option<TimedModeSettings>,
 }

@@ -68,6 +68,7 @@ fn stored_model(model: FaultModelName) -> RecordedFaultModelKind {
         FaultModelName::Resource => RecordedFaultModelKind::Resource,
         FaultModelName::Kill => RecordedFaultModelKind::Kill,
         FaultModelName::PowerLoss => RecordedFaultModelKind::PowerLoss,
+        FaultModelName::Schedule => RecordedFaultModelKind::Schedule,
         FaultModelName::List => RecordedFaultModelKind::List,
     }
 }

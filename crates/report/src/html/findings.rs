@@ -3,13 +3,14 @@
 use super::page::{copyable, scrollable, section};
 use crate::report_tables::campaign::{CampaignFindingDescription, describe_finding};
 use crate::report_tables::crash::{self, CrashDrawingLine};
+use crate::report_tables::interleaving;
 use digest::findings::{CampaignFinding, WorstCampaignFindings};
 use digest::run::RunReport;
 use digest::sources::AnnotatedSourceFile;
 use humanize::{format_count, format_percent, pluralize, sanitize_line, sanitize_text};
 use maud::{Markup, html};
 use results::InjectionOutcome::Silent;
-use results::{CallPersistence, CrashStateCall};
+use results::{CallPersistence, CrashStateCall, InterleavingStepRole, ShrunkInterleaving};
 
 /// How many findings are shown at once. The others are in a collapsed section.
 const EXPANDED_FINDINGS: usize = 5;
@@ -74,6 +75,34 @@ fn crash_drawing(calls: &[CrashStateCall]) -> Markup {
     }
 }
 
+/// Draws the threads of a shrunk schedule side by side.
+fn interleaving_drawing(shrunk: &ShrunkInterleaving) -> Markup {
+    let threads = interleaving::threads(shrunk);
+    let class = |role| match role {
+        InterleavingStepRole::Context => "context",
+        InterleavingStepRole::Involved => "involved",
+        InterleavingStepRole::ForcedSwitch => "switch",
+        InterleavingStepRole::Failure => "failure",
+    };
+    let table = html! {
+        table.threads {
+            thead { tr { @for thread in &threads { th { "thread " (thread) } } } }
+            tbody { @for step in &shrunk.steps {
+                @if let Some(gap) = interleaving::describe_gap(step) { tr { td.context colspan=(threads.len()) { (gap) } } }
+                tr { @for &thread in &threads {
+                    @if thread == step.thread {
+                        td.(class(step.role)) {
+                            (sanitize_line(&step.action, 200)) " "
+                            small { (sanitize_line(step.place.as_deref().unwrap_or_default(), 100)) }
+                        }
+                    } @else { td {} }
+                } }
+            } }
+        }
+    };
+    scrollable("What each thread does, in order", table)
+}
+
 fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
     let CampaignFindingDescription { title, outcome, ending, similar_faults, .. } = describe_finding(finding);
     let example = &finding.example;
@@ -92,6 +121,7 @@ fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
             }
             dl.facts {
                 (fact("fault", "fault", &example.fault))
+                (fact("switches", "fault", &interleaving::sentences(finding.interleaving.as_ref()).join("\n")))
                 (fact(if finding.calls.is_empty() { "against golden" } else { "then" }, "difference", &example.difference))
                 (fact("ending", "ending", &ending))
                 (fact(if run.is_machine() { "kernel" } else { "stderr" }, "stderr", &example.stderr))
@@ -99,6 +129,7 @@ fn finding_card(run: &RunReport, finding: &CampaignFinding) -> Markup {
                 @if !similar_faults.is_empty() { dt { "also" } dd { (similar_faults) } }
             }
             (crash_drawing(&finding.calls))
+            @if let Some(shrunk) = &finding.interleaving { (interleaving_drawing(shrunk)) }
             (copyable("the replay command", &run.replay_command(example.id)))
         }
     }

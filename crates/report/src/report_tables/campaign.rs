@@ -11,6 +11,7 @@ use digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_wit
 use digest::statistics::OutcomeGroupingColumn;
 use digest::summary::CampaignSummary;
 use humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
+use results::{RecordedFaultModelKind, ShrunkInterleaving};
 use results::InjectionOutcome;
 
 const MAX_GROUPS: usize = 60;
@@ -160,18 +161,28 @@ fn describe_similar_faults(faults: u64, kinds: &str) -> String {
 }
 
 pub fn describe_finding(finding: &CampaignFinding) -> CampaignFindingDescription {
-    let CampaignFinding { example, faults, kinds, file_systems, calls } = finding;
-    let place = match (&*example.function, &*example.file) {
+    let CampaignFinding { example, faults, kinds, file_systems, calls, interleaving } = finding;
+    let is_schedule = example.model == RecordedFaultModelKind::Schedule;
+    let (function, file, line) = match interleaving {
+        Some(ShrunkInterleaving { function: Some(function), file, line, .. }) => {
+            (&**function, file.as_deref().unwrap_or_default(), line.unwrap_or(0))
+        }
+        _ => (&*example.function, &*example.file, example.line),
+    };
+    let place = match (function, file) {
+        ("", "") if is_schedule && example.object.is_empty() => example.site.clone(),
         ("", "") => format!("{} {}", file_name(&example.object), example.address),
+        (function, "") if example.object.is_empty() => function.into(),
         (function, "") => format!("{function} ({})", file_name(&example.object)),
-        ("", file) => format!("{file}:{}", example.line),
-        (function, file) => format!("{file}:{}, in {function}", example.line),
+        ("", file) => format!("{file}:{line}"),
+        (function, file) => format!("{file}:{line}, in {function}"),
     };
     let severity = example.severity.map(|severity| format!("{}: ", severity.name())).unwrap_or_default();
     let cause = if example.ending.contains(&example.cause) { String::new() } else { format!(" ({})", example.cause) };
     let similar_faults = match *faults {
         ..=1 => String::new(),
         states if !calls.is_empty() => format!("{} states show this", format_count(states as f64)),
+        schedules if is_schedule => format!("{} schedules end so", format_count(schedules as f64)),
         faults => describe_similar_faults(faults, kinds),
     };
     let outcome = match file_systems {

@@ -3,6 +3,7 @@
 pub mod anomalies;
 pub mod campaign;
 pub mod crash;
+pub mod interleaving;
 pub mod run;
 pub mod service;
 mod table;

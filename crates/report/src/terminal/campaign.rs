@@ -4,7 +4,7 @@ use super::coverage;
 use crate::report_tables::campaign::{
     CampaignFindingDescription, borderline_rows, describe_finding, describe_severities,
 };
-use crate::report_tables::crash;
+use crate::report_tables::{crash, interleaving};
 use crate::text_table::{align_columns, ranking, titled_table};
 use anyhow::Result;
 use digest::borderlines::ResourceLimitRun;
@@ -37,15 +37,15 @@ pub fn sections(file: &ResultsFile, run: &RunReport, campaign: &CampaignRunRepor
     let mut sections = vec![heading(run, summary, if campaign.crash_states.is_some() { "states" } else { "faults" })];
     if let Some(states) = &campaign.crash_states {
         let statistics = CampaignStatistics::read(file)?;
-        sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
+        sections.push(findings(file, summary, &statistics)?);
         let rows = [crash::STATE_COLUMNS.map(String::from).into()].into_iter().chain(crash::state_rows(states));
         sections.push(titled_table(&format!("States that {} can leave", states.event()), rows.collect(), |column| {
             column > 0
         }));
     } else if campaign.borderlines.is_empty() {
         let statistics = CampaignStatistics::read(file)?;
-        if statistics.has_calls {
-            sections.push(findings(summary, &WorstCampaignFindings::read_in_calls(file, &statistics, MAX_FINDINGS)?));
+        if statistics.has_calls || statistics.has_schedules {
+            sections.push(findings(file, summary, &statistics)?);
         }
         sections.push(outcomes(summary));
         sections.extend(statistics.breakdowns().map(|(column, groups)| outcomes_by_group(column, groups)));
@@ -172,6 +172,7 @@ fn finding_paragraph(finding: &CampaignFinding) -> String {
     let example = &finding.example;
     let harm: Vec<_> = [&*ending, &*example.difference].into_iter().filter(|part| !part.is_empty()).collect();
     let mut lines = vec![format!("{outcome}: {} (fault {})", example.fault, example.id)];
+    lines.extend(interleaving::sentences(finding.interleaving.as_ref()));
     // A deadlock has a line for each thread.
     lines.extend(harm.join("; ").split('\n').map(String::from));
     lines.extend(stderr.iter().map(|line| format!("stderr: {line}")));
@@ -184,19 +185,21 @@ fn finding_paragraph(finding: &CampaignFinding) -> String {
     format!("  {title}\n{details}")
 }
 
-fn findings(summary: &CampaignSummary, WorstCampaignFindings { shown, total }: &WorstCampaignFindings) -> String {
+fn findings(file: &ResultsFile, summary: &CampaignSummary, statistics: &CampaignStatistics) -> Result<String> {
+    let WorstCampaignFindings { shown, total } = &WorstCampaignFindings::read_in_calls(file, statistics, MAX_FINDINGS)?;
+    let title = if statistics.has_schedules { "Findings" } else { "Findings, by call site" };
     let is_low = |finding: &CampaignFinding| finding.example.severity == Some(FindingSeverity::Low);
     let serious = shown.iter().take_while(|finding| !is_low(finding)).count();
     let shown = &shown[..shown.len().min(serious + MAX_LOW_FINDINGS)];
     let count = match shown.len() {
-        0 => return "Findings, by call site: none\n".into(),
+        0 => return Ok(format!("{title}: none\n")),
         all if all == *total => all.to_string(),
         some => format!("the first {some} of {total}, which are all in the view `findings`"),
     };
     let severities = Some(describe_severities(summary)).filter(|text| !text.is_empty());
     let severities = severities.map(|text| format!("  {text}\n\n")).unwrap_or_default();
     let paragraphs: String = shown.iter().map(finding_paragraph).collect();
-    format!("Findings, by call site: {count}\n{severities}{paragraphs}")
+    Ok(format!("{title}: {count}\n{severities}{paragraphs}"))
 }
 
 fn borderlines(runs: &[ResourceLimitRun]) -> String {

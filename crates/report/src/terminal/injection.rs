@@ -1,6 +1,6 @@
 //! The description of one injection that `faultload replay` prints.
 
-use crate::report_tables::crash;
+use crate::report_tables::{crash, interleaving};
 use crate::text_table::align_columns;
 use digest::outcome_counts::outcome_with_marks;
 use humanize::{escape_control, format_count};
@@ -57,10 +57,12 @@ pub fn describe_injection(replayed: &ReplayResult) -> String {
     lines.add("severity", row.severity.map(FindingSeverity::name));
     lines.add("file systems", &row.file_systems);
     lines.add("calls", crash::draw_as_text(row.calls.as_deref().unwrap_or_default()));
+    lines.add("switches", interleaving::sentences(row.interleaving.as_ref()));
+    lines.add("threads", interleaving::draw_as_text(row.interleaving.as_ref()));
     lines.add("cause", row.cause.iter().filter(|cause| row.ending.as_ref() != Some(cause)));
     lines.add("reported by", &row.mechanism);
     lines.add("ending", &row.ending);
-    if matches!(row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected) {
+    if matches!(row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected) && row.interleaving.is_none() {
         lines.add("latency", instructions_after.map(|count| format!("{} instructions", format_count(count as f64))));
     }
     for divergence in spread {

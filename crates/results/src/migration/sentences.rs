@@ -37,7 +37,7 @@ impl<'a> LegacyFaultSentenceFields<'a> {
             Resource => {
                 fault.split_once(" limited to ").map(|(_, level)| Self { level_text: Some(level), ..Self::default() })
             }
-            Skip | Syscall | Call | List | Disk | Kill | PowerLoss => None,
+            Skip | Syscall | Call | List | Disk | Kill | PowerLoss | Schedule => None,
         };
         parsed.unwrap_or_default()
     }

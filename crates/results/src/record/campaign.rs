@@ -1,12 +1,13 @@
 //! The data that a fault-injection campaign stores: its metadata, and one record for each injected fault.
 
 use super::crash::CrashStateCall;
+use super::interleaving::ShrunkInterleaving;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 use strum::{Display, EnumString, IntoStaticStr};
 
 /// How a faulted run ended, compared with the golden (fault-free) run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum InjectionOutcome {
@@ -37,7 +38,7 @@ impl InjectionOutcome {
 }
 
 /// How serious a finding is. The most serious sorts first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumString, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, EnumString, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum FindingSeverity {
@@ -95,6 +96,8 @@ pub enum RecordedFaultModelKind {
     #[serde(rename = "power-loss")]
     #[strum(serialize = "power-loss")]
     PowerLoss,
+    /// Another interleaving of the threads and processes.
+    Schedule,
 }
 
 impl RecordedFaultModelKind {
@@ -291,6 +294,9 @@ pub struct InjectionRecord {
     pub process: Option<u32>,
     /// The file name of that process's executable at the time of the fault.
     pub program: Option<String>,
+    /// The shrunk form of a failing schedule. The example of each finding has it, and other rows may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interleaving: Option<ShrunkInterleaving>,
 }
 
 /// The result of replaying one injection, with the details that only a replay collects.

@@ -3,6 +3,7 @@
 pub mod campaign;
 pub mod crash;
 pub mod final_state;
+pub mod interleaving;
 pub mod operation_columns;
 pub mod operation_data;
 pub mod safety;

@@ -29,7 +29,7 @@ CREATE TABLE injection (
     level_text TEXT,
     site TEXT, severity TEXT, spreads INTEGER, lost_file TEXT,
     absolute_error REAL, relative_error REAL, wrong_numbers INTEGER,
-    file_systems TEXT, calls TEXT, process INTEGER, program TEXT
+    file_systems TEXT, calls TEXT, process INTEGER, program TEXT, interleaving TEXT
 );
 CREATE VIEW injections AS
 SELECT id, model, fault, instruction, function, file, line, outcome, leaked, damaged, latency,

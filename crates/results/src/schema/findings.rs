@@ -127,9 +127,11 @@ fn file_systems() -> String {
 pub fn view() -> String {
     format!(
         "CREATE VIEW findings AS {}
-        SELECT id, faults, outcome, damaged, model, call, path, kinds, function, file, line, backtrace, fault, ending,
+        SELECT id, faults, outcome, damaged, model, call, path, kinds,
+            ifnull(json_extract(interleaving, '$.function'), function) AS function, ifnull(json_extract(interleaving, '$.file'), file) AS file,
+            ifnull(json_extract(interleaving, '$.line'), line) AS line, backtrace, fault, ending,
             difference, variant, severity, failure, group_site AS site, stderr, cause, object, address,
-            {} AS file_systems
+            {} AS file_systems, interleaving
         FROM grouped JOIN injection ON id = example;",
         grouped(),
         file_systems()

@@ -100,7 +100,7 @@ impl VirtualKernel {
     }
 
     /// Takes over the calls that a lone thread without a timer could leave to the real kernel, and what they have set.
-    pub(super) fn start_scheduling(&mut self, tracee: &mut Tracee) -> Result<()> {
+    pub(crate) fn start_scheduling(&mut self, tracee: &mut Tracee) -> Result<()> {
         if std::mem::replace(&mut self.is_scheduling, true) {
             return Ok(());
         }

@@ -103,6 +103,10 @@ impl ExactModeRun {
                 None
             }
             TranslatorStopReason::Switched => None,
+            TranslatorStopReason::SwitchPoint(point) => {
+                self.stop_at_switch_point(point, translator);
+                None
+            }
             TranslatorStopReason::Spinning => self.preempt(TimeSliceEnd::Yielded)?,
             TranslatorStopReason::Stopped(stop) => self.handle_stop(stop, translator)?,
         }))

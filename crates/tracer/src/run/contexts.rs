@@ -1,6 +1,6 @@
 //! Context switches between the threads of an exact-mode run, and access to the threads that are not running.
 
-use super::ExactModeRun;
+use super::{AwaitedResource, ExactModeRun};
 use super::processes::{SwitchedOutProcess, program_name};
 use crate::kernel::load_signal_stack;
 use anyhow::{Context, Result};
@@ -35,6 +35,7 @@ pub struct InspectedThread<'a> {
     pub image: ProcessImage,
     /// The number of the system call that the thread is blocked in, if any.
     pub blocked_in: Option<i64>,
+    pub awaited: AwaitedResource,
     /// The thread's process, with the thread's general-purpose registers.
     pub tracee: &'a Tracee,
 }
@@ -118,6 +119,7 @@ impl ExactModeRun {
                 program: program_name(tracee),
                 image: process.image,
                 blocked_in: thread.blocked.as_ref().map(|call| call.number),
+                awaited: AwaitedResource::of(thread, tasks, tracee),
                 tracee,
             });
             tracee.registers = loaded;

@@ -96,6 +96,7 @@ impl ExactModeRun {
             memory_faults: self.memory_faults.clone(),
             killed_children: self.killed_children.clone(),
             fault: None,
+            thread_order: None,
             awaited_returns: Default::default(),
             switched_out: self.switched_out.clone(),
             contexts: self.contexts.clone(),

@@ -114,6 +114,7 @@ impl ProgramLauncher {
             switched_out: Default::default(),
             contexts: Default::default(),
             setup: Default::default(),
+            thread_order: None,
             must_switch: false,
             slice_end: u64::MAX,
             process_switches: 0,

@@ -5,6 +5,7 @@
 //! its behaviour.
 
 mod advance;
+mod awaited;
 mod contexts;
 mod convergence;
 mod delegation;
@@ -21,9 +22,11 @@ mod shared_memory;
 mod signals;
 mod state;
 mod stops;
+mod thread_order;
 mod usage;
 
 pub use crate::termination::{HangReason, MemoryFaultSignals, ProgramTermination};
+pub use awaited::AwaitedResource;
 pub use contexts::{InspectedThread, SavedThreadContext};
 pub use convergence::MemoryDiff;
 pub use files::SandboxedRunFiles;
@@ -33,4 +36,5 @@ pub use launch::MAX_THREADS;
 pub use launch::ProgramLauncher;
 pub use scheduler::{SchedulingPolicy, TaskId};
 pub use state::{ExactModeRun, ExactRunStopReason};
+pub use thread_order::{StoppedThreadContext, ThreadOrderChoice, ThreadOrderHook, ThreadStopReason};
 pub use usage::ExactRunResourceUsage;

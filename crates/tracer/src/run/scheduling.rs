@@ -1,7 +1,7 @@
 //! Carries out the scheduler's decisions in an exact-mode run: it ends time slices, switches threads, tries blocked
 //! calls again, and lets virtual time pass while every thread waits.
 
-use super::{ExactModeRun, HangReason, ProgramTermination};
+use super::{ExactModeRun, HangReason, ProgramTermination, ThreadStopReason};
 use crate::clock_calls::{MICROSECOND, SECOND};
 use crate::kernel::filter;
 use crate::x86_64;
@@ -37,7 +37,7 @@ pub(super) enum TimeSliceEnd {
 }
 
 /// Whether any of a real process's descriptors has one of the events beside it, or is not open.
-fn is_any_ready(pid: Pid, descriptors: &[(i32, i16)]) -> bool {
+pub(super) fn is_any_ready(pid: Pid, descriptors: &[(i32, i16)]) -> bool {
     descriptors.iter().any(|&(descriptor, events)| {
         let ready = process::duplicate_descriptor(pid, descriptor)
             .and_then(|duplicate| linux::descriptors::ready_events(duplicate, events));
@@ -89,10 +89,12 @@ impl ExactModeRun {
 
     pub(super) fn end_slice(&mut self, why: TimeSliceEnd) {
         if self.kernel.tasks.has_competitors() && !std::mem::replace(&mut self.must_switch, true) {
-            self.kernel.charge_time(match why {
-                TimeSliceEnd::UsedUp => TIME_PER_FULL_SLICE,
-                TimeSliceEnd::Yielded => TIME_PER_YIELD,
-            });
+            let (time, reason) = match why {
+                TimeSliceEnd::UsedUp => (TIME_PER_FULL_SLICE, ThreadStopReason::SliceUsedUp),
+                TimeSliceEnd::Yielded => (TIME_PER_YIELD, ThreadStopReason::Yielded),
+            };
+            self.kernel.charge_time(time);
+            self.thread_order.iter_mut().for_each(|order| order.reason = reason);
         }
     }
 
@@ -186,20 +188,41 @@ impl ExactModeRun {
                 self.has_cut_off_processes = true;
                 return Ok(Some(main_end.termination));
             }
-            let termination = match choose_thread(&mut self.kernel.tasks, &self.kernel.real_pids, now) {
+            let was_at_switch_point = self.is_at_switch_point();
+            let next = match self.thread_order {
+                Some(_) => self.ask_for_next_thread(translator)?,
+                None => choose_thread(&mut self.kernel.tasks, &self.kernel.real_pids, now),
+            };
+            if was_at_switch_point && next == Some(previous) {
+                return Ok(None);
+            }
+            let termination = match next {
                 Some(next) => self.resume_thread(next, translator)?,
                 None => self.wait_for_deadline(),
             };
             if let Some(termination) = self.check_limits(termination)? {
                 return Ok(Some(termination));
             }
-            if self.kernel.tasks.can_current_thread_run() {
+            if !self.kernel.tasks.can_current_thread_run() {
+                continue;
+            }
+            if self.thread_order.is_none() {
                 let instructions = self.kernel.tasks.begin_slice();
                 let is_alone = self.kernel.tasks.current_thread_id() == previous;
                 self.limit_slice(instructions, if is_alone { PAUSES_WHEN_ALONE } else { PAUSES_PER_SLICE });
                 return Ok(None);
             }
+            if next.is_some() {
+                self.begin_ordered_slice();
+                return Ok(None);
+            }
         }
+    }
+
+    /// Starts the slice of a thread that a hook has chosen.
+    pub(super) fn begin_ordered_slice(&mut self) {
+        let instructions = self.kernel.tasks.begin_fixed_slice();
+        self.limit_slice(instructions, PAUSES_PER_SLICE);
     }
 
     /// Lets virtual time pass until something happens, because no thread can run. Returns a hang if nothing will.

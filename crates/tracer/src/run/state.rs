@@ -4,6 +4,7 @@ use super::SandboxedRunFiles;
 use super::contexts::SavedThreadContext;
 use super::processes::{MainProcessEnd, RealProcessSetup, SwitchedOutProcess};
 use super::shared_memory::SharedMappingSnapshot;
+use super::thread_order::HookedThreadOrder;
 use super::usage::{ExactRunResourceUsage, ProcessUsageSample};
 use crate::hook::{CallingThread, ExactRunFaultEvidence, InjectionHook};
 use crate::kernel::{GoldenSandboxAccessLog, VirtualKernel};
@@ -73,6 +74,8 @@ pub struct ExactModeRun {
     /// The registers of the threads other than the current one.
     pub(super) contexts: BTreeMap<TaskId, Rc<SavedThreadContext>>,
     pub(super) setup: RealProcessSetup,
+    /// The hook that chooses the threads in place of the seeded scheduler.
+    pub(super) thread_order: Option<HookedThreadOrder>,
     /// Whether the current thread's time slice is over.
     pub(super) must_switch: bool,
     /// The number of instructions at which it will be.
@@ -124,6 +127,11 @@ impl ExactModeRun {
     /// The number of instructions that the run has executed under the translator.
     pub fn instructions(&self) -> u64 {
         self.translator_state.count.instructions
+    }
+
+    /// Whether the current thread belongs to the first process, and that has not been taken down.
+    pub fn is_in_main_process(&self) -> bool {
+        self.kernel.tasks.current_process_id() == scheduler::MAIN_PID && !self.tracee.has_ended()
     }
 
     /// Whether the current thread belongs to the debugged process, and can execute its next instruction.

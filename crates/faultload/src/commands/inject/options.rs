@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use models::{
     BitFaultOptions, BusPinKind, CallFaultOptions, CliOptionError, CrashOptions, FaultModelName, FaultPersistence,
-    FileSystem, OutputComparisonOptions, ProgramCampaignSpec, ResourceLimitKind,
+    FileSystem, OutputComparisonOptions, ProgramCampaignSpec, ResourceLimitKind, ScheduleStrategy,
 };
 use program::ProgramCampaignBackend;
 use serde::{Deserialize, Deserializer};
@@ -18,17 +18,20 @@ use std::time::Duration;
 use tracer::{CpuLevel, SerializableOsString};
 
 const DEFAULT_GOLDEN_TIMEOUT: Duration = Duration::from_secs(30);
+/// The cores that a program sees while it is searched for races. With one, many runtimes would start no second thread.
+const DEFAULT_SCHEDULE_CORES: u32 = 4;
 const BIT_FAULTS_HEADING: &str = "Bit faults";
 const CALL_FAULTS_HEADING: &str = "Faults of calls";
 const CRASHES_HEADING: &str = "Power loss";
+const SCHEDULES_HEADING: &str = "Races";
 const JUDGING_HEADING: &str = "Judging";
 
 /// The options that describe a campaign on a program, from the command line or from a `[program]` table.
 #[derive(Args, Deserialize)]
 #[command(about = None, long_about = None)]
 pub struct ProgramCampaignArgs {
-    /// The fault models: reg, mem, code, bus, skip, syscall, param, call, mutate, resource, kill or power-loss; several
-    /// can have weights, as in reg:3,mem [default: reg]
+    /// The fault models: reg, mem, code, bus, skip, syscall, param, call, mutate, resource, kill, power-loss or schedule;
+    /// several can have weights, as in reg:3,mem [default: reg]
     #[arg(long, value_name = "M,…", value_delimiter = ',')]
     model: Vec<WeightedModel>,
     /// The number of faults to inject [default: 1000, or every site for syscall, call and mutate; for kill and
@@ -68,7 +71,7 @@ pub struct ProgramCampaignArgs {
     /// Show the program this processor instead of the real one, so that different machines give the same rows
     #[arg(long, value_name = "LEVEL")]
     cpu: Option<CliEnumValue<CpuLevel>>,
-    /// The number of cores that the program sees, whatever the machine has [default: 1]
+    /// The number of cores that the program sees, whatever the machine has [default: 1, or 4 for schedule]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1024))]
     cores: Option<u32>,
 
@@ -113,6 +116,10 @@ pub struct ProgramCampaignArgs {
     /// How long a delayed call takes [default: 10s, or 100ms in timed mode]
     #[arg(long, value_name = "TIME", help_heading = CALL_FAULTS_HEADING)]
     delay: Option<DurationArg>,
+
+    /// How each schedule chooses among threads [default: mixed]
+    #[arg(long, value_name = "NAME", help_heading = SCHEDULES_HEADING)]
+    strategy: Option<CliEnumValue<ScheduleStrategy>>,
 
     /// The file systems whose states after a power loss are explored; posix is what POSIX alone promises [default: all]
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', help_heading = CRASHES_HEADING)]
@@ -228,6 +235,8 @@ impl ProgramCampaignArgs {
         let faults_loader_calls =
             self.loader && (!draws_instructions || models.iter().any(|(model, _)| model.faults_calls()));
         let asks_for_loader = self.loader || self.scope.iter().any(|name| tracer::objects::is_loader(Path::new(name)));
+        let has_schedules = models.iter().any(|&(model, _)| model == FaultModelName::Schedule);
+        let cores = self.cores.unwrap_or(if has_schedules { DEFAULT_SCHEDULE_CORES } else { 1 });
         let spec = ProgramCampaignSpec {
             command: self.command.iter().map(SerializableOsString::new).collect(),
             directory: SerializableOsString::new(std::env::current_dir().context("the working directory is gone")?),
@@ -283,7 +292,8 @@ impl ProgramCampaignArgs {
             full_latency: self.full_latency,
             single_step: self.single_step,
             cpu: self.cpu.map(|level| level.0),
-            cores: self.cores.or(Some(1)),
+            cores: Some(cores),
+            strategy: self.strategy.map(|strategy| strategy.0),
         };
         let golden_timeout = self.golden_timeout.or(self.timeout).map_or(DEFAULT_GOLDEN_TIMEOUT, |time| time.0);
         Ok(ProgramCampaignBackend {

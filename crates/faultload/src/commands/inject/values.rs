@@ -2,7 +2,7 @@
 //! line and the `[program]` table accept the same values.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser, ValueParserFactory};
-use models::{BusPinKind, FaultModelName, FaultPersistence, FileSystem, ResourceLimitKind};
+use models::{ScheduleStrategy, BusPinKind, FaultModelName, FaultPersistence, FileSystem, ResourceLimitKind};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use std::fmt::{self, Display};
@@ -185,6 +185,12 @@ impl OptionEnum for CpuLevel {
 impl OptionEnum for FileSystem {
     fn choices() -> Vec<(&'static str, Self)> {
         Self::ALL.map(|file_system| (file_system.name(), file_system)).into()
+    }
+}
+
+impl OptionEnum for ScheduleStrategy {
+    fn choices() -> Vec<(&'static str, Self)> {
+        Self::ALL.map(|strategy| (strategy.name(), strategy)).into()
     }
 }
 

@@ -29,6 +29,11 @@ const ERROR_PATH_INSTRUCTIONS: u64 = 5_000_000_000;
 /// It may also sleep before it tries again while another thread polls, and run commands.
 const ERROR_PATH_STOPS_WHILE_SLEEPING: u64 = 250_000;
 const ERROR_PATH_IMAGES: u64 = 1_000;
+/// A run with another schedule may take this multiple of the longest that has ended, plus a fixed extra. Its threads
+/// spin while they wait for one that is held back.
+const SCHEDULE_MULTIPLE: u64 = 10;
+const EXTRA_SCHEDULE_INSTRUCTIONS: u64 = 1_000_000_000;
+const EXTRA_SCHEDULE_STOPS: u64 = 50_000;
 const EXTRA_STOPS: u64 = 10_000;
 const EXTRA_CPU_QUERIES: u64 = 2_000;
 const EXTRA_THREADS: usize = 256;
@@ -45,6 +50,7 @@ pub struct NativeRunCost {
 }
 
 /// The limits on instructions, ptrace stops and time beyond which a faulted run counts as a hang.
+#[derive(Clone)]
 pub struct HangBudget {
     instructions: u64,
     /// The further instructions for which the threads of a run are preempted.
@@ -98,6 +104,13 @@ impl HangBudget {
             is_translator_faster: native.peak_threads > 0 && translated_time < native.cpu_time,
             time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(native_time_left).collect(),
         }
+    }
+
+    /// Makes room for runs whose threads are in any order, given the instructions and the stops of the longest so far.
+    pub fn widen_for_schedules(&mut self, instructions: u64, stops: u64) {
+        let instructions = instructions.max(self.golden_instructions);
+        self.instructions = self.instructions.max(SCHEDULE_MULTIPLE * instructions + EXTRA_SCHEDULE_INSTRUCTIONS);
+        self.stops = self.stops.max(SCHEDULE_MULTIPLE * stops + EXTRA_SCHEDULE_STOPS);
     }
 
     /// The CPU time that the golden run takes without the translator.

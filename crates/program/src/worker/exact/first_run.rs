@@ -5,6 +5,7 @@ use crate::worker::first_run::{self, FirstGoldenRun};
 use crate::worker::protocol::WorkerSetup;
 use anyhow::Result;
 use linux::process;
+use models::FaultModelName;
 use std::time::{Duration, Instant};
 use tracer::SerializableOsString;
 use tracer::kernel::GoldenSandboxAccessLog;
@@ -17,6 +18,8 @@ use translator::{FaultSiteFilter, Translator};
 const NATIVE_TRIAL_TIME: Duration = Duration::from_millis(500);
 /// How much longer than `--golden-timeout` a first run may take under the translator.
 const TRANSLATED_TIMEOUT_FACTOR: u32 = 4;
+/// How many other seeds a search for races tries for a golden run that passes.
+const MAX_OTHER_SCHEDULE_SEEDS: u32 = 30;
 
 /// A golden run that has ended, with the CPU time that it took without that of setting up the sandbox.
 pub struct EndedGoldenRun {
@@ -79,6 +82,33 @@ impl GoldenRunMaker {
         self.run_once(launcher, false)
     }
 
+    /// Makes a golden run with `schedule_seed`. A search for races expects some schedules to fail, so it goes on to other
+    /// seeds until one passes, and leaves that in `schedule_seed`.
+    fn run_until_passing(
+        &mut self,
+        launcher: &ProgramLauncher,
+        schedule_seed: &mut u64,
+        setup: &WorkerSetup,
+    ) -> Result<EndedGoldenRun> {
+        let is_search = setup.spec.has_model(FaultModelName::Schedule) && setup.conditions.is_none();
+        let mut launcher = launcher.clone();
+        let mut seeds_left = if is_search { MAX_OTHER_SCHEDULE_SEEDS } else { 0 };
+        loop {
+            launcher.shape.schedule_seed = *schedule_seed;
+            let ended = self.run(&launcher)?;
+            let has_failed = match ended.termination {
+                ProgramTermination::Exit(status) => setup.golden_status.is_some_and(|expected| status != expected),
+                ProgramTermination::Signal { .. } | ProgramTermination::Hang(HangReason::Deadlock) => true,
+                _ => false,
+            };
+            if !has_failed || seeds_left == 0 || ended.run.kernel.tasks.threads_created() == 1 {
+                return Ok(ended);
+            }
+            seeds_left -= 1;
+            *schedule_seed = schedule_seed.wrapping_add(1);
+        }
+    }
+
     /// Makes the first golden run, again and again until the sandbox lets it write where it wants to.
     pub fn first_run(
         &mut self,
@@ -87,8 +117,9 @@ impl GoldenRunMaker {
         setup: &WorkerSetup,
     ) -> Result<(FirstGoldenRun, EndedGoldenRun)> {
         let mut blocked_threads = Vec::new();
+        let mut schedule_seed = launcher.shape.schedule_seed;
         let found = first_run::discover_writable_paths(launcher, writable, setup, |launcher| {
-            let mut ended = self.run(launcher)?;
+            let mut ended = self.run_until_passing(launcher, &mut schedule_seed, setup)?;
             let EndedGoldenRun { run, termination, .. } = &mut ended;
             blocked_threads = deadlock::describe_threads(run, *termination, &ElfCache::default())?;
             // The usage is measured only while the run has its access log.
@@ -101,6 +132,7 @@ impl GoldenRunMaker {
             };
             Ok((first_run, ended))
         });
+        launcher.shape.schedule_seed = schedule_seed;
         found.map_err(|error| match blocked_threads.is_empty() {
             true => error,
             false => anyhow::anyhow!("{error}\n    {}", blocked_threads.join("\n    ")),

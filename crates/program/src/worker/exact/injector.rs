@@ -18,7 +18,7 @@ use super::budget::{HangBudget, TRANSLATED_WINDOW};
 use super::checkpoints::CheckpointIndex;
 use super::fast_forward::{FastForwardCursor, FastForwardStats, FaultedRunFastForwardResult};
 use super::memory_budget::CheckpointMemoryBudget;
-use super::{deadlock, endless_loop};
+use super::endless_loop;
 use crate::plan::InjectionRequest;
 use crate::worker::context::ProgramWorkerContext;
 use crate::worker::protocol::WorkerInjectionResult;
@@ -29,8 +29,8 @@ use models::{
     CallSequenceHook, FaultDescriptionColumns, FaultTargetThread, MultiFaultInjectionHook, PlannedProgramFault,
     ProgramFaultAction, ProgramFaultModel, SeededRng,
 };
-use outcome::{FaultedRunTiming, RunStateAfterFault};
-use results::{FaultedRunStrategy, FindingSeverity, InjectionOutcome};
+use outcome::RunStateAfterFault;
+use results::{FaultedRunStrategy, InjectionOutcome};
 use stacks::{StackFrame, StackReader};
 use tracer::backtrace::CodeLocation;
 use tracer::run::{
@@ -477,67 +477,32 @@ impl ExactModeInjector {
         Ok(if in_time { FaultedExecutionEnd::Ended(termination, None) } else { FaultedExecutionEnd::Undecided })
     }
 
+    /// Ends the template run, which may hold a port that another run needs.
+    pub fn drop_template(&mut self) {
+        self.template = None;
+    }
+
     /// Ends the run and judges its result. `at_fault` holds the files as they were at the injection.
     fn build_report(
         &self,
         resolved: &ReadyToInjectFault,
         result: FaultedExecutionEnd,
-        mut run: ExactModeRun,
+        run: ExactModeRun,
         at_fault: &SandboxedRunFiles,
         route: FaultedRunStrategy,
     ) -> Result<WorkerInjectionResult> {
-        let files = run.files.clone();
-        let effects = std::mem::take(&mut run.effects);
         let mut report = resolved.report.clone();
-        let denied = run.kernel.unsupported_feature;
-        let timing = FaultedRunTiming {
-            has_golden_clock: self.golden_end_time == Some(run.kernel.virtual_time()),
-            is_concurrent: run.kernel.tasks.threads_created() > 1,
-        };
-        let mut memory_faults = run.memory_faults.clone();
-        if let FaultedExecutionEnd::Ended(ProgramTermination::Signal { number: libc::SIGABRT, .. }, _) = result
-            && report.row.call.is_some()
-            && memory_faults.abort_message.is_none()
-        {
-            memory_faults.abort_message = tracer::read_abort_message(&run.tracee, &self.context.model_context.objects);
-        }
-        let killed_child =
-            run.killed_children.iter().find(|child| !self.golden_killed_children.contains(child)).cloned();
-        let is_cut_off = run.has_cut_off_processes && !self.does_golden_run_cut_off;
-        let blocked_threads = match result {
-            FaultedExecutionEnd::Ended(termination, _) => {
-                deadlock::describe_threads(&mut run, termination, &self.context.model_context.objects)?
-            }
-            _ => Vec::new(),
-        };
-        drop(run);
-        report.row.fault += &effects.description_suffix;
+        report.row.fault += &run.effects.description_suffix;
         report.row.route = route;
         match result {
-            FaultedExecutionEnd::NotInjected | FaultedExecutionEnd::Undecided => report.row.no_effect = effects.reached,
+            FaultedExecutionEnd::NotInjected | FaultedExecutionEnd::Undecided => {
+                report.row.no_effect = run.effects.reached
+            }
             FaultedExecutionEnd::Converged => {
                 row::set_outcome(&mut report.row, InjectionOutcome::Correct, self.context.judge.golden_termination);
             }
             FaultedExecutionEnd::Ended(termination, counted) => {
-                self.context.judge(&mut report, termination, &files, at_fault, &memory_faults, timing)?;
-                if !blocked_threads.is_empty() {
-                    report.row.difference = Some(blocked_threads.join("\n"));
-                    report.differences = blocked_threads;
-                }
-                if is_cut_off {
-                    report.row.ending = Some(format!("{termination}, while another process was still running"));
-                    // That process might yet have put things right.
-                    report.row.severity = report.row.severity.map(|severity| severity.max(FindingSeverity::Medium));
-                }
-                if let Some(killed_child) = killed_child {
-                    report.row.ending = Some(format!("{termination}, after {killed_child}"));
-                }
-                if let Some(what) = denied {
-                    report.row.ending = Some(format!("{termination}, after it was denied {what}"));
-                    report.row.denied = Some(what.into());
-                    // The harm may come from the denial, which is no part of the fault, and so is not certain.
-                    report.row.severity = report.row.severity.map(|severity| severity.max(FindingSeverity::Medium));
-                }
+                self.judge_ended_run(&mut report, termination, run, at_fault)?;
                 // A run that reports an error but ends as the golden run does has no latency, since the time of the
                 // report is unknown.
                 let has_stopped = matches!(report.row.outcome, InjectionOutcome::Crash | InjectionOutcome::Detected)

@@ -3,7 +3,7 @@
 //!
 //! [`profile`] measures the golden run, and [`injector`] takes each fault to its outcome within a [`budget`].
 //! [`checkpoints`], [`sync_points`] and [`fast_forward`] let it skip the parts of a run that a fault cannot affect.
-//! [`propagation`] and [`debugger`] serve `faultload replay`.
+//! [`propagation`] and [`debugger`] serve `faultload replay`. [`schedule`] is the model that reorders threads.
 
 mod budget;
 mod checkpoints;
@@ -13,9 +13,11 @@ mod endless_loop;
 mod fast_forward;
 mod first_run;
 mod injector;
+mod judging;
 mod memory_budget;
 mod profile;
 mod propagation;
+mod schedule;
 mod sync_points;
 mod thread_settings;
 

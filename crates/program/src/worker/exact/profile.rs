@@ -4,6 +4,7 @@
 use super::budget::{HangBudget, NativeRunCost};
 use super::first_run::{EndedGoldenRun, GoldenRunMaker};
 use super::injector::ExactModeInjector;
+use super::schedule::ScheduleEngine;
 use super::thread_settings::unmet_thread_count;
 use crate::plan::{CampaignPlan, FaultPopulation};
 use crate::worker::context::ProgramWorkerContext;
@@ -12,7 +13,7 @@ use crate::worker::first_run::{self, NeedsPreemption};
 use crate::worker::protocol::{GoldenProfile, GoldenRunConditions, WorkerSetup};
 use crate::worker::timed;
 use anyhow::Result;
-use models::{FaultModelContext, ProgramFaultModel, SyscallRecorder};
+use models::{FaultModelContext, FaultModelName, ProgramFaultModel, SyscallRecorder};
 use sandbox::SandboxFileViewFactory;
 use std::time::Duration;
 use tracer::kernel::GoldenSandboxAccessLog;
@@ -70,8 +71,14 @@ fn prepare_with(
     let has_cut_off_processes = run.has_cut_off_processes;
     drop(run);
     let limits = first_run.derive_limits(usage.written + usage.peak_resident, usage.peak_address_space)?;
-    let conditions =
-        GoldenRunConditions { cpuid: launcher.cpuid.clone(), limits, writable, policy: launcher.policy, timed: None };
+    let conditions = GoldenRunConditions {
+        cpuid: launcher.cpuid.clone(),
+        limits,
+        writable,
+        policy: launcher.policy,
+        schedule_seed: Some(launcher.shape.schedule_seed).filter(|&seed| seed != setup.spec.seed),
+        timed: None,
+    };
     let context = ProgramWorkerContext::new(model_context, launcher, setup, &first_run, conditions)?;
     let new_translator = if setup.spec.single_step { Translator::single_stepping } else { Translator::new };
     let mut translators = context
@@ -79,7 +86,7 @@ fn prepare_with(
         .iter()
         .map(|model| new_translator(model.sites(&context.model_context)))
         .collect::<Result<Vec<_>>>()?;
-    let (golden, plan) = match known_profile {
+    let (mut golden, plan) = match known_profile {
         Some(golden) => (context.adopt_profile(golden)?, CampaignPlan::default()),
         None => {
             let (mut golden, plan) =
@@ -101,7 +108,12 @@ fn prepare_with(
     injector.golden_end_time = Some(golden_end_time);
     injector.golden_killed_children = golden_killed_children;
     injector.does_golden_run_cut_off = has_cut_off_processes;
-    Ok((Box::new(injector), golden, plan))
+    if !setup.spec.has_model(FaultModelName::Schedule) {
+        return Ok((Box::new(injector), golden, plan));
+    }
+    let (engine, notes) = ScheduleEngine::new(injector)?;
+    golden.notes.extend(notes.into_iter().filter(|_| plan.total > 0));
+    Ok((Box::new(engine), golden, plan))
 }
 
 /// Returns the least CPU time among `first` and a few more native runs. Only a short run is repeated, since one
@@ -155,6 +167,10 @@ fn profile_golden_run(
                 let mut syscall_profile = SyscallRecorder::new(&context.model_context)?;
                 let termination = syscall_profile.record_run(&mut run, translator)?;
                 (golden.add_listing(syscall_profile.list_faults(model)), termination)
+            }
+            ProgramFaultModel::Schedule => {
+                let termination = run.finish_translated(translator, u64::MAX)?;
+                (FaultPopulation::Sites((run.kernel.tasks.threads_created() > 1).into()), termination)
             }
             ProgramFaultModel::ResourceLimits => anyhow::bail!("a shortage needs timed mode"),
             ProgramFaultModel::Enumerated(model) => {

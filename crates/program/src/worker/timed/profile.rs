@@ -28,7 +28,7 @@ const GOLDEN_REPEATS: usize = 3;
 fn validate_options(spec: &ProgramCampaignSpec, reason: &str) -> Result<()> {
     use FaultModelName::*;
     let has_bits = [Reg, Mem, Code, Skip].into_iter().any(|model| spec.has_model(model));
-    let option = match [Bus, Call, Mutate, List].into_iter().find(|&model| spec.has_model(model)) {
+    let option = match [Bus, Call, Mutate, List, Schedule].into_iter().find(|&model| spec.has_model(model)) {
         Some(List) => "--faults".into(),
         Some(model) => format!("--model {}", model.name()),
         None if spec.full_latency => "--full-latency".into(),
@@ -100,7 +100,7 @@ pub fn prepare(
     let limits = first_run.derive_limits(usage.peak_file_bytes + usage.peak_resident, usage.peak_address_space)?;
     let timed = Some(TimedModeSettings { reason: reason.clone(), date_moves });
     let conditions =
-        GoldenRunConditions { cpuid: Default::default(), limits, writable, policy: Default::default(), timed };
+        GoldenRunConditions { cpuid: Default::default(), limits, writable, policy: Default::default(), schedule_seed: None, timed };
     let created_names =
         Rc::new(first_run.journal.modified.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
     let model_context =
@@ -153,6 +153,7 @@ impl TimedModeInjector {
                     traced_time = traced_time.max(repeat(&mut golden, &mut syscall_profile)?);
                     golden.add_listing(syscall_profile.list_faults(model))
                 }
+                ProgramFaultModel::Schedule => bail!("a schedule needs exact mode"),
                 ProgramFaultModel::ResourceLimits => {
                     // The golden run must be known to repeat, or any level would seem to fail.
                     repeat(&mut golden, &mut ())?;

@@ -18,16 +18,23 @@ use socket::GdbStubSocket;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
+use tracer::run::ExactModeRun;
+use translator::Translator;
 
 /// Injects a fault, and serves one gdb connection on the listening socket that is the worker's stdout.
 pub fn serve(injector: &mut ExactModeInjector, request: &InjectionRequest) -> Result<()> {
-    let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
     let (mut run, resolved) = injector
         .advance_to_fault(request)?
         .or_else(|missed| bail!("fault {} was not injected: {}", request.id, missed.row.fault))?;
     injector.arm(&mut run, &resolved)?;
     injector.budget.preempt_once_overdue(&mut run, &resolved.report.row);
-    let mut session = GdbServerSession::new(run, &mut injector.translators[request.model])?;
+    serve_run(run, &mut injector.translators[request.model])
+}
+
+/// Serves one gdb connection for a run that is stopped in the thread which gdb is to start in.
+pub fn serve_run(run: ExactModeRun, translator: &mut Translator) -> Result<()> {
+    let listener = UnixListener::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut session = GdbServerSession::new(run, translator)?;
     match GdbStub::new(GdbStubSocket::new(listener.accept()?.0)).run_blocking::<GdbServerSession>(&mut session) {
         Err(error) if error.is_target_error() => {
             Err(error.into_target_error().unwrap_or(anyhow!("the debugger failed")))

@@ -1,0 +1,158 @@
+//! Chooses the events of a run. A real program shares far too much for all of it to be interleaved at once, so each run
+//! takes a part, and the program's own code is preferred to that of its runtime.
+
+use crate::SharingProfile;
+use crate::decision::MAX_EVENTS;
+use crate::sharing::{CountsByThread, SharedWord};
+use rng::SeededRng;
+
+/// How much a word that is written while it is shared is preferred to one that is only read by then.
+const REWRITTEN_WORD_WEIGHT: u64 = 8;
+
+/// What an instruction that touches shared memory belongs to. The most telling comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SiteRole {
+    /// The program's own code, or a library that it has chosen.
+    Own,
+    /// An atomic instruction of a lock, a condition variable or the like.
+    Synchronisation,
+    /// Any other code of a language's runtime, such as an allocator or an interpreter.
+    Runtime,
+}
+
+/// The system calls that are events, besides the exit of a process.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum FocusedCalls {
+    #[default]
+    None,
+    All,
+    /// The calls on the file with this number.
+    OnFile(u64),
+}
+
+/// The accesses and system calls that are the events of one run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ScheduleFocus {
+    pub sites: Vec<u32>,
+    /// Limits the sites to their accesses to the word at this address.
+    pub word: Option<u64>,
+    pub calls: FocusedCalls,
+    /// The number of events that the run passes first, if it has more than it can stop at.
+    pub events_to_pass: u64,
+    /// The number of events that each thread has had in an average run of the profile, from thread 1.
+    pub expected_events: Vec<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum FocusKind {
+    /// The program's own shared accesses, its synchronisation and its system calls.
+    Everything,
+    /// One word whose most telling site has this role.
+    Word(SiteRole),
+    /// The program's own sites that touch one word, at any address. They serve objects that other runs allocate elsewhere.
+    SitesOfWord,
+    File,
+    Calls,
+}
+
+/// The focuses that runs of a program can draw.
+pub struct FocusCatalogue {
+    profile: SharingProfile,
+    /// The role of each site that touches shared memory.
+    roles: Vec<Option<SiteRole>>,
+    /// The indices of the shared words, by the role of their most telling site.
+    words_by_role: [Vec<usize>; 3],
+    shared_files: Vec<u64>,
+    kinds: Vec<(FocusKind, u64)>,
+}
+
+impl FocusCatalogue {
+    pub fn new(profile: SharingProfile, mut role_of: impl FnMut(u32) -> SiteRole) -> Self {
+        let roles: Vec<_> = (0..).zip(&profile.sites).map(|(id, site)| site.is_shared.then(|| role_of(id))).collect();
+        let mut words_by_role = [const { Vec::new() }; 3];
+        for (index, word) in profile.words.iter().enumerate() {
+            let role = word.sites.iter().filter_map(|&site| roles[site as usize]).min();
+            words_by_role[role.unwrap_or(SiteRole::Runtime) as usize].push(index);
+        }
+        let shared_files = profile.files.iter().filter(|(_, file)| file.is_changed && file.calls.threads() > 1);
+        let shared_files: Vec<_> = shared_files.map(|(&number, _)| number).collect();
+        let mut catalogue = Self { profile, roles, words_by_role, shared_files, kinds: Vec::new() };
+        catalogue.kinds = catalogue.weighted_kinds();
+        catalogue
+    }
+
+    fn weighted_kinds(&self) -> Vec<(FocusKind, u64)> {
+        let [has_own, has_synchronisation, has_runtime] = self.words_by_role.each_ref().map(|words| !words.is_empty());
+        let has_room_for_everything = total(&self.everything().expected_events) <= MAX_EVENTS.into();
+        let kinds = [
+            (FocusKind::Everything, true, if has_room_for_everything && has_own { 24 } else { 6 }),
+            (FocusKind::Word(SiteRole::Own), has_own, 6),
+            (FocusKind::SitesOfWord, has_own, 2),
+            (FocusKind::Word(SiteRole::Synchronisation), has_synchronisation, 2),
+            // All accesses of an interpreted program are those of its runtime.
+            (FocusKind::Word(SiteRole::Runtime), has_runtime, if has_own { 1 } else { 12 }),
+            (FocusKind::File, !self.shared_files.is_empty(), 6),
+            (FocusKind::Calls, self.profile.calls.threads() > 1, 1),
+        ];
+        kinds.into_iter().filter(|&(_, applies, _)| applies).map(|(kind, _, weight)| (kind, weight)).collect()
+    }
+
+    /// Lists the sites that a focus can have, with the most telling first.
+    pub fn sites(&self) -> Vec<u32> {
+        let mut sites: Vec<_> = (0..).zip(&self.roles).filter_map(|(site, &role)| Some((role?, site))).collect();
+        sites.sort();
+        sites.into_iter().map(|(_, site)| site).collect()
+    }
+
+    pub fn draw(&self, rng: &mut SeededRng) -> ScheduleFocus {
+        let (&(kind, _), _) = rng.choose_weighted(&self.kinds, |&(_, weight)| weight).expect("a kind always applies");
+        let mut focus = match kind {
+            FocusKind::Everything => self.everything(),
+            FocusKind::Word(role) => {
+                let word = self.draw_word(role, rng);
+                let expected_events = self.per_run(&word.accesses);
+                ScheduleFocus { sites: word.sites.clone(), word: word.address, expected_events, ..Default::default() }
+            }
+            FocusKind::SitesOfWord => {
+                let sites = self.draw_word(SiteRole::Own, rng).sites.iter().copied();
+                self.of_sites(sites.filter(|&site| self.roles[site as usize] == Some(SiteRole::Own)), FocusedCalls::None)
+            }
+            FocusKind::File => {
+                let file = self.shared_files[rng.below(self.shared_files.len() as u64) as usize];
+                let expected_events = self.per_run(&self.profile.files[&file].calls);
+                ScheduleFocus { calls: FocusedCalls::OnFile(file), expected_events, ..Default::default() }
+            }
+            FocusKind::Calls => self.of_sites([], FocusedCalls::All),
+        };
+        // A third of the windows are at the start and a third at the end, where threads are set up and taken down.
+        let excess = total(&focus.expected_events).saturating_sub(u64::from(MAX_EVENTS) / 2);
+        focus.events_to_pass = rng.below(3 * excess).saturating_sub(excess).min(excess);
+        focus
+    }
+
+    fn draw_word(&self, role: SiteRole, rng: &mut SeededRng) -> &SharedWord {
+        let words = &self.profile.words;
+        let weight = |&index: &usize| if words[index].is_rewritten { REWRITTEN_WORD_WEIGHT } else { 1 };
+        &words[*rng.choose_weighted(&self.words_by_role[role as usize], weight).expect("the role has a word").0]
+    }
+
+    fn everything(&self) -> ScheduleFocus {
+        let sites = (0..).zip(&self.roles).filter(|(_, role)| role.is_some_and(|role| role != SiteRole::Runtime));
+        self.of_sites(sites.map(|(site, _)| site), FocusedCalls::All)
+    }
+
+    fn of_sites(&self, sites: impl IntoIterator<Item = u32>, calls: FocusedCalls) -> ScheduleFocus {
+        let sites = Vec::from_iter(sites);
+        let mut counts = if calls == FocusedCalls::All { self.profile.calls.clone() } else { CountsByThread::default() };
+        sites.iter().for_each(|&site| counts.add(&self.profile.sites[site as usize].accesses));
+        ScheduleFocus { sites, calls, expected_events: self.per_run(&counts), ..Default::default() }
+    }
+
+    fn per_run(&self, counts: &CountsByThread) -> Vec<u32> {
+        counts.0.iter().map(|count| count.div_ceil(self.profile.runs).try_into().unwrap_or(u32::MAX)).collect()
+    }
+}
+
+fn total(events: &[u32]) -> u64 {
+    events.iter().copied().map(u64::from).sum()
+}
