@@ -4,7 +4,9 @@ use super::code_sites::SimilarFaults;
 use super::rows::{TypedRowWithJson, null_as_default};
 use super::statistics::CampaignStatistics;
 use anyhow::Result;
-use results::{CrashStateCall, FindingSeverity, InjectionOutcome, RecordedFaultModelKind, ResultsFile, ShrunkInterleaving};
+use results::{
+    CrashStateCall, FindingSeverity, InjectionOutcome, RecordedFaultModelKind, ResultsFile, ShrunkInterleaving,
+};
 use serde::Deserialize;
 
 /// The SQL order that puts the most serious faults first. Among those of one severity, a call that was given a bad
@@ -40,7 +42,9 @@ impl CallSiteFindingRow {
         if !statistics.has_calls && !statistics.has_schedules {
             return Ok(Vec::new());
         }
-        file.rows(&format!("SELECT * FROM findings WHERE call NOTNULL OR model = 'schedule' ORDER BY {ORDER_WORST_FIRST}"))
+        file.rows(&format!(
+            "SELECT * FROM findings WHERE call NOTNULL OR model = 'schedule' ORDER BY {ORDER_WORST_FIRST}"
+        ))
     }
 }
 
@@ -124,7 +128,11 @@ impl WorstCampaignFindings {
         max_shown: usize,
     ) -> Result<Self> {
         let mut groups = CallSiteFindingRow::read_all(file, statistics)?;
-        let to_row = |SimilarFaults { count, first_id }| CallSiteFindingRow { id: first_id, faults: count, ..Default::default() };
+        let to_row = |SimilarFaults { count, first_id }| CallSiteFindingRow {
+            id: first_id,
+            faults: count,
+            ..Default::default()
+        };
         groups.extend(outside_calls.into_iter().map(to_row));
         let total = groups.len();
         let mut shown = Vec::new();

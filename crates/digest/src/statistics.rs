@@ -7,7 +7,7 @@ use super::mechanisms::{DetectionMechanismStats, count_detection};
 use super::name_map::{OrderedNameMap, get_or_insert_default};
 use super::outcome_counts::OutcomeCounts;
 use anyhow::Result;
-use results::{RecordedFaultModelKind, InjectionOutcome, ResultsFile};
+use results::{InjectionOutcome, RecordedFaultModelKind, ResultsFile};
 
 /// A column of the `injections` view by which a campaign's outcomes are broken down.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]

@@ -75,6 +75,16 @@ impl DecisionPoint<'_> {
     }
 }
 
+impl SchedulingDecision {
+    /// The thread that runs next, if one does.
+    pub fn thread(self) -> Option<u32> {
+        match self {
+            Self::Run(thread) => Some(thread),
+            Self::Wait => None,
+        }
+    }
+}
+
 impl ThreadTurn {
     pub(crate) fn unlimited(decision: SchedulingDecision) -> Self {
         Self { decision, until: None }

@@ -56,11 +56,8 @@ impl InterleavingExplorer {
 
     pub fn decide(&mut self, point: DecisionPoint, position: Option<EventPosition>) -> SchedulingDecision {
         self.record_turn_end(point, position);
-        // Until the first event the order is the one that a script falls back on, so that there is nothing to shrink.
-        if self.previous_sites.is_empty() {
-            return SchedulingDecision::Run(point.next_in_rotation());
-        }
-        let (held, free): (Vec<u32>, Vec<u32>) = point.runnable.iter().partition(|thread| self.held.contains_key(thread));
+        let (held, free): (Vec<u32>, Vec<u32>) =
+            point.runnable.iter().partition(|thread| self.held.contains_key(thread));
         let Some(&oldest) = held.iter().min_by_key(|thread| self.held[thread].since) else {
             return SchedulingDecision::Run(self.choose_any(&free));
         };
@@ -75,7 +72,8 @@ impl InterleavingExplorer {
             if !busy.is_empty() {
                 return SchedulingDecision::Run(self.choose_any(&busy));
             }
-            if point.next_deadline.is_some_and(|deadline| deadline <= stall_limit) && self.rng.chance(self.wait_chance) {
+            if point.next_deadline.is_some_and(|deadline| deadline <= stall_limit) && self.rng.chance(self.wait_chance)
+            {
                 return SchedulingDecision::Wait;
             }
         }
@@ -87,7 +85,11 @@ impl InterleavingExplorer {
         self.release(chosen)
     }
 
-    fn record_turn_end(&mut self, DecisionPoint { thread, end, now, .. }: DecisionPoint, position: Option<EventPosition>) {
+    fn record_turn_end(
+        &mut self,
+        DecisionPoint { thread, end, now, .. }: DecisionPoint,
+        position: Option<EventPosition>,
+    ) {
         match (end, position) {
             (TurnEnd::Event(event), Some(EventPosition { occurrence, .. })) => {
                 let mut is_spinning = false;
@@ -97,7 +99,8 @@ impl InterleavingExplorer {
                     is_spinning = *repetitions >= SPIN_REPETITIONS;
                 }
                 let previous_site = self.previous_sites.insert(thread, event.site).unwrap_or(0);
-                self.held.insert(thread, HeldThread { thread, event, previous_site, occurrence, since: now, is_spinning });
+                self.held
+                    .insert(thread, HeldThread { thread, event, previous_site, occurrence, since: now, is_spinning });
             }
             (TurnEnd::Yielded | TurnEnd::SliceUsedUp, _) => *self.idle_turns.entry(thread).or_default() += 1,
             _ => {}

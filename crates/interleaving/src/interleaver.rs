@@ -16,7 +16,9 @@ enum DecisionSource {
     Script(TurnScript),
 }
 
-/// Chooses the threads of one run, which begins with thread 1 running.
+/// Chooses the threads of one run,
+///
+/// The threads run in round-robin order before the first event and after the last. Only what lies between has turns.
 #[derive(Clone)]
 pub struct Interleaver {
     source: DecisionSource,
@@ -24,13 +26,23 @@ pub struct Interleaver {
     occurrences: FxHashMap<(u32, u64), u32>,
     events: u32,
     total_stall: u64,
+    lead_in: u32,
+    /// The lead-in of the run that is being replayed. Its last decision is the first that the script makes.
+    replayed_lead_in: Option<u32>,
     turns: Vec<ThreadTurn>,
 }
 
 impl Interleaver {
     fn new(source: DecisionSource) -> Self {
-        let turns = vec![ThreadTurn::unlimited(SchedulingDecision::Run(1))];
-        Self { source, occurrences: FxHashMap::default(), events: 0, total_stall: 0, turns }
+        Self {
+            source,
+            occurrences: FxHashMap::default(),
+            events: 0,
+            total_stall: 0,
+            lead_in: 0,
+            replayed_lead_in: None,
+            turns: Vec::new(),
+        }
     }
 
     /// Makes up a schedule. `expected_events` has the number of events that each thread had in the profile, from thread 1.
@@ -38,9 +50,15 @@ impl Interleaver {
         Self::new(DecisionSource::Explorer(InterleavingExplorer::new(strategy, expected_events, rng).into()))
     }
 
-    /// Follows a list of turns as far as that is possible. After it, the threads run in round-robin order.
-    pub fn replaying(turns: &[ThreadTurn]) -> Self {
-        Self::new(DecisionSource::Script(TurnScript::new(turns)))
+    /// Follows a list of turns as far as that is possible. After it, the threads run in round-robin order. `lead_in` is that
+    /// of the run which the turns come from.
+    pub fn replaying(lead_in: u32, turns: &[ThreadTurn]) -> Self {
+        Self { replayed_lead_in: Some(lead_in), ..Self::new(DecisionSource::Script(TurnScript::new(turns))) }
+    }
+
+    /// The number of decisions before the first event.
+    pub fn lead_in(&self) -> u32 {
+        self.lead_in
     }
 
     /// The turns so far. Replaying them repeats the run.
@@ -66,21 +84,28 @@ impl Interleaver {
         if point.runnable.is_empty() {
             return SchedulingDecision::Wait;
         }
+        if position.is_none() && self.turns.is_empty() && self.replayed_lead_in != Some(self.lead_in + 1) {
+            self.lead_in += 1;
+            return SchedulingDecision::Run(point.next_in_rotation());
+        }
+        if self.is_exhausted() {
+            return SchedulingDecision::Run(if position.is_some() { point.thread } else { point.next_in_rotation() });
+        }
+        if position.is_some() && self.turns.is_empty() {
+            self.turns.push(ThreadTurn::unlimited(SchedulingDecision::Run(point.thread)));
+        }
         let stall = point.next_deadline.map(|deadline| deadline - point.now);
         let stall = stall.filter(|&stall| stall <= MAX_STALL && self.total_stall + stall <= MAX_TOTAL_STALL);
         let point = DecisionPoint { next_deadline: stall.and(point.next_deadline), ..point };
-        let is_exhausted = self.is_exhausted();
         let decision = match &mut self.source {
             DecisionSource::Script(script) => script.decide(point, position),
-            DecisionSource::Explorer(_) if is_exhausted && position.is_some() => SchedulingDecision::Run(point.thread),
-            DecisionSource::Explorer(_) if is_exhausted => SchedulingDecision::Run(point.next_in_rotation()),
             DecisionSource::Explorer(explorer) => explorer.decide(point, position),
         };
         if decision == SchedulingDecision::Wait {
             self.total_stall += stall.unwrap_or(0);
         }
         if position.is_none() || decision != SchedulingDecision::Run(point.thread) {
-            self.turns.last_mut().expect("there is a first turn").until = position;
+            self.turns.last_mut().into_iter().for_each(|turn| turn.until = position);
             self.turns.push(ThreadTurn::unlimited(decision));
         }
         decision

@@ -9,17 +9,21 @@ pub struct TurnScript {
     /// The event that ends the turn which is going on.
     until: Option<EventPosition>,
     remaining: VecDeque<ThreadTurn>,
+    has_begun: bool,
 }
 
 impl TurnScript {
     pub fn new(turns: &[ThreadTurn]) -> Self {
-        let mut remaining = VecDeque::from_iter(turns.iter().copied());
-        let first = remaining.pop_front_if(|turn| turn.decision == SchedulingDecision::Run(1));
-        Self { until: first.and_then(|turn| turn.until), remaining }
+        Self { until: None, remaining: turns.iter().copied().collect(), has_begun: false }
     }
 
     /// Goes on with the current turn, or else begins the next one that is possible.
     pub fn decide(&mut self, point: DecisionPoint, position: Option<EventPosition>) -> SchedulingDecision {
+        // A run without a lead-in is in its first turn already.
+        if !std::mem::replace(&mut self.has_begun, true) && position.is_some() {
+            let first = self.remaining.pop_front_if(|turn| turn.decision == SchedulingDecision::Run(point.thread));
+            self.until = first.and_then(|turn| turn.until);
+        }
         if position.is_some() && position != self.until {
             return SchedulingDecision::Run(point.thread);
         }

@@ -38,16 +38,29 @@ pub(crate) struct CountsByThread(pub Vec<u64>);
 pub(crate) struct SharedWord {
     /// The word's address, unless processes have it at different ones.
     pub address: Option<u64>,
-    pub sites: Vec<u32>,
+    pub users: Vec<WordUser>,
     pub accesses: CountsByThread,
     /// Whether the word was written once it was shared. One that was not may only have been initialised for others.
     pub is_rewritten: bool,
 }
 
+/// An instruction that accesses a shared word.
+#[derive(Clone, Copy)]
+pub(crate) struct WordUser {
+    pub site: u32,
+    /// The thread that does so, or [`SEVERAL_THREADS`].
+    pub thread: u32,
+    pub writes: bool,
+}
+
+pub(crate) const SEVERAL_THREADS: u32 = 0;
+
 /// What is known of the accesses of one instruction.
 #[derive(Default)]
 pub(crate) struct ProfiledSite {
     pub is_shared: bool,
+    /// Whether the instruction has been executed, and addresses other memory than its own stack frame.
+    pub could_share: bool,
     pub accesses: CountsByThread,
     shared_words: u32,
 }
@@ -72,7 +85,7 @@ enum WordState {
 
 #[derive(Clone, Copy)]
 struct UnsharedWord {
-    /// The only thread that has used the word, or 0 if several have read it.
+    /// The only thread that has used the word, or [`SEVERAL_THREADS`] if they have only read it.
     owner: u32,
     /// The latest site that has read the word, and the latest that has written it, or [`NO_SITE`].
     sites: [u32; 2],
@@ -131,6 +144,7 @@ impl SharingProfile {
         let Self { words, sites, pages, .. } = self;
         sites.resize_with(sites.len().max(site as usize + 1), ProfiledSite::default);
         sites[site as usize].accesses.count(thread);
+        sites[site as usize].could_share = !is_in_frame;
         let key = (space, offset / PAGE_BYTES);
         if pages.len() >= MAX_PAGES && !pages.contains_key(&key) {
             return;
@@ -140,12 +154,14 @@ impl SharingProfile {
         let index = match *state {
             WordState::Shared(index) => index,
             WordState::Unshared(earlier) if earlier.conflicts_with(access) => {
-                let earlier_sites = Vec::from_iter(earlier.sites.into_iter().filter(|&site| site != NO_SITE));
-                earlier_sites.iter().for_each(|&site| sites[site as usize].is_shared = true);
+                let user = |(site, writes)| WordUser { site, thread: earlier.owner, writes };
+                let mut users = Vec::from_iter(earlier.sites.into_iter().zip([false, true]).map(user));
+                users.retain(|user| user.site != NO_SITE);
+                users.iter().for_each(|user| sites[user.site as usize].is_shared = true);
                 let shared_words = &mut sites[site as usize].shared_words;
                 *shared_words += 1;
                 let index = (*shared_words <= MAX_WORDS_PER_SITE).then_some(words.len() as u32);
-                let word = SharedWord { address: Some(address & !7), sites: earlier_sites, ..SharedWord::default() };
+                let word = SharedWord { address: Some(address & !7), users, ..SharedWord::default() };
                 words.extend(index.map(|_| word));
                 *state = WordState::Shared(index);
                 index
@@ -153,7 +169,9 @@ impl SharingProfile {
             _ => {
                 let mut word = match *state {
                     WordState::Unshared(word) if word.owner == thread => word,
-                    WordState::Unshared(word) if !word.is_reused_by(access) => UnsharedWord { owner: 0, ..word },
+                    WordState::Unshared(word) if !word.is_reused_by(access) => {
+                        UnsharedWord { owner: SEVERAL_THREADS, ..word }
+                    }
                     _ => UnsharedWord { owner: thread, sites: [NO_SITE; 2], is_in_frame },
                 };
                 word.sites[usize::from(writes)] = site;
@@ -167,8 +185,11 @@ impl SharingProfile {
             word.accesses.count(thread);
             word.is_rewritten |= writes;
             word.address = word.address.filter(|&known| known == address & !7);
-            if word.sites.len() < MAX_SITES_PER_WORD && !word.sites.contains(&site) {
-                word.sites.push(site);
+            let has_room = word.users.len() < MAX_SITES_PER_WORD;
+            match word.users.iter_mut().find(|user| user.site == site) {
+                Some(user) if user.thread != thread => user.thread = SEVERAL_THREADS,
+                None if has_room => word.users.push(WordUser { site, thread, writes }),
+                _ => {}
             }
         }
     }

@@ -24,16 +24,18 @@ pub fn shrink<E>(
     replay: impl FnMut(&[ThreadTurn]) -> Result<Option<Vec<ThreadTurn>>, E>,
 ) -> Result<Vec<ThreadTurn>, E> {
     let mut shrinker = ScheduleShrinker { replay, runs_left: max_runs, script: turns.into(), actual: turns.into() };
+    shrinker.cut_end()?;
     loop {
         let before = forced_switches(&shrinker.actual);
-        shrinker.remove_turns()?;
-        shrinker.lengthen_turns()?;
+        shrinker.edit_stretches(|stretch| stretch.iter().map(|turn| ThreadTurn::unlimited(turn.decision)).collect())?;
+        shrinker.edit_stretches(|_| Vec::new())?;
         // The turns that the script has left to the default order may have to change before more can be removed.
-        shrinker.script = shrinker.actual.clone();
-        shrinker.lengthen_turns()?;
-        if forced_switches(&shrinker.actual) == before || shrinker.runs_left == 0 {
-            shrinker.remove_turns()?;
-            return Ok(shrinker.script);
+        let shortest = std::mem::replace(&mut shrinker.script, shrinker.actual.clone());
+        let before_merging = forced_switches(&shrinker.actual);
+        shrinker.merge_turns()?;
+        let after = forced_switches(&shrinker.actual);
+        if after == before_merging && (after == before || after <= 1) {
+            return Ok(shortest);
         }
     }
 }
@@ -51,14 +53,29 @@ impl<E, F: FnMut(&[ThreadTurn]) -> Result<Option<Vec<ThreadTurn>>, E>> ScheduleS
         Ok(true)
     }
 
-    /// Removes ever shorter stretches of turns, from the last to the first. A thread then does their work in a later turn.
-    fn remove_turns(&mut self) -> Result<(), E> {
+    /// Finds by bisection how early the script can end.
+    fn cut_end(&mut self) -> Result<(), E> {
+        let mut too_short = 0;
+        while self.script.len() > too_short + 1 {
+            let length = too_short.midpoint(self.script.len());
+            if !self.try_script(self.script[..length].into())? {
+                too_short = length;
+            }
+        }
+        Ok(())
+    }
+
+    /// Replaces ever shorter stretches of turns, from the last to the first, with what `edit` makes of them.
+    fn edit_stretches(&mut self, edit: impl Fn(&[ThreadTurn]) -> Vec<ThreadTurn>) -> Result<(), E> {
         let mut length = self.script.len();
         while length > 0 && self.runs_left > 0 {
             let mut end = self.script.len();
             while end > 0 && self.runs_left > 0 {
                 let start = end.saturating_sub(length);
-                self.try_script([&self.script[..start], &self.script[end..]].concat())?;
+                let edited = edit(&self.script[start..end]);
+                if edited != self.script[start..end] {
+                    self.try_script([&self.script[..start], &edited, &self.script[end..]].concat())?;
+                }
                 end = start;
             }
             length = if length == 1 { 0 } else { length.div_ceil(2).min(self.script.len()) };
@@ -66,21 +83,17 @@ impl<E, F: FnMut(&[ThreadTurn]) -> Result<Option<Vec<ThreadTurn>>, E>> ScheduleS
         Ok(())
     }
 
-    /// Lets each turn that ends in a forced switch go on to its natural end, or else do the work of its thread's next.
-    fn lengthen_turns(&mut self) -> Result<(), E> {
+    /// Has each turn that ends in a forced switch do the work of its thread's next turn too, or else leave its own to that.
+    fn merge_turns(&mut self) -> Result<(), E> {
         let mut index = 0;
         while let Some(&turn) = self.script.get(index).filter(|_| self.runs_left > 0) {
+            let next = (index + 1..self.script.len()).find(|&later| self.script[later].decision == turn.decision);
             let mut has_merged = false;
-            if turn.until.is_some() {
-                let (mut unlimited, mut merged) = (self.script.clone(), self.script.clone());
-                unlimited[index].until = None;
-                let next = (index + 1..merged.len()).find(|&later| merged[later].decision == turn.decision);
-                if !self.try_script(unlimited)?
-                    && let Some(next) = next
-                {
-                    merged[index] = merged.remove(next);
-                    has_merged = self.try_script(merged)?;
-                }
+            if let Some(next) = next.filter(|_| turn.until.is_some()) {
+                let (mut earlier, mut later) = (self.script.clone(), self.script.clone());
+                earlier[index] = earlier.remove(next);
+                later.remove(index);
+                has_merged = self.try_script(earlier)? || self.try_script(later)?;
             }
             index += usize::from(!has_merged);
         }

@@ -48,8 +48,12 @@ impl ScheduleStrategy {
 
     /// Returns the strategy of one run, which is never [`Mixed`](Self::Mixed).
     pub fn for_one_run(self, rng: &mut SeededRng) -> Self {
-        const MIX: [(ScheduleStrategy, u64); 4] =
-            [(ScheduleStrategy::Site, 5), (ScheduleStrategy::Pos, 3), (ScheduleStrategy::Surw, 1), (ScheduleStrategy::Pct, 1)];
+        const MIX: [(ScheduleStrategy, u64); 4] = [
+            (ScheduleStrategy::Site, 5),
+            (ScheduleStrategy::Pos, 3),
+            (ScheduleStrategy::Surw, 1),
+            (ScheduleStrategy::Pct, 1),
+        ];
         match rng.choose_weighted(&MIX, |&(_, weight)| weight) {
             Some((&(strategy, _), _)) if self == Self::Mixed => strategy,
             _ => self,
@@ -129,14 +133,16 @@ impl StrategyState {
         match self {
             Self::Site { priorities, tells_rounds_apart } => {
                 let priority = |held: &HeldThread, rng: &mut SeededRng| {
-                    let key = (held.event.site, held.previous_site, if *tells_rounds_apart { held.occurrence } else { 0 });
+                    let key =
+                        (held.event.site, held.previous_site, if *tells_rounds_apart { held.occurrence } else { 0 });
                     *priorities.entry(key).or_insert_with(|| draw_priority(rng))
                 };
                 highest(candidates, rng, priority).thread
             }
             Self::Pos(priorities) => {
-                let HeldThread { thread, event, .. } =
-                    highest(candidates, rng, |held, rng| *priorities.entry(held.thread).or_insert_with(|| draw_priority(rng)));
+                let HeldThread { thread, event, .. } = highest(candidates, rng, |held, rng| {
+                    *priorities.entry(held.thread).or_insert_with(|| draw_priority(rng))
+                });
                 let conflicts = |other: SwitchEvent| other.object == event.object && (other.writes || event.writes);
                 for held in candidates.iter().filter(|held| held.thread == thread || conflicts(held.event)) {
                     priorities.remove(&held.thread);
@@ -144,8 +150,9 @@ impl StrategyState {
                 thread
             }
             Self::Pct { priorities, change_points, events } => {
-                let HeldThread { thread, .. } =
-                    highest(candidates, rng, |held, rng| *priorities.entry(held.thread).or_insert_with(|| draw_priority(rng)));
+                let HeldThread { thread, .. } = highest(candidates, rng, |held, rng| {
+                    *priorities.entry(held.thread).or_insert_with(|| draw_priority(rng))
+                });
                 if let Some(lowered) = change_points.iter().position(|point| point == events) {
                     priorities.insert(thread, lowered as u64);
                 }
@@ -154,7 +161,8 @@ impl StrategyState {
             }
             Self::Surw(events_left) => {
                 // A thread may have more events than it had in the profile.
-                let weight = |held: &HeldThread| events_left.get(held.thread as usize - 1).map_or(1, |&left| left.max(1).into());
+                let weight =
+                    |held: &HeldThread| events_left.get(held.thread as usize - 1).map_or(1, |&left| left.max(1).into());
                 let thread = rng.choose_weighted(candidates, weight).expect("a thread is held").0.thread;
                 if let Some(left) = events_left.get_mut(thread as usize - 1) {
                     *left = left.saturating_sub(1);

@@ -26,7 +26,11 @@ fn simulate(threads: &[Vec<Step>], mut interleaver: Interleaver) -> (u32, Vec<Th
             None => TurnEnd::Blocked,
             Some(&step) if !is_at_event[current] && !interleaver.is_exhausted() => {
                 is_at_event[current] = true;
-                TurnEnd::Event(SwitchEvent { site: step as u64, state_hash: done[current] as u64, ..Default::default() })
+                TurnEnd::Event(SwitchEvent {
+                    site: step as u64,
+                    state_hash: done[current] as u64,
+                    ..Default::default()
+                })
             }
             Some(&step) => {
                 is_at_event[current] = false;
@@ -75,10 +79,10 @@ proptest! {
         let mut threads: Vec<_> = counts.iter().map(|&count| increments(count)).collect();
         threads.push(vec![Step::AwaitWrite]);
         let (counter, turns) = explore(&threads, strategy, seed);
-        prop_assert_eq!(&simulate(&threads, Interleaver::replaying(&turns)), &(counter, turns.clone()));
+        prop_assert_eq!(&simulate(&threads, Interleaver::replaying(0, &turns)), &(counter, turns.clone()));
 
         let replay = |script: &[ThreadTurn]| {
-            let (counter, turns) = simulate(&threads, Interleaver::replaying(script));
+            let (counter, turns) = simulate(&threads, Interleaver::replaying(0, script));
             Ok::<_, Infallible>((counter as usize != counts.iter().sum::<usize>()).then_some(turns))
         };
         if let Ok(Some(_)) = replay(&turns) {
@@ -112,7 +116,7 @@ fn only_a_word_that_two_threads_use_and_one_writes_is_shared() {
     for (site, (address, (thread, writes, is_in_frame))) in (0..).zip(accesses) {
         profile.record_access(ProfiledAccess { thread, site, space: 0, offset: address, address, writes, is_in_frame });
     }
-    let catalogue = FocusCatalogue::new(profile, |_| SiteRole::Own);
+    let catalogue = FocusCatalogue::new(profile, |_| SiteRole::Synchronisation);
     assert_eq!(catalogue.sites(), [0, 1, 8, 9]);
     let words = (0..200).filter_map(|id| catalogue.draw(&mut SeededRng::new(1, id)).word);
     assert_eq!(std::collections::BTreeSet::from_iter(words), [0x08, 0x28].into());

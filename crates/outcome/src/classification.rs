@@ -115,7 +115,9 @@ impl InjectionOutcomeEvidence {
     fn has_failed_by_order(self, outcome: InjectionOutcome) -> bool {
         use HangReason::{Memory, Output, Processes};
         match outcome {
-            InjectionOutcome::Hang => !matches!(self.termination, ProgramTermination::Hang(Memory | Output | Processes)),
+            InjectionOutcome::Hang => {
+                !matches!(self.termination, ProgramTermination::Hang(Memory | Output | Processes))
+            }
             // A program may rightly give up once a call has failed.
             InjectionOutcome::Crash | InjectionOutcome::Detected => !self.is_failed_call,
             InjectionOutcome::Silent => self.is_judged_by_check,

@@ -166,11 +166,14 @@ impl HarmlessDifferenceRules<'_> {
 
     /// Whether another order of the threads has changed only the order of a text's lines, or the times in them.
     fn is_only_reordered(&self, actual: &Path, golden: &Path) -> Result<bool> {
-        if !self.is_reordered || FileContentComparison::compare(actual, golden)?.lengths.iter().any(|&length| length > MAX_TEXT_BYTES) {
+        if !self.is_reordered
+            || FileContentComparison::compare(actual, golden)?.lengths.iter().any(|&length| length > MAX_TEXT_BYTES)
+        {
             return Ok(false);
         }
         let texts = [fs::read(actual)?, fs::read(golden)?];
-        let comparable = texts.each_ref().map(|text| messages::without_times(&self.comparator.masked(text)).into_owned());
+        let comparable =
+            texts.each_ref().map(|text| messages::without_times(&self.comparator.masked(text)).into_owned());
         Ok(!texts[0].contains(&0) && sorted_lines(&comparable[0]) == sorted_lines(&comparable[1]))
     }
 

@@ -44,7 +44,9 @@ static ERROR_WORDS: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// Matches the line with which a runtime or the C library reports an error that has ended one thread or child process.
 static UNCAUGHT_ERROR: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?m-u)^(Exception in thread |Traceback \(most recent call last\)|panic: |fatal error: |thread '.*panicked at )|: Assertion .* failed")
+    pattern(
+        r"(?m-u)^(Exception in thread |Traceback \(most recent call last\)|panic: |fatal error: |thread '.*panicked at )|: Assertion .* failed",
+    )
 });
 
 /// Removes the times of day, and the durations and rates with a fraction, from a text.

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use models::ProgramCampaignSpec;
 use regex::{Captures, Regex};
-use results::{ShrunkInterleaving, FaultedRunStrategy, InjectionRecord};
+use results::{FaultedRunStrategy, InjectionRecord, ShrunkInterleaving};
 use secrets::{KnownSecrets, REDACTED, SecretRedactor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -132,7 +132,8 @@ fn evidence(run: &RunReport) -> String {
             let switches = crate::report_tables::interleaving::sentences(finding.interleaving.as_ref());
             let switches: String = switches.iter().map(|sentence| format!("  {sentence}\n")).collect();
             let (fault, difference) = (&example.fault, &example.difference);
-            text += &format!("\n{title}\n  {outcome}: {fault}\n{switches}  {ending}; {difference}\n{stderr}  {replay}\n");
+            text +=
+                &format!("\n{title}\n  {outcome}: {fault}\n{switches}  {ending}; {difference}\n{stderr}  {replay}\n");
         }
     }
     sanitize_text(&text, 50_000)

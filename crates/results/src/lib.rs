@@ -29,12 +29,12 @@ mod verdict;
 pub use destination::ResultsDestination;
 pub use file::{DEFAULT_VARIANT, ResultsFile};
 pub use query::{QueryResult, SqlValidator, UnknownSqlNameError, Value, to_json};
-pub use record::interleaving::{InterleavingStep, InterleavingStepRole, ShrunkInterleaving};
 pub use record::campaign::{
     CampaignMetadata, FaultedRunStrategy, FindingSeverity, GoldenRunCost, GoldenRunDivergence, InjectionOutcome,
     InjectionRecord, MemoryRegionKind, RecordedFaultModelKind, ReplayResult,
 };
 pub use record::crash::{CallPersistence, CrashStateCall, FILE_SYSTEM_NAMES};
+pub use record::interleaving::{InterleavingStep, InterleavingStepRole, ShrunkInterleaving};
 pub use rows::{HexAddress, SqlRowReader};
 pub use series::{DEFAULT_DIRECTORY, NumberedResultsFiles};
 pub use statistics::faults_for_margin;

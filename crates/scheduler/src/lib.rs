@@ -30,5 +30,7 @@ pub use locks::{FileLock, FileLockHolder, FileLockOwner, FileLockTable};
 pub use schedule::SchedulingPolicy;
 pub use signals::{PendingSignals, signal_bit};
 pub use table::VirtualTaskTable;
-pub use task::{INIT_PID, MAIN_PID, ProcessImage, ProcessRunState, TaskId, VirtualProcess, VirtualThread, thread_number};
+pub use task::{
+    INIT_PID, MAIN_PID, ProcessImage, ProcessRunState, TaskId, VirtualProcess, VirtualThread, thread_number,
+};
 pub use timers::{ExpiredTimerDescriptor, TimerNotification, VirtualTimer, VirtualTimerId};

@@ -166,7 +166,10 @@ impl SymbolizedStack {
     /// The plain name of the function that the program's innermost own frame has called, if that is known.
     pub fn called_function(&self) -> Option<String> {
         let name = self.called_frames().last().filter(|_| !self.own.is_empty())?.function.as_deref()?;
-        Some(enclosing_function(name).trim_start_matches('_').into())
+        // Of a path such as `std::sync::Mutex::lock`, the type and the method are enough.
+        let name = enclosing_function(name);
+        let start = name.rmatch_indices("::").nth(1).map_or(0, |(index, separator)| index + separator.len());
+        Some(name[start..].trim_start_matches('_').into())
     }
 
     /// Whether the call comes from a buffered stream, and so may carry data that other lines have written.

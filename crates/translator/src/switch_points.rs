@@ -51,7 +51,10 @@ pub struct SwitchPointFilter {
 /// The instruction before which a process has stopped at a switch point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SwitchPoint {
-    Access { site: AccessSiteId, address: u64 },
+    Access {
+        site: AccessSiteId,
+        address: u64,
+    },
     Syscall,
     /// The access does not fit in the log until that has been [drained](Translator::drain_access_log).
     LogFull,
@@ -80,7 +83,9 @@ fn explicit_access(instruction: &iced_x86::Instruction, factory: &mut Instructio
             && [used.base(), used.index()].iter().all(|&register| register == Register::None || register.is_gpr64())
             && (is_absolute || i32::try_from(used.displacement() as i64).is_ok())
     };
-    let used_memory = has_operand.then(|| factory.info(instruction).used_memory())?;
+    // The dynamic loader fills in the targets of such jumps, which is no sharing of the program's.
+    let is_linkage = instruction.is_jmp_near_indirect() && instruction.is_ip_rel_memory_operand();
+    let used_memory = (has_operand && !is_linkage).then(|| factory.info(instruction).used_memory())?;
     used_memory.iter().filter(is_addressable).max_by_key(|used| writes(used)).copied()
 }
 
@@ -200,12 +205,19 @@ impl Translator {
     /// Empties the log, and returns the site and the address of each access in it, the oldest first.
     pub fn drain_access_log(&mut self) -> impl ExactSizeIterator<Item = (AccessSiteId, u64)> {
         // The process can write to the slot, so it is not trusted to stay within the log.
-        let entries = LOG_BYTES.saturating_sub(self.cache.slot(layout::ACCESS_LOG_ROOM)) / LOG_ENTRY_BYTES;
+        let used = LOG_BYTES.saturating_sub(self.cache.slot(layout::ACCESS_LOG_ROOM));
+        let entries = if std::mem::take(&mut self.is_access_log_closed) { 0 } else { used / LOG_ENTRY_BYTES };
         self.cache.set_slot(layout::ACCESS_LOG_ROOM, LOG_BYTES);
         (0..entries as usize).map(|index| {
             let entry = layout::ACCESS_LOG.end - (index as u64 + 1) * LOG_ENTRY_BYTES;
             (self.cache.slot(entry + 8) as AccessSiteId, self.cache.slot(entry))
         })
+    }
+
+    /// Makes a log that has just been drained count as full, so that a process stops before its next access.
+    pub fn close_access_log(&mut self) {
+        self.is_access_log_closed = true;
+        self.cache.set_slot(layout::ACCESS_LOG_ROOM, 0);
     }
 
     /// Returns a site that has been logged, with its mapping unless it is in generated code.

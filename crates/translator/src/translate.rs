@@ -189,7 +189,8 @@ impl TranslatedTraceBuilder<'_> {
     /// Emits the logging of an instruction's access, or the test of whether it is a switch point, if either is wanted.
     fn instrument_switch_point(&mut self, instruction: &DecodedX86Instruction) -> Result<()> {
         if let Some(sites) = &mut self.placement.instrumentation.access_sites
-            && let Some((jump, site)) = sites.instrument(&mut self.out.code, instruction, self.region, &mut self.factory)?
+            && let Some((jump, site)) =
+                sites.instrument(&mut self.out.code, instruction, self.region, &mut self.factory)?
         {
             self.add_exit_stub(jump, TranslatedTraceExitKind::SwitchAtAccess(site), instruction.0.ip(), self.length());
         }

@@ -57,6 +57,8 @@ pub struct Translator {
     pub(crate) shadow: Option<AccessTrackingMemory>,
     /// The instruction count at which a process last switched threads by itself.
     pub(crate) turn_start: u64,
+    /// Whether the access log is empty although it has no room.
+    pub(crate) is_access_log_closed: bool,
 }
 
 impl Translator {
@@ -68,6 +70,7 @@ impl Translator {
             coverage: None,
             shadow: None,
             turn_start: 0,
+            is_access_log_closed: false,
         })
     }
 

@@ -91,7 +91,10 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
             .map(|known| known.cpuid.clone())
             .unwrap_or_default()
             .with_level(setup.spec.cpu),
-        shape: VirtualMachineShape { cores: setup.spec.cores, schedule_seed: setup.conditions.as_ref().and_then(|known| known.schedule_seed).unwrap_or(setup.spec.seed) },
+        shape: VirtualMachineShape {
+            cores: setup.spec.cores,
+            schedule_seed: setup.conditions.as_ref().and_then(|known| known.schedule_seed).unwrap_or(setup.spec.seed),
+        },
         policy: setup.conditions.as_ref().map(|known| known.policy).unwrap_or_default(),
         limits: initial_limits()?,
         started,

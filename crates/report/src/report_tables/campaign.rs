@@ -11,8 +11,8 @@ use digest::outcome_counts::{OUTCOMES, OutcomeCounts, OutcomeOrMark, outcome_wit
 use digest::statistics::OutcomeGroupingColumn;
 use digest::summary::CampaignSummary;
 use humanize::{escape_control, file_name, format_count, format_percent, sanitize_line, space_commas};
-use results::{RecordedFaultModelKind, ShrunkInterleaving};
 use results::InjectionOutcome;
+use results::{RecordedFaultModelKind, ShrunkInterleaving};
 
 const MAX_GROUPS: usize = 60;
 const MAX_STDERR_LINES: usize = 4;

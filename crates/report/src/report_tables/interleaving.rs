@@ -33,7 +33,9 @@ pub fn draw_as_text(interleaving: Option<&ShrunkInterleaving>) -> Vec<String> {
         let mark = if step.role == InterleavingStepRole::Context { "" } else { "* " };
         let place = step.place.as_ref().map(|place| format!(", {place}")).unwrap_or_default();
         let text = sanitize_line(&format!("{mark}{}{place}", step.action), 60);
-        rows.push(threads.iter().map(|&thread| if thread == step.thread { text.clone() } else { "|".into() }).collect());
+        rows.push(
+            threads.iter().map(|&thread| if thread == step.thread { text.clone() } else { "|".into() }).collect(),
+        );
     }
     align_columns(&rows, |_| false).lines().map(String::from).collect()
 }

@@ -11,9 +11,14 @@ const CONTENDED_MUTEX: u32 = 2;
 pub enum AwaitedResource {
     Unknown,
     /// The `pthread_mutex_t` at an address. Its holder may have ended.
-    Mutex { address: u64, holder: u32 },
+    Mutex {
+        address: u64,
+        holder: u32,
+    },
     /// Any other futex.
-    Futex { address: u64 },
+    Futex {
+        address: u64,
+    },
     EndOfThread(u32),
     EndOfChild,
 }
@@ -36,7 +41,9 @@ impl AwaitedResource {
         // glibc's mutex has the lock, a count of recursive locks, and then the id of its holder.
         let ids = MAIN_PID..MAIN_PID + tasks.threads_created();
         match tracee.read_words(address).map(|[lock, holder]| (lock as u32, holder as u32)) {
-            Ok((CONTENDED_MUTEX, holder)) if ids.contains(&holder) => Self::Mutex { address, holder: thread_number(holder) },
+            Ok((CONTENDED_MUTEX, holder)) if ids.contains(&holder) => {
+                Self::Mutex { address, holder: thread_number(holder) }
+            }
             _ => Self::Futex { address },
         }
     }

@@ -1,7 +1,7 @@
 //! Context switches between the threads of an exact-mode run, and access to the threads that are not running.
 
-use super::{AwaitedResource, ExactModeRun};
 use super::processes::{SwitchedOutProcess, program_name};
+use super::{AwaitedResource, ExactModeRun};
 use crate::kernel::load_signal_stack;
 use anyhow::{Context, Result};
 use linux::tracee::{GeneralPurposeRegisters, Tracee, XsaveState};

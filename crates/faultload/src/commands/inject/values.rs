@@ -2,7 +2,7 @@
 //! line and the `[program]` table accept the same values.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser, ValueParser, ValueParserFactory};
-use models::{ScheduleStrategy, BusPinKind, FaultModelName, FaultPersistence, FileSystem, ResourceLimitKind};
+use models::{BusPinKind, FaultModelName, FaultPersistence, FileSystem, ResourceLimitKind, ScheduleStrategy};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 use std::fmt::{self, Display};

@@ -33,7 +33,7 @@ const ERROR_PATH_IMAGES: u64 = 1_000;
 /// spin while they wait for one that is held back.
 const SCHEDULE_MULTIPLE: u64 = 10;
 const EXTRA_SCHEDULE_INSTRUCTIONS: u64 = 1_000_000_000;
-const EXTRA_SCHEDULE_STOPS: u64 = 50_000;
+const EXTRA_SCHEDULE_STOPS_PER_THREAD: u64 = 4_000;
 const EXTRA_STOPS: u64 = 10_000;
 const EXTRA_CPU_QUERIES: u64 = 2_000;
 const EXTRA_THREADS: usize = 256;
@@ -62,6 +62,7 @@ pub struct HangBudget {
     cpu_time: Duration,
     timeout: Option<Duration>,
     pub golden_instructions: u64,
+    pub golden_stops: u64,
     /// The factor by which the golden run is slower under the translator than natively.
     pub slowdown: f64,
     /// Whether the golden run has threads, and saves more in ptrace stops under the translator than it loses there.
@@ -100,17 +101,18 @@ impl HangBudget {
             },
             timeout,
             golden_instructions,
+            golden_stops: native.stops,
             slowdown: translated_time.div_duration_f64(native.cpu_time),
             is_translator_faster: native.peak_threads > 0 && translated_time < native.cpu_time,
             time_left: [Duration::ZERO].iter().chain(&golden.time_samples).map(native_time_left).collect(),
         }
     }
 
-    /// Makes room for runs whose threads are in any order, given the instructions and the stops of the longest so far.
-    pub fn widen_for_schedules(&mut self, instructions: u64, stops: u64) {
+    /// Makes room for runs whose threads are in any order, given the most instructions, stops and threads so far.
+    pub fn widen_for_schedules(&mut self, instructions: u64, stops: u64, threads: u64) {
         let instructions = instructions.max(self.golden_instructions);
         self.instructions = self.instructions.max(SCHEDULE_MULTIPLE * instructions + EXTRA_SCHEDULE_INSTRUCTIONS);
-        self.stops = self.stops.max(SCHEDULE_MULTIPLE * stops + EXTRA_SCHEDULE_STOPS);
+        self.stops = self.stops.max(SCHEDULE_MULTIPLE * stops + EXTRA_SCHEDULE_STOPS_PER_THREAD * threads);
     }
 
     /// The CPU time that the golden run takes without the translator.

@@ -50,7 +50,9 @@ fn describe_resource(awaited: AwaitedResource, tracee: &Tracee, alive: &[u32], o
             let holds = if alive.contains(&holder) { "holds" } else { "held when it ended" };
             format!(" for the mutex {name}, which thread {holder} {holds}")
         }
-        AwaitedResource::Futex { address } => variable_at(address).map(|name| format!(" on {name}")).unwrap_or_default(),
+        AwaitedResource::Futex { address } => {
+            variable_at(address).map(|name| format!(" on {name}")).unwrap_or_default()
+        }
         AwaitedResource::EndOfThread(thread) => format!(" for thread {thread} to end"),
         AwaitedResource::EndOfChild | AwaitedResource::Unknown => String::new(),
     })

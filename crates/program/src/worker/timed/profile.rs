@@ -99,8 +99,14 @@ pub fn prepare(
     }
     let limits = first_run.derive_limits(usage.peak_file_bytes + usage.peak_resident, usage.peak_address_space)?;
     let timed = Some(TimedModeSettings { reason: reason.clone(), date_moves });
-    let conditions =
-        GoldenRunConditions { cpuid: Default::default(), limits, writable, policy: Default::default(), schedule_seed: None, timed };
+    let conditions = GoldenRunConditions {
+        cpuid: Default::default(),
+        limits,
+        writable,
+        policy: Default::default(),
+        schedule_seed: None,
+        timed,
+    };
     let created_names =
         Rc::new(first_run.journal.modified.iter().filter_map(|path| Some(path.file_name()?.into())).collect());
     let model_context =

@@ -86,6 +86,7 @@ impl ScheduledCallFault {
     /// Adds the fault to the row of a schedule.
     pub fn describe_in(&self, row: &mut InjectionRecord) {
         row.fault += &format!(", and {}", self.label.fault);
+        row.kind = self.label.kind.clone();
         row.call = self.label.call.clone();
         row.path = self.label.path.clone();
         row.site = self.label.site.as_ref().map(|site| site.name.clone());
@@ -102,7 +103,8 @@ impl AwaitedCallFault {
         let Some(caller) = stop.caller.filter(|_| self.hook.is_some()) else { return Ok(None) };
         let call = self.counter.identify(stop.tracee, caller, stop.tracee.registers.rax as i64)?;
         let ScheduledCallFault { fault, earlier_matches, .. } = &self.scheduled;
-        let is_due = call.is_some_and(|call| (call.match_key, call.earlier_matches) == (fault.match_key, *earlier_matches));
+        let is_due =
+            call.is_some_and(|call| (call.match_key, call.earlier_matches) == (fault.match_key, *earlier_matches));
         Ok(self.hook.take_if(|_| is_due))
     }
 }

@@ -3,7 +3,7 @@
 use super::call_faults::AwaitedCallFault;
 use super::steps::StepRecorder;
 use anyhow::Result;
-use interleaving::{DecisionPoint, FocusedCalls, Interleaver, SchedulingDecision, SwitchEvent, TurnEnd};
+use interleaving::{DecisionPoint, FocusedCalls, Interleaver, SwitchEvent, TurnEnd};
 use models::ObservableCall;
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
@@ -29,7 +29,8 @@ impl InterleavingHook {
     fn event_at(&self, point: SwitchPoint, stop: &StoppedThreadContext) -> Option<SwitchEvent> {
         let mut registers = stop.tracee.registers;
         let general: [u64; 16] = std::array::from_fn(|number| *registers.general_mut(number));
-        let event = SwitchEvent { site: registers.rip, state_hash: FxBuildHasher.hash_one(general), ..Default::default() };
+        let event =
+            SwitchEvent { site: registers.rip, state_hash: FxBuildHasher.hash_one(general), ..Default::default() };
         match point {
             SwitchPoint::Access { site, address } => {
                 Some(SwitchEvent { object: address & !7, writes: stop.translator.access_site(site)?.0.writes, ..event })
@@ -53,8 +54,7 @@ impl InterleavingHook {
 
 impl ThreadOrderHook for InterleavingHook {
     fn choose(&mut self, stop: StoppedThreadContext) -> Result<ThreadOrderChoice> {
-        let StoppedThreadContext { thread, runnable, now, next_deadline, .. } = stop;
-        let go_on = ThreadOrderChoice { next: Some(thread), ..Default::default() };
+        let go_on = ThreadOrderChoice { next: Some(stop.thread), ..Default::default() };
         if stop.reason == ThreadStopReason::SwitchPoint(SwitchPoint::Syscall)
             && let Some(awaited) = &mut self.call_fault
             && let Some(fault) = awaited.take_if_due(&stop)?
@@ -62,21 +62,30 @@ impl ThreadOrderHook for InterleavingHook {
             self.steps.iter_mut().try_for_each(|steps| steps.record_failed_call(&stop, awaited.description()))?;
             return Ok(ThreadOrderChoice { fault: Some(fault), ..go_on });
         }
-        let end = match stop.reason {
-            ThreadStopReason::Blocked => TurnEnd::Blocked,
-            ThreadStopReason::Yielded => TurnEnd::Yielded,
-            ThreadStopReason::SliceUsedUp => TurnEnd::SliceUsedUp,
-            ThreadStopReason::SwitchPoint(point) => match self.event_at(point, &stop) {
-                Some(event) => TurnEnd::Event(event),
-                None => return Ok(go_on),
-            },
+        let event = match stop.reason {
+            ThreadStopReason::SwitchPoint(point) => self.event_at(point, &stop),
+            _ => Some(SwitchEvent::default()),
         };
-        let decision = self.interleaver.decide(DecisionPoint { thread, end, runnable, now, next_deadline });
-        self.steps.iter_mut().try_for_each(|steps| steps.record(&stop, end, decision))?;
-        let next = match decision {
-            SchedulingDecision::Run(next) => Some(next),
-            SchedulingDecision::Wait => None,
-        };
-        Ok(ThreadOrderChoice { next, fault: None, ends_switch_points: self.interleaver.is_exhausted() })
+        let Some(event) = event else { return Ok(go_on) };
+        let point = decision_point(&stop, event);
+        let decision = self.interleaver.decide(point);
+        self.steps.iter_mut().try_for_each(|steps| steps.record(&stop, point.end, decision))?;
+        Ok(ThreadOrderChoice {
+            next: decision.thread(),
+            fault: None,
+            ends_switch_points: self.interleaver.is_exhausted(),
+        })
     }
+}
+
+/// Describes a thread's stop to an interleaver. `event` counts only if the stop is at a switch point.
+pub fn decision_point<'a>(stop: &StoppedThreadContext<'a>, event: SwitchEvent) -> DecisionPoint<'a> {
+    let end = match stop.reason {
+        ThreadStopReason::Blocked => TurnEnd::Blocked,
+        ThreadStopReason::Yielded => TurnEnd::Yielded,
+        ThreadStopReason::SliceUsedUp => TurnEnd::SliceUsedUp,
+        ThreadStopReason::SwitchPoint(_) => TurnEnd::Event(event),
+    };
+    let StoppedThreadContext { thread, runnable, now, next_deadline, .. } = *stop;
+    DecisionPoint { thread, end, runnable, now, next_deadline }
 }

@@ -29,7 +29,8 @@ impl ForcedSwitch {
     fn at(stop: usize, steps: &[ObservedStep]) -> Self {
         let stopped = &steps[stop];
         let object_of = |index: usize| steps[index].event.map(|event| event.object);
-        let is_own_event = |&index: &usize| (steps[index].thread, steps[index].kind) == (stopped.thread, StepKind::Event);
+        let is_own_event =
+            |&index: &usize| (steps[index].thread, steps[index].kind) == (stopped.thread, StepKind::Event);
         let mut recent = (0..stop).rev().filter(is_own_event).take(EARLIER_EVENTS);
         let earlier = recent.clone().find(|&index| object_of(index) == object_of(stop)).or(recent.next());
         let resumed = (stop..steps.len()).find(is_own_event);
@@ -39,10 +40,19 @@ impl ForcedSwitch {
             let is_named = step.action != StepAction::Unnamed;
             let writes = step.event.is_some_and(|event| event.writes);
             let is_access = matches!(step.action, StepAction::Access { .. });
+            let function_of = |step: &ObservedStep| step.frame.as_ref()?.function.clone();
+            let is_in_same_function = function_of(step) == function_of(stopped);
             let is_related = is_named && (is_on(stop) || earlier.is_some_and(is_on));
-            (is_related && is_access == matches!(stopped.action, StepAction::Access { .. }), is_access, writes, step.frame.is_some())
+            (
+                is_related && is_access == matches!(stopped.action, StepAction::Access { .. }),
+                is_access,
+                writes && is_named,
+                is_in_same_function,
+                step.frame.is_some(),
+            )
         };
-        let is_other = |&index: &usize| steps[index].thread != stopped.thread && steps[index].kind != StepKind::ForcedSwitch;
+        let is_other =
+            |&index: &usize| steps[index].thread != stopped.thread && steps[index].kind != StepKind::ForcedSwitch;
         // Among equals the first is taken.
         let intruder = (stop..resumed.unwrap_or(steps.len())).rev().filter(is_other).max_by_key(significance);
         Self { stop, earlier, intruder, resumed }
@@ -74,7 +84,8 @@ fn place(step: &ObservedStep) -> Option<String> {
     let frame = step.frame.as_ref()?;
     Some(match (frame.file.as_deref().and_then(|file| Path::new(file).file_name()), frame.line) {
         (Some(file), Some(line)) => format!("{}:{line}", file.display()),
-        _ => frame.to_string(),
+        (Some(file), None) => file.display().to_string(),
+        (None, _) => frame.to_string(),
     })
 }
 

@@ -31,7 +31,11 @@ pub struct FailurePlace {
 }
 
 /// Finds the place of a crash or a deadlock, in a run that has ended.
-pub fn locate(run: &mut ExactModeRun, termination: ProgramTermination, objects: &ElfCache) -> Result<Option<FailurePlace>> {
+pub fn locate(
+    run: &mut ExactModeRun,
+    termination: ProgramTermination,
+    objects: &ElfCache,
+) -> Result<Option<FailurePlace>> {
     let mut symbolizer = Symbolizer::new(objects);
     let mut function_of = |frames: &[StackFrame]| {
         let stack = symbolizer.stack(frames);

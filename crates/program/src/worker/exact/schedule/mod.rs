@@ -10,6 +10,7 @@ mod explanation;
 mod failure;
 mod profile;
 mod runner;
+mod site_roles;
 mod steps;
 
 use super::debugger;
@@ -23,7 +24,7 @@ use failure::ScheduleFailure;
 use interleaving::{FocusCatalogue, Interleaver, ThreadTurn};
 use models::{FaultDescriptionColumns, FaultModelName, ProgramFaultModel, SeededRng};
 use results::FindingSeverity;
-use runner::{ScheduleConditions, ScheduleRunner};
+use runner::{EndedScheduleRun, ScheduleConditions, ScheduleRunner};
 use rustc_hash::FxHashMap;
 use std::ops::RangeInclusive;
 use tracer::run::{ExactModeRun, ExactRunStopReason};
@@ -47,8 +48,13 @@ pub struct ScheduleEngine {
 /// A run whose schedule has been made up, once it has been judged.
 struct ExploredSchedule {
     conditions: ScheduleConditions,
-    turns: Vec<ThreadTurn>,
-    report: WorkerInjectionResult,
+    ended: EndedScheduleRun,
+}
+
+impl ExploredSchedule {
+    fn replaying(&self, script: &[ThreadTurn]) -> Interleaver {
+        Interleaver::replaying(self.ended.interleaver.lead_in(), script)
+    }
 }
 
 impl ScheduleEngine {
@@ -86,25 +92,27 @@ impl ScheduleEngine {
         let interleaver = Interleaver::exploring(strategy, &focus.expected_events, rng);
         let conditions = ScheduleConditions { focus, call_fault, blank_report: context.blank_report(request, label) };
         let ended = self.runner.run(&self.injector, &conditions, interleaver, false)?;
-        Ok(ExploredSchedule { conditions, turns: ended.turns, report: ended.report })
+        Ok(ExploredSchedule { conditions, ended })
     }
 
     /// Returns the shortest script that fails as a schedule has. A schedule that is no failure stays as it is.
     fn shrink(&mut self, explored: &ExploredSchedule) -> Result<Vec<ThreadTurn>> {
-        let Some(failure) = ScheduleFailure::of(&explored.report.row) else { return Ok(explored.turns.clone()) };
-        let instructions = self.injector.budget.golden_instructions.max(explored.report.instructions.unwrap_or(0));
-        let max_runs = (SHRINKING_INSTRUCTIONS / instructions).clamp(*SHRINKING_RUNS.start(), *SHRINKING_RUNS.end());
-        interleaving::shrink(&explored.turns, max_runs as u32, |script| {
-            let ended = self.runner.run(&self.injector, &explored.conditions, Interleaver::replaying(script), false)?;
-            Ok((ScheduleFailure::of(&ended.report.row).as_ref() == Some(&failure)).then_some(ended.turns))
+        let turns = explored.ended.interleaver.turns();
+        let Some(failure) = ScheduleFailure::of(&explored.ended.report.row) else { return Ok(turns.into()) };
+        let max_runs =
+            (SHRINKING_INSTRUCTIONS / explored.ended.cost).clamp(*SHRINKING_RUNS.start(), *SHRINKING_RUNS.end());
+        interleaving::shrink(turns, max_runs as u32, |script| {
+            let ended = self.runner.run(&self.injector, &explored.conditions, explored.replaying(script), false)?;
+            Ok((ScheduleFailure::of(&ended.report.row).as_ref() == Some(&failure))
+                .then(|| ended.interleaver.turns().into()))
         })
     }
 
     /// Shrinks a schedule, and returns its report with the account of the shrunk run.
     fn explain(&mut self, explored: ExploredSchedule) -> Result<WorkerInjectionResult> {
         let script = self.shrink(&explored)?;
-        let shrunk = self.runner.run(&self.injector, &explored.conditions, Interleaver::replaying(&script), true)?;
-        let mut report = explored.report;
+        let shrunk = self.runner.run(&self.injector, &explored.conditions, explored.replaying(&script), true)?;
+        let mut report = explored.ended.report;
         let is_repeated = ScheduleFailure::of(&shrunk.report.row) == ScheduleFailure::of(&report.row);
         report.row.interleaving = is_repeated.then(|| explanation::explain(&shrunk.steps, &shrunk.report.row));
         Ok(report)
@@ -118,10 +126,10 @@ impl InjectionEngine for ScheduleEngine {
             return self.injector.inject(request);
         }
         let explored = self.explore(request)?;
-        let failure = ScheduleFailure::of(&explored.report.row).filter(|failure| {
+        let failure = ScheduleFailure::of(&explored.ended.report.row).filter(|failure| {
             failure.severity != FindingSeverity::Low && self.explained.get(failure).is_none_or(|&id| request.id < id)
         });
-        let Some(failure) = failure else { return Ok(explored.report) };
+        let Some(failure) = failure else { return Ok(explored.ended.report) };
         self.explained.insert(failure, request.id);
         self.explain(explored)
     }
@@ -143,13 +151,20 @@ impl InjectionEngine for ScheduleEngine {
         }
         let explored = self.explore(request)?;
         let script = self.shrink(&explored)?;
-        let steps = self.runner.run(&self.injector, &explored.conditions, Interleaver::replaying(&script), true)?.steps;
+        let steps = self.runner.run(&self.injector, &explored.conditions, explored.replaying(&script), true)?.steps;
         self.runner.drop_template();
         let mut run = self.runner.start_fresh(&self.injector.context)?;
-        self.runner.order_threads(&mut run, &self.injector, &explored.conditions, Interleaver::replaying(&script), false)?;
+        self.runner.order_threads(
+            &mut run,
+            &self.injector,
+            &explored.conditions,
+            explored.replaying(&script),
+            false,
+        )?;
         if let Some(stop) = steps.iter().rfind(|step| step.kind == steps::StepKind::ForcedSwitch) {
             let is_there = |run: &ExactModeRun| {
-                run.is_at_switch_point() && (run.instructions(), run.calling_thread().number) == (stop.instructions, stop.thread)
+                run.is_at_switch_point()
+                    && (run.instructions(), run.calling_thread().number) == (stop.instructions, stop.thread)
             };
             let progress = run.advance_unless(&mut self.runner.translator, TranslatorStopCondition::END, is_there)?;
             ensure!(progress == ExactRunStopReason::Reached, "schedule {} does not repeat", request.id);

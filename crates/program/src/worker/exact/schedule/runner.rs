@@ -9,7 +9,7 @@ use crate::worker::exact::budget::HangBudget;
 use crate::worker::exact::injector::ExactModeInjector;
 use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Result, ensure};
-use interleaving::{FocusedCalls, Interleaver, ScheduleFocus, ThreadTurn};
+use interleaving::{FocusedCalls, Interleaver, ScheduleFocus};
 use linux::maps;
 use models::{ObservableCall, ProgramFaultModel};
 use results::FaultedRunStrategy;
@@ -18,7 +18,9 @@ use std::rc::Rc;
 use tracer::run::{ExactModeRun, ExactRunStopReason, SandboxedRunFiles, UnforkableError};
 use translator::{SwitchPointFilter, Translator, TranslatorStopCondition};
 
-const TASK_CREATING_CALLS: [i64; 4] = [libc::SYS_clone, libc::SYS_clone3, libc::SYS_fork, libc::SYS_vfork];
+/// A ptrace stop takes about as long as this many instructions.
+const INSTRUCTIONS_PER_STOP: u64 = 50_000;
+pub const TASK_CREATING_CALLS: [i64; 4] = [libc::SYS_clone, libc::SYS_clone3, libc::SYS_fork, libc::SYS_vfork];
 
 /// All that makes a run of the `schedule` model what it is, apart from the order of its threads.
 pub struct ScheduleConditions {
@@ -30,7 +32,10 @@ pub struct ScheduleConditions {
 /// A run of the `schedule` model that has ended and has been judged.
 pub struct EndedScheduleRun {
     pub report: WorkerInjectionResult,
-    pub turns: Vec<ThreadTurn>,
+    /// The interleaver that has made and recorded its decisions.
+    pub interleaver: Interleaver,
+    /// The number of instructions that would have taken about as long.
+    pub cost: u64,
     /// What the threads did, if that was asked for.
     pub steps: Vec<ObservedStep>,
 }
@@ -142,18 +147,25 @@ impl ScheduleRunner {
             let mut faulted_row = report.row.clone();
             conditions.call_fault.iter().for_each(|fault| fault.describe_in(&mut faulted_row));
             runner.budget.apply_to(&mut run, &faulted_row);
-            let termination = run.finish_translated(&mut runner.translator, runner.budget.instruction_limit(&faulted_row))?;
+            let termination =
+                run.finish_translated(&mut runner.translator, runner.budget.instruction_limit(&faulted_row))?;
             if run.effects.applied {
                 report.row = faulted_row;
             }
             report.row.route = if runner.may_fork { FaultedRunStrategy::Early } else { FaultedRunStrategy::Plain };
             report.instructions = Some(run.instructions() - runner.start);
+            let cost = run.instructions() + INSTRUCTIONS_PER_STOP * run.stops;
             let mut hook = hook.borrow_mut();
             let steps = hook.steps.take().map(|steps| steps.finish(&run, termination)).transpose()?;
             let place = failure::locate(&mut run, termination, &injector.context.model_context.objects)?;
             injector.judge_ended_run(&mut report, termination, run, at_start)?;
             failure::name(&mut report, place);
-            Ok(EndedScheduleRun { report, turns: hook.interleaver.turns().into(), steps: steps.unwrap_or_default() })
+            Ok(EndedScheduleRun {
+                report,
+                interleaver: hook.interleaver.clone(),
+                cost,
+                steps: steps.unwrap_or_default(),
+            })
         })
     }
 }

@@ -48,7 +48,7 @@ pub struct ObservedStep {
     pub kind: StepKind,
     pub action: StepAction,
     pub event: Option<SwitchEvent>,
-    /// The innermost frame of the user's own code, or else the most telling one.
+    /// The innermost frame of the user's own code, or else of a library that is no part of the runtime.
     pub frame: Option<SymbolizedFrame>,
     /// The number of instructions that the run had executed.
     pub instructions: u64,
@@ -91,8 +91,14 @@ impl StepRecorder {
             (ThreadStopReason::SwitchPoint(SwitchPoint::Access { site, address }), Some(stack)) => {
                 let loaded = self.context.objects.all_loaded(&maps::read(stop.tracee.pid())?);
                 let variable = VariableOffset::find(address, &loaded).map(|variable| variable.name);
-                let writes = stop.translator.access_site(site).is_some_and(|(site, _)| site.writes);
+                let site = stop.translator.access_site(site);
+                // An interpreter's own accesses have a frame of the script too.
+                let is_in_interpreter = site.is_some_and(|(_, mapping)| {
+                    mapping.is_some() && stack.frames.first().is_some_and(|frame| frame.code.is_none())
+                });
+                let writes = site.is_some_and(|(site, _)| site.writes);
                 match stack.called_function() {
+                    _ if is_in_interpreter => StepAction::Unnamed,
                     _ if stack.starts_in_own_code() => StepAction::Access { writes, variable },
                     Some(function) => StepAction::Call(format!("{function}({})", variable.unwrap_or_default())),
                     None => StepAction::Unnamed,
@@ -104,7 +110,7 @@ impl StepRecorder {
             }
             _ => StepAction::Unnamed,
         };
-        let frame = stack.and_then(|stack| stack.leading_frame().cloned());
+        let frame = stack.and_then(|stack| stack.leading_frame().filter(|frame| !frame.is_runtime()).cloned());
         Ok(ObservedStep { thread: stop.thread, kind, action, event: None, frame, instructions: stop.instructions })
     }
 
