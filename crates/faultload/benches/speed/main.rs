@@ -10,6 +10,7 @@ mod hosts;
 mod proxy;
 mod report;
 mod scale;
+mod schedules;
 mod search;
 mod services;
 mod strace;
@@ -57,6 +58,8 @@ struct BenchmarkOptions {
     concurrency: concurrent::ConcurrencyOptions,
     #[command(flatten)]
     search: search::SearchBenchmarkOptions,
+    #[command(flatten)]
+    schedules: schedules::ScheduleBenchmarkOptions,
     /// Ignored; Cargo passes it to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
@@ -83,6 +86,9 @@ enum BenchmarkPart {
     Syscall,
     Sweep,
     Crashes,
+    Races,
+    RaceSpeed,
+    RaceAlarms,
     Scale,
     Workers,
     Memory,
@@ -133,6 +139,9 @@ fn main() -> Result<()> {
             BenchmarkPart::Syscall => bench.system_calls()?,
             BenchmarkPart::Sweep => bench.sweep()?,
             BenchmarkPart::Crashes => crashes::run(bench.directory)?,
+            BenchmarkPart::Races => bench.options.schedules.compare_strategies(bench.directory)?,
+            BenchmarkPart::RaceSpeed => bench.options.schedules.measure_speed(bench.directory)?,
+            BenchmarkPart::RaceAlarms => bench.options.schedules.count_false_alarms(bench.directory)?,
             BenchmarkPart::Scale => scale::run(bench.options.job.as_deref(), bench.directory)?,
             BenchmarkPart::Workers => bench.workers()?,
             BenchmarkPart::Memory => bench.own_memory()?,

@@ -24,6 +24,7 @@ mod mutation;
 mod numeric_errors;
 mod oracle;
 mod planted_bugs;
+mod races;
 mod rates;
 mod recovery;
 mod repeatability;
