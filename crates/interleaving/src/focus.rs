@@ -120,6 +120,11 @@ impl FocusCatalogue {
         sites.into_iter().map(|(_, site)| site).chain(self.unshared_own_sites.iter().copied()).collect()
     }
 
+    /// Returns the focus that tells most about a run, unless it has more events than a run can.
+    pub fn most_telling(&self) -> Option<ScheduleFocus> {
+        Some(self.everything_with(&[])).filter(|focus| total(&focus.expected_events) <= MAX_EVENTS.into())
+    }
+
     pub fn draw(&self, rng: &mut SeededRng) -> ScheduleFocus {
         let (&(kind, _), _) = rng.choose_weighted(&self.kinds, |&(_, weight)| weight).expect("a kind always applies");
         let mut focus = match kind {

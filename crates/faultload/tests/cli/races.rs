@@ -1,8 +1,11 @@
 //! The `schedule` model, on programs with a planted race and on their mended forms.
 
-use crate::support::{TestEnvironment, TestResultsFile, assert_contains_all, scale_by_effort, skip_without};
+use crate::support::{
+    FinishedCommand, TestEnvironment, TestResultsFile, assert_contains_all, scale_by_effort, skip_without,
+};
 use serde_json::Value;
 use std::fs;
+use std::process::Command;
 
 fn source(name: &str) -> String {
     TestEnvironment::program_source(&format!("races/{name}")).display().to_string()
@@ -10,7 +13,10 @@ fn source(name: &str) -> String {
 
 fn env_with(build: &str, name: &str) -> TestEnvironment {
     let env = TestEnvironment::new();
-    env.run(&format!("cp '{}' . && {build} {name}", source(name))).assert_success();
+    fs::copy(source(name), env.path(name)).unwrap();
+    // The compilers need the user's own environment.
+    let output = Command::new("sh").args(["-c", &format!("{build} {name}")]).current_dir(env.path("")).output();
+    FinishedCommand::from_output(build, output.unwrap()).assert_success();
     env
 }
 
@@ -138,7 +144,7 @@ fn races_are_found_in_cpp_rust_and_go() {
         ("c++ -g -O2 -std=c++17 -pthread -o pool", "pool.cc", "./pool", "high", 1),
         ("rustc -g -O", "seats.rs", "./seats", "medium", 1),
         // It takes switches to make two goroutines run on different threads.
-        ("GOCACHE=$HOME/cache go build", "visits.go", "./visits", "medium", 3),
+        ("go build", "visits.go", "./visits", "medium", 3),
     ] {
         let env = env_with(build, name);
         assert_one_finding(&explore(&env, 120, command), severity, marked_line(name, "RACE"), switches);

@@ -52,7 +52,9 @@ impl<'a> GdbServerSession<'a> {
         let mut session =
             Self { translator, run, image, stepping: None, next_stop: None, breakpoints: FxHashMap::default() };
         // Running for no instructions applies the part of the fault that precedes the next instruction.
-        if let Some(stop) = session.advance(TranslatorStopCondition::instructions(now), |_| false)? {
+        if let Some(stop) =
+            session.advance(TranslatorStopCondition::instructions(now), ExactModeRun::is_at_switch_point)?
+        {
             session.next_stop = Some(stop);
         }
         Ok(session)

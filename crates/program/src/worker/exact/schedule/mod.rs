@@ -21,7 +21,7 @@ use crate::worker::protocol::WorkerInjectionResult;
 use anyhow::{Result, ensure};
 use call_faults::CallFaultCandidates;
 use failure::ScheduleFailure;
-use interleaving::{FocusCatalogue, Interleaver, ThreadTurn};
+use interleaving::{FocusCatalogue, Interleaver, ScheduleStrategy, ThreadTurn};
 use models::{FaultDescriptionColumns, FaultModelName, ProgramFaultModel, SeededRng};
 use results::FindingSeverity;
 use runner::{EndedScheduleRun, ScheduleConditions, ScheduleRunner};
@@ -55,6 +55,10 @@ impl ExploredSchedule {
     fn replaying(&self, script: &[ThreadTurn]) -> Interleaver {
         Interleaver::replaying(self.ended.interleaver.lead_in(), script)
     }
+}
+
+fn max_shrinking_runs(ended: &EndedScheduleRun) -> u32 {
+    (SHRINKING_INSTRUCTIONS / ended.cost).clamp(*SHRINKING_RUNS.start(), *SHRINKING_RUNS.end()) as u32
 }
 
 impl ScheduleEngine {
@@ -95,13 +99,32 @@ impl ScheduleEngine {
         Ok(ExploredSchedule { conditions, ended })
     }
 
+    /// Looks for a schedule that fails in the same way under the most telling focus, since only events can be told. A
+    /// run that stops at one word inside the C library says little about the program.
+    fn refocus(&mut self, explored: ExploredSchedule) -> Result<ExploredSchedule> {
+        let ScheduleConditions { focus, call_fault, blank_report } = &explored.conditions;
+        let failure = ScheduleFailure::of(&explored.ended.report.row);
+        let Some(focus) = self.catalogue.most_telling().filter(|telling| failure.is_some() && telling != focus) else {
+            return Ok(explored);
+        };
+        let conditions =
+            ScheduleConditions { focus, call_fault: call_fault.clone(), blank_report: blank_report.clone() };
+        for attempt in 0..max_shrinking_runs(&explored.ended) / 20 {
+            let rng = SeededRng::new(blank_report.row.id, attempt.into());
+            let interleaver = Interleaver::exploring(ScheduleStrategy::Mixed, &conditions.focus.expected_events, rng);
+            let ended = self.runner.run(&self.injector, &conditions, interleaver, false)?;
+            if ScheduleFailure::of(&ended.report.row) == failure {
+                return Ok(ExploredSchedule { conditions, ended });
+            }
+        }
+        Ok(explored)
+    }
+
     /// Returns the shortest script that fails as a schedule has. A schedule that is no failure stays as it is.
     fn shrink(&mut self, explored: &ExploredSchedule) -> Result<Vec<ThreadTurn>> {
         let turns = explored.ended.interleaver.turns();
         let Some(failure) = ScheduleFailure::of(&explored.ended.report.row) else { return Ok(turns.into()) };
-        let max_runs =
-            (SHRINKING_INSTRUCTIONS / explored.ended.cost).clamp(*SHRINKING_RUNS.start(), *SHRINKING_RUNS.end());
-        interleaving::shrink(turns, max_runs as u32, |script| {
+        interleaving::shrink(turns, max_shrinking_runs(&explored.ended), |script| {
             let ended = self.runner.run(&self.injector, &explored.conditions, explored.replaying(script), false)?;
             Ok((ScheduleFailure::of(&ended.report.row).as_ref() == Some(&failure))
                 .then(|| ended.interleaver.turns().into()))
@@ -110,9 +133,10 @@ impl ScheduleEngine {
 
     /// Shrinks a schedule, and returns its report with the account of the shrunk run.
     fn explain(&mut self, explored: ExploredSchedule) -> Result<WorkerInjectionResult> {
+        let mut report = explored.ended.report.clone();
+        let explored = self.refocus(explored)?;
         let script = self.shrink(&explored)?;
         let shrunk = self.runner.run(&self.injector, &explored.conditions, explored.replaying(&script), true)?;
-        let mut report = explored.ended.report;
         let is_repeated = ScheduleFailure::of(&shrunk.report.row) == ScheduleFailure::of(&report.row);
         report.row.interleaving = is_repeated.then(|| explanation::explain(&shrunk.steps, &shrunk.report.row));
         Ok(report)
@@ -150,6 +174,7 @@ impl InjectionEngine for ScheduleEngine {
             return self.injector.debug(request);
         }
         let explored = self.explore(request)?;
+        let explored = self.refocus(explored)?;
         let script = self.shrink(&explored)?;
         let steps = self.runner.run(&self.injector, &explored.conditions, explored.replaying(&script), true)?.steps;
         self.runner.drop_template();
