@@ -186,5 +186,7 @@ fn a_java_program_is_exact_and_faults_can_be_kept_to_its_heap() {
     let campaign = env.inject("-n 6 -j 1 --model mem --region java-heap -- java -Xmx16m Ledger");
     assert_eq!(campaign.summary()["repeatable"], 1);
     campaign.assert_implies("outcome != 'not_injected'", "fault GLOB 'java-heap 0xf??????? *'");
+    // The compiler has made a directory in which JVMs find each other, and whose content would change a golden run.
+    env.inject("-n 1 -- sh -c '! test -e /tmp/hsperfdata_$(id -un)'");
     campaign.assert_some("outcome = 'silent'");
 }

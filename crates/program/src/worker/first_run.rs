@@ -8,6 +8,7 @@ use ::timed::TimedModeRun;
 use anyhow::{Result, anyhow, bail, ensure};
 use linux::process;
 use models::ProgramCampaignSpec;
+use nix::unistd::{Uid, User};
 use sandbox::SandboxFileViewFactory;
 use std::collections::BTreeSet;
 use std::fmt;
@@ -111,6 +112,10 @@ pub fn build_launcher(sandbox: SandboxFileViewFactory, setup: &WorkerSetup) -> R
     }
     for path in &setup.hidden {
         launcher.sandbox.hide(path.path());
+    }
+    // A JVM inspects the files of the user's other JVMs here, which come and go during a campaign.
+    if let Ok(Some(user)) = User::from_uid(Uid::effective()) {
+        launcher.sandbox.hide(&Path::new("/tmp").join(format!("hsperfdata_{}", user.name)));
     }
     Ok(launcher)
 }
