@@ -9,7 +9,7 @@ use node::disk::DiskFaultRequirements;
 use node::protocol::NodeFaultSupportConfig;
 use results::service::DiskOperationKind;
 use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
-use tls::TlsKey;
+use tls::{TlsClientSettings, TlsKey};
 
 /// Whether `on_disk` needs the kernel's write-back cache to be off. That cache passes a write on only later, and keeps
 /// an I/O error for a file whose process is killed in the middle of a change to its name.
@@ -94,8 +94,13 @@ pub fn proxied_ports(
             proxied.tls_key = proxied.tls_key.take().or(needs.tls.cloned());
             let is_implied = proxied.tls.is_some() || needs.needs_tls || workload_tls.is_some();
             proxied.tls = proxied.tls_key.as_ref().unwrap_or(&TlsKey::Flag(is_implied)).settings();
-            if let Some(settings) = proxied.tls.as_mut().filter(|settings| settings.upstream.is_none()) {
-                settings.upstream = workload_tls.cloned().map(TlsKey::Settings);
+            let unset = proxied.tls.as_mut().filter(|settings| settings.upstream.is_none());
+            proxied.workload_upstream = workload_tls.filter(|_| unset.is_some()).cloned();
+            if let Some((settings, workload_tls)) = unset.zip(workload_tls) {
+                // The other clients have the same server to verify, and must not be taken for the workload by it.
+                let TlsClientSettings { authority, verify, .. } = workload_tls.clone();
+                settings.upstream =
+                    Some(TlsKey::Settings(TlsClientSettings { authority, verify, ..Default::default() }));
             }
         }
     }

@@ -70,6 +70,8 @@ pub struct ProxiedPort {
     pub tls_key: Option<TlsTerminationKey>,
     /// How the proxy ends TLS, if it does.
     pub tls: Option<TlsTerminationSettings>,
+    /// How the proxy connects to the server for the workload, if not as it does for the other clients.
+    pub workload_upstream: Option<TlsClientSettings>,
 }
 
 /// For each host, the ports that have a fault proxy in front of them.

@@ -11,6 +11,7 @@ use rustls::server::NoServerSessionStorage;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConnection, ServerConfig};
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -57,6 +58,8 @@ pub struct TlsTerminator {
     names: Vec<String>,
     issued: Mutex<HashMap<CertificateRequest, Arc<CertifiedKey>>>,
     upstream: Option<TlsClient>,
+    /// The clients, by address, for which the proxy connects to the server with other settings than `upstream`.
+    upstream_by_client: HashMap<IpAddr, TlsClient>,
     is_transparent: bool,
 }
 
@@ -101,20 +104,39 @@ impl TlsTerminator {
         }
         names.retain(|name| parse(name).is_some());
         names.extend(settings.names.iter().cloned());
-        let load_upstream = |upstream: TlsClientSettings| {
-            let mut additional = AdditionalTrust::default();
-            // The server is likely to have the proxy's certificate, or one from the same authority.
-            if upstream.authority.is_none() {
-                additional.certificates.extend(certificate.iter().map(|pair| pair.cert[0].clone()));
-                additional.certificates.extend(issuer.chain.iter().cloned());
-            }
-            if is_transparent && upstream.server_name.is_none() {
-                additional.names = names.iter().filter_map(parse).collect();
-            }
-            TlsClient::load_table(UPSTREAM_TABLE, &upstream, directory, additional)
+        let upstream = settings.upstream_settings();
+        let mut terminator = Self {
+            settings,
+            provider,
+            certificate,
+            issuer,
+            names,
+            issued: Mutex::default(),
+            upstream: None,
+            upstream_by_client: HashMap::new(),
+            is_transparent,
         };
-        let upstream = settings.upstream_settings().map(load_upstream).transpose()?;
-        Ok(Self { settings, provider, certificate, issuer, names, issued: Mutex::default(), upstream, is_transparent })
+        terminator.upstream = upstream.map(|upstream| terminator.load_upstream(&upstream, directory)).transpose()?;
+        Ok(terminator)
+    }
+
+    fn load_upstream(&self, upstream: &TlsClientSettings, directory: &Path) -> Result<TlsClient> {
+        let mut additional = AdditionalTrust::default();
+        // The server is likely to have the proxy's certificate, or one from the same authority.
+        if upstream.authority.is_none() {
+            additional.certificates.extend(self.certificate.iter().map(|pair| pair.cert[0].clone()));
+            additional.certificates.extend(self.issuer.chain.iter().cloned());
+        }
+        if self.is_transparent && upstream.server_name.is_none() {
+            additional.names = self.names.iter().cloned().flat_map(ServerName::try_from).collect();
+        }
+        TlsClient::load_table(UPSTREAM_TABLE, upstream, directory, additional)
+    }
+
+    /// Makes the proxy connect to the server with these settings on behalf of one client.
+    pub fn set_upstream_for(&mut self, client: IpAddr, upstream: &TlsClientSettings, directory: &Path) -> Result<()> {
+        self.upstream_by_client.insert(client, self.load_upstream(upstream, directory)?);
+        Ok(())
     }
 
     /// Whether the connection to the server has TLS too.
@@ -128,14 +150,16 @@ impl TlsTerminator {
     }
 
     /// Begins the handshake with the server at `host`, unless that has no TLS. `wanted_name` and `protocols` are what the
-    /// client has asked for by SNI and ALPN.
+    /// `client` has asked for by SNI and ALPN.
     pub fn connect(
         &self,
         host: &str,
+        client: Option<IpAddr>,
         wanted_name: Option<&str>,
         protocols: Vec<Vec<u8>>,
     ) -> Result<Option<ClientConnection>> {
         let Some(upstream) = &self.upstream else { return Ok(None) };
+        let upstream = client.and_then(|client| self.upstream_by_client.get(&client)).unwrap_or(upstream);
         let name = upstream.server_name_for(wanted_name.filter(|_| self.is_transparent).unwrap_or(host))?;
         Ok(Some(ClientConnection::new_with_alpn(upstream.config.clone(), name, protocols)?))
     }

@@ -49,6 +49,7 @@ impl NodeProxies {
     /// Starts the proxies of the hosts on this machine. `directory` is the experiment's.
     pub fn start(variant: &ExperimentVariant, hosts: &[SpawnedNodeAgent], seed: u64, directory: &Path) -> Result<Self> {
         let layout = &variant.layout;
+        let workload = layout.workload_host().map(|host| layout.hosts[host].address);
         let mut proxies = Self::default();
         let authority = Arc::new(CertificateAuthority::generate("faultload")?);
         for (host, ports) in
@@ -58,7 +59,8 @@ impl NodeProxies {
             let failure = || format!("cannot put a proxy in front of {}", info.name);
             let mut specs = Vec::new();
             for ((port, proxied), proxy_port) in ports.into_iter().zip((FIRST_PROXY_PORT..).step_by(2)) {
-                let spec = proxy_spec(info, port, proxy_port, proxied, &authority, directory).with_context(failure)?;
+                let spec = proxy_spec(info, workload, port, proxy_port, proxied, &authority, directory)
+                    .with_context(failure)?;
                 if let Some(terminator) = &spec.tls {
                     proxies.terminators.push((host, port, terminator.clone()));
                     if terminator.settings.uses_own_authority() {
@@ -108,9 +110,10 @@ impl NodeProxies {
     }
 }
 
-/// Describes the proxy that listens on `proxy_port`, in front of a host's `port`.
+/// Describes the proxy that listens on `proxy_port`, in front of a host's `port`. `workload` is the workload's address.
 fn proxy_spec(
     host: &ExperimentHost,
+    workload: Option<Ipv4Addr>,
     port: u16,
     proxy_port: u16,
     proxied: ProxiedPort,
@@ -119,13 +122,18 @@ fn proxy_spec(
 ) -> Result<ProxySpec> {
     let names = vec![host.name.clone(), host.group.clone(), host.address.to_string()];
     let context = TlsTerminationContext { directory, own_authority: authority.clone(), names, is_transparent: true };
+    let mut terminator = proxied.tls.map(|settings| TlsTerminator::load(settings, context)).transpose()?;
+    if let (Some(terminator), Some(workload), Some(settings)) = (&mut terminator, workload, &proxied.workload_upstream)
+    {
+        terminator.set_upstream_for(workload.into(), settings, directory)?;
+    }
     Ok(ProxySpec {
         name: port.to_string(),
         listen: (Ipv4Addr::UNSPECIFIED, proxy_port).into(),
         upstream: format!("{}:{port}", host.address),
         protocol: proxied.protocol,
         is_transparent: host.external.is_none(),
-        tls: proxied.tls.map(|settings| TlsTerminator::load(settings, context)).transpose()?.map(Arc::new),
+        tls: terminator.map(Arc::new),
         prints_tls_errors: false,
     })
 }

@@ -129,3 +129,20 @@ fn a_fault_of_tls_needs_new_handshakes_and_a_server_that_can_be_verified() {
     let (run, _) = attempt("tls = false");
     assert_contains_all(&run.assert_exit_code(2).stderr, &["does not decrypt TLS"]);
 }
+
+#[test]
+fn only_the_workload_is_given_the_workloads_certificate() {
+    if skip_without(NGINX) || skip_without("curl") {
+        return;
+    }
+    let env = with_certificates();
+    let identify = "listen 443 ssl; ssl_verify_client on; ssl_client_certificate $EXPERIMENT_DIR/other.pem;";
+    let text = https_server().replace("listen 443 ssl;", identify)
+        + "[nodes.client]\ncommand = 'while sleep 0.05; do curl -sS https://db-1/; done'\nready.log = 'No required|hello'"
+        + &workload("http", "{ authority = 'ca.pem', certificate = 'other.pem', key = 'other.key' }")
+        + "timeout = '30s'\n[[faults]]\nkind = 'message'\ntarget = 'db'\naction = 'delay'\ndelay = '1ms'";
+    let results = env.experiment(0.5, &text);
+    results.assert_each("summary", "ok > 0 AND ok = operations");
+    let seen = results.log_of("client-1");
+    assert!(seen.contains("No required SSL certificate") && !seen.contains("hello"), "{seen}");
+}

@@ -219,7 +219,8 @@ impl TlsHandshakeContext<'_> {
         }
         let wishes = hello.client_hello();
         let protocols = wishes.alpn().into_iter().flatten().map(Vec::from).collect();
-        match self.terminator.connect(self.proxy.spec.upstream_host(), wishes.server_name(), protocols) {
+        let client = self.client.peer_addr().ok().map(|address| address.ip().to_canonical());
+        match self.terminator.connect(self.proxy.spec.upstream_host(), client, wishes.server_name(), protocols) {
             Ok(Some(server)) => TlsHandshakeProgress::Continue(TlsHandshake::WithServer(hello, server.into())),
             Ok(None) => self.answer_client(*hello, None),
             Err(error) => self.fail(error),
