@@ -31,6 +31,13 @@ struct DecidedQuery {
     due: Instant,
 }
 
+/// A query that waits for the answer of another server.
+struct ForwardedQuery {
+    /// The query as its client sent it.
+    bytes: Vec<u8>,
+    client: SocketAddr,
+}
+
 /// A DNS server on a UDP socket.
 pub struct DnsServer {
     listener: UdpSocket,
@@ -38,8 +45,8 @@ pub struct DnsServer {
     /// The domains that the clients append to the names which they look up.
     search_domains: Vec<String>,
     waiting: Vec<DecidedQuery>,
-    /// The client and the original ID of each query that was forwarded, by its new ID. Clients may use the same IDs.
-    forwarded: HashMap<u16, (SocketAddr, [u8; 2])>,
+    /// The queries that were forwarded, by their new IDs. Clients may use the same IDs.
+    forwarded: HashMap<u16, ForwardedQuery>,
     last_id: u16,
 }
 
@@ -87,11 +94,25 @@ impl DnsServer {
             }
         }
         for _ in 0..MAX_DATAGRAMS_PER_TURN {
-            let Some(Ok(length)) = self.upstream().map(|socket| socket.recv(&mut buffer)) else { break };
+            let length = match self.upstream().map(|socket| socket.recv(&mut buffer)) {
+                Some(Ok(length)) => length,
+                Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return self.fail_forwarded(),
+                _ => break,
+            };
             let Some(id) = buffer[..length].first_chunk_mut() else { continue };
-            if let Some((client, original_id)) = self.forwarded.remove(&u16::from_be_bytes(*id)) {
-                *id = original_id;
+            if let Some(ForwardedQuery { bytes, client }) = self.forwarded.remove(&u16::from_be_bytes(*id)) {
+                id.copy_from_slice(&bytes[..2]);
                 self.send(&buffer[..length], client);
+            }
+        }
+    }
+
+    /// Fails the queries that wait for a server which cannot be reached. Their clients then turn to their next server
+    /// at once, as the ICMP error would have made them do.
+    fn fail_forwarded(&mut self) {
+        for ForwardedQuery { bytes, client } in std::mem::take(&mut self.forwarded).into_values() {
+            if let Some(answer) = DnsQuery::parse(&bytes).and_then(|query| query.answer(RCODE::ServerFailure, None)) {
+                self.send(&answer, client);
             }
         }
     }
@@ -105,12 +126,13 @@ impl DnsServer {
             (Some(DnsFaultAction::Address(address)), _) => query.answer(RCODE::NoError, Some(address_record(address))),
             (_, DnsAnswerSource::Hosts(hosts)) => query.answer_from(hosts),
             (_, DnsAnswerSource::Upstream(socket)) => {
-                let (original_id, rest) = bytes.split_first_chunk()?;
                 self.last_id = self.last_id.wrapping_add(1);
-                self.forwarded.insert(self.last_id, (client, *original_id));
+                self.forwarded.insert(self.last_id, ForwardedQuery { bytes: bytes.clone(), client });
                 // A query that cannot be sent would have failed without this server too.
-                let failed = socket.send(&[&self.last_id.to_be_bytes(), rest].concat()).is_err();
-                query.answer(RCODE::ServerFailure, None).filter(|_| failed)
+                if socket.send(&[&self.last_id.to_be_bytes(), bytes.get(2..)?].concat()).is_err() {
+                    self.fail_forwarded();
+                }
+                None
             }
         }
     }

@@ -5,6 +5,7 @@
 compile_error!("faultload runs on x86-64 Linux only");
 
 pub mod cleanup;
+mod conntrack;
 pub mod descriptors;
 pub mod directory_lock;
 pub mod elf;

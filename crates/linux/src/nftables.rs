@@ -1,4 +1,4 @@
-//! Encodes the few nftables commands that faultload needs, all for its own IPv4 table.
+//! Encodes the few nftables commands that faultload needs, all for its own table of IPv4 or IPv6.
 //!
 //! The attribute numbers are those of `linux/netfilter/nf_tables.h`. Every expression works on register 1.
 
@@ -15,15 +15,19 @@ const TABLE_NAME: &str = "faultload";
 /// One or more encoded expressions of a rule. They can be concatenated.
 pub type NftExpressions = Vec<u8>;
 
-/// One message of an nftables transaction.
+/// A netlink message to one of netfilter's subsystems.
 #[derive(Clone)]
-pub struct NftCommand {
-    message_type: c_int,
+pub struct NetfilterMessage {
+    pub message_type: c_int,
     /// A `struct nfgenmsg` and the attributes after it.
-    payload: Vec<u8>,
+    pub payload: Vec<u8>,
 }
 
-impl NetlinkSerializable for NftCommand {
+/// One message of an nftables transaction. It is for the IPv4 table unless it has been [changed](Self::for_ipv6).
+#[derive(Clone)]
+pub struct NftCommand(NetfilterMessage);
+
+impl NetlinkSerializable for NetfilterMessage {
     fn message_type(&self) -> u16 {
         self.message_type as u16
     }
@@ -52,7 +56,7 @@ fn string(kind: u16, text: &str) -> Vec<u8> {
     attribute(kind, &[text.as_bytes(), b"\0"].concat())
 }
 
-fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
     attribute(kind | NLA_F_NESTED as u16, &attributes.concat())
 }
 
@@ -145,7 +149,13 @@ impl NftCommand {
     fn new(command: c_int, attributes: &[Vec<u8>]) -> Self {
         // Tables, chains and rules all name their table in attribute 1.
         let payload = [vec![NFPROTO_IPV4 as u8, 0, 0, 0], string(1, TABLE_NAME), attributes.concat()].concat();
-        Self { message_type: NFNL_SUBSYS_NFTABLES << 8 | command, payload }
+        Self(NetfilterMessage { message_type: NFNL_SUBSYS_NFTABLES << 8 | command, payload })
+    }
+
+    /// Turns the command into the same one for the IPv6 table.
+    pub fn for_ipv6(mut self) -> Self {
+        self.0.payload[0] = NFPROTO_IPV6 as u8;
+        self
     }
 
     /// Makes the table, unless it exists.
@@ -184,10 +194,11 @@ impl NftCommand {
 /// Carries out all of the commands or none, in the calling thread's network namespace.
 pub fn commit(commands: &[NftCommand]) -> io::Result<()> {
     let socket = open_socket(SockProtocol::NetlinkNetFilter)?;
-    let delimiter = |message_type| NftCommand { message_type, payload: vec![0, 0, 0, NFNL_SUBSYS_NFTABLES as u8] };
+    let delimiter =
+        |message_type| NetfilterMessage { message_type, payload: vec![0, 0, 0, NFNL_SUBSYS_NFTABLES as u8] };
     let mut batch = encode_request(delimiter(NFNL_MSG_BATCH_BEGIN), 0);
     for command in commands {
-        batch.extend(encode_request(command.clone(), (NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK) as u16));
+        batch.extend(encode_request(command.0.clone(), (NLM_F_CREATE | NLM_F_APPEND | NLM_F_ACK) as u16));
     }
     batch.extend(encode_request(delimiter(NFNL_MSG_BATCH_END), 0));
     send(socket.as_raw_fd(), &batch, MsgFlags::empty())?;

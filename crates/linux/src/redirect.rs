@@ -1,6 +1,7 @@
 //! Redirects traffic in the caller's network namespace: to a transparent proxy, to a DNS server, or through NAT to an
 //! external node.
 
+use crate::conntrack;
 use crate::netlink::{LOOPBACK_INDEX, NetlinkSocket};
 use crate::nftables::{self, NftCommand, NftExpressions, meta_equals, payload_equals};
 use anyhow::{Context, Result};
@@ -14,7 +15,7 @@ use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, Rou
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage, RulePortRange};
 use netlink_packet_route::{AddressFamily, IpProtocol, RouteNetlinkMessage};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 /// The routing table that delivers every packet locally.
 const LOCAL_DELIVERY_TABLE: u8 = 77;
@@ -24,11 +25,13 @@ const INBOUND_CHAIN: &str = "in";
 const LOOPBACK_CHAIN: &str = "own";
 const NFTABLES_HINT: &str =
     "cannot add nftables rules; try: sudo modprobe -a nft_chain_nat nft_ct nft_nat nft_redir nft_socket";
+const CONNTRACK_HINT: &str = "cannot remove tracked connections; try: sudo modprobe nf_conntrack_netlink";
 
-// The offsets of fields in a TCP or UDP header and in an IPv4 header.
+// The offsets of fields in a TCP or UDP header, in an IPv4 header and in an IPv6 header.
 const SOURCE_PORT: i32 = 0;
 const DESTINATION_PORT: i32 = 2;
 const DESTINATION_ADDRESS: i32 = 16;
+const IPV6_DESTINATION_ADDRESS: i32 = 24;
 
 /// Puts a transparent proxy in front of a server's TCP port, unseen by both the server and its clients.
 ///
@@ -141,27 +144,45 @@ pub fn set_up_nat(interface: u32, outer: Ipv4Addr, inner: Option<Ipv4Addr>) -> R
     nftables::commit(&commands).context(NFTABLES_HINT)
 }
 
-/// Sends the UDP queries that this namespace's programs make to `servers` to a `port` on loopback. Packets from a socket
-/// with a mark are exempt, so that whoever listens there can still ask those servers.
-pub fn redirect_dns(servers: &[Ipv4Addr], port: u16) -> Result<()> {
-    // Docker redirects its own server's port at the usual priority.
-    let chain = NftCommand::add_chain(DNS_CHAIN, "nat", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST - 1);
-    let rule = |server: &Ipv4Addr| {
+/// Sends the UDP queries that this namespace's programs make to each server to the port on loopback that comes with it.
+/// Packets from a socket with a mark are exempt, so that whoever listens there can still ask those servers.
+pub fn redirect_dns(servers: &[(IpAddr, u16)]) -> Result<()> {
+    let rule = |&(server, port): &(IpAddr, u16)| {
+        let is_to_server = match server {
+            IpAddr::V4(ip) => payload_equals(NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_ADDRESS, &ip.octets()),
+            IpAddr::V6(ip) => payload_equals(NFT_PAYLOAD_NETWORK_HEADER, IPV6_DESTINATION_ADDRESS, &ip.octets()),
+        };
         let expressions = [
             meta_equals(NFT_META_L4PROTO, &[IPPROTO_UDP as u8]),
             meta_equals(NFT_META_MARK, &0u32.to_ne_bytes()),
-            payload_equals(NFT_PAYLOAD_NETWORK_HEADER, DESTINATION_ADDRESS, &server.octets()),
+            is_to_server,
             payload_equals(NFT_PAYLOAD_TRANSPORT_HEADER, DESTINATION_PORT, &DNS_PORT.to_be_bytes()),
             nftables::redirect(port),
         ];
         NftCommand::add_rule(DNS_CHAIN, &expressions)
     };
-    let start = [NftCommand::add_table(), chain, NftCommand::flush_chain(DNS_CHAIN)];
-    nftables::commit(&start.into_iter().chain(servers.iter().map(rule)).collect::<Vec<_>>()).context(NFTABLES_HINT)
+    let commands_for = |servers: Vec<&(IpAddr, u16)>| {
+        // Docker redirects its own server's port at the usual priority.
+        let chain = NftCommand::add_chain(DNS_CHAIN, "nat", NF_INET_LOCAL_OUT, NF_IP_PRI_NAT_DST - 1);
+        let start = [NftCommand::add_table(), chain, NftCommand::flush_chain(DNS_CHAIN)];
+        if servers.is_empty() { Vec::new() } else { start.into_iter().chain(servers.into_iter().map(rule)).collect() }
+    };
+    let (ipv4, ipv6) = servers.iter().partition(|(server, _)| server.is_ipv4());
+    let mut commands = commands_for(ipv4);
+    commands.extend(commands_for(ipv6).into_iter().map(NftCommand::for_ipv6));
+    nftables::commit(&commands).context(NFTABLES_HINT)?;
+    conntrack::forget_udp_flows(DNS_PORT).context(CONNTRACK_HINT)
 }
 
-/// Removes every redirection that faultload has made in this namespace.
+/// Removes every redirection that faultload has made in this namespace, also for the sockets that have used one for DNS.
 pub fn remove_all() -> Result<()> {
     // Making the table first keeps this from failing if there is none.
-    nftables::commit(&[NftCommand::add_table(), NftCommand::delete_table()]).context("cannot remove nftables rules")
+    let commands = [NftCommand::add_table(), NftCommand::delete_table()];
+    nftables::commit(&commands).context("cannot remove nftables rules")?;
+    match nftables::commit(&commands.map(NftCommand::for_ipv6)) {
+        // The kernel has no nftables for IPv6.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => {}
+        removed => removed.context("cannot remove nftables rules")?,
+    }
+    conntrack::forget_udp_flows(DNS_PORT).context(CONNTRACK_HINT)
 }

@@ -4,9 +4,10 @@ use anyhow::{Context, Result, ensure};
 use dns::{DnsAnswerSource, DnsFaults, DnsServer};
 use linux::process::Pid;
 use nix::mount::{MsFlags, mount};
-use socket2::SockRef;
+use socket2::{Domain, Socket, Type};
 use std::fs::{self, Permissions};
-use std::net::{Ipv4Addr, UdpSocket};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Instant;
@@ -19,12 +20,12 @@ const OWN_RESOLV_CONF: &str = "/run/faultload-resolv.conf";
 /// The mark that exempts the server's own queries from being redirected to it. Any but 0 would do.
 const UPSTREAM_MARK: u32 = 0x77;
 
-/// A node's DNS faults, which outlast its restarts, and the server that applies them.
+/// A node's DNS faults, which outlast its restarts, and the servers that apply them.
 #[derive(Default)]
 pub struct NodeResolver {
     pub faults: DnsFaults,
-    /// The server, which an external node has only while it runs.
-    pub server: Option<DnsServer>,
+    /// The servers. An external node has one for each in its `resolv.conf`, and only while it runs.
+    pub servers: Vec<DnsServer>,
 }
 
 /// Makes the calling process's `/etc/resolv.conf` name only the node's own server.
@@ -48,9 +49,26 @@ pub fn serve_hosts(hosts: Vec<(String, Ipv4Addr)>) -> Result<DnsServer> {
     Ok(DnsServer::new(UdpSocket::bind((SERVER_ADDRESS, DNS_PORT))?, DnsAnswerSource::Hosts(hosts), Vec::new())?)
 }
 
-/// Starts a server that takes over the queries of the external node whose main process is `pid`, and forwards them to
-/// that node's first server. The caller must be in the node's network namespace.
-pub fn intercept(pid: Pid) -> Result<DnsServer> {
+/// Reads the value of a `nameserver` line. A link-local address ends with its interface, as in `fe80::1%eth0`.
+fn parse_server(value: &str) -> Option<SocketAddr> {
+    let Some((address, interface)) = value.split_once('%') else {
+        return Some((value.parse::<IpAddr>().ok()?, DNS_PORT).into());
+    };
+    let scope = interface.parse().or_else(|_| nix::net::if_::if_nametoindex(interface)).ok()?;
+    Some(SocketAddrV6::new(address.parse().ok()?, DNS_PORT, 0, scope).into())
+}
+
+/// Opens a socket whose queries to `server` are not redirected.
+fn connect_upstream(server: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(server), Type::DGRAM, None)?;
+    socket.set_mark(UPSTREAM_MARK)?;
+    socket.connect(&server.into())?;
+    Ok(socket.into())
+}
+
+/// Starts a server in the place of each that the external node with the main process `pid` uses, so that the node's own
+/// resolver still chooses among them. The caller must be in the node's network namespace.
+pub fn intercept(pid: Pid) -> Result<Vec<DnsServer>> {
     let settings =
         fs::read_to_string(format!("/proc/{pid}/root{RESOLV_CONF}")).context("cannot read its resolv.conf")?;
     let values = |key: &'static str| {
@@ -60,29 +78,35 @@ pub fn intercept(pid: Pid) -> Result<DnsServer> {
             .filter(move |words| words.clone().next() == Some(key))
             .flat_map(|words| words.skip(1))
     };
-    let servers: Vec<Ipv4Addr> = values("nameserver").flat_map(str::parse).collect();
-    ensure!(!servers.is_empty(), "its resolv.conf names no IPv4 server, so a dns fault cannot reach its lookups");
     let domains = values("search").chain(values("domain")).map(|domain| domain.trim_end_matches('.').to_lowercase());
-    let listener = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let upstream = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-    SockRef::from(&upstream).set_mark(UPSTREAM_MARK)?;
-    upstream
-        .connect((servers[0], DNS_PORT))
-        .with_context(|| format!("it cannot reach its DNS server {}", servers[0]))?;
-    linux::redirect::redirect_dns(&servers, listener.local_addr()?.port())?;
-    Ok(DnsServer::new(listener, DnsAnswerSource::Upstream(upstream), domains.collect())?)
+    let domains: Vec<_> = domains.collect();
+    let (mut servers, mut redirections) = (Vec::new(), Vec::new());
+    for address in values("nameserver").filter_map(parse_server) {
+        // The node cannot send to a server to which there is no route either.
+        let Ok(upstream) = connect_upstream(address) else { continue };
+        let loopback: IpAddr = if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+        let listener = UdpSocket::bind((loopback, 0)).with_context(|| format!("cannot listen at {loopback}"))?;
+        redirections.push((address.ip(), listener.local_addr()?.port()));
+        servers.push(DnsServer::new(listener, DnsAnswerSource::Upstream(upstream), domains.clone())?);
+    }
+    ensure!(
+        !servers.is_empty(),
+        "its resolv.conf names no server that it can reach, so a dns fault has no lookups to hit"
+    );
+    linux::redirect::redirect_dns(&redirections)?;
+    Ok(servers)
 }
 
 impl NodeResolver {
     pub fn serve(&mut self) {
-        if let Some(server) = &mut self.server {
+        for server in &mut self.servers {
             server.serve(&mut self.faults);
         }
     }
 
     /// Returns the milliseconds after which a delayed query is due.
     pub fn poll_timeout(&self) -> Option<u16> {
-        let wait = self.server.as_ref()?.next_due()?.saturating_duration_since(Instant::now());
+        let wait = self.servers.iter().filter_map(DnsServer::next_due).min()?.saturating_duration_since(Instant::now());
         Some((wait.as_millis() + 1).try_into().unwrap_or(u16::MAX))
     }
 }

@@ -132,21 +132,3 @@ fn messages_and_calls_fail_in_a_container_and_a_partition_covers_ipv6() {
     results.assert_each("faults WHERE kind = 'partition'", "evidence GLOB '*; [1-9]* frames met it'");
     assert_eq!(container_states(&docker, &names), before);
 }
-
-#[test]
-fn a_dns_fault_hits_a_containers_lookups_and_a_killed_run_leaves_them_working() {
-    let Some(docker) = DockerEnvironment::new() else { return };
-    let network = docker.network("");
-    docker.container("server", &format!("--network {network} --network-alias web --network-alias other"), SERVER);
-    let script = "while :; do for name in web other; do echo $name $(wget -qO- $name 2>&1); done; sleep 0.1; done";
-    let client = docker.container("client", &format!("--network {network}"), script);
-    let latest = || docker.run(&format!("docker logs --tail 4 {client}")).stdout;
-    let text = format!("duration = '1h'\n[nodes.a]\ncontainer = '{client}'");
-    let run = start_run(&docker, &(text + &fault("dns", "a", "problem = 'no-such-name'; names = 'web'")), 1);
-    wait_until("only that name is unknown", || {
-        let lines = latest();
-        lines.matches("web wget: bad address").count() == 2 && lines.contains("other hello")
-    });
-    run.signal_and_wait("KILL");
-    wait_until("all is undone", || has_empty_journal(&docker) && latest().matches("web hello").count() == 2);
-}

@@ -11,6 +11,7 @@ mod experiments;
 
 mod compose;
 mod containers;
+mod dns;
 mod harness;
 mod newcomers;
 mod processes;

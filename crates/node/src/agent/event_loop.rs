@@ -201,7 +201,7 @@ impl<'a> NodeAgent<'a> {
         let inputs = inputs.into_iter().chain(self.disk.as_ref().map(FuseDiskHandle::watch_matches));
         let inputs = inputs.chain(self.external.as_ref().and_then(ExternalNode::pidfd));
         let inputs =
-            inputs.chain(self.resolver.iter().flat_map(|resolver| &resolver.server).flat_map(DnsServer::sockets));
+            inputs.chain(self.resolver.iter().flat_map(|resolver| &resolver.servers).flat_map(DnsServer::sockets));
         let mut inputs: Vec<_> = inputs.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         match poll(&mut inputs, timeout) {
             Ok(_) | Err(nix::Error::EINTR) => {}
@@ -222,7 +222,7 @@ impl<'a> NodeAgent<'a> {
         self.members = None;
         self.pause = None;
         if let Some(resolver) = &mut self.resolver {
-            resolver.server = None;
+            resolver.servers.clear();
         }
         self.send_event(event)
     }
@@ -384,7 +384,7 @@ impl<'a> NodeAgent<'a> {
         if let Some(external) = &mut self.external {
             self.members = external.attach(&mut self.launcher)?;
             if let Some(resolver) = &mut self.resolver {
-                resolver.server = external.intercept_dns()?;
+                resolver.servers = external.intercept_dns()?;
             }
             let start = external.describe_start();
             self.update_tracer();

@@ -81,7 +81,7 @@ fn run(
         let (has_resolver, names) = (config.features.dns, config.dns_names.clone());
         let parts = set_up(*config, log_writer)?;
         let server = (has_resolver && external.is_none()).then(|| resolver::serve_hosts(names)).transpose()?;
-        Ok((parts, has_resolver.then(|| NodeResolver { server, ..NodeResolver::default() })))
+        Ok((parts, has_resolver.then(|| NodeResolver { servers: Vec::from_iter(server), ..NodeResolver::default() })))
     };
     match set_up_host() {
         Ok(((launcher, disk), resolver)) => {

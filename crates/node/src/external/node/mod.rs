@@ -273,16 +273,16 @@ impl ExternalNode {
         self.volumes.iter().try_for_each(ReplacedVolumes::mount_copies)
     }
 
-    /// Starts a DNS server that takes over the lookups of the node's current life, if it is running.
-    pub fn intercept_dns(&self) -> Result<Option<DnsServer>> {
-        let Some(ExternalNodeIncarnation { connection, process, .. }) = &self.generation else { return Ok(None) };
+    /// Starts the DNS servers that take over the lookups of the node's current life, if it is running.
+    pub fn intercept_dns(&self) -> Result<Vec<DnsServer>> {
+        let Some(ExternalNodeIncarnation { connection, process, .. }) = &self.generation else { return Ok(Vec::new()) };
         ensure!(!self.network.is_shared, "it has no network of its own, in which to redirect its lookups");
         let namespace_inode = connection.network.metadata()?.ino();
         self.journal
             .write(DNS_KEY, &ExternalNodeUndoAction::RestoreDns { process: process.clone(), namespace_inode })?;
         match gateway::with_network_namespace(&connection.network, || resolver::intercept(process.pid())) {
-            Err(_) if process.exits_soon() => Ok(None),
-            started => started.map(Some),
+            Err(_) if process.exits_soon() => Ok(Vec::new()),
+            started => started,
         }
     }
 
