@@ -85,10 +85,12 @@ pub fn external_nodes_config<'a>(
     let needs_of = |host: usize| {
         let workload_ports = experiment.workloads().flat_map(|workload| workload.ports_on(host, layout));
         let faults = experiment.faults.iter().filter(|fault| fault.possible_targets(layout).contains(&host));
+        let features = faults::node_features(&experiment.faults, layout, host);
         let needs = ExternalNodeNeeds {
             ports: workload_ports.chain(proxied.remove(&host).unwrap_or_default().into_keys()).collect(),
             controllers: faults.filter_map(|fault| fault.kind.requirements().cgroup_controller).collect(),
-            disk: faults::node_features(&experiment.faults, layout, host).disk,
+            disk: features.disk,
+            has_clock: features.clock,
         };
         (host, needs)
     };

@@ -124,9 +124,9 @@ fn refusal_reason(
         WhenFaultStartsNode::OnUndo => is_temporary,
         WhenFaultStartsNode::Always => true,
     };
-    if requirements.disk.is_some() && !node.is_compose_service {
+    if (requirements.disk.is_some() || requirements.skews_clock) && !node.is_compose_service {
         Some("it was there already, and such a fault is only for Compose services and for nodes with a command")
-    } else if requirements.needs_sandbox || requirements.skews_clock {
+    } else if requirements.needs_sandbox {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
     } else if node.shares_network && (requirements.links.is_some() || requirements.spoils_dns) {
         Some("its network is the host's own or another's, which is never touched; give it a network of its own")

@@ -146,7 +146,8 @@ impl FaultRequirements<'_> {
 
     /// Whether the fault is put on an external node anew after each restart, once faultload has noticed that.
     pub fn lapses_at_external_restart(&self) -> bool {
-        self.links.is_some() || self.proxy.is_some() || self.is_void_on_down_node()
+        let is_there_at_start = self.skews_clock || self.disk.is_some();
+        self.links.is_some() || self.proxy.is_some() || (self.is_void_on_down_node() && !is_there_at_start)
     }
 
     /// Whether the fault changes nothing but the nodes that it hits, so that their own machine can fire it.

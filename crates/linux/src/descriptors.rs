@@ -1,9 +1,9 @@
 //! Event counters, timers and epoll sets, and the state of pipes and sockets, as descriptors of this process.
 
 use crate::check_errno;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 /// The request that sets how often a timer has expired, `_IOW('T', 0, u64)`.
 const TFD_IOC_SET_TICKS: libc::Ioctl = 0x4008_5400;
@@ -33,6 +33,21 @@ pub fn new_timer() -> io::Result<File> {
 pub fn set_timer_expirations(timer: impl AsFd, expirations: u64) -> io::Result<()> {
     // SAFETY: the request only reads one `u64`.
     check_errno(unsafe { libc::ioctl(timer.as_fd().as_raw_fd(), TFD_IOC_SET_TICKS, &expirations) }).map(drop)
+}
+
+/// Lets go of every open file but stderr and those that are `kept`, in a child that must not hold its parent's pipes and
+/// locks. The descriptors stay open, and lead to `/dev/null`. The caller must have one thread.
+pub fn release_inherited(kept: &[BorrowedFd]) -> io::Result<()> {
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    let kept: Vec<_> = kept.iter().map(AsRawFd::as_raw_fd).chain([libc::STDERR_FILENO, nothing.as_raw_fd()]).collect();
+    // The listing stays open, so that its own descriptor is still valid below.
+    let mut listing = fs::read_dir("/proc/self/fd")?;
+    let all: Vec<RawFd> = listing.by_ref().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in all.into_iter().filter(|descriptor| !kept.contains(descriptor)) {
+        // SAFETY: the call takes no pointer. The descriptor remains open, so its owner can still use it and close it.
+        check_errno(unsafe { libc::dup3(nothing.as_raw_fd(), descriptor, libc::O_CLOEXEC) })?;
+    }
+    Ok(())
 }
 
 /// Returns those of the `POLL*` events that hold for a descriptor now, with any error or hang-up.

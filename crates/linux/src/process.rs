@@ -206,6 +206,12 @@ pub fn pin_to_core(core: usize) -> Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
 }
 
+/// Gives the calling thread the highest priority that an ordinary process can have, which takes `CAP_SYS_NICE`.
+pub fn raise_priority() -> io::Result<()> {
+    // SAFETY: setpriority takes no pointers.
+    check_errno(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) }).map(drop)
+}
+
 pub fn cpu_time(pid: Pid) -> Result<Duration> {
     Ok(nix::time::clock_getcpuclockid(pid)?.now()?.into())
 }

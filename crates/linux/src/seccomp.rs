@@ -3,8 +3,9 @@
 
 use crate::check_errno;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 /// The ptrace event data that marks a call of the 32-bit ABI, whose numbers mean other calls.
 pub(crate) const COMPAT_SYSCALL: u32 = 1;
@@ -133,9 +134,16 @@ impl SeccompFilter {
 }
 
 /// Receives and answers the system calls that a seccomp filter's `Notify` rules hold up.
-pub struct SeccompListener(OwnedFd);
+pub struct SeccompListener(pub(crate) OwnedFd);
 
 impl SeccompListener {
+    /// Waits until a call is held up. Returns false once no process has the filter any more.
+    pub fn wait_for_call(&self) -> io::Result<bool> {
+        let mut entry = [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)];
+        poll(&mut entry, PollTimeout::NONE)?;
+        Ok(entry[0].revents().is_some_and(|events| !events.contains(PollFlags::POLLHUP)))
+    }
+
     /// Waits for a call, and completes it with the `errno` that `answer` returns, where 0 is success.
     pub fn handle_next(&self, answer: impl FnOnce() -> i32) -> io::Result<()> {
         let mut call = [0u64; size_of::<libc::seccomp_notif>() / 8];

@@ -9,6 +9,7 @@ use crate::tracee::{TOOL_AREA, Tracee};
 use crate::{PAGE_SIZE, maps};
 use anyhow::{Context, Result};
 use libc::*;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{Ordering, fence};
 
 /// The address of the replacement clock functions in each process. Their data is on the next page.
@@ -198,6 +199,11 @@ impl ClockSkewSharedMemory {
     /// Maps the skewed clock into a program that has just been loaded, and patches the program's vDSO to use it.
     pub fn install(&self, tracee: &mut Tracee) -> Result<()> {
         tracee.install_gadget()?;
+        self.install_through_gadget(tracee)
+    }
+
+    /// Does the same for a program that has the gadget for remote system calls already.
+    pub fn install_through_gadget(&self, tracee: &mut Tracee) -> Result<()> {
         let parts = [
             (CODE_ADDRESS..CODE_ADDRESS + PAGE_SIZE, 0, PROT_EXEC),
             (CODE_ADDRESS + PAGE_SIZE..CODE_ADDRESS + 2 * PAGE_SIZE, PAGE_SIZE, PROT_WRITE),
@@ -213,6 +219,11 @@ impl ClockSkewSharedMemory {
             }
         }
         Ok(())
+    }
+
+    /// The descriptor that a process must keep open in order to install the clock.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.memory.descriptor()
     }
 
     /// Reads the current skew of a clock.

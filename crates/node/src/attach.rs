@@ -18,6 +18,8 @@ pub struct ExternalNodesGuard {
     /// The disk servers and the node agents.
     children: Vec<Pid>,
     watchdog: Option<UndoWatchdog>,
+    /// The helpers that intercept the system calls of containers, and are needed until those have been stopped.
+    interceptors: Vec<Pid>,
     /// The file locks that keep other runs off the same nodes.
     locks: Vec<File>,
 }
@@ -37,8 +39,10 @@ impl ExternalNodesGuard {
         if !config.has_external_nodes() {
             return Ok((guard, hosts));
         }
-        let journal = guard.watchdog.insert(UndoWatchdog::start()?).journal.clone();
-        let discovered = external::start_and_discover(config, resources, &journal)?;
+        let watchdog = guard.watchdog.insert(UndoWatchdog::start()?);
+        let journal = watchdog.journal.clone();
+        let discovered = external::start_and_discover(config, resources, watchdog)?;
+        guard.interceptors.extend(discovered.iter().filter_map(|node| Some(node.interceptor.as_ref()?.pid)));
         guard.children.extend(discovered.iter().filter_map(|node| Some(node.disk.as_ref()?.handle.server_pid())));
         validate_faults(&config.layout)?;
         let parent = Pid::this();
@@ -72,12 +76,13 @@ impl ExternalNodesGuard {
     }
 
     fn release(&mut self) -> Result<()> {
+        // The child may have ended already.
+        let end = |child| drop(process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child)));
         // The agents end first, or they would report the end of their disks.
-        for child in self.children.drain(..).rev() {
-            // The child may have ended already.
-            let _ = process::send_signal(child, libc::SIGKILL).and_then(|()| process::wait(child));
-        }
-        self.watchdog.take().map_or(Ok(()), UndoWatchdog::finish)
+        self.children.drain(..).rev().for_each(end);
+        let undone = self.watchdog.take().map_or(Ok(()), UndoWatchdog::finish);
+        self.interceptors.drain(..).for_each(end);
+        undone
     }
 }
 

@@ -8,12 +8,13 @@ use libc::*;
 use linux::process::{self, Pid};
 use linux::seccomp::{SeccompAction, SeccompCondition, SeccompFilter};
 use linux::skewed_clock::{CODE_ADDRESS, ClockKind, ClockSkew, ClockSkewSharedMemory};
-use linux::tracee::{AllTraceesExited, TRAP_SYSCALL, TracedProcessTree, TraceeSet, TraceeStop};
+use linux::tracee::{AllTraceesExited, InterruptedThread, TRAP_SYSCALL, TracedProcessTree, TraceeSet, TraceeStop};
 use nix::time::{ClockId, clock_gettime};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use tracer::clock_calls::{self, SECOND, TraceeClockSource};
 use tracer::stop_loop::{StopLoopControl, TraceeStopAction, TraceeStopHandler, run_stop_loop};
@@ -152,6 +153,22 @@ impl NodeClock {
         self.shared.skew(kind).to_skewed(real_now(kind))
     }
 
+    /// The descriptor that a tracer must keep open.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.shared.descriptor()
+    }
+
+    /// Makes a running process stop for its tracer at the calls that involve a clock.
+    pub fn add_filter(&self, thread: &mut InterruptedThread) -> Result<()> {
+        thread.add_filter(&seccomp_filter())
+    }
+
+    /// Gives the clocks to a program that has started without them, and has been given the [filter](Self::add_filter).
+    pub fn install_late(&self, thread: &mut InterruptedThread) -> Result<()> {
+        thread.install_gadget()?;
+        self.shared.install_through_gadget(thread.tracee)
+    }
+
     /// Runs `work` in a child that reads the node's clocks, and returns that child's id. A second child calls `prepare`
     /// and then traces the first with all its descendants. If that tracer fails, the kernel kills them.
     pub fn fork_traced(&self, work: impl FnOnce() -> i32, prepare: impl FnOnce() -> Result<()>) -> Result<Pid> {
@@ -173,11 +190,7 @@ impl NodeClock {
                 if let Some(mut go_writer) = go_writer.take() {
                     go_writer.write_all(&[0])?;
                 }
-                run_stop_loop(&mut NodeClockSyscallHandler {
-                    clock: self,
-                    tree,
-                    original_arguments: FxHashMap::default(),
-                })
+                run_stop_loop(&mut NodeClockSyscallHandler::new(self, tree))
             };
             let Err(error) = trace();
             if error.is::<AllTraceesExited>() {
@@ -209,11 +222,47 @@ impl TraceeClockSource for NodeClock {
 }
 
 /// The stop loop's handler that keeps a node's processes on the node's clocks.
-struct NodeClockSyscallHandler<'a> {
-    clock: &'a NodeClock,
-    tree: TracedProcessTree,
+pub struct NodeClockSyscallHandler<'a> {
+    pub clock: &'a NodeClock,
+    pub tree: TracedProcessTree,
     /// For each thread that is in a call whose deadline was converted, the arguments to restore when the call returns.
     original_arguments: FxHashMap<Pid, [u64; 6]>,
+}
+
+impl<'a> NodeClockSyscallHandler<'a> {
+    pub fn new(clock: &'a NodeClock, tree: TracedProcessTree) -> Self {
+        Self { clock, tree, original_arguments: FxHashMap::default() }
+    }
+
+    /// Deals with a stop, after which the thread can be resumed.
+    pub fn serve_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<()> {
+        let tracee = self.tree.tracee_mut(thread)?;
+        match stop {
+            TraceeStop::Exec if tracee.finish_syscall()? == TraceeStop::SyscallExit && tracee.registers.is_64_bit() => {
+                self.clock.shared.install(tracee)?;
+            }
+            TraceeStop::SyscallEntry { .. } => {
+                let number = tracee.registers.syscall_number();
+                let arguments = tracee.registers.syscall_arguments();
+                if let Some(result) = clock_calls::answer_clock_read(tracee, number, arguments, self.clock) {
+                    tracee.answer_syscall(result);
+                    return Ok(());
+                }
+                // A thread whose stack has no room for the converted deadline waits for its own, and is not killed.
+                if let Ok(Some(converted)) = clock_calls::translate_deadline(tracee, number, arguments, self.clock) {
+                    tracee.registers.set_syscall_arguments(converted);
+                    self.original_arguments.insert(thread, arguments);
+                }
+            }
+            TraceeStop::SyscallExit => {
+                if let Some(arguments) = self.original_arguments.remove(&thread) {
+                    tracee.registers.set_syscall_arguments(arguments);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 impl TraceeStopHandler for NodeClockSyscallHandler<'_> {
@@ -229,32 +278,7 @@ impl TraceeStopHandler for NodeClockSyscallHandler<'_> {
     }
 
     fn on_stop(&mut self, thread: Pid, stop: TraceeStop) -> Result<TraceeStopAction<Infallible>> {
-        let tracee = self.tree.tracee_mut(thread)?;
-        match stop {
-            TraceeStop::Exec if tracee.finish_syscall()? == TraceeStop::SyscallExit && tracee.registers.is_64_bit() => {
-                self.clock.shared.install(tracee)?;
-            }
-            TraceeStop::SyscallEntry { .. } => {
-                let number = tracee.registers.syscall_number();
-                let arguments = tracee.registers.syscall_arguments();
-                if let Some(result) = clock_calls::answer_clock_read(tracee, number, arguments, self.clock) {
-                    tracee.answer_syscall(result);
-                    return Ok(TraceeStopAction::Resume);
-                }
-                // A thread whose stack has no room for the converted deadline waits for its own, and is not killed.
-                if let Ok(Some(converted)) = clock_calls::translate_deadline(tracee, number, arguments, self.clock) {
-                    tracee.registers.set_syscall_arguments(converted);
-                    self.original_arguments.insert(thread, arguments);
-                }
-            }
-            TraceeStop::SyscallExit => {
-                if let Some(arguments) = self.original_arguments.remove(&thread) {
-                    tracee.registers.set_syscall_arguments(arguments);
-                }
-            }
-            _ => {}
-        }
-        Ok(TraceeStopAction::Resume)
+        self.serve_stop(thread, stop).map(|()| TraceeStopAction::Resume)
     }
 
     fn stops_at_syscalls(&self, thread: Pid) -> bool {

@@ -52,7 +52,7 @@ pub fn require_data_in(directory: &Path, members: &NodeProcessScope) -> Result<(
 /// paths in `volumes`.
 pub fn require_data_in_volumes(
     disk: &Path,
-    volumes: Vec<&Path>,
+    volumes: &[PathBuf],
     members: &NodeProcessScope,
     started: SystemTime,
 ) -> Result<()> {

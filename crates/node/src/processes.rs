@@ -70,8 +70,26 @@ impl NodeProcessScope {
 
 /// Whether a process is still preparing to run one of a node's programs, in the code of faultload, runc or systemd.
 pub fn is_launcher(pid: Pid) -> bool {
-    let Ok(command_line) = fs::read(format!("/proc/{pid}/cmdline")) else { return false };
-    is_managers_launcher(&command_line) || fs::read("/proc/self/cmdline").is_ok_and(|own| own == command_line)
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| is_managers_launcher(&line) || is_own_command_line(&line))
+}
+
+/// Whether a process is a launcher, or has no command line to tell by because it is in the middle of an `exec`.
+pub fn may_be_launcher(pid: Pid) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.is_empty() || is_managers_launcher(&line))
+}
+
+/// Whether a process is a fork of faultload that has not run another program.
+pub fn is_own_fork(pid: Pid) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| is_own_command_line(&line))
+}
+
+fn is_own_command_line(command_line: &[u8]) -> bool {
+    fs::read("/proc/self/cmdline").is_ok_and(|own| own == command_line)
+}
+
+/// Whether the first thread of a process has ended.
+pub fn has_ended(pid: Pid) -> bool {
+    ProcStatus::for_pid(pid).map_or(true, |status| matches!(status.field("State"), Ok("Z" | "X")))
 }
 
 /// Whether a command line, with a zero byte after each word, is that of a launcher of runc or systemd.

@@ -27,12 +27,17 @@ struct TracerAttachRequest {
     pids: Vec<i32>,
     /// The node's cgroup, if every process in it belongs to the node.
     cgroup: Option<PathBuf>,
+    /// Whether launchers are left to another tracer, and attached to only once they run their program.
+    spares_launchers: bool,
 }
 
 /// Has the tracing job at the other end of `socket` attach to the node's processes, and waits until it has.
-pub fn attach_tracer(socket: &UnixStream, members: &NodeProcessScope) -> Result<()> {
+pub fn attach_tracer(socket: &UnixStream, members: &NodeProcessScope, spares_launchers: bool) -> Result<()> {
     let pids = members.pids().into_iter().map(Pid::as_raw).collect();
-    channel::send(socket, &TracerAttachRequest { pids, cgroup: members.cgroup().map(PathBuf::from) })?;
+    channel::send(
+        socket,
+        &TracerAttachRequest { pids, cgroup: members.cgroup().map(PathBuf::from), spares_launchers },
+    )?;
     let answer: Option<Result<(), String>> = channel::receive_unbuffered(socket)?;
     answer.context("its tracer has ended")?.map_err(|reason| anyhow!(reason))
 }
@@ -40,8 +45,13 @@ pub fn attach_tracer(socket: &UnixStream, members: &NodeProcessScope) -> Result<
 /// Fails the system calls of the processes that the `agent` names, until `SIGTERM` arrives. Returns the evidence. The
 /// calling process must be a job's own.
 pub fn fail_syscalls(fault: &LiveSyscallFault, seed: u64, directory: &Path, agent: &UnixStream) -> Result<String> {
-    let processes =
-        TracedNodeProcesses { attached: AttachedProcesses::new()?, agent, cgroup: None, next_check: Instant::now() };
+    let processes = TracedNodeProcesses {
+        attached: AttachedProcesses::new()?,
+        agent,
+        cgroup: None,
+        spares_launchers: false,
+        next_check: Instant::now(),
+    };
     fault.inject(processes, processes::is_launcher, directory, SeededRng::new(seed, 0))
 }
 
@@ -51,6 +61,7 @@ struct TracedNodeProcesses<'a> {
     agent: &'a UnixStream,
     /// The cgroup that is watched. Docker and systemd give it the same path after a restart.
     cgroup: Option<PathBuf>,
+    spares_launchers: bool,
     next_check: Instant,
 }
 
@@ -63,16 +74,23 @@ impl TracedNodeProcesses<'_> {
             attached?;
         }
         if let Some(cgroup) = &self.cgroup {
-            self.attached.add(&processes::in_cgroup(cgroup))?;
+            self.add(processes::in_cgroup(cgroup))?;
         }
         Ok(())
     }
 
-    fn attach(&mut self, TracerAttachRequest { pids, cgroup }: TracerAttachRequest) -> Result<()> {
+    /// Attaches to those of `pids` that are new, and returns whether there were any.
+    fn add(&mut self, mut pids: Vec<Pid>) -> Result<bool> {
+        pids.retain(|&pid| !(self.spares_launchers && !self.attached.contains(pid) && processes::may_be_launcher(pid)));
+        self.attached.add(&pids)
+    }
+
+    fn attach(&mut self, TracerAttachRequest { pids, cgroup, spares_launchers }: TracerAttachRequest) -> Result<()> {
         self.cgroup = cgroup;
+        self.spares_launchers = spares_launchers;
         let with_descendants = |&pid: &i32| NodeProcessScope::Tree(Pid::from_raw(pid)).pids();
         // A process can fork unseen until it is traced.
-        while self.attached.add(&pids.iter().flat_map(with_descendants).collect::<Vec<_>>())? {}
+        while self.add(pids.iter().flat_map(with_descendants).collect())? {}
         Ok(())
     }
 }

@@ -36,7 +36,8 @@ impl DockerEnvironment {
         let name = env.root().file_name()?.to_str()?.to_lowercase();
         env.write("index.cgi", FORWARD_TO_API);
         env.run(&format!(
-            "install -D index.cgi image/front/cgi-bin/index.cgi && mkdir image/bin image/www &&
+            "install -D index.cgi image/front/cgi-bin/index.cgi && mkdir image/bin image/www image/target &&
+            ln -s /target image/link &&
             cp $(command -v busybox) image/bin && echo hello > image/www/index.html &&
             for name in sh httpd wget sleep sort head cat mkdir; do ln -s busybox image/bin/$name; done &&
             tar -C image -c . | docker import - {name}"

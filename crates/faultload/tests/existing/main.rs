@@ -9,6 +9,7 @@ mod support;
 #[path = "../services/experiments.rs"]
 mod experiments;
 
+mod clocks;
 mod compose;
 mod containers;
 mod dns;

@@ -19,6 +19,7 @@ fn mistakes_in_the_file_are_found_without_looking_for_the_nodes() {
         ("[nodes.a]\ncontainer = 'x'\nrestart = 'always'".into(), "no use for restart"),
         ("[nodes.a]\ncount = 2".into(), "needs the key command"),
         (format!("[nodes.a]\nunit = 'x'{}", fault("power-loss", "a", "")), "it was there already"),
+        (format!("[nodes.a]\ncontainer = 'x'{}", fault("clock", "a", "jump = '1s'")), "only for Compose services"),
         (format!("[nodes.a]\npid_file = 'x'{}", fault("kill", "a", "for = '0.5s'")), "nothing could start it again"),
     ] {
         assert_refused(&env, "validate experiment.toml", &text, &[piece]);

@@ -2,7 +2,7 @@
 
 use crate::experiments::when_succeeded;
 use crate::harness::{DockerEnvironment, fault, has_empty_journal, start_run};
-use crate::support::{assert_contains_all, postgres_bin_dir, skip_without, wait_until};
+use crate::support::{assert_contains_all, env_number, postgres_bin_dir, skip_without, wait_until};
 use std::fs;
 
 /// The named volume `data` of a test's project, which is removed when the test ends.
@@ -115,4 +115,61 @@ fn a_disk_fault_hits_a_copy_and_a_killed_run_leaves_the_volume_as_it_was() {
     assert_contains_all(&refusal(), &["db-1", "another container has its volume"]);
     docker.compose("up -d");
     assert_contains_all(&refusal(), &["stop it first"]);
+}
+
+/// Runs a service that writes two files before each of three power losses. The first file is saved by `syncfs`, by `sync`
+/// and by a `sync` under `docker exec` in turn. Its volume is at a path that leads through a symbolic link.
+fn assert_only_synced_files_survive(other_faults: &str) {
+    let Some(docker) = DockerEnvironment::new() else { return };
+    let script = "cd /link/data; echo found: $(cat * 2>/dev/null); life=$(cat life 2>/dev/null)x; echo $life > life
+        until [ -e /dev/shm/go ]; do sleep 0.02; done
+        echo $life-saved > $life-saved
+        case $life in x) busybox sync -f .;; xx) busybox sync;; xxx) > /dev/shm/written
+            until [ -e /dev/shm/synced ]; do sleep 0.02; done;; esac
+        echo $life-unsaved > $life-unsaved; echo written $life; exec sleep 999";
+    docker.write("script", script);
+    let service =
+        "init: true, user: '1000', volumes: ['data:/link/data', './script:/script:ro'], command: [sh, /script]";
+    let volume = NamedVolume::with_project(&docker, service);
+    docker.run(&format!("chmod a+r script; touch {0}/empty; chown 1000 {0}", volume.path)).assert_success();
+    // The first file is written only once the run has begun, since all that is older counts as synced.
+    let begin = "command = 'docker exec $NODE_CONTAINER sh -c \"> /dev/shm/go\"'";
+    let sync = "command = 'sh sync_from_outside'; on_log = 'found:.*xx-saved'";
+    docker.write(
+        "sync_from_outside",
+        "docker exec $NODE_CONTAINER sh -c 'until [ -e /dev/shm/written ]; do sleep 0.02; done; busybox sync; > /dev/shm/synced'",
+    );
+    let text = format!(
+        "compose = 'compose.yml'{}{}{}{}{other_faults}",
+        fault("command", "db", begin),
+        fault("command", "db", &format!("{begin}; on_log = 'found: .'; times = 2")),
+        fault("command", "db", sync),
+        fault("power-loss", "db", "on_log = 'written'; times = 3; for = '0.1s'")
+    );
+    let results = docker.experiment_until(0.0, &text, &["logs WHERE line LIKE 'found:%' HAVING count(*) = 4"]);
+    let last = results.query_column("SELECT line FROM logs WHERE line LIKE 'found:%' ORDER BY id DESC LIMIT 1");
+    assert_eq!(last, "found: xxx x-saved xx-saved xxx-saved");
+}
+
+#[test]
+fn sync_and_syncfs_in_a_container_save_its_volume() {
+    assert_only_synced_files_survive("");
+}
+
+#[test]
+fn sync_in_a_container_works_beside_the_faults_that_trace_it() {
+    if env_number("EFFORT") > 1 {
+        assert_only_synced_files_survive(&fault("clock", "db", "jump = '1h'"));
+        assert_only_synced_files_survive(&fault("syscall", "db", "path = '/absent'; optional = true"));
+    }
+}
+
+#[test]
+fn a_volume_behind_a_link_in_another_is_refused_and_the_link_is_not_followed() {
+    let Some(docker) = DockerEnvironment::new() else { return };
+    let volume = NamedVolume::with_project(&docker, "volumes: ['data:/data', /data/link/inner], command: sleep 999");
+    docker.run(&format!("mkdir outside && ln -s $PWD/outside {}/link", volume.path)).assert_success();
+    let (run, _) = docker.attempt(1.0, &format!("compose = 'compose.yml'{}", fault("power-loss", "db", "")));
+    assert_contains_all(&run.assert_exit_code(2).stderr, &["/data/link/inner", "behind a symbolic link"]);
+    assert!(!docker.path("outside/inner").exists() && !volume.is_mounted_over());
 }

@@ -32,19 +32,19 @@ fn threads_of(process: Pid) -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
 }
 
-/// Attaches to the threads that are not traced yet, and returns whether there were any.
-fn seize_new_threads(processes: &[Pid]) -> Result<bool> {
-    let mut found_new = false;
+/// Attaches to the threads that are not traced yet with these `PTRACE_O_*` flags, interrupts them, and returns them.
+pub(super) fn seize_new_threads(processes: &[Pid], options: i32) -> Result<Vec<Pid>> {
+    let mut seized = Vec::new();
     for thread in processes.iter().copied().flat_map(threads_of) {
-        if ptrace::seize(thread, ATTACH_OPTIONS).and_then(|()| ptrace::interrupt(thread)).is_ok() {
-            found_new = true;
+        if ptrace::seize(thread, options).and_then(|()| ptrace::interrupt(thread)).is_ok() {
+            seized.push(thread);
             continue;
         }
         // The thread may just have ended, or this process may trace it already.
         let tracer = ProcStatus::for_pid(thread).and_then(|status| status.number("TracerPid", 10)).unwrap_or(0);
         ensure!([0, Pid::this().as_raw() as u64].contains(&tracer), "another fault is tracing its processes");
     }
-    Ok(found_new)
+    Ok(seized)
 }
 
 /// Keeps the parent of a process from learning of its death until the caller has reaped it, as the kernel tells a
@@ -68,13 +68,17 @@ impl AttachedProcesses {
         Ok(attached)
     }
 
+    pub fn contains(&self, thread: Pid) -> bool {
+        self.threads.contains_key(&thread)
+    }
+
     /// Attaches to every thread of those `processes` that are not in the set, and returns whether there were any. Each
     /// thread is soon reported as [`TraceeStop::Paused`].
     pub fn add(&mut self, processes: &[Pid]) -> Result<bool> {
         let new: Vec<_> = processes.iter().copied().filter(|pid| !self.threads.contains_key(pid)).collect();
-        let found_new = seize_new_threads(&new)?;
+        let found_new = !seize_new_threads(&new, ATTACH_OPTIONS)?.is_empty();
         // A thread that was not traced yet may have created another since the list was read.
-        while found_new && seize_new_threads(&new)? {}
+        while found_new && !seize_new_threads(&new, ATTACH_OPTIONS)?.is_empty() {}
         Ok(found_new)
     }
 

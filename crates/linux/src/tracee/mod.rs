@@ -6,6 +6,7 @@
 
 mod attached;
 mod events;
+mod interrupted;
 mod memory;
 mod ptrace;
 mod registers;
@@ -20,6 +21,7 @@ mod watchdog;
 pub use crate::TOOL_AREA;
 pub use attached::{AttachedProcesses, delay_exit_notification};
 pub use events::{AllTraceesExited, TraceeEvent, TraceeSet};
+pub use interrupted::{InterruptedThread, with_interrupted};
 pub use registers::{GeneralPurposeRegisters, XsaveState};
 pub use remote::SyscallWouldBlockError;
 pub use stop::{SignalInfo, TraceeStop};

@@ -58,6 +58,12 @@ pub fn interrupt(pid: Pid) -> io::Result<()> {
     unsafe { request(libc::PTRACE_INTERRUPT, pid, ptr::null(), ptr::null()) }.map(drop)
 }
 
+/// Stops tracing a stopped thread, which then goes on.
+pub fn detach(pid: Pid) -> io::Result<()> {
+    // SAFETY: this request takes `data` as a number.
+    unsafe { request(libc::PTRACE_DETACH, pid, ptr::null(), number(0)) }.map(drop)
+}
+
 /// Leaves a thread in its group-stop, from which `SIGCONT` can wake it.
 pub fn listen(pid: Pid) -> io::Result<()> {
     // SAFETY: this request ignores both arguments.

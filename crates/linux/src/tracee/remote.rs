@@ -20,6 +20,9 @@ const GADGET: [u8; 21] = {
     let [a, b, c, d] = (TRAP_SYSCALL as u32).to_le_bytes();
     [0x0f, 0x05, 0x48, 0x89, 0xc7, 0xb8, a, b, c, d, 0x0f, 0x05, 0x80, 0x38, 0, 0x80, 0x08, 0, 0x0f, 0x05, 0xc3]
 };
+/// The address and the size of the gadget's page and of the scratch buffer, and their protection besides `PROT_READ`.
+pub(super) const GADGET_MAPPINGS: [(u64, u64, i32); 2] =
+    [(TOOL_AREA.start, PAGE_SIZE, libc::PROT_EXEC), (SCRATCH, SCRATCH_SIZE, libc::PROT_WRITE)];
 const PROBE_READ_GADGET: u64 = TOOL_AREA.start + 12;
 const PROBE_WRITE_GADGET: u64 = TOOL_AREA.start + 15;
 
@@ -44,9 +47,7 @@ impl Tracee {
         ensure!(self.peek(entry, &mut original)? == GADGET.len(), "the program's entry point holds no code");
         self.poke(entry, &GADGET)?;
         let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE) as u64;
-        for (address, size, protection) in
-            [(TOOL_AREA.start, PAGE_SIZE, libc::PROT_EXEC), (SCRATCH, SCRATCH_SIZE, libc::PROT_WRITE)]
-        {
+        for (address, size, protection) in GADGET_MAPPINGS {
             let arguments = [address, size, (libc::PROT_READ | protection) as u64, flags, u64::MAX, 0];
             ensure!(
                 self.syscall_at(entry, libc::SYS_mmap, &arguments)? == address as i64,
@@ -54,6 +55,10 @@ impl Tracee {
             );
         }
         self.poke(entry, &original)?;
+        self.write_gadget()
+    }
+
+    pub(super) fn write_gadget(&mut self) -> Result<()> {
         Ok(self.poke(TOOL_AREA.start, &GADGET)?)
     }
 

@@ -1,5 +1,6 @@
 //! Tracing of a program with all its threads and descendants, which run concurrently.
 
+use super::attached::seize_new_threads;
 use super::events::wait_for_any;
 use super::ptrace::{self, PtraceRestartMode, event_of};
 use super::thread::{PTRACE_OPTIONS, read_launch_error, report_launch_error};
@@ -62,11 +63,37 @@ impl TracedProcessTree {
     /// Traces an existing single-threaded process that is not a child of this one, and all that it goes on to start.
     /// They get no namespaces, and are killed when this process exits.
     pub fn adopt(pid: Pid) -> Result<Self> {
-        process::block_sigchld()?;
+        let mut tree = Self::empty()?;
         ptrace::seize(pid, FOLLOW_FORK_OPTIONS).context("ptrace is not allowed")?;
-        let mut tree = Self::new(Pid::this(), io::pipe()?.0);
         tree.tracees.insert(pid, Tracee::from_stopped(pid));
         Ok(tree)
+    }
+
+    /// Makes a tree without any process, for [`Self::adopt_running`].
+    pub fn empty() -> Result<Self> {
+        process::block_sigchld()?;
+        Ok(Self::new(Pid::this(), io::pipe()?.0))
+    }
+
+    pub fn contains(&self, thread: Pid) -> bool {
+        self.tracees.contains_key(&thread)
+    }
+
+    /// Adds a running process as [`Self::adopt`] does, and [interrupts](Self::interrupt) each of its threads. Returns
+    /// false if it has ended, or if it is traced already because the tree has just started it.
+    pub fn adopt_running(&mut self, pid: Pid) -> Result<bool> {
+        let mut is_new = false;
+        loop {
+            // A thread that was not traced yet may have created another since the list was read.
+            let seized = seize_new_threads(&[pid], FOLLOW_FORK_OPTIONS)?;
+            if seized.is_empty() {
+                return Ok(is_new);
+            }
+            is_new |= seized.contains(&pid);
+            for thread in seized {
+                self.tracees.entry(thread).or_insert_with(|| Tracee::from_stopped(thread));
+            }
+        }
     }
 
     fn new(init: Pid, error_pipe: PipeReader) -> Self {

@@ -192,14 +192,19 @@ impl<'a> NodeAgent<'a> {
         let Some(members) = &self.members else { return };
         for socket in self.jobs.values().filter_map(|job| job.tracer_socket.as_ref()) {
             // A job that cannot attach ends with that error, which fails its fault.
-            let _ = tracing::attach_tracer(socket, members);
+            let _ = self.attach_tracer(socket, members);
         }
+    }
+
+    fn attach_tracer(&self, socket: &UnixStream, members: &NodeProcessScope) -> Result<()> {
+        tracing::attach_tracer(socket, members, self.external.as_ref().is_some_and(ExternalNode::has_interceptor))
     }
 
     fn wait_for_input(&self, signals: &SignalFd, timeout: PollTimeout) -> Result<ReadableAgentInputs> {
         let inputs = [self.channel.socket().as_fd(), self.log.as_fd(), signals.as_fd()];
         let inputs = inputs.into_iter().chain(self.disk.as_ref().map(FuseDiskHandle::watch_matches));
         let inputs = inputs.chain(self.external.as_ref().and_then(ExternalNode::pidfd));
+        let inputs = inputs.chain(self.external.as_ref().and_then(ExternalNode::interceptor_failures));
         let inputs =
             inputs.chain(self.resolver.iter().flat_map(|resolver| &resolver.servers).flat_map(DnsServer::sockets));
         let mut inputs: Vec<_> = inputs.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -322,7 +327,7 @@ impl<'a> NodeAgent<'a> {
             }
             NodeAgentRequest::SetLimit { firing, resource, value } => Text(self.set_limit(firing, resource, value)?),
             NodeAgentRequest::SetClock { firing, change } => {
-                let clock = self.launcher.clock.as_mut();
+                let clock = self.external.as_mut().map_or(self.launcher.clock.as_mut(), ExternalNode::clock);
                 let clock = clock.context("it has no clock of its own, as the file has no such fault for it")?;
                 Text(clock.apply_change(firing, change)?)
             }
@@ -364,7 +369,7 @@ impl<'a> NodeAgent<'a> {
             NodeAgentRequest::AttachTracer { job_id } => {
                 let job = self.jobs.values().find(|job| job.id == job_id);
                 let socket = job.and_then(|job| job.tracer_socket.as_ref()).context("its tracer has ended")?;
-                tracing::attach_tracer(socket, self.members.as_ref().context("it is not running")?)?;
+                self.attach_tracer(socket, self.members.as_ref().context("it is not running")?)?;
                 Done
             }
             NodeAgentRequest::SignalJob { job_id, signal } => {

@@ -19,5 +19,5 @@ pub use faults::{DiskAccessKind, DiskFaultKind, FuseDiskFaultRule};
 pub use mount::open_fuse;
 pub(crate) use mount::{FuseDiskHandle, MOUNT_SOURCE};
 pub use protocol::{DiskFaultCommand, DiskFaultRequirements};
-pub(crate) use sync::{sync_all, sync_name};
+pub(crate) use sync::{serve_syncs, sync_all, sync_filter, sync_name};
 pub use watch::DiskWatchSpec;

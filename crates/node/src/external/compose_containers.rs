@@ -76,7 +76,7 @@ impl ComposeProject {
         let found = ComposeContainers::new(before, false);
         self.check_project_identity(&found)?;
         if found.are_running() {
-            let message = "it is running, and disk faults need copies of its volumes from its start; stop it first";
+            let message = "it is running, and disk and clock faults have to be set up before it starts; stop it first";
             return if before_start.is_some() { bail!(message) } else { Ok(found) };
         }
         let mut scales = Vec::new();

@@ -34,6 +34,8 @@ pub struct ExternalNodeNeeds {
     pub controllers: BTreeSet<CgroupController>,
     /// The features of the disk that takes the place of the node's volumes, if disk faults may hit it.
     pub disk: Option<DiskFaultRequirements>,
+    /// Whether clock faults may hit the node.
+    pub has_clock: bool,
 }
 
 impl ExternalNodeDiscoveryContext<'_> {

@@ -3,11 +3,13 @@
 use super::compose::ComposeProject;
 use super::compose_containers::ComposeContainers;
 use super::config::ExternalNodeDiscoveryContext;
+use super::interception::ContainerInterceptor;
 use super::journal::{self, ExternalNodeUndoJournal};
 use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
 use super::subprocess::ExternalNodeShellCommand;
 use super::volumes::{ContainerDisk, ReplacedVolumes, writable_named_volume};
+use super::watchdog::UndoWatchdog;
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::processes::{self, NodeProcessScope, ProcStat};
 use anyhow::{Context, Result, bail, ensure};
@@ -33,6 +35,8 @@ pub struct DiscoveredExternalNode {
     pub is_transient: bool,
     /// The disk that has taken the place of the node's volumes.
     pub disk: Option<ContainerDisk>,
+    /// The helper that gives the node its clocks, or serves its `sync` calls.
+    pub interceptor: Option<ContainerInterceptor>,
     status: ExternalNodeStatus,
 }
 
@@ -64,6 +68,37 @@ pub fn validate(config: &mut ExternalNodeDiscoveryContext) -> Result<()> {
     discover_all(config, None).map(drop)
 }
 
+/// Returns the container of a host that belongs to a Compose service.
+fn container_of<'a>(
+    config: &ExternalNodeDiscoveryContext,
+    containers: &'a ComposeContainers,
+    host: usize,
+) -> Result<&'a ExternalNodeStatus> {
+    let info = &config.layout.hosts[host];
+    let group = &config.groups[&info.group];
+    let service = group.service.as_ref().with_context(|| format!("{} is no Compose service", info.name))?;
+    Ok(&containers.for_service(service, group.count.unwrap_or(1))?[info.number_in_group - 1])
+}
+
+/// Starts an interceptor for each container that clock faults or a power loss may hit. Returns them by host.
+fn start_interceptors(
+    config: &ExternalNodeDiscoveryContext,
+    containers: &ComposeContainers,
+    disks: &BTreeMap<usize, ContainerDisk>,
+    watchdog: Pid,
+) -> Result<BTreeMap<usize, ContainerInterceptor>> {
+    let mut interceptors = BTreeMap::new();
+    for (&host, needs) in &config.needs {
+        let loses_power = needs.disk.is_some_and(|features| features.loses_power);
+        let disk = disks.get(&host).filter(|_| loses_power).map(|disk| &*disk.volumes.directory);
+        if needs.has_clock || disk.is_some() {
+            let container = &container_of(config, containers, host)?.name;
+            interceptors.insert(host, ContainerInterceptor::start(container, needs.has_clock, disk, watchdog)?);
+        }
+    }
+    Ok(interceptors)
+}
+
 /// Gives a disk in place of its volumes to each container that disk faults may hit. Returns the disks by host.
 fn replace_volumes(
     config: &ExternalNodeDiscoveryContext,
@@ -73,18 +108,12 @@ fn replace_volumes(
 ) -> Result<BTreeMap<usize, ContainerDisk>> {
     let mut hit = Vec::new();
     for (&host, needs) in &config.needs {
-        let info = &config.layout.hosts[host];
-        let group = &config.groups[&info.group];
-        let Some((features, service)) = needs.disk.zip(group.service.as_ref()) else { continue };
-        hit.push((
-            host,
-            features,
-            &containers.for_service(service, group.count.unwrap_or(1))?[info.number_in_group - 1],
-        ));
+        let Some(features) = needs.disk else { continue };
+        hit.push((host, features, container_of(config, containers, host)?));
     }
     // A replica whose volume had moved on would no longer fit a primary whose volume had gone back.
     let mut spared = containers.all().filter(|container| hit.iter().all(|(_, _, other)| other.name != container.name));
-    if let Some(volume) = spared.find_map(writable_named_volume) {
+    if let Some(volume) = spared.find_map(writable_named_volume).filter(|_| !hit.is_empty()) {
         bail!(
             "the run would change the volume {volume} for good, and leave those with disk faults as they were; mount it \
              with :ro, or give its service a disk fault too, with optional = true and an at that is past the end"
@@ -106,19 +135,23 @@ fn replace_volumes(
 pub fn start_and_discover(
     config: &mut ExternalNodeDiscoveryContext,
     resources: &CgroupAndFuseHandles,
-    journal: &ExternalNodeUndoJournal,
+    watchdog: &UndoWatchdog,
 ) -> Result<Vec<DiscoveredExternalNode>> {
+    let journal = &watchdog.journal;
     let project = ComposeProject::new(&config.compose, config.directory, &config.vars);
-    let mut disks = BTreeMap::new();
-    let before_start =
-        config.needs.values().any(|needs| needs.disk.is_some()).then_some(|containers: &ComposeContainers| {
-            replace_volumes(config, containers, resources, journal).map(|made| disks = made)
-        });
+    let (mut disks, mut interceptors) = (BTreeMap::new(), BTreeMap::new());
+    let needs_preparation = config.needs.values().any(|needs| needs.disk.is_some() || needs.has_clock);
+    let before_start = needs_preparation.then_some(|containers: &ComposeContainers| {
+        disks = replace_volumes(config, containers, resources, journal)?;
+        interceptors = start_interceptors(config, containers, &disks, watchdog.pid())?;
+        Ok(())
+    });
     let containers = project.map(|project| project.attach_or_start(&config.groups, journal, before_start)).transpose();
     let containers = containers.map_err(|error| config.error_at_key("compose", format!("{error:#}")))?;
     let mut found = discover_all(config, containers.as_ref())?;
     for node in &mut found {
         node.disk = disks.remove(&node.host);
+        node.interceptor = interceptors.remove(&node.host);
     }
     Ok(found)
 }
@@ -261,7 +294,7 @@ fn discover_all(
             config.groups[&host_info.group].ready.get_or_insert(by_health);
         }
         let is_transient = is_service && containers.is_some_and(|containers| containers.are_transient);
-        found.push(DiscoveredExternalNode { host, handle, is_transient, disk: None, status });
+        found.push(DiscoveredExternalNode { host, handle, is_transient, disk: None, interceptor: None, status });
     }
     Ok(found)
 }

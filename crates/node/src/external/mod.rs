@@ -11,6 +11,7 @@ mod config;
 mod discovery;
 mod entrance;
 mod gateway;
+mod interception;
 mod journal;
 mod manager;
 mod node;

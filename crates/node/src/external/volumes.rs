@@ -29,7 +29,7 @@ const JOURNAL_KEY: &str = "volumes";
 struct ContainerVolume {
     /// The directory in which Docker keeps the volume.
     source: PathBuf,
-    /// Where the container sees the volume.
+    /// The volume's path in the Compose file, which can lead through symbolic links of the image.
     destination: PathBuf,
 }
 
@@ -48,14 +48,28 @@ pub struct ContainerDisk {
     pub volumes: ReplacedVolumes,
 }
 
+/// A mount that faultload has made.
+struct OwnMount {
+    /// The directory of the file system that is mounted.
+    root: PathBuf,
+    mount_point: PathBuf,
+}
+
+/// Lists the mounts that faultload has made, as the process `pid` sees them.
+fn own_mounts(pid: Pid) -> Result<Vec<OwnMount>> {
+    const ESCAPES: [(&str, &str); 4] = [(r"\040", " "), (r"\011", "\t"), (r"\012", "\n"), (r"\134", r"\")];
+    let path = |field: &str| ESCAPES.iter().fold(field.to_owned(), |text, (code, plain)| text.replace(code, plain));
+    let parse = |line: &str| {
+        let source = line.split(" - ").nth(1)?.split(' ').nth(1)?;
+        let mut fields = line.split(' ').skip(3).map(path).map(PathBuf::from);
+        (source == MOUNT_SOURCE).then_some(OwnMount { root: fields.next()?, mount_point: fields.next()? })
+    };
+    Ok(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/mountinfo"))?).lines().filter_map(parse).collect())
+}
+
 /// Counts the mounts that faultload has made at a path, as the process `pid` sees them.
 fn count_own_mounts(pid: Pid, path: &Path) -> Result<usize> {
-    let escaped = path.display().to_string().replace('\\', r"\134").replace(' ', r"\040");
-    let is_own = |line: &&str| {
-        let source = line.split(" - ").nth(1).and_then(|rest| rest.split(' ').nth(1));
-        line.split(' ').nth(4) == Some(&escaped) && source == Some(MOUNT_SOURCE)
-    };
-    Ok(fs::read_to_string(format!("/proc/{pid}/mountinfo"))?.lines().filter(is_own).count())
+    Ok(own_mounts(pid)?.iter().filter(|mount| mount.mount_point == path).count())
 }
 
 /// Removes faultload's mounts at a path, all but the lowest `kept`.
@@ -167,9 +181,16 @@ impl ReplacedVolumes {
         self.directory.join(volume.destination.strip_prefix("/").unwrap_or(&volume.destination))
     }
 
-    /// The paths at which the container sees its disk.
-    pub fn destinations(&self) -> impl Iterator<Item = &Path> {
-        self.volumes.iter().map(|volume| &*volume.destination)
+    /// Returns the paths, free of symbolic links, at which the container whose main process is `pid` has its disk. Fails
+    /// unless it has really been given the disk in the place of each volume.
+    pub fn mount_points(&self, pid: Pid) -> Result<Vec<PathBuf>> {
+        let mounts = own_mounts(pid)?;
+        for ContainerVolume { destination, .. } in &self.volumes {
+            let advice = "run faultload in the mount namespace of Docker's engine";
+            let is_mounted = mounts.iter().any(|mount| mount.root == *destination);
+            ensure!(is_mounted, "its {} is not the disk for faults; {advice}", destination.display());
+        }
+        Ok(mounts.into_iter().map(|mount| mount.mount_point).collect())
     }
 
     /// Makes the disk, copies the volumes to it, and mounts the copies in their place. The caller must have one thread.
@@ -183,6 +204,12 @@ impl ReplacedVolumes {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
         let handle = FuseDiskHandle::start(features, &self.directory, FileOwner { user: 0, group: 0 }, fuse)?;
         for volume in &self.volumes {
+            // The link is meant for the container, and here it would lead to the machine's own files.
+            ensure!(
+                !self.copy_path(volume).ancestors().take_while(|path| *path != self.directory).any(Path::is_symlink),
+                "its volume at {} lies behind a symbolic link in another volume; mount it where that link leads",
+                volume.destination.display()
+            );
             fs::create_dir_all(self.copy_path(volume))?;
             let copied = capture_output(command("cp", ["-aT", "--"]).arg(&volume.source).arg(self.copy_path(volume)));
             copied.with_context(|| format!("cannot copy its {} to a disk in memory", volume.destination.display()))?;
@@ -201,15 +228,6 @@ impl ReplacedVolumes {
             unmount_own(&volume.source, 1)?;
             mount(Some(&self.copy_path(volume)), &volume.source, None::<&str>, MsFlags::MS_BIND, None::<&str>)
                 .with_context(|| format!("cannot mount its disk at {}", volume.source.display()))?;
-        }
-        Ok(())
-    }
-
-    /// Fails unless the container whose main process is `pid` has really been given the disk.
-    pub fn check_in_use(&self, pid: Pid) -> Result<()> {
-        for path in self.destinations() {
-            let advice = "run faultload in the mount namespace of Docker's engine";
-            ensure!(count_own_mounts(pid, path)? > 0, "its {} is not the disk for faults; {advice}", path.display());
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use super::journal::ExternalNodeUndoJournal;
 use anyhow::{Result, ensure};
 use linux::cleanup::CleanupProcess;
+use linux::process::Pid;
 use std::fs::File;
 
 /// A run's undo journal, and the process that carries it out after the run.
@@ -19,6 +20,10 @@ impl UndoWatchdog {
         // An entry that fails stays in the journal, where `finish` or the next run reports it.
         let process = CleanupProcess::start(c"undo-watchdog", || drop(journal.replay(true)))?;
         Ok(Self { journal, process, _lock: lock })
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.process.pid
     }
 
     /// Lets the watchdog do its work, and waits for it. What it could not undo is tried once more, and then reported.

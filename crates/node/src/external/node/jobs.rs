@@ -80,7 +80,7 @@ impl ExternalNode {
                         (self.volumes()?, SystemTime::now() - Duration::from_secs_f64(process.age().max(0.0)));
                     data_location::require_data_in_volumes(
                         &volumes.directory,
-                        volumes.destinations().collect(),
+                        &volumes.mount_points(process.pid())?,
                         members,
                         started,
                     )?;

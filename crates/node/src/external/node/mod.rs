@@ -10,12 +10,14 @@ mod resources;
 use super::config::ExternalNodeDiscoveryContext;
 use super::discovery::{self, DiscoveredExternalNode};
 use super::gateway;
+use super::interception::ContainerInterceptor;
 use super::journal::ExternalNodeUndoJournal;
 use super::manager::{ExternalNodeLocator, ExternalNodeStatus};
 use super::process_identity::ProcessIdentity;
 use super::subprocess::ExternalNodeShellCommand;
 use super::undo::ExternalNodeUndoAction;
 use super::volumes::ReplacedVolumes;
+use crate::clock::NodeClock;
 use crate::disk::FuseDiskHandle;
 use crate::host_resources::CgroupAndFuseHandles;
 use crate::jobs::NodeProcessLauncher;
@@ -65,6 +67,7 @@ pub struct ExternalNode {
     /// The disk that has taken the place of the node's volumes, until the agent takes it over.
     pub disk: Option<FuseDiskHandle>,
     volumes: Option<ReplacedVolumes>,
+    interceptor: Option<ContainerInterceptor>,
     journal: ExternalNodeUndoJournal,
     resources: ExternalNodeLimitPreparer,
     network: ExternalNodeNetwork,
@@ -89,7 +92,7 @@ impl ExternalNode {
         resources: &CgroupAndFuseHandles,
         journal: &ExternalNodeUndoJournal,
     ) -> Result<Self> {
-        let DiscoveredExternalNode { host, handle, is_transient, disk, .. } = found;
+        let DiscoveredExternalNode { host, handle, is_transient, disk, interceptor, .. } = found;
         let (disk, volumes) = disk.map(|disk| (disk.handle, disk.volumes)).unzip();
         let host_info = &config.layout.hosts[host];
         let group = &config.groups[&host_info.group];
@@ -103,6 +106,7 @@ impl ExternalNode {
             resources: ExternalNodeLimitPreparer::new(config, host, resources, journal.clone())?,
             disk,
             volumes,
+            interceptor,
             journal,
             network: ExternalNodeNetwork::new(config, host)?,
             log: ExternalNodeLogFollower::new(
@@ -119,6 +123,21 @@ impl ExternalNode {
 
     fn generation(&self) -> Result<&ExternalNodeIncarnation> {
         self.generation.as_ref().context("it is not running")
+    }
+
+    /// The node's clocks, if clock faults may hit it.
+    pub fn clock(&mut self) -> Option<&mut NodeClock> {
+        self.interceptor.as_mut()?.clock.as_mut()
+    }
+
+    /// Whether a helper traces each launcher that enters the node, so that no other tracer may.
+    pub fn has_interceptor(&self) -> bool {
+        self.interceptor.is_some()
+    }
+
+    /// Returns a descriptor that becomes readable when the node's interceptor has failed.
+    pub fn interceptor_failures(&self) -> Option<BorrowedFd<'_>> {
+        self.interceptor.as_ref().map(|interceptor| interceptor.failures.as_fd())
     }
 
     /// Returns a descriptor that becomes readable when the running node exits.
@@ -169,6 +188,7 @@ impl ExternalNode {
 
     /// Checks whether the node has exited, or whether somebody else has started it again.
     pub fn poll_event(&mut self, limits: &mut ActiveNodeResourceLimits) -> Result<Option<NodeAgentEvent>> {
+        self.interceptor.iter().try_for_each(ContainerInterceptor::check)?;
         let has_ended = self.has_exited();
         if let Some(generation) = self.generation.take_if(|_| has_ended) {
             self.end_generation(generation, limits)?;
@@ -222,7 +242,7 @@ impl ExternalNode {
 
     fn begin_generation(&mut self, process: ProcessIdentity, limits: &mut ActiveNodeResourceLimits) -> Result<()> {
         let pid = process.pid();
-        self.volumes.iter().try_for_each(|volumes| volumes.check_in_use(pid))?;
+        self.volumes.iter().try_for_each(|volumes| volumes.mount_points(pid).map(drop))?;
         let generation = ExternalNodeIncarnation {
             process,
             pidfd: process::open_pidfd(pid)?,
