@@ -9,7 +9,7 @@ use node::disk::DiskFaultRequirements;
 use node::protocol::NodeFaultSupportConfig;
 use results::service::DiskOperationKind;
 use spec::layout::{ExperimentHostList, ExternalNodeConstraints};
-use tls::TlsKey;
+use tls::{TlsClientSettings, TlsKey};
 
 /// Whether `on_disk` needs the kernel's write-back cache to be off. That cache passes a write on only later, and keeps
 /// an I/O error for a file whose process is killed in the middle of a change to its name.
@@ -94,8 +94,13 @@ pub fn proxied_ports(
             proxied.tls_key = proxied.tls_key.take().or(needs.tls.cloned());
             let is_implied = proxied.tls.is_some() || needs.needs_tls || workload_tls.is_some();
             proxied.tls = proxied.tls_key.as_ref().unwrap_or(&TlsKey::Flag(is_implied)).settings();
-            if let Some(settings) = proxied.tls.as_mut().filter(|settings| settings.upstream.is_none()) {
-                settings.upstream = workload_tls.cloned().map(TlsKey::Settings);
+            let unset = proxied.tls.as_mut().filter(|settings| settings.upstream.is_none());
+            proxied.workload_upstream = workload_tls.filter(|_| unset.is_some()).cloned();
+            if let Some((settings, workload_tls)) = unset.zip(workload_tls) {
+                // The other clients have the same server to verify, and must not be taken for the workload by it.
+                let TlsClientSettings { authority, verify, .. } = workload_tls.clone();
+                settings.upstream =
+                    Some(TlsKey::Settings(TlsClientSettings { authority, verify, ..Default::default() }));
             }
         }
     }
@@ -119,9 +124,9 @@ fn refusal_reason(
         WhenFaultStartsNode::OnUndo => is_temporary,
         WhenFaultStartsNode::Always => true,
     };
-    if requirements.disk.is_some() && !node.is_compose_service {
+    if (requirements.disk.is_some() || requirements.skews_clock) && !node.is_compose_service {
         Some("it was there already, and such a fault is only for Compose services and for nodes with a command")
-    } else if requirements.needs_sandbox || requirements.skews_clock {
+    } else if requirements.needs_sandbox {
         Some("it was there already, and such a fault is only for nodes that the experiment starts with a command")
     } else if node.shares_network && (requirements.links.is_some() || requirements.spoils_dns) {
         Some("its network is the host's own or another's, which is never touched; give it a network of its own")

@@ -9,8 +9,10 @@ mod support;
 #[path = "../services/experiments.rs"]
 mod experiments;
 
+mod clocks;
 mod compose;
 mod containers;
+mod dns;
 mod harness;
 mod newcomers;
 mod processes;
