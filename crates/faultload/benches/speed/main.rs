@@ -28,6 +28,8 @@ use subjects::SubjectProgram;
 /// ZOFI's speed on programs of about 100 ms, in faults per native run time.
 const ZOFI_BASELINE: f64 = 0.9;
 const RUN_TIME: Duration = Duration::from_millis(100);
+/// The run time of [`subjects::FURTHER_NAMES`].
+const SHORTER_RUN_TIME: Duration = Duration::from_millis(60);
 
 /// The command line of the speed benchmarks.
 #[derive(Parser)]
@@ -42,7 +44,7 @@ struct BenchmarkOptions {
     #[arg(long)]
     toxiproxy: Option<PathBuf>,
     /// Measure only these programs
-    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(subjects::NAMES.into_iter().chain(concurrent::names())))]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(subjects::NAMES.into_iter().chain(subjects::FURTHER_NAMES).chain(concurrent::names())))]
     only: Vec<String>,
     /// Run only the jobs of `scale`, or the services of `verdicts` or `search`, whose names contain this
     #[arg(long)]
@@ -200,6 +202,9 @@ impl SpeedBenchmark<'_> {
         columns: &[&str],
         row: impl Fn(&SubjectProgram, f64) -> Result<(f64, String)>,
     ) -> Result<()> {
+        if subjects.is_empty() {
+            return Ok(());
+        }
         println!(
             "\n{title}\n\n| program | native, ms | {} |\n|---|---|{}",
             columns.join(" | "),
@@ -216,16 +221,34 @@ impl SpeedBenchmark<'_> {
         Ok(())
     }
 
+    fn further_subjects(&self) -> Result<Vec<SubjectProgram>> {
+        self.sized(&self.options.chosen(subjects::FURTHER_NAMES.into_iter()), SHORTER_RUN_TIME)
+    }
+
     fn registers(&self) -> Result<()> {
+        self.registers_of(&self.subjects)?;
+        self.registers_of(&self.further_subjects()?)
+    }
+
+    fn registers_of(&self, subjects: &[SubjectProgram]) -> Result<()> {
         let title = match self.options.zofi {
             Some(_) => "reg, one worker. Shares are correct / silent / stopped / hang, in percent.".into(),
             None => format!(
                 "reg, one worker. Without --zofi, a baseline of {ZOFI_BASELINE} faults per native run time stands in."
             ),
         };
-        self.table(
+        self.table_of(
+            subjects,
             &title,
-            &["times ZOFI", "faults/s", "shares", "reruns", "ZOFI, faults/s", "ZOFI's shares"],
+            &[
+                "times ZOFI",
+                "limit that silent faults set",
+                "faults/s",
+                "shares",
+                "reruns",
+                "ZOFI, faults/s",
+                "ZOFI's shares",
+            ],
             |subject, native| {
                 let ours = self.inject(subject, "reg", "1")?;
                 let (peer, shares) = match &self.options.zofi {
@@ -237,7 +260,8 @@ impl SpeedBenchmark<'_> {
                 Ok((
                     ours.per_second / peer,
                     format!(
-                        "{:.1} | {} | {:.1}% | {peer:.1} | {shares}",
+                        "{:.1} | {:.1} | {} | {:.1}% | {peer:.1} | {shares}",
+                        ours.silent_limit() / native / peer,
                         ours.per_second,
                         ours.shares,
                         100.0 * ours.reruns
@@ -248,10 +272,16 @@ impl SpeedBenchmark<'_> {
     }
 
     fn memory_faults(&self) -> Result<()> {
-        self.table("mem, one worker.", &["faults per native run time", "shares", "reruns"], |subject, native| {
-            let ours = self.inject(subject, "mem", "1")?;
-            Ok((ours.per_second * native, format!("{} | {:.1}%", ours.shares, 100.0 * ours.reruns)))
-        })
+        let subjects = [self.subjects.clone(), self.further_subjects()?].concat();
+        self.table_of(
+            &subjects,
+            "mem, one worker.",
+            &["faults per native run time", "shares", "reruns"],
+            |subject, native| {
+                let ours = self.inject(subject, "mem", "1")?;
+                Ok((ours.per_second * native, format!("{} | {:.1}%", ours.shares, 100.0 * ours.reruns)))
+            },
+        )
     }
 
     /// Runs each campaign with and without shortcuts, and fails if any row of the results differs.

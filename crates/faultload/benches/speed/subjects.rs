@@ -23,7 +23,11 @@ pub const NAMES: [&str; 13] = [
     "brotli",
 ];
 
+/// Programs of other kinds, which run for a shorter time. The engine was not tuned on any of them.
+pub const FURTHER_NAMES: [&str; 6] = ["heat", "paths", "perl", "queens", "jq", "sed"];
+
 /// A program into which a speed benchmark injects faults, with the command that runs it.
+#[derive(Clone)]
 pub struct SubjectProgram {
     pub name: &'static str,
     pub command: Vec<String>,
@@ -60,7 +64,22 @@ impl SubjectProgram {
         let command = match name {
             "matmul" => compiled((work * 1e7).cbrt()),
             "quicksort" => compiled(work * 1e5),
-            "sieve" | "crc" => compiled(work * 5.0),
+            "sieve" | "crc" | "paths" | "queens" => compiled(work * 5.0),
+            "heat" => compiled(work * 100.0),
+            "perl" => {
+                let script = format!(
+                    r#"$seen{{$_ * $_ % 50021}} += $_ for 1..{:.0}; print "$_ $seen{{$_}}\n" for grep $seen{{$_}}, 0..2000"#,
+                    work * 5e4
+                );
+                vec![in_path(name)?, "-e".into(), script]
+            }
+            "jq" => {
+                let input = directory.join("records.json");
+                let record = |line: &str| format!("{:?}\n", Vec::from_iter(line.split(' ')));
+                fs::write(&input, String::from_iter(text((work * 2e3) as u64).lines().map(record)))?;
+                let filter = r#"select(.[1] == "failed") | {line: .[0] | tonumber, what: .[2]}"#;
+                vec![in_path(name)?, "-c".into(), filter.into(), input.display().to_string()]
+            }
             "sqlite3" => {
                 let sql = format!(
                     "CREATE TABLE t AS SELECT value AS a, hex(value * value % 9973) AS b FROM generate_series(1, {:.0});

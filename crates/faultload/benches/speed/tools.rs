@@ -19,6 +19,16 @@ pub struct CampaignSpeed {
     pub shares: String,
     /// The fraction of faults that needed a complete run of their own under the translator.
     pub reruns: f64,
+    /// The fraction of faults that were silent.
+    pub silent: f64,
+}
+
+impl CampaignSpeed {
+    /// The most faults per native run that are possible if each silent fault has to run the rest of the program, which
+    /// is half of it on average. A fault in memory that is seldom touched need not.
+    pub fn silent_limit(&self) -> f64 {
+        2.0 / self.silent
+    }
 }
 
 /// Returns the memory in MB of `pid` and its descendants, with each shared page counted once. A process that `count`
@@ -101,17 +111,19 @@ pub fn campaign(subject: &SubjectProgram, options: &[&str], directory: &Path, ou
     command.args(["inject", "--overwrite", "--out"]).arg(out).args(options).arg("--").args(&subject.command);
     let seconds = ResourceUsage::of(&mut command)?.seconds;
     let table = ResultsFile::open(out)?.query(
-        "SELECT faults - not_injected AS injected,
+        "SELECT faults - not_injected AS injected, silent_rate,
             printf('%.0f / %.0f / %.0f / %.0f', 100 * correct_rate, 100 * silent_rate, 100 * (detected_rate + crash_rate), 100 * hang_rate) AS shares,
             (SELECT total(faults) FROM routes WHERE route IN ('rerun', 'plain')) / faults AS reruns
         FROM summary",
     )?;
-    let [injected, reruns] = ["injected", "reruns"].map(|column| table.number(0, column).unwrap_or(0.0));
+    let [injected, reruns, silent] =
+        ["injected", "reruns", "silent_rate"].map(|column| table.number(0, column).unwrap_or(0.0));
     Ok(CampaignSpeed {
         faults: injected,
         per_second: injected / seconds,
         shares: table.text(0, "shares").unwrap_or_default().into(),
         reruns,
+        silent,
     })
 }
 

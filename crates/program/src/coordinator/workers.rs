@@ -41,6 +41,8 @@ impl WorkerHandle {
         let child = Command::new("/proc/self/exe")
             .arg0("faultload")
             .arg(WORKER_COMMAND)
+            // Each emulated call that fails is an error value, which would otherwise capture a backtrace.
+            .env("RUST_LIB_BACKTRACE", "0")
             .stdin(OwnedFd::from(theirs))
             .stdout(stdout.map_or(Stdio::null(), Stdio::from))
             // Ctrl-C is for the coordinator, which first commits what it has.

@@ -14,7 +14,7 @@ pub fn run(chosen: &[&'static str], faults: u32, options: &ConcurrencyOptions, s
         println!(
             "\nreg, one worker, on programs with {title}.\n\n\
             | program | native CPU time, ms | native elapsed time, ms | faults per native run, by CPU time | by elapsed time \
-            | faults/s | shares | reruns |\n|---|---|---|---|---|---|---|---|"
+            | limit that silent faults set | faults/s | shares | reruns |\n|---|---|---|---|---|---|---|---|---|"
         );
         let (mut cpu_logarithms, mut elapsed_logarithms) = (0.0, 0.0);
         for name in &names {
@@ -24,9 +24,10 @@ pub fn run(chosen: &[&'static str], faults: u32, options: &ConcurrencyOptions, s
             let [by_cpu, by_elapsed] =
                 [native.cpu_time, native.elapsed].map(|time| speed.per_second * time.as_secs_f64());
             println!(
-                "| {name} | {} | {} | {by_cpu:.2} | {by_elapsed:.2} | {:.1} | {} | {:.1}% |",
+                "| {name} | {} | {} | {by_cpu:.2} | {by_elapsed:.2} | {:.1} | {:.1} | {} | {:.1}% |",
                 native.cpu_time.as_millis(),
                 native.elapsed.as_millis(),
+                speed.silent_limit(),
                 speed.per_second,
                 speed.shares,
                 100.0 * speed.reruns
