@@ -12,6 +12,9 @@ use std::collections::BTreeMap;
 const MAX_IDLE_TURNS: u32 = 3;
 /// The most turns, beyond one for each runnable thread, that come between two releases of a held thread.
 const MAX_TURNS_BETWEEN_RELEASES: usize = 200;
+/// No thread is held any longer once others have used up this many slices meanwhile. They may only be spinning, and would
+/// use up the run's budget.
+const MAX_SLICES_WHILE_HOLDING: u32 = 100;
 /// A thread is taken to spin once it has come to one event in one state this often, while no other had an event.
 const SPIN_REPETITIONS: u32 = 4;
 /// The chances, of which each run draws one, that a timeout which is near expires before a held thread is released.
@@ -33,6 +36,7 @@ pub struct InterleavingExplorer {
     /// How often each thread has yielded or used up its slice since the last release.
     idle_turns: FxHashMap<u32, u32>,
     turns_since_release: usize,
+    slices_while_holding: u32,
     last_released: u32,
     /// How often that thread has been at each site in each state, since another was released.
     repetitions: FxHashMap<(u64, u64), u32>,
@@ -49,6 +53,7 @@ impl InterleavingExplorer {
             previous_sites: FxHashMap::default(),
             idle_turns: FxHashMap::default(),
             turns_since_release: 0,
+            slices_while_holding: 0,
             last_released: 0,
             repetitions: FxHashMap::default(),
         }
@@ -61,6 +66,10 @@ impl InterleavingExplorer {
         let Some(&oldest) = held.iter().min_by_key(|thread| self.held[thread].since) else {
             return SchedulingDecision::Run(self.choose_any(&free));
         };
+        self.slices_while_holding += u32::from(point.end == TurnEnd::SliceUsedUp);
+        if self.slices_while_holding > MAX_SLICES_WHILE_HOLDING {
+            return self.release(if position.is_some() { point.thread } else { point.next_in_rotation() });
+        }
         let stall_limit = self.held[&oldest].since + MAX_STALL;
         if point.now > stall_limit {
             return self.release(oldest);

@@ -39,6 +39,8 @@ pub enum FocusedCalls {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ScheduleFocus {
     pub sites: Vec<u32>,
+    /// Whether the accesses of own code that the profile has never reached are events too.
+    pub has_unprofiled_sites: bool,
     /// Limits the sites to their accesses to the word at this address.
     pub word: Option<u64>,
     pub calls: FocusedCalls,
@@ -94,13 +96,15 @@ impl FocusCatalogue {
 
     fn weighted_kinds(&self) -> Vec<(FocusKind, u64)> {
         let [has_own, has_synchronisation, has_runtime] = self.words_by_role.each_ref().map(|words| !words.is_empty());
-        let has_room = |unshared| total(&self.everything_with(unshared).expected_events) <= MAX_EVENTS.into();
+        let fits_in_run = |focus: ScheduleFocus| total(&focus.expected_events) <= MAX_EVENTS.into();
+        let is_small = fits_in_run(self.everything_with(&[]));
+        let is_small_with_unshared = fits_in_run(self.everything_with(&self.unshared_own_sites));
         let kinds = [
-            (FocusKind::Everything, true, if has_room(&[]) && has_own { 20 } else { 3 }),
+            (FocusKind::Everything, true, if is_small && has_own { 20 } else { 3 }),
             (
                 FocusKind::AllOwnAccesses,
                 !self.unshared_own_sites.is_empty(),
-                if has_room(&self.unshared_own_sites) { 6 } else { 2 },
+                if is_small_with_unshared { 6 } else { 2 },
             ),
             (FocusKind::Word(SiteRole::Own), has_own, 6),
             (FocusKind::SitesOfWord, has_own, 2),
@@ -120,6 +124,17 @@ impl FocusCatalogue {
         sites.into_iter().map(|(_, site)| site).chain(self.unshared_own_sites.iter().copied()).collect()
     }
 
+    /// Lists the sites that have been executed.
+    pub fn profiled_sites(&self) -> Vec<u32> {
+        (0..).zip(&self.profile.sites).filter(|(_, site)| site.accesses.threads() > 0).map(|(id, _)| id).collect()
+    }
+
+    /// Lists the sites in the program's own code.
+    pub fn own_sites(&self) -> Vec<u32> {
+        let shared = (0..).zip(&self.roles).filter(|(_, role)| **role == Some(SiteRole::Own));
+        shared.map(|(id, _)| id).chain(self.unshared_own_sites.iter().copied()).collect()
+    }
+
     /// Returns the focus that tells most about a run, unless it has more events than a run can.
     pub fn most_telling(&self) -> Option<ScheduleFocus> {
         Some(self.everything_with(&[])).filter(|focus| total(&focus.expected_events) <= MAX_EVENTS.into())
@@ -134,7 +149,13 @@ impl FocusCatalogue {
                 let word = self.draw_word(role, rng);
                 let expected_events = self.per_run(&word.accesses);
                 let sites = word.users.iter().map(|user| user.site).collect();
-                ScheduleFocus { sites, word: word.address, expected_events, ..Default::default() }
+                ScheduleFocus {
+                    sites,
+                    has_unprofiled_sites: word.address.is_some(),
+                    word: word.address,
+                    expected_events,
+                    ..Default::default()
+                }
             }
             FocusKind::SitesOfWord => {
                 let sites = self.draw_word(SiteRole::Own, rng).users.iter().map(|user| user.site);
@@ -165,7 +186,8 @@ impl FocusCatalogue {
 
     fn everything_with(&self, further_sites: &[u32]) -> ScheduleFocus {
         let sites = (0..).zip(&self.roles).filter(|(_, role)| role.is_some_and(|role| role != SiteRole::Runtime));
-        self.of_sites(sites.map(|(site, _)| site).chain(further_sites.iter().copied()), FocusedCalls::All)
+        let sites = sites.map(|(site, _)| site).chain(further_sites.iter().copied());
+        ScheduleFocus { has_unprofiled_sites: true, ..self.of_sites(sites, FocusedCalls::All) }
     }
 
     fn of_sites(&self, sites: impl IntoIterator<Item = u32>, calls: FocusedCalls) -> ScheduleFocus {

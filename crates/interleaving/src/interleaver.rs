@@ -16,9 +16,10 @@ enum DecisionSource {
     Script(TurnScript),
 }
 
-/// Chooses the threads of one run,
+/// Chooses the threads of one run.
 ///
-/// The threads run in round-robin order before the first event and after the last. Only what lies between has turns.
+/// The threads run in round-robin order before the first event and after the last, and only what lies between has turns.
+/// The number of decisions before the first event is the run's *lead-in*.
 #[derive(Clone)]
 pub struct Interleaver {
     source: DecisionSource,
@@ -56,9 +57,8 @@ impl Interleaver {
         Self { replayed_lead_in: Some(lead_in), ..Self::new(DecisionSource::Script(TurnScript::new(turns))) }
     }
 
-    /// The number of decisions before the first event.
     pub fn lead_in(&self) -> u32 {
-        self.lead_in
+        self.replayed_lead_in.unwrap_or(self.lead_in)
     }
 
     /// The turns so far. Replaying them repeats the run.

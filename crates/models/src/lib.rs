@@ -108,7 +108,11 @@ pub fn no_site_error(model: FaultModelName, spec: &ProgramCampaignSpec) -> anyho
             format!("the golden run makes fewer than the {} such calls that --per-run needs", spec.bits.per_run)
         }
         FaultModelName::Syscall => "the golden run makes no such call that the kernel could fail in that way".into(),
-        FaultModelName::Schedule => "the golden run starts no thread and no child process".into(),
+        FaultModelName::Schedule => {
+            return anyhow::anyhow!(
+                "--model schedule has nothing to reorder: the program starts no thread and no child process"
+            );
+        }
         FaultModelName::Param => "the golden run makes no such call that has parameters".into(),
         FaultModelName::Call if calls.names.is_empty() => {
             "the golden run never calls malloc or its like by that name; name functions with --calls".into()

@@ -246,6 +246,7 @@ impl OutcomeJudge {
         let actual = RunStdoutAndFileChanges::collect(files, &self.comparator);
         let reports = guard_reports::read_mechanisms(&files.stderr)?;
         let mechanism = guard_reports::first_not_in_golden(reports, &self.golden_reports);
+        let has_child_aborted = run.memory_faults.has_child_aborted && !self.golden_memory_faults.has_child_aborted;
         let mut evidence = InjectionOutcomeEvidence {
             has_guard_report: mechanism.is_some(),
             is_failed_call: failed_call.is_some(),
@@ -253,7 +254,7 @@ impl OutcomeJudge {
             is_judged_by_check: self.check.is_some(),
             has_uncaught_error: is_reordered
                 && failed_call.is_none()
-                && messages::has_uncaught_error(&self.new_stderr(files)?),
+                && (has_child_aborted || messages::has_uncaught_error(&self.new_stderr(files)?)),
             ..InjectionOutcomeEvidence::new(termination, self.golden_termination)
         };
         let mut differences = self.compare(launcher, &actual, failed_call, is_reordered)?;

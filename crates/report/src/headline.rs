@@ -47,8 +47,9 @@ fn campaign_headline(campaign: &CampaignRunReport, program: &str) -> String {
     if !harms.is_empty() {
         sentence += &format!("; {}", join_with_and(&harms));
     }
-    let has_calls = campaign.detail.as_ref().is_some_and(|detail| detail.statistics.has_calls);
-    if has_calls && summary.findings_by_severity().any(|(_, count)| count > 0.0) {
+    let statistics = campaign.detail.as_ref().map(|detail| &detail.statistics);
+    let leads_with_findings = statistics.is_some_and(|statistics| statistics.has_calls || statistics.has_schedules);
+    if leads_with_findings && summary.findings_by_severity().any(|(_, count)| count > 0.0) {
         return format!("Findings: {}. {sentence}", describe_severities(summary));
     }
     sentence

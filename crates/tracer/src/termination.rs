@@ -47,6 +47,8 @@ pub struct MemoryFaultSignals {
     pub raised: Option<i32>,
     /// The first such signal that killed a process other than the main one.
     pub killed_child: Option<i32>,
+    /// Whether a process other than the main one has aborted or trapped.
+    pub has_child_aborted: bool,
     /// The message with which glibc raised the first `SIGABRT`, which may be about a corrupt heap or stack.
     pub abort_message: Option<Vec<u8>>,
 }
@@ -60,6 +62,7 @@ impl MemoryFaultSignals {
     /// Records the signal that has killed a process other than the main one.
     pub fn record_child_death(&mut self, signal: i32) {
         self.killed_child = self.killed_child.or(is_memory_signal(signal).then_some(signal));
+        self.has_child_aborted |= matches!(signal, SIGABRT | SIGILL | SIGFPE | SIGTRAP);
     }
 }
 

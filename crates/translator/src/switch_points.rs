@@ -13,8 +13,9 @@ use anyhow::Result;
 use iced_x86::{CodeSize, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register, UsedMemory};
 use indexmap::IndexMap;
 use linux::maps::MemoryMapping;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 /// An entry of the access log has the address, and then the number of the site.
 const LOG_ENTRY_BYTES: u64 = 16;
@@ -22,8 +23,12 @@ const LOG_BYTES: u64 = layout::ACCESS_LOG.end - layout::ACCESS_LOG.start;
 /// The bits of an address that select its 8-byte word.
 const WORD_MASK: u64 = !7;
 
-/// The most sites that can be switch points in one campaign.
-pub const MAX_SWITCH_SITES: usize = (layout::SITE_SWITCHES.end - layout::SITE_SWITCHES.start) as usize;
+/// The one switch of the sites that only another order of the threads reaches.
+const UNLOGGED_SITES_SWITCH: u64 = layout::SITE_SWITCHES.start;
+const OWN_SWITCHES: Range<u64> = UNLOGGED_SITES_SWITCH + 1..layout::SITE_SWITCHES.end;
+
+/// The most sites that can have a switch of their own.
+pub const MAX_SWITCH_SITES: usize = (OWN_SWITCHES.end - OWN_SWITCHES.start) as usize;
 
 /// The number of an [`AccessSite`]. It depends on the order in which code was translated.
 pub type AccessSiteId = u32;
@@ -42,6 +47,8 @@ pub struct AccessSite {
 #[derive(Clone, Default)]
 pub struct SwitchPointFilter {
     pub sites: Vec<AccessSiteId>,
+    /// Whether the sites that were never logged are among them, in the files that are watched.
+    pub has_unlogged_sites: bool,
     /// Limits the sites to their accesses that begin in the 8-byte word at this address.
     pub word: Option<u64>,
     /// The numbers of system calls.
@@ -65,9 +72,16 @@ pub enum SwitchPoint {
 pub(crate) struct AccessSiteTable {
     /// The sites with their mappings. Part of the key is a hash of the file's name, since programs share addresses.
     sites: IndexMap<(u64, AccessSite), Option<MemoryMapping>, FxBuildHasher>,
-    /// The position in [`layout::SITE_SWITCHES`] of each site that can be a switch point, or `None` while accesses are
-    /// logged.
-    switches: Option<FxHashMap<AccessSiteId, u64>>,
+    /// Which sites can be switch points, or `None` while accesses are logged.
+    switches: Option<SiteSwitches>,
+}
+
+/// Where in [`layout::SITE_SWITCHES`] the switch of each site is.
+struct SiteSwitches {
+    /// The sites that have been executed while accesses were logged, each with its switch if it has one.
+    of_logged_sites: FxHashMap<AccessSiteId, Option<u64>>,
+    /// The hashes of the names of the files whose other sites all have [`UNLOGGED_SITES_SWITCH`].
+    watched_files: FxHashSet<u64>,
 }
 
 /// Returns the memory operand through which an instruction could reach another thread's data. Of a string instruction's
@@ -112,16 +126,16 @@ impl AccessSiteTable {
             is_in_frame: used.base() == Register::RSP
                 || (used.base() == Register::RBP && (used.displacement() as i64) < 0),
         };
-        let key = (FxBuildHasher.hash_one(region.mapping.as_ref().map(|mapping| mapping.name.file_name())), site);
-        let Some(switches) = &self.switches else {
-            let entry = self.sites.entry(key);
-            let id = entry.index() as AccessSiteId;
-            entry.or_insert_with(|| region.mapping.clone());
+        let file = FxBuildHasher.hash_one(region.mapping.as_ref().map(|mapping| mapping.name.file_name()));
+        let entry = self.sites.entry((file, site));
+        let id = entry.index() as AccessSiteId;
+        entry.or_insert_with(|| region.mapping.clone());
+        let Some(SiteSwitches { of_logged_sites, watched_files }) = &self.switches else {
             return Ok(Some((emit_log_entry(code, &used, id)?, None)));
         };
-        let id = self.sites.get_index_of(&key).map(|index| index as AccessSiteId);
-        let switch = id.and_then(|id| switches.get(&id));
-        switch.map(|&switch| Ok((emit_access_test(code, &used, switch)?, id))).transpose()
+        let unlogged = || (watched_files.contains(&file) && !site.is_in_frame).then_some(UNLOGGED_SITES_SWITCH);
+        let switch = of_logged_sites.get(&id).copied().unwrap_or_else(unlogged);
+        switch.map(|switch| Ok((emit_access_test(code, &used, switch)?, Some(id)))).transpose()
     }
 }
 
@@ -220,28 +234,36 @@ impl Translator {
         self.cache.set_slot(layout::ACCESS_LOG_ROOM, 0);
     }
 
-    /// Returns a site that has been logged, with its mapping unless it is in generated code.
+    /// Returns a site that has been translated, with its mapping unless it is in generated code.
     pub fn access_site(&self, id: AccessSiteId) -> Option<(AccessSite, Option<&MemoryMapping>)> {
         let (&(_, site), mapping) = self.cache.instrumentation.access_sites.as_ref()?.sites.get_index(id as usize)?;
         Some((site, mapping.as_ref()))
     }
 
-    /// Stops logging, and lets the first [`MAX_SWITCH_SITES`] of these sites be switch points.
-    pub fn allow_switch_points(&mut self, sites: impl IntoIterator<Item = AccessSiteId>) {
+    /// Stops logging, and lets the first [`MAX_SWITCH_SITES`] of the `allowed` sites be switch points. `logged` has all
+    /// sites that have been executed. Any other can be a switch point if it is in the file of one of `watched`.
+    pub fn allow_switch_points(&mut self, allowed: &[AccessSiteId], logged: &[AccessSiteId], watched: &[AccessSiteId]) {
         self.cache.flush();
         let table = self.cache.instrumentation.access_sites.get_or_insert_default();
-        table.switches = Some(sites.into_iter().zip(layout::SITE_SWITCHES).collect());
+        let mut of_logged_sites = FxHashMap::from_iter(logged.iter().map(|&site| (site, None)));
+        of_logged_sites.extend(allowed.iter().copied().zip(OWN_SWITCHES.map(Some)));
+        let watched_files =
+            watched.iter().filter_map(|&site| Some(table.sites.get_index(site as usize)?.0.0)).collect();
+        table.switches = Some(SiteSwitches { of_logged_sites, watched_files });
     }
 
     /// Chooses the switch points. A process stops at them once it has passed
     /// [`TranslatorState::switch_points_to_pass`](crate::TranslatorState::switch_points_to_pass).
     pub fn set_switch_points(&mut self, filter: &SwitchPointFilter) {
         let switches = self.cache.instrumentation.access_sites.as_ref().and_then(|table| table.switches.as_ref());
+        let logged = switches.map(|switches| &switches.of_logged_sites);
         let start = layout::CALL_SWITCHES.start;
-        let mut table = vec![0; (layout::SITE_SWITCHES.start - start) as usize + switches.map_or(0, FxHashMap::len)];
-        let of_sites = filter.sites.iter().filter_map(|site| Some(switches?.get(site)? - start));
-        for offset in of_sites.chain(filter.calls.iter().map(|&call| call as u64)) {
-            table[offset as usize] = 1;
+        let used = logged.map_or(0, FxHashMap::len).min(MAX_SWITCH_SITES);
+        let mut table = vec![0; (OWN_SWITCHES.start - start) as usize + used];
+        let of_sites = filter.sites.iter().filter_map(|site| *logged?.get(site)?);
+        let of_calls = filter.calls.iter().map(|&call| start + call as u64);
+        for switch in of_sites.chain(of_calls).chain(filter.has_unlogged_sites.then_some(UNLOGGED_SITES_SWITCH)) {
+            table[(switch - start) as usize] = 1;
         }
         self.cache.write_data(start, &table);
         self.cache.set_slot(layout::SWITCH_WORD_MASK, filter.word.map_or(0, |_| WORD_MASK));

@@ -76,6 +76,15 @@ fn a_spin_that_never_ends_is_high_and_one_that_waits_for_a_held_thread_is_not() 
     let campaign = explore(&env, 4, "./races endless-spin");
     assert_one_finding(&campaign, "high", marked_line("races.c", "RACE endless-spin"), 1);
     assert_mended(&env, 40, "./races endless-spin");
+    assert_mended(&env, 20, "./races busy-wait");
+}
+
+#[test]
+fn a_race_in_code_that_only_some_schedules_reach_and_a_child_that_aborts_are_found() {
+    let env = env_with_c_races();
+    assert_one_finding(&explore(&env, 400, "./races rare-path"), "high", marked_line("races.c", "RACE rare-path"), 3);
+    let campaign = explore(&env, 60, "./races child-abort");
+    campaign.assert_each("findings", "severity = 'high' AND ending LIKE '%killed by SIGABRT'");
 }
 
 #[test]

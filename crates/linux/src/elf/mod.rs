@@ -41,7 +41,11 @@ pub struct ElfSymbol {
 impl ElfSymbol {
     /// Returns the demangled name, as a programmer writes it.
     pub fn name(&self) -> String {
-        addr2line::demangle_auto(self.raw_name.as_str().into(), None).into_owned()
+        // The demangler would take a plain name such as `m` for the code of a type.
+        match self.raw_name.starts_with('_') {
+            true => addr2line::demangle_auto(self.raw_name.as_str().into(), None).into_owned(),
+            false => self.raw_name.clone(),
+        }
     }
 }
 

@@ -130,7 +130,9 @@ pub fn view() -> String {
         SELECT id, faults, outcome, damaged, model, call, path, kinds,
             ifnull(json_extract(interleaving, '$.function'), function) AS function, ifnull(json_extract(interleaving, '$.file'), file) AS file,
             ifnull(json_extract(interleaving, '$.line'), line) AS line, backtrace, fault, ending,
-            difference, variant, severity, failure, group_site AS site, stderr, cause, object, address,
+            difference, variant, severity, failure,
+            group_site || iif(failure = 'data' AND call ISNULL, ifnull(' in ' || json_extract(interleaving, '$.function'), ''), '') AS site,
+            stderr, cause, object, address,
             {} AS file_systems, interleaving
         FROM grouped JOIN injection ON id = example;",
         grouped(),

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -93,6 +94,38 @@ static void *forget_lock(void *is_second) {
     return NULL;
 }
 
+/* The update is reached only if the other thread is in the middle of its own work. */
+static void *update_when_contended(void *is_second) {
+    static volatile int is_inside, is_contended;
+    if (is_inside) is_contended = 1;
+    is_inside = 1;
+    if (is_contended) {
+        lock_if_mended();
+        int seen = tickets;
+        tickets = seen + 1;
+        assert(tickets == seen + 1); /* RACE rare-path */
+        unlock_if_mended();
+    }
+    is_inside = 0;
+    return NULL;
+}
+
+/* This is correct, however long the worker is held back. */
+static void *wait_for_worker(void *is_second) {
+    for (int round = 0; is_second && round < 2000; round++) tickets++;
+    if (is_second) is_ready = 1;
+    while (!is_ready) {}
+    if (!is_second) assert(tickets == 2000);
+    return NULL;
+}
+
+/* The parent does not look at how its children end. */
+static void *abort_if_late(void *is_second) {
+    if (is_second) usleep(1000);
+    if (mkdir("claimed", 0777) != 0 && !is_second) abort();
+    return NULL;
+}
+
 static void *print_in_any_order(void *is_second) {
     return (void *)write(1, is_second ? "pong\n" : "ping\n", 5);
 }
@@ -126,6 +159,7 @@ int main(int argc, char **argv) {
         {"lost-update", lose_update},  {"early-flag", publish_early},     {"lock-order", lock_in_both_orders},
         {"lost-wakeup", lose_wakeup},  {"endless-spin", spin_at_barrier}, {"error-path", forget_lock},
         {"lines", print_in_any_order}, {"file", count_in_file, 1},        {"mapping", count_in_mapping, 1},
+        {"rare-path", update_when_contended}, {"child-abort", abort_if_late, 1}, {"busy-wait", wait_for_worker},
     }, *race = races;
     while (strcmp(race->name, argv[1])) race++;
     is_mended = argc > 2;

@@ -129,6 +129,20 @@ fn describe_order(steps: &[ObservedStep]) -> String {
     format!("no switch was forced, and the threads ran in the order {omitted}{}", last.join(", "))
 }
 
+/// Finds the last two events of different threads on one word or file, of which the later one writes.
+fn last_conflict(steps: &[ObservedStep]) -> Option<[usize; 2]> {
+    let is_named = |step: &ObservedStep| step.kind == StepKind::Event && step.action != StepAction::Unnamed;
+    let events = || {
+        (0..steps.len())
+            .rev()
+            .filter_map(|index| Some((index, steps[index].event.filter(|_| is_named(&steps[index]))?)))
+    };
+    events().filter(|(_, event)| event.writes && event.object != 0).find_map(|(later, event)| {
+        let is_rival = |index: usize| index < later && steps[index].thread != steps[later].thread;
+        Some([events().find(|&(index, other)| is_rival(index) && other.object == event.object)?.0, later])
+    })
+}
+
 /// Explains the steps of a run that has this row.
 pub fn explain(steps: &[ObservedStep], row: &InjectionRecord) -> ShrunkInterleaving {
     let positions_of = |kind| (0..steps.len()).filter(move |&index| steps[index].kind == kind);
@@ -136,12 +150,19 @@ pub fn explain(steps: &[ObservedStep], row: &InjectionRecord) -> ShrunkInterleav
     let told = positions_of(StepKind::ForcedSwitch).skip(forced_switches.saturating_sub(MAX_TOLD_SWITCHES));
     let switches: Vec<_> = told.map(|stop| ForcedSwitch::at(stop, steps)).collect();
     let mut sentences: Vec<_> = switches.iter().map(|switch| switch.sentence(steps)).collect();
+    let conflict = switches.is_empty().then(|| last_conflict(steps)).flatten();
     if switches.is_empty() {
         sentences.push(describe_order(steps));
     }
+    sentences.extend(conflict.and_then(|pair| {
+        let [first, second] =
+            pair.map(|index| Some(format!("{} in thread {}", noun(&steps[index])?, steps[index].thread)));
+        Some(format!("{} came before {}", first?, second?))
+    }));
 
     let mut involved = BTreeSet::from_iter(positions_of(StepKind::FailedCall));
     involved.extend(switches.iter().flat_map(|switch| [switch.earlier, switch.intruder, switch.resumed]).flatten());
+    involved.extend(conflict.into_iter().flatten());
     let is_drawn = |&index: &usize| {
         let is_near = |other: usize| index.abs_diff(other) <= 1;
         steps.len() <= MAX_STEPS_IN_FULL

@@ -63,7 +63,7 @@ pub fn locate(
 }
 
 /// Gives the report of a run that has been judged the site of its finding.
-pub fn name(report: &mut WorkerInjectionResult, place: Option<FailurePlace>) {
+pub fn assign_site(report: &mut WorkerInjectionResult, place: Option<FailurePlace>) {
     let row = &mut report.row;
     let Some(severity) = row.severity else { return };
     if let Some(FailurePlace { site, frames }) = place {
@@ -76,6 +76,7 @@ pub fn name(report: &mut WorkerInjectionResult, place: Option<FailurePlace>) {
         (InjectionOutcome::Correct, _) => "the order of the output".into(),
         (InjectionOutcome::Silent, _) if severity == FindingSeverity::High => "a schedule that fails --check".into(),
         (InjectionOutcome::Silent, _) => "a schedule with other results".into(),
+        (_, Some(0)) => "an error that ends a thread or a child".into(),
         (_, Some(status)) => format!("an error with exit {status}"),
         (_, None) => row.signal.clone().unwrap_or_default(),
     });

@@ -33,7 +33,7 @@ use translator::TranslatorStopCondition;
 /// The instructions that all runs may execute together to shrink one finding.
 const SHRINKING_INSTRUCTIONS: u64 = 30_000_000_000;
 /// The fewest and the most runs that this allows.
-const SHRINKING_RUNS: RangeInclusive<u64> = 100..=3000;
+const SHRINKING_RUNS: RangeInclusive<u64> = 20..=3000;
 
 /// The engine of a campaign that has the `schedule` model. It leaves the faults of other models to `injector`.
 pub struct ScheduleEngine {
@@ -96,19 +96,31 @@ impl ScheduleEngine {
         let interleaver = Interleaver::exploring(strategy, &focus.expected_events, rng);
         let conditions = ScheduleConditions { focus, call_fault, blank_report: context.blank_report(request, label) };
         let ended = self.runner.run(&self.injector, &conditions, interleaver, false)?;
-        Ok(ExploredSchedule { conditions, ended })
+        self.without_needless_fault(ExploredSchedule { conditions, ended })
+    }
+
+    /// Returns a schedule without its failed call, if it is as serious a finding without it.
+    fn without_needless_fault(&mut self, explored: ExploredSchedule) -> Result<ExploredSchedule> {
+        let row = &explored.ended.report.row;
+        if row.call.is_none() || row.severity.is_none() {
+            return Ok(explored);
+        }
+        let conditions = ScheduleConditions { call_fault: None, ..explored.conditions.clone() };
+        let interleaver = explored.replaying(explored.ended.interleaver.turns());
+        let ended = self.runner.run(&self.injector, &conditions, interleaver, false)?;
+        let is_as_serious = ended.report.row.severity.is_some_and(|severity| Some(severity) <= row.severity);
+        Ok(if is_as_serious { ExploredSchedule { conditions, ended } } else { explored })
     }
 
     /// Looks for a schedule that fails in the same way under the most telling focus, since only events can be told. A
     /// run that stops at one word inside the C library says little about the program.
     fn refocus(&mut self, explored: ExploredSchedule) -> Result<ExploredSchedule> {
-        let ScheduleConditions { focus, call_fault, blank_report } = &explored.conditions;
+        let ScheduleConditions { focus, blank_report, .. } = &explored.conditions;
         let failure = ScheduleFailure::of(&explored.ended.report.row);
         let Some(focus) = self.catalogue.most_telling().filter(|telling| failure.is_some() && telling != focus) else {
             return Ok(explored);
         };
-        let conditions =
-            ScheduleConditions { focus, call_fault: call_fault.clone(), blank_report: blank_report.clone() };
+        let conditions = ScheduleConditions { focus, ..explored.conditions.clone() };
         for attempt in 0..max_shrinking_runs(&explored.ended) / 20 {
             let rng = SeededRng::new(blank_report.row.id, attempt.into());
             let interleaver = Interleaver::exploring(ScheduleStrategy::Mixed, &conditions.focus.expected_events, rng);

@@ -153,7 +153,7 @@ pub fn learn_sharing(
     if sites.len() > MAX_SWITCH_SITES {
         notes.push(format!("Threads are switched at only {MAX_SWITCH_SITES} of the {} instructions that can touch shared memory; --in chooses which.", sites.len()));
     }
-    runner.translator.allow_switch_points(sites);
+    runner.translator.allow_switch_points(&sites, &catalogue.profiled_sites(), &catalogue.own_sites());
     Ok((catalogue, notes))
 }
 

@@ -23,6 +23,7 @@ const INSTRUCTIONS_PER_STOP: u64 = 50_000;
 pub const TASK_CREATING_CALLS: [i64; 4] = [libc::SYS_clone, libc::SYS_clone3, libc::SYS_fork, libc::SYS_vfork];
 
 /// All that makes a run of the `schedule` model what it is, apart from the order of its threads.
+#[derive(Clone)]
 pub struct ScheduleConditions {
     pub focus: ScheduleFocus,
     pub call_fault: Option<ScheduledCallFault>,
@@ -127,7 +128,8 @@ impl ScheduleRunner {
             hook.call_fault = Some(fault.await_call(context)?);
         }
         hook.steps = records_steps.then(|| StepRecorder::new(context));
-        self.translator.set_switch_points(&SwitchPointFilter { sites: focus.sites.clone(), word: focus.word, calls });
+        let (sites, has_unlogged_sites) = (focus.sites.clone(), focus.has_unprofiled_sites);
+        self.translator.set_switch_points(&SwitchPointFilter { sites, has_unlogged_sites, word: focus.word, calls });
         let hook = Rc::new(RefCell::new(hook));
         run.order_threads_by(hook.clone(), focus.events_to_pass);
         Ok(hook)
@@ -159,7 +161,7 @@ impl ScheduleRunner {
             let steps = hook.steps.take().map(|steps| steps.finish(&run, termination)).transpose()?;
             let place = failure::locate(&mut run, termination, &injector.context.model_context.objects)?;
             injector.judge_ended_run(&mut report, termination, run, at_start)?;
-            failure::name(&mut report, place);
+            failure::assign_site(&mut report, place);
             Ok(EndedScheduleRun {
                 report,
                 interleaver: hook.interleaver.clone(),
