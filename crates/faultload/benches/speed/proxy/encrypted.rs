@@ -58,7 +58,7 @@ impl TlsSink {
 
     /// Measures the throughput of one stream in Gbit/s, and the proxy's CPU time for a gigabyte in seconds.
     pub fn measure(&self, running: &RunningProxy) -> Result<[f64; 2]> {
-        let mut connection = self.terminator.connect(SERVER_NAME, None, Vec::new())?.context("no TLS")?;
+        let mut connection = self.terminator.connect(SERVER_NAME, None, None, Vec::new())?.context("no TLS")?;
         connection.set_buffer_limit(Some(WRITE_BYTES));
         let mut stream = StreamOwned::new(connection, TcpStream::connect(running.address)?);
         let (data, mut bytes) = (vec![0; WRITE_BYTES], 0.0);
