@@ -170,6 +170,24 @@ mod tests {
     }
 
     #[test]
+    fn another_order_of_the_threads_may_change_the_results_but_must_not_end_the_run() {
+        use FindingSeverity::*;
+        let (failure, deadlock) = (ProgramTermination::Exit(1), ProgramTermination::Hang(HangReason::Deadlock));
+        for (termination, data, is_failed_call, expected) in [
+            (SUCCESS, RunDataCondition::Wrong, false, Some(Medium)),
+            (SUCCESS, RunDataCondition::Untidy, false, Some(Low)),
+            (failure, RunDataCondition::Right, false, Some(High)),
+            (failure, RunDataCondition::Right, true, None),
+            (deadlock, RunDataCondition::Right, true, Some(High)),
+            (ProgramTermination::Hang(HangReason::Memory), RunDataCondition::Right, false, Some(Medium)),
+        ] {
+            let ending = InjectionOutcomeEvidence::new(termination, SUCCESS);
+            let evidence = InjectionOutcomeEvidence { data, is_failed_call, is_reordered: true, ..ending };
+            assert_eq!(evidence.severity(evidence.outcome()), expected, "{evidence:?}");
+        }
+    }
+
+    #[test]
     fn the_severity_follows_from_the_data_the_warning_and_the_ending() {
         use FindingSeverity::*;
         use RunDataCondition::*;
