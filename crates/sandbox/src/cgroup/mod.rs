@@ -6,9 +6,11 @@
 mod borrowed;
 mod lease;
 mod lookup;
+mod throttling;
 
 pub use borrowed::SavedCgroupValue;
 pub use lease::{CgroupLease, reexec_in_systemd_scope};
+pub use throttling::OwnCpuLimit;
 
 use anyhow::{Context, Result};
 use linux::memory::proc_fd_path;

@@ -1,6 +1,6 @@
 //! The `faultload run` processes of a search.
 
-use super::machine_load::CpuTicks;
+use super::machine_load::{LoadMeter, LoadReading};
 use super::pacing::{RunCost, RunPacer};
 use super::reading::read_outcome;
 use super::template::{ExperimentTemplate, RenderOptions};
@@ -32,7 +32,7 @@ struct ActiveRun {
     directory: TempDir,
     cost: RunCost,
     measured_at: Instant,
-    ticks_at_start: CpuTicks,
+    load_at_start: LoadReading,
     started_at: Instant,
     /// Whether the run has been told to end, because it has taken too long.
     is_overdue: bool,
@@ -58,8 +58,9 @@ pub struct RunPool<'a> {
     last_start: Instant,
     /// How long a run may take on top of its measured time. There is no limit until one run has ended.
     patience: Option<Duration>,
-    /// The latest reading of the machine's load, with its time.
-    load_reading: (CpuTicks, Instant),
+    load_meter: LoadMeter,
+    /// The latest reading of the machine's load.
+    load_reading: LoadReading,
     /// The moving average of the share of the machine that is busy.
     busy_share: f64,
     active: Vec<ActiveRun>,
@@ -105,6 +106,7 @@ impl<'a> RunPool<'a> {
         scratch: &Path,
         pacer: RunPacer,
     ) -> Result<Self> {
+        let load_meter = LoadMeter::new()?;
         Ok(Self {
             template,
             space,
@@ -113,7 +115,8 @@ impl<'a> RunPool<'a> {
             scratch: scratch.into(),
             pacer,
             last_start: Instant::now(),
-            load_reading: (CpuTicks::read()?, Instant::now()),
+            load_reading: load_meter.read()?,
+            load_meter,
             busy_share: 0.0,
             patience: None,
             active: Vec::new(),
@@ -150,7 +153,7 @@ impl<'a> RunPool<'a> {
             directory,
             cost: RunCost::default(),
             measured_at: self.last_start,
-            ticks_at_start: CpuTicks::read()?,
+            load_at_start: self.load_meter.read()?,
             started_at: self.last_start,
             is_overdue: false,
         });
@@ -159,9 +162,9 @@ impl<'a> RunPool<'a> {
 
     /// Returns a run that has ended, if there is one. It interrupts runs that hang, and all runs if `is_overdue`.
     pub fn poll(&mut self, is_overdue: bool) -> Result<Option<FinishedRun>> {
-        if self.load_reading.1.elapsed() >= MEASURE_INTERVAL {
-            let (earlier, _) = std::mem::replace(&mut self.load_reading, (CpuTicks::read()?, Instant::now()));
-            self.busy_share = self.busy_share.midpoint(self.load_reading.0.busy_share_since(earlier));
+        if self.load_reading.time.elapsed() >= MEASURE_INTERVAL {
+            let earlier = std::mem::replace(&mut self.load_reading, self.load_meter.read()?);
+            self.busy_share = self.busy_share.midpoint(self.load_reading.busy_share_since(&earlier));
         }
         for index in 0..self.active.len() {
             let run = &mut self.active[index];
@@ -173,7 +176,8 @@ impl<'a> RunPool<'a> {
                         + 2 * Duration::from_millis(self.full_settle_ms.into()),
                 );
                 let mut outcome = run.outcome(&self.space);
-                outcome.was_overloaded |= CpuTicks::read()?.busy_share_since(run.ticks_at_start) > OVERLOADED_SHARE;
+                outcome.was_overloaded |=
+                    self.load_meter.read()?.busy_share_since(&run.load_at_start) > OVERLOADED_SHARE;
                 self.pacer.record(run.cost, outcome.was_overloaded);
                 return Ok(Some(FinishedRun { trial: run.trial, outcome, directory: run.directory }));
             }
