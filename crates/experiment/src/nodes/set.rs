@@ -21,6 +21,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 /// The statuses with which a shell ends if it cannot execute a command, or cannot find it.
 const COMMAND_NOT_RUN: [i32; 2] = [126, 127];
+/// How long an agent may take to report the exit of a node whose processes are gone.
+const MAX_EXIT_REPORT_DELAY: Duration = Duration::from_secs(2);
 
 /// A callback that is shown each line of each node's log, until it returns false.
 type LogWatcher = Box<dyn FnMut(&NodeHandle, &str) -> bool>;
@@ -346,16 +348,26 @@ impl RunNodeHandles {
         if !may_restart && self.run.layout().hosts[index].external.is_some() {
             node.agent.keep_down().await?;
         }
-        if let Some(grace) = grace {
+        let processes = if let Some(grace) = grace {
             let processes = node.signal(libc::SIGTERM).await?;
+            let evidence = || {
+                let status = describe_status(node.current_state().exit_status);
+                format!("{processes} got SIGTERM, and it ended with {status}")
+            };
             // A paused node would not act on SIGTERM. This fails if the node has ended already, which is the aim.
             let _ = node.signal(libc::SIGCONT).await;
             if timeout(grace, node.wait_for_exit(generation)).await.is_ok() {
-                let status = describe_status(node.current_state().exit_status);
-                return Ok(format!("{processes} got SIGTERM, and it ended with {status}"));
+                return Ok(evidence());
             }
-        }
-        let processes = node.signal(libc::SIGKILL).await?;
+            let killed = node.signal(libc::SIGKILL).await;
+            // A node that ends just as its grace does leaves nothing to kill, and the fault has still ended it.
+            if killed.is_err() && timeout(MAX_EXIT_REPORT_DELAY, node.wait_for_exit(generation)).await.is_ok() {
+                return Ok(evidence());
+            }
+            killed?
+        } else {
+            node.signal(libc::SIGKILL).await?
+        };
         node.wait_for_exit(generation).await;
         Ok(match grace {
             Some(grace) => format!("{processes} killed, {grace:?} after SIGTERM"),
