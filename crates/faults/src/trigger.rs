@@ -99,6 +99,8 @@ pub struct DiskOperationTrigger {
     pub operation: DiskOperationKind,
     /// Globs for the files. If it is empty, all count.
     pub paths: StringList,
+    /// How many operations of any kind after the matching one, on the same disk, the fault fires.
+    pub operations_later: u32,
     /// The names of the nodes whose disks are watched. If it is empty, all are.
     pub nodes: StringList,
 }
@@ -313,6 +315,8 @@ pub struct FaultScheduleKeys {
     /// Globs for the files that `on_disk` watches, within $NODE_DIR; all files by default.
     #[serde(default)]
     disk_path: StringList,
+    /// Makes `on_disk` fire this many file operations of any kind after the matching one, on the same node.
+    operations_later: Option<u32>,
     /// The nodes that `on_node`, `on_change` and `on_disk` watch; all by default.
     #[serde(default)]
     on_nodes: StringList,
@@ -339,6 +343,8 @@ impl TryFrom<FaultScheduleKeys> for FaultFiringSchedule {
         let nodes = || keys.log_nodes.clone();
         let on_nodes = || keys.on_nodes.clone();
         require(keys.disk_path.is_empty() || keys.on_disk.is_some(), "disk_path", "disk_path needs on_disk")?;
+        let message = "operations_later needs on_disk";
+        require(keys.operations_later.is_none() || keys.on_disk.is_some(), "operations_later", message)?;
         let given = [
             keys.on_node.map(|event| ServiceFaultTrigger::OnNode(NodeEventTrigger { event, nodes: on_nodes() })),
             keys.on_change.map(|sensor| {
@@ -349,6 +355,7 @@ impl TryFrom<FaultScheduleKeys> for FaultFiringSchedule {
                 ServiceFaultTrigger::OnDisk(DiskOperationTrigger {
                     operation,
                     paths: keys.disk_path,
+                    operations_later: keys.operations_later.unwrap_or(0),
                     nodes: on_nodes(),
                 })
             }),
@@ -417,9 +424,13 @@ impl From<FaultFiringSchedule> for FaultScheduleKeys {
             ServiceFaultTrigger::OnChange(change) => {
                 Self { on_change: Some(change.sensor), on_nodes: change.nodes, ..shared }
             }
-            ServiceFaultTrigger::OnDisk(disk) => {
-                Self { on_disk: Some(disk.operation), disk_path: disk.paths, on_nodes: disk.nodes, ..shared }
-            }
+            ServiceFaultTrigger::OnDisk(disk) => Self {
+                on_disk: Some(disk.operation),
+                disk_path: disk.paths,
+                operations_later: Some(disk.operations_later).filter(|&count| count > 0),
+                on_nodes: disk.nodes,
+                ..shared
+            },
             ServiceFaultTrigger::When(query) => Self { when: Some(query.sql), ..shared },
             ServiceFaultTrigger::Slots(slots) => Self { weight: Some(slots.weight), ..shared },
         }
@@ -446,7 +457,7 @@ mod tests {
             json!({ "on_fault": "a" }),
             json!({ "on_node": "start", "on_nodes": ["db"] }),
             json!({ "on_change": "leader", "on_nodes": ["db"] }),
-            json!({ "on_disk": "sync", "disk_path": ["*.wal"], "on_nodes": ["db"] }),
+            json!({ "on_disk": "sync", "disk_path": ["*.wal"], "operations_later": 3, "on_nodes": ["db"] }),
             json!({ "when": "SELECT 1" }),
             json!({ "weight": 2, "wait": "1s" }),
         ] {
@@ -467,6 +478,7 @@ mod tests {
             (json!({ "on_node": "exit", "log_nodes": "web" }), "log_nodes"),
             (json!({ "on_log": "x", "on_nodes": "web" }), "on_nodes"),
             (json!({ "on_log": "x", "disk_path": "a" }), "disk_path"),
+            (json!({ "on_log": "x", "operations_later": 1 }), "operations_later"),
             (json!({ "weight": 0 }), "weight"),
             (json!({ "weight": 1, "at": "1s" }), "weight"),
             (json!({ "weight": 1, "random": "1s" }), "weight"),

@@ -68,6 +68,7 @@ pub async fn next_disk_operation(
     let spec = DiskWatchSpec {
         operation: trigger.operation,
         paths: trigger.paths.to_vec(),
+        operations_later: trigger.operations_later,
         max_hold: wait + MAX_HOLD_WHILE_APPLYING,
     };
     let watch = async |node: &NodeHandle| Ok((node.index, node.agent.watch_disk(spec.clone()).matched().await?));

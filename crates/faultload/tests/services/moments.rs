@@ -38,6 +38,7 @@ fn a_crash_within_a_file_operation_comes_before_the_next_step_of_the_program() {
         ("kill", "on_disk = 'rename'\ndisk_path = 'kept'", "wrote synced found emptied:old kept:new removed:old"),
         ("kill", "on_disk = 'truncate'", "wrote synced renamed found kept:new removed:old ./emptied"),
         ("kill", "on_disk = 'remove'", "wrote synced renamed truncated found kept:new ./emptied"),
+        ("kill", "on_disk = 'sync'\noperations_later = 2", "wrote synced renamed found kept:new removed:old ./emptied"),
     ] {
         let text = format!("{SAVER}[[faults]]\nkind = '{kind}'\nfor = '10ms'\n{trigger}");
         assert_eq!(

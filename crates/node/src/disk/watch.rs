@@ -18,6 +18,8 @@ pub struct DiskWatchSpec {
     pub operation: DiskOperationKind,
     /// Glob patterns for the files. An empty list means all files.
     pub paths: Vec<String>,
+    /// How many operations of any kind after the matching one is the one that is held.
+    pub operations_later: u32,
     /// The longest time for which the operation is held, if nothing releases it sooner.
     pub max_hold: Duration,
 }
@@ -25,6 +27,8 @@ pub struct DiskWatchSpec {
 struct DiskWatch {
     spec: DiskWatchSpec,
     paths: PathGlobs,
+    /// The number of operations since the one that has matched, once one has.
+    since_match: Option<u32>,
 }
 
 /// The watches and the counts of one disk.
@@ -73,7 +77,7 @@ impl DiskWatches {
 
     pub fn add(&mut self, id: u64, spec: DiskWatchSpec) -> Result<()> {
         let paths = PathGlobs::new("disk_path", &spec.paths, &self.directory)?;
-        self.waiting.insert(id, DiskWatch { spec, paths });
+        self.waiting.insert(id, DiskWatch { spec, paths, since_match: None });
         Ok(())
     }
 
@@ -120,11 +124,14 @@ impl DiskWatches {
             self.count(operation, glob_for_like_paths(&path), since);
         }
         let path = self.directory.join(path);
-        let is_match = |_: &u64, watch: &mut DiskWatch| {
-            watch.spec.operation == operation && (watch.paths.is_empty() || watch.paths.matches(&path))
+        let is_due = |_: &u64, watch: &mut DiskWatch| {
+            let is_match =
+                || watch.spec.operation == operation && (watch.paths.is_empty() || watch.paths.matches(&path));
+            watch.since_match = watch.since_match.map(|count| count + 1).or_else(|| is_match().then_some(0));
+            watch.since_match == Some(watch.spec.operations_later)
         };
         let mut max_hold = None;
-        for (id, watch) in self.waiting.extract_if(.., is_match) {
+        for (id, watch) in self.waiting.extract_if(.., is_due) {
             // Sending fails only if the agent has ended, and its host with it.
             let _ = channel::send(&self.matches, &id);
             self.holding.push(id);
