@@ -1,6 +1,6 @@
 //! Drives a search on this machine.
 
-use crate::planning::{Planner, Purpose, RunRecord, RunVerdict};
+use crate::planning::{Planner, Purpose, RunRecord, RunVerdict, UnfinishedFailure};
 use crate::schedule::SearchSpace;
 use crate::setup::SearchSetup;
 use crate::store::{JournalEntry, JournalEvent, SearchDirectory, StreamId};
@@ -49,7 +49,8 @@ pub fn run_locally(
     // This may execute faultload again, so nothing has been written before it.
     let space = setup.probe_space()?;
     let directory = SearchDirectory::open(out, setup, overwrite)?;
-    LocalSearch { setup, directory, stream: StreamId::default(), observer, on_entry: &mut |_, _| Ok(()) }.run(space)
+    LocalSearch { setup, directory, stream: StreamId::default(), observer, on_entry: &mut |_, _| Ok(()) }
+        .run(space, Vec::new())
 }
 
 impl LocalSearch<'_> {
@@ -63,11 +64,17 @@ impl LocalSearch<'_> {
         Ok(&mut self.directory.journal.streams.get_mut(&self.stream).context("the search has not begun")?.planner)
     }
 
-    /// Runs the stream. A stream that has begun already keeps its own space.
-    pub fn run(mut self, space: SearchSpace) -> Result<SearchSummary> {
+    /// Runs the stream. A stream that has begun already keeps its own space and inherited failures.
+    pub fn run(mut self, space: SearchSpace, inherited: Vec<UnfinishedFailure>) -> Result<SearchSummary> {
         let options = &self.setup.options;
         let seed = rng::derive_seed(options.seed, &format!("{} {}", self.stream.shard, self.stream.attempt));
-        self.append(JournalEvent::Begun { identity: self.setup.identity(), seed, strategy: options.strategy, space })?;
+        self.append(JournalEvent::Begun {
+            identity: self.setup.identity(),
+            seed,
+            strategy: options.strategy,
+            space,
+            inherited,
+        })?;
         let (runs_before, spent_s) = self.planner().map(|planner| (planner.run_count, planner.elapsed_s))?;
         if runs_before > 0 {
             self.observer

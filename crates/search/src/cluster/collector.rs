@@ -1,6 +1,6 @@
 //! The submitting side of a search on a cluster, which collects what the tasks print.
 
-use super::{MESSAGE_PREFIX, SearchAssignment, TASK_COMMAND, TaskMessage};
+use super::{MESSAGE_PREFIX, SearchAssignment, TASK_COMMAND, TaskAssignment, TaskMessage};
 use crate::local::SearchObserver;
 use crate::setup::SearchSetup;
 use crate::store::{SearchDirectory, StreamId};
@@ -85,7 +85,8 @@ impl BatchJob for ClusterSearch<'_> {
         let SearchSetup { file, options, .. } = self.setup;
         let task = |&shard: &u64| {
             let attempt = self.streams_of(shard).map(|(attempt, _)| attempt + 1).max().unwrap_or(0);
-            (StreamId { shard, attempt }, self.time_left(shard))
+            let inherited = self.directory.unfinished_failures(shard);
+            TaskAssignment { stream: StreamId { shard, attempt }, time: self.time_left(shard), inherited }
         };
         Ok(serde_json::to_string(&SearchAssignment {
             identity: self.setup.identity(),

@@ -9,6 +9,7 @@ mod task;
 pub use collector::ClusterSearch;
 pub use task::serve_task;
 
+use crate::planning::UnfinishedFailure;
 use crate::setup::SearchOptions;
 use crate::store::{JournalEntry, StreamId};
 use serde::{Deserialize, Serialize};
@@ -29,8 +30,16 @@ struct SearchAssignment {
     text: String,
     variant: String,
     options: SearchOptions,
-    /// The stream of each task, and the time that it has.
-    tasks: Vec<(StreamId, Duration)>,
+    tasks: Vec<TaskAssignment>,
+}
+
+/// What one task is told.
+#[derive(Serialize, Deserialize)]
+struct TaskAssignment {
+    stream: StreamId,
+    time: Duration,
+    /// The failures that earlier tasks of the shard have not finished shrinking.
+    inherited: Vec<UnfinishedFailure>,
 }
 
 /// A line of a task's log.

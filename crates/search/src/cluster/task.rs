@@ -1,6 +1,6 @@
 //! One task of a search on a cluster, which prints what it finds.
 
-use super::{MESSAGE_PREFIX, SearchAssignment, TaskMessage};
+use super::{MESSAGE_PREFIX, SearchAssignment, TaskAssignment, TaskMessage};
 use crate::local::{LocalSearch, SearchObserver};
 use crate::setup::{SearchOptions, SearchSetup};
 use crate::store::{JournalEntry, JournalEvent, SearchDirectory, StreamId};
@@ -40,7 +40,7 @@ fn print_examples(
 ) -> Result<()> {
     let failures =
         directory.journal.streams.get(&stream).into_iter().flat_map(|state| state.planner.failures.distinct());
-    for shrinker in failures.map(|failure| &failure.shrinker) {
+    for shrinker in failures.map(|failure| &failure.shrinker).filter(|shrinker| shrinker.has_own_example()) {
         let run = shrinker.example().number;
         if (has_ended || shrinker.is_done() || shrinker.reproduction().runs == 0) && sent.insert(run) {
             let content = std::fs::read(directory.results_path(stream, run))?;
@@ -62,7 +62,8 @@ fn print_examples(
 pub fn serve_task(assignment: &str, index: usize) -> Result<bool> {
     let SearchAssignment { identity, path, text, variant, options, tasks } = serde_json::from_str(assignment)
         .context("cannot read the assignment; is this the same version of faultload?")?;
-    let &(stream, time) = tasks.get(index).context("the assignment has no such task")?;
+    let TaskAssignment { stream, time, inherited } =
+        tasks.into_iter().nth(index).context("the assignment has no such task")?;
     // A container image has the experiment's files in its working directory, unless it has them at the same path.
     let path = if path.parent().is_some_and(Path::is_dir) { path } else { path.file_name().unwrap_or_default().into() };
     let mut file = ExperimentFile::from_text(path, &text, &options.settings, ExperimentPurpose::Search)?;
@@ -83,7 +84,7 @@ pub fn serve_task(assignment: &str, index: usize) -> Result<bool> {
     let directory = SearchDirectory::open(scratch.path(), &setup, false)?;
     let summary =
         LocalSearch { setup: &setup, directory, stream, observer: &mut SilentObserver, on_entry: &mut forward }
-            .run(space)?;
+            .run(space, inherited)?;
     print_examples(&SearchDirectory::open(scratch.path(), &setup, false)?, stream, &mut sent, true)?;
     let has_finished = summary.status == SearchStatus::Finished;
     if has_finished {

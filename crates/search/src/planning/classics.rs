@@ -3,7 +3,8 @@
 use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace, Step, Target, Trigger};
 use results::service::DiskOperationKind;
 
-const BRIEF_MS: u32 = 200;
+/// How long a node is down if only its recovery is to be tested, in milliseconds.
+pub const BRIEF_MS: u32 = 200;
 /// How long a sync is held up before the power fails, in milliseconds.
 const SYNC_HOLD_MS: u32 = 100;
 
@@ -14,7 +15,7 @@ pub fn classic_schedules(space: &SearchSpace, start_ms: u32) -> Vec<Schedule> {
     for (group, members) in space.groups.iter().enumerate().filter(|(_, members)| members.is_workload_target) {
         let leader = if members.nodes.len() > 1 { Target::Leader } else { Target::All };
         let moment = Moment { group, event: NodeEvent::Disk(DiskOperationKind::Sync, None) };
-        let before_sync = Trigger::Moment { moment, from_ms: start_ms, wait_ms: SYNC_HOLD_MS };
+        let before_sync = Trigger::Moment { moment, from_ms: start_ms, wait_ms: SYNC_HOLD_MS, operations_later: 0 };
         for (name, target, trigger, length_ms) in [
             ("kill", Target::All, Trigger::Time, BRIEF_MS),
             ("power-loss", Target::All, Trigger::Time, BRIEF_MS),

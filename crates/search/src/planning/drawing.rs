@@ -1,5 +1,6 @@
 //! Draws the steps of new schedules at random.
 
+use super::classics::BRIEF_MS;
 use crate::schedule::catalogue::{FaultFamily, SearchFault};
 use crate::schedule::{FaultAction, Moment, NodeEvent, Schedule, SearchSpace, Step, Target, Trigger};
 use faults::NodeLifeEvent;
@@ -10,6 +11,8 @@ use rng::SeededRng;
 const MIN_LENGTH_MS: u32 = 50;
 /// How long a run allows for a moment that is expected at once, in milliseconds.
 const MOMENT_SLACK_MS: u32 = 600;
+/// The most file operations after a moment at which a crash is tried. Replacing one file safely takes four.
+const MAX_OPERATIONS_LATER: u64 = 12;
 
 /// Chooses an item with a probability in proportion to its weight. Returns `None` if no item has any.
 pub fn choose<T>(rng: &mut SeededRng, items: impl IntoIterator<Item = (T, f64)>) -> Option<T> {
@@ -114,6 +117,39 @@ impl StepDrawer<'_> {
         self.step(action, group, trigger, round_ms(f64::from(by_ms.max(from_ms) + MOMENT_SLACK_MS)) + wait_ms)
     }
 
+    /// Draws a brief crash of the node on which a moment comes, which tests its recovery from just that state.
+    ///
+    /// `hits` is the number of faults that have hit the moment so far. The first crash is the one that does the most harm
+    /// there. Later ones at a file operation mostly move on to the operations that follow it, since an update of several
+    /// files can be inconsistent between any two of its steps.
+    pub fn crash_at(&mut self, moment: Moment, hits: u32, from_ms: u32, by_ms: u32) -> Option<Step> {
+        let group = moment.group;
+        let members = &self.space.groups[group];
+        let moves_on = hits > 0 && matches!(moment.event, NodeEvent::Disk(..)) && self.rng.chance(0.7);
+        // A power loss right after an operation would only undo it. Elsewhere it does the most harm, and the disk that it
+        // needs shows the node's file operations.
+        let loses_power = match moment.event {
+            _ if moves_on => self.rng.chance(0.5),
+            NodeEvent::Disk(DiskOperationKind::Sync, _) => true,
+            NodeEvent::Disk(..) => hits > 0,
+            _ => hits == 0,
+        };
+        let plainest = members.action_named(if loses_power { "power-loss" } else { "kill" })?;
+        let variants = members.actions.iter().filter(|action| action.fault == plainest.fault);
+        // The plainest variant always leaves the same files, so it is not worth repeating as often as a torn write.
+        let weight = |action| if action == plainest { 1.0 } else { 3.0 * f64::from(hits > 0) };
+        let action = choose(self.rng, variants.map(|action| (action, weight(action))))?.clone();
+        let operations_later = if moves_on { 1 + self.rng.below(MAX_OPERATIONS_LATER) as u32 } else { 0 };
+        Some(Step {
+            action,
+            group,
+            target: if members.nodes.len() == 1 { Target::All } else { Target::Cause },
+            trigger: Trigger::Moment { moment, from_ms, wait_ms: 0, operations_later },
+            start_ms: round_ms(f64::from(by_ms.max(from_ms) + MOMENT_SLACK_MS)),
+            length_ms: BRIEF_MS.min(self.space.max_length_ms),
+        })
+    }
+
     fn step(&mut self, action: FaultAction, group: usize, trigger: Trigger, start_ms: u32) -> Option<Step> {
         let target = self.target(&action, group, &trigger)?;
         let longest = self.space.max_length_ms;
@@ -174,7 +210,7 @@ impl StepDrawer<'_> {
             _ if self.rng.chance(0.65) => 0,
             _ => self.log_uniform_ms(5, 300),
         };
-        Trigger::Moment { moment, from_ms, wait_ms }
+        Trigger::Moment { moment, from_ms, wait_ms, operations_later: 0 }
     }
 
     /// Makes a step wait for a moment that is likely to come after the schedule so far, if there is one.

@@ -1,7 +1,7 @@
 //! Chooses the schedules that look for failures, and keeps count of what they have covered.
 //!
 //! The guided strategy works as a coverage-guided fuzzer does. A kind of log line or of file operation stands for a
-//! behaviour of the service. The shortest schedule that has led to it is kept, and is extended by a fault at just that
+//! behaviour of the service. The shortest schedule that reliably leads to it is extended by a fault at just that
 //! moment. This is how a failure that needs several faults in order is reached one fault at a time.
 
 use super::classics::classic_schedules;
@@ -12,7 +12,6 @@ use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace, Step};
 use rng::SeededRng;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
 /// How many schedules are drawn in the hope of one that the space permits.
 const MAX_DRAWS: usize = 2000;
@@ -30,8 +29,15 @@ const EXTENDING_SHARE: f64 = 0.55;
 const WARM_UP_RUNS: f64 = 15.0;
 /// The share of the schedules which may repeat a known failure, or wait for a moment that has never come.
 const UNFILTERED_SHARE: f64 = 0.15;
-/// After this many steps have waited for a moment in vain, it is taken never to come.
+/// After this many steps have waited in vain for a moment that no run has shown, it is taken never to come.
 const MAX_MISSES: u32 = 3;
+/// The most schedules that are kept as ways to one behaviour.
+const MAX_ROUTES: usize = 4;
+/// The share of the extensions that go to a behaviour which no fault has hit, while there is one.
+const UNTRIED_SHARE: f64 = 0.6;
+/// The share of the extensions that go to file operations, however many kinds of log line there are. A crash within
+/// one is the likeliest of all to find something.
+const FILE_OPERATION_SHARE: f64 = 0.65;
 
 /// How a search makes up its schedules.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,18 +52,38 @@ pub enum Strategy {
     Random,
 }
 
-/// A behaviour of the service, and the best known way to bring it about.
-struct Behaviour {
-    /// The applied steps of the shortest schedule that has led to it.
-    schedule: Rc<Schedule>,
-    /// When it came in that schedule's run.
+/// A schedule that has led to a behaviour. It may have done so by luck, since a service does not repeat exactly.
+struct Route {
+    /// The steps that had been applied by then.
+    schedule: Schedule,
+    /// When the behaviour came in that schedule's run.
     time_ms: u32,
-    /// The number of behaviours that the same run was the best way to.
+    /// The number of runs that began with the schedule and then waited for the behaviour in vain, less those in which it
+    /// came.
+    excess_misses: i32,
+}
+
+/// A behaviour of the service, and the best known ways to bring it about.
+#[derive(Default)]
+struct Behaviour {
+    /// The best comes first, and there is at least one.
+    routes: Vec<Route>,
+    /// The number of behaviours that were first seen in the same run.
     siblings: usize,
     /// The number of runs that have shown it.
     runs: u32,
     /// The number of steps that have been aimed at it.
     aimed: u32,
+    /// The number of those that were applied.
+    hits: u32,
+}
+
+impl Behaviour {
+    /// Keeps the best routes: those that have proved to work or else have missed least, and then the shortest.
+    fn rank_routes(&mut self) {
+        self.routes.sort_by_key(|route| (route.excess_misses.max(-1), route.schedule.0.len(), route.time_ms));
+        self.routes.truncate(MAX_ROUTES);
+    }
 }
 
 /// How often a kind of fault has been in an exploring run, and how often it was applied there.
@@ -83,6 +109,13 @@ pub struct Explorer {
     lead_in_ms: u32,
     /// The schedules of the first runs, by which a classic one is known to have been run.
     first_schedules: Vec<Schedule>,
+}
+
+/// Keeps only the items that pass a test, unless none does.
+fn narrow<T>(items: &mut Vec<T>, is_wanted: impl Fn(&T) -> bool) {
+    if items.iter().any(&is_wanted) {
+        items.retain(is_wanted);
+    }
 }
 
 impl Explorer {
@@ -138,6 +171,11 @@ impl Explorer {
             *misses = misses.filter(|_| !outcome.is_applied(index)).map(|count| count + 1);
             if let Some(behaviour) = self.behaviours.get_mut(moment) {
                 behaviour.aimed += 1;
+                behaviour.hits += u32::from(outcome.is_applied(index));
+                for route in behaviour.routes.iter_mut().filter(|route| route.schedule.0 == steps[..index]) {
+                    route.excess_misses += if outcome.is_applied(index) { -1 } else { 1 };
+                }
+                behaviour.rank_routes();
             }
         }
         // What a failing run has shown is a consequence of a failure that is known already.
@@ -147,27 +185,23 @@ impl Explorer {
     }
 
     fn learn(&mut self, applied: &Schedule, observations: &[Observation]) {
-        let mut improved = Vec::new();
+        let siblings = observations.iter().filter(|seen| !self.behaviours.contains_key(&seen.moment)).count();
         for Observation { moment, time_ms } in observations {
-            let causes = applied.keeping(|index| applied.earliest_ms(index) <= *time_ms);
-            let cost = |schedule: &Schedule, time_ms: u32| (schedule.0.len(), time_ms);
-            let known = self.behaviours.get_mut(moment);
-            let is_better =
-                known.as_ref().is_none_or(|known| cost(&causes, *time_ms) < cost(&known.schedule, known.time_ms));
-            let (runs, aimed) = known.map_or((1, 0), |known| {
-                known.runs += 1;
-                (known.runs, known.aimed)
-            });
-            if is_better {
-                improved.push((
-                    moment.clone(),
-                    Behaviour { schedule: causes.into(), time_ms: *time_ms, siblings: 0, runs, aimed },
-                ));
+            let schedule = applied.keeping(|index| applied.earliest_ms(index) <= *time_ms);
+            let behaviour =
+                self.behaviours.entry(moment.clone()).or_insert_with(|| Behaviour { siblings, ..Behaviour::default() });
+            behaviour.runs += 1;
+            // A last step that waits for a moment may have done no more than give the nodes a disk that is watched.
+            let is_doubtful = matches!(moment.event, NodeEvent::Disk(..))
+                && schedule.0.last().and_then(Step::moment).is_some_and(|last| matches!(last.event, NodeEvent::Log(_)));
+            let shorter = is_doubtful.then(|| schedule.without(schedule.0.len() - 1));
+            for schedule in shorter.into_iter().chain([schedule]) {
+                if behaviour.routes.iter().all(|route| route.schedule != schedule) {
+                    behaviour.routes.push(Route { schedule, time_ms: *time_ms, excess_misses: 0 });
+                }
             }
+            behaviour.rank_routes();
         }
-        let siblings = improved.len();
-        self.behaviours
-            .extend(improved.into_iter().map(|(moment, behaviour)| (moment, Behaviour { siblings, ..behaviour })));
     }
 
     /// The weight of a kind of fault: more until it has been tried, and less if it never takes effect.
@@ -206,12 +240,14 @@ impl Explorer {
             let is_choosy = draw < MAX_DRAWS / 20;
             let schedule = match self.strategy {
                 Strategy::Random => drawer.uniform_schedule(),
-                _ if extends && is_choosy => self.extend(&mut drawer).or_else(|| drawer.aimed_schedule()),
+                _ if extends && is_choosy => self.extend(&mut drawer, running).or_else(|| drawer.aimed_schedule()),
                 _ => drawer.aimed_schedule(),
             };
             let is_avoided = |schedule: &Schedule| {
-                let never_comes =
-                    |moment: &Moment| self.missed_moments.get(moment).is_some_and(|misses| *misses >= Some(MAX_MISSES));
+                let never_comes = |moment: &Moment| {
+                    !self.behaviours.contains_key(moment)
+                        && self.missed_moments.get(moment).is_some_and(|misses| *misses >= Some(MAX_MISSES))
+                };
                 let is_wasted = schedule.0.iter().filter_map(Step::moment).any(never_comes)
                     || known.iter().any(|failure| schedule.includes_families_of(failure));
                 avoids_waste && is_choosy && is_wasted
@@ -226,30 +262,53 @@ impl Explorer {
     }
 
     /// Takes the schedule that leads to a rare behaviour, and adds a fault at that moment or after it.
-    fn extend(&self, drawer: &mut StepDrawer) -> Option<Schedule> {
+    fn extend(&self, drawer: &mut StepDrawer, running: &[&Trial]) -> Option<Schedule> {
+        let awaited: Vec<_> = running.iter().flat_map(|trial| &trial.schedule.0).filter_map(Step::moment).collect();
+        let under_way = |moment: &Moment| awaited.iter().filter(|other| **other == moment).count() as u32;
         let weight = |moment: &Moment, behaviour: &Behaviour| {
-            // A crash within a file operation is the likeliest of all to find something.
-            let kind = if matches!(moment.event, NodeEvent::Disk(..)) { 2.0 } else { 1.0 };
+            let route = &behaviour.routes[0];
             let rarity = f64::from(behaviour.runs).powf(-0.5);
-            let brevity = 1.0 / (1.0 + f64::from(behaviour.time_ms) / 4000.0);
-            kind * rarity * brevity / (behaviour.siblings as f64).powf(0.7) / f64::from(1 + behaviour.aimed).powf(1.2)
+            let brevity = 1.0 / (1.0 + f64::from(route.time_ms) / 4000.0) / route.schedule.0.len().max(1) as f64;
+            let aimed = behaviour.aimed + under_way(moment);
+            rarity * brevity / (behaviour.siblings as f64).powf(0.5) / f64::from(1 + aimed).powf(1.2)
         };
-        let behaviours =
-            self.behaviours.iter().map(|(moment, behaviour)| ((moment, behaviour), weight(moment, behaviour)));
-        let (moment, behaviour) = choose(drawer.rng, behaviours)?;
-        let mut schedule = Schedule::clone(&behaviour.schedule);
+        // Each behaviour gets a crash early, however common it is.
+        let is_untried = |(moment, behaviour): &(&Moment, &Behaviour)| {
+            behaviour.hits + under_way(moment) == 0
+                && behaviour.routes[0].excess_misses <= 0
+                && behaviour.aimed < MAX_MISSES
+        };
+        let wants_file_operation = drawer.rng.chance(FILE_OPERATION_SHARE);
+        let mut behaviours = Vec::from_iter(&self.behaviours);
+        narrow(&mut behaviours, |(moment, _)| matches!(moment.event, NodeEvent::Disk(..)) == wants_file_operation);
+        if drawer.rng.chance(UNTRIED_SHARE) {
+            narrow(&mut behaviours, is_untried);
+        }
+        let behaviours = behaviours.into_iter();
+        let (moment, behaviour) =
+            choose(drawer.rng, behaviours.map(|(moment, behaviour)| ((moment, behaviour), weight(moment, behaviour))))?;
+        let route = &behaviour.routes[0];
+        let mut schedule = route.schedule.clone();
         // Not every fault of the schedule need have had a part in it.
         if schedule.0.len() > 1 && drawer.rng.chance(0.25) {
             schedule = schedule.without(drawer.rng.below(schedule.0.len() as u64) as usize);
         }
-        if !schedule.0.is_empty() && drawer.rng.chance(0.15) {
+        if !schedule.0.is_empty() && behaviour.aimed > 0 && drawer.rng.chance(0.15) {
             drawer.append_step(&mut schedule)?;
             return Some(schedule);
         }
         let first_fault_ms = (0..schedule.0.len()).map(|index| schedule.earliest_ms(index)).min();
         let from_ms = first_fault_ms.unwrap_or(self.lead_in_ms + 300 + 100 * drawer.rng.below(10) as u32);
-        let expected_ms = behaviour.time_ms + if first_fault_ms.is_some() { behaviour.time_ms / 5 } else { from_ms };
-        schedule.0.push(drawer.step_at(moment.clone(), from_ms, expected_ms)?);
+        let expected_ms = route.time_ms + if first_fault_ms.is_some() { route.time_ms / 5 } else { from_ms };
+        let hits = behaviour.hits + under_way(moment);
+        let crash_share = match moment.event {
+            NodeEvent::Disk(..) if hits == 0 => 1.0,
+            NodeEvent::Disk(..) => 0.75,
+            _ if hits < 2 => 0.75,
+            _ => 0.0,
+        };
+        let crash = drawer.rng.chance(crash_share).then(|| drawer.crash_at(moment.clone(), hits, from_ms, expected_ms));
+        schedule.0.push(crash.flatten().or_else(|| drawer.step_at(moment.clone(), from_ms, expected_ms))?);
         Some(schedule)
     }
 }

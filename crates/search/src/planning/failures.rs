@@ -3,6 +3,7 @@
 use super::outcome::{RunRecord, Symptom};
 use super::shrinker::{FailingRun, Shrinker};
 use crate::schedule::{Schedule, SearchSpace};
+use serde::{Deserialize, Serialize};
 
 /// The most failures with one symptom that are shrunk. A failure that seldom repeats cannot be told from its like.
 const MAX_FAILURES_PER_SYMPTOM: usize = 5;
@@ -16,6 +17,8 @@ pub struct Failure {
     pub symptom: Symptom,
     /// How long the search had run when it found the failure.
     pub found_after_s: f64,
+    /// The number of the run that first showed it.
+    pub found_in_run: u64,
     pub shrinker: Shrinker,
     /// The number of schedules that have been found to fail in this way.
     pub sightings: u64,
@@ -23,6 +26,18 @@ pub struct Failure {
     attempts: u32,
     /// Whether shrinking has shown this to be the same as another failure, which stands for both.
     is_duplicate: bool,
+}
+
+/// A failure whose shrinking was cut short, in the form in which another task takes it over.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct UnfinishedFailure {
+    symptom: Symptom,
+    found_after_s: f64,
+    found_in_run: u64,
+    original: Schedule,
+    best: Schedule,
+    /// The seed of a run that has failed.
+    seed: u64,
 }
 
 /// A schedule whose run has failed, and which no failure accounts for yet.
@@ -49,6 +64,19 @@ impl Failure {
         self.symptom == symptom && schedule.includes_families_of(self.shrinker.best())
     }
 
+    /// What another task needs to go on shrinking the failure, unless that is done.
+    pub fn unfinished(&self) -> Option<UnfinishedFailure> {
+        let Self { symptom, found_after_s, found_in_run, ref shrinker, .. } = *self;
+        (!shrinker.is_done()).then(|| UnfinishedFailure {
+            symptom,
+            found_after_s,
+            found_in_run,
+            original: shrinker.original().clone(),
+            best: shrinker.best().clone(),
+            seed: shrinker.example().seed,
+        })
+    }
+
     fn is_distinct(&self) -> bool {
         !self.is_duplicate && !self.shrinker.is_unconfirmed()
     }
@@ -73,6 +101,23 @@ impl FailureList {
     pub fn runs_to_keep(&self) -> impl Iterator<Item = u64> {
         let of_failures = self.all.iter().flat_map(|failure| failure.shrinker.failing_runs());
         of_failures.chain(self.waiting.iter().map(|sighting| sighting.run.number))
+    }
+
+    /// Takes over a failure from another task, unless this one's machine lacks some of its faults.
+    pub fn adopt(&mut self, space: &SearchSpace, failure: UnfinishedFailure) {
+        let UnfinishedFailure { symptom, found_after_s, found_in_run, original, best, seed } = failure;
+        if space.permits(&original) && space.permits(&best) {
+            let shrinker = Shrinker::resuming(original, best, seed);
+            self.all.push(Failure {
+                symptom,
+                found_after_s,
+                found_in_run,
+                shrinker,
+                sightings: 0,
+                attempts: 1,
+                is_duplicate: false,
+            });
+        }
     }
 
     /// Takes in a run that has failed, by its gravest symptom.
@@ -128,6 +173,7 @@ impl FailureList {
                 self.all.push(Failure {
                     symptom,
                     found_after_s: elapsed_s,
+                    found_in_run: run.number,
                     shrinker,
                     sightings: 0,
                     attempts: 1,
@@ -153,6 +199,7 @@ impl FailureList {
             self.all[kept].sightings += self.all[dropped].sightings;
             self.all[kept].attempts += self.all[dropped].attempts;
             self.all[kept].found_after_s = self.all[earlier].found_after_s;
+            self.all[kept].found_in_run = self.all[earlier].found_in_run;
             self.all[dropped].is_duplicate = true;
         }
         let mut waiting = std::mem::take(&mut self.waiting);

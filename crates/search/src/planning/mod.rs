@@ -11,7 +11,7 @@ mod shrinker;
 mod tests;
 
 pub use explorer::{Explorer, Strategy};
-pub use failures::{Failure, FailureList};
+pub use failures::{Failure, FailureList, UnfinishedFailure};
 pub use outcome::{Observation, Purpose, RunOutcome, RunRecord, RunVerdict, Symptom, Trial};
 pub use sequential_test::Tally;
 pub use shrinker::ShrinkStage;
@@ -43,6 +43,8 @@ pub struct Planner {
     seed: u64,
     pub explorer: Explorer,
     pub failures: FailureList,
+    /// The failures of earlier tasks, which are taken over once the service has passed without faults.
+    pub inherited: Vec<UnfinishedFailure>,
     /// The number of runs of any purpose that have ended.
     pub run_count: u64,
     pub exploring: ExploringCounts,
@@ -67,6 +69,7 @@ impl Planner {
             seed,
             explorer: Explorer::new(strategy),
             failures: FailureList::default(),
+            inherited: Vec::new(),
             run_count: 0,
             exploring: ExploringCounts::default(),
             doubts: BTreeMap::new(),
@@ -164,6 +167,7 @@ impl Planner {
         match &outcome.verdict {
             RunVerdict::Pass => {
                 self.has_baseline = true;
+                self.inherited.drain(..).for_each(|failure| self.failures.adopt(&self.space, failure));
                 self.exploring.passed += u64::from(!is_baseline);
                 let place = self.settle_times_ms.partition_point(|&time| time < outcome.settle_ms);
                 self.settle_times_ms.insert(place, outcome.settle_ms);

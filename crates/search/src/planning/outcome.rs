@@ -103,6 +103,9 @@ pub struct RunOutcome {
     pub first_success_ms: u32,
     /// The time from the end of the measured time to the last read of the service.
     pub settle_ms: u32,
+    /// Whether that took a large part of the time allowed, so that a slower machine might have run out of it.
+    #[serde(default)]
+    pub settled_late: bool,
     /// Whether the load generator could not hold its rate, or the machine was busy nearly all the time.
     pub was_overloaded: bool,
 }
@@ -117,6 +120,7 @@ impl RunOutcome {
             observations: Vec::new(),
             first_success_ms: 0,
             settle_ms: 0,
+            settled_late: false,
             was_overloaded: false,
         }
     }

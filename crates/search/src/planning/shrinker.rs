@@ -16,6 +16,8 @@ const MEASURING_RUNS: u32 = 20;
 /// The runs that show whether the failure comes again at all, and how many there are if it seldom does.
 const MIN_CONFIRMING_RUNS: u32 = 4;
 const MAX_CONFIRMING_RUNS: u32 = 12;
+/// How many of those runs must fail for the rest to be left out.
+const CONFIRMING_FAILURES: u32 = 2;
 /// A failure is reliable if its schedule fails in at least this share of the runs.
 const RELIABLE_RATE: f64 = 0.5;
 /// A candidate with fewer faults must not fail as seldom as this fraction of the best schedule's rate.
@@ -33,6 +35,8 @@ const LOW_RATE: f64 = 0.4;
 const MAX_STRENGTHENING_ROUNDS: u32 = 3;
 const MAX_SIMPLIFYING_ROUNDS: u32 = 2;
 const MAX_VARIATIONS: usize = 14;
+/// A number that no run has.
+const NO_RUN: u64 = 0;
 
 /// What a shrinker is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,6 +96,8 @@ pub struct Shrinker {
     may_be_overload: bool,
     /// The number of runs that have passed.
     passes: u32,
+    /// Whether one of those has settled late.
+    has_passed_late: bool,
 }
 
 /// The test of whether a candidate fails at `rate`, or only at the fraction `worse` of that.
@@ -119,7 +125,17 @@ impl Shrinker {
             has_gone_back: false,
             may_be_overload,
             passes: 0,
+            has_passed_late: false,
         }
+    }
+
+    /// Goes on from the best schedule that another shrinker has reached. It has no failing run of its own yet.
+    pub fn resuming(original: Schedule, best: Schedule, seed: u64) -> Self {
+        let mut shrinker = Self::new(original, FailingRun { number: NO_RUN, seed }, false);
+        if best != *shrinker.original() {
+            shrinker.history.push(best);
+        }
+        shrinker
     }
 
     pub fn stage(&self) -> ShrinkStage {
@@ -170,6 +186,11 @@ impl Shrinker {
         self.evidence.get(self.best()).and_then(|evidence| evidence.failing_run).unwrap_or(self.first_run)
     }
 
+    /// Whether the example is a run of this search, and not of one from which the failure was taken over.
+    pub fn has_own_example(&self) -> bool {
+        self.example().number != NO_RUN
+    }
+
     /// The runs that may yet be the example.
     pub fn failing_runs(&self) -> Vec<u64> {
         if self.is_done() {
@@ -195,7 +216,7 @@ impl Shrinker {
         let Tally { runs, failures } = self.tally(self.best());
         match self.stage {
             ShrinkStage::Confirming if runs < MIN_CONFIRMING_RUNS => MIN_CONFIRMING_RUNS - runs,
-            ShrinkStage::Confirming if failures < 2 => MAX_CONFIRMING_RUNS.saturating_sub(runs),
+            ShrinkStage::Confirming if failures < CONFIRMING_FAILURES => MAX_CONFIRMING_RUNS.saturating_sub(runs),
             ShrinkStage::Measuring => MEASURING_RUNS.saturating_sub(self.measured(self.best()).runs),
             _ => 0,
         }
@@ -214,6 +235,7 @@ impl Shrinker {
     pub fn record(&mut self, space: &SearchSpace, trial: &Trial, outcome: &RunOutcome, has_failed: bool) {
         self.may_be_overload &= !has_failed || outcome.was_overloaded;
         self.passes += u32::from(outcome.verdict == RunVerdict::Pass);
+        self.has_passed_late |= outcome.verdict == RunVerdict::Pass && outcome.settled_late;
         let evidence = self.evidence.entry(trial.schedule.clone()).or_default();
         let is_measuring = matches!(trial.purpose, Purpose::Measure(_));
         if is_measuring { &mut evidence.measured } else { &mut evidence.shrinking }.add(has_failed);
@@ -221,6 +243,9 @@ impl Shrinker {
         if has_failed && (is_measuring || evidence.measured.failures == 0) {
             evidence.failing_run = Some(FailingRun { number: trial.number, seed: trial.seed });
         }
+        // Overload slows a service by degrees. It does not explain one that either settles at once or not at all.
+        let Tally { runs, failures } = self.tally(self.original());
+        self.may_be_overload &= self.has_passed_late || runs < MIN_CONFIRMING_RUNS || failures < CONFIRMING_FAILURES;
         while !self.is_done() && self.is_round_over() {
             self.finish_round(space);
         }

@@ -3,6 +3,7 @@
 use super::*;
 use crate::schedule::catalogue::{FaultFamily, SearchFault};
 use crate::schedule::{FaultAction, Moment, NodeEvent, Step, Target, TargetGroup, Trigger};
+use results::service::DiskOperationKind;
 use std::collections::VecDeque;
 
 const LOST_WRITES: Symptom = Symptom::Violation(SafetyMeasure::LostWrites);
@@ -168,6 +169,44 @@ fn only_guidance_finds_three_faults_in_order() {
 }
 
 #[test]
+fn a_crash_is_tried_at_each_step_of_a_rare_update_of_several_files() {
+    let update = Moment { group: 0, event: NodeEvent::Disk(DiskOperationKind::Rename, Some("marker".into())) };
+    for unsafe_step in [0, 3, 10] {
+        let is_fatal = |step: &Step| {
+            let is_at_step =
+                matches!(step.trigger, Trigger::Moment { operations_later, .. } if operations_later == unsafe_step);
+            is_at_step && step.moment() == Some(&update) && step.action.fault.is_crash() && step.target == Target::Cause
+        };
+        let service = |schedule: &Schedule| {
+            let partition = first_of(schedule, FaultFamily::Partition);
+            let seen = partition.map(|step| Observation { moment: update.clone(), time_ms: step.end_ms() });
+            let has_failed = partition.is_some() && schedule.0.iter().any(is_fatal);
+            RunOutcome { observations: Vec::from_iter(seen), ..outcome(schedule, has_failed) }
+        };
+        let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 600, has_shrunk_one, service);
+        assert_eq!(planner.failures.all.first().map(|failure| failure.shrinker.best().0.len()), Some(2));
+    }
+}
+
+#[test]
+fn a_failure_whose_shrinking_was_cut_short_is_finished_by_another_search() {
+    let service = |schedule: &Schedule| outcome(schedule, has_clock_then_pause(schedule));
+    let has_begun = |planner: &Planner| {
+        planner.failures.all.iter().any(|failure| failure.shrinker.best() != failure.shrinker.original())
+    };
+    let (lost, _) = search(Planner::new(space(None), Strategy::Random, 1), 5000, has_begun, service);
+    let unfinished = &lost.failures.all[0];
+    let mut planner = Planner::new(space(None), Strategy::Random, 2);
+    planner.inherited.extend(unfinished.unfinished());
+    let (planner, records) = search(planner, 5000, has_shrunk_one, service);
+    let Failure { shrinker, found_after_s, .. } = &planner.failures.all[0];
+    assert_eq!(records[0].trial.purpose, Purpose::Baseline);
+    assert_eq!(records[1].trial.schedule, *unfinished.shrinker.best());
+    assert_eq!((shrinker.original(), *found_after_s), (unfinished.shrinker.original(), unfinished.found_after_s));
+    assert_eq!((shrinker.best().0.len(), shrinker.reproduction()), (2, Tally { runs: 20, failures: 20 }));
+}
+
+#[test]
 fn replaying_the_runs_gives_the_same_state_at_any_point() {
     let new = || Planner::new(space(None), Strategy::Guided, 3);
     let state = |planner: &Planner| {
@@ -232,7 +271,7 @@ fn a_step_that_followed_a_removed_one_takes_its_place() {
         start_ms,
         length_ms: 100,
     };
-    let at_line = |wait_ms| Trigger::Moment { moment: logged("x"), from_ms: 200, wait_ms };
+    let at_line = |wait_ms| Trigger::Moment { moment: logged("x"), from_ms: 200, wait_ms, operations_later: 0 };
     let schedule = Schedule(vec![step(Target::Leader, at_line(10), 1000), step(Target::Cause, Trigger::Follows, 1300)]);
     assert_eq!(schedule.without(0).0, [step(Target::Leader, at_line(310), 1300)]);
 }
@@ -254,6 +293,41 @@ fn a_hang_on_an_overloaded_machine_is_a_failure_only_if_it_comes_again() {
             (failures, 1 - failures)
         );
     }
+}
+
+#[test]
+fn an_occasional_hang_is_put_down_to_overload_only_if_the_runs_that_pass_are_slow() {
+    let hang = RunVerdict::Fail(vec![Symptom::Violation(SafetyMeasure::UnresponsiveNodes)]);
+    for (settled_late, failures) in [(true, 0), (false, 1)] {
+        let (mut first_pause, mut runs_of_it) = (None, 0);
+        let service = |schedule: &Schedule| {
+            let has_pause = first_of(schedule, FaultFamily::Pause).is_some();
+            let is_it = has_pause && first_pause.get_or_insert(schedule.clone()) == schedule;
+            runs_of_it += u32::from(is_it);
+            let verdict = if is_it && runs_of_it % 4 == 1 { hang.clone() } else { RunVerdict::Pass };
+            RunOutcome { verdict, settled_late, was_overloaded: true, ..outcome(schedule, false) }
+        };
+        let (planner, _) = search(Planner::new(space(None), Strategy::Guided, 1), 400, |_| false, service);
+        assert_eq!(planner.failures.distinct().count(), failures);
+    }
+}
+
+#[test]
+fn a_schedule_that_has_led_to_a_behaviour_only_by_luck_gives_way_to_a_longer_one() {
+    let mut runs = 0;
+    let service = |schedule: &Schedule| {
+        runs += 1;
+        // The second run is the classic kill, which ends sooner than any partition that leads to the line.
+        let cause = first_of(schedule, FaultFamily::Partition).filter(|step| step.end_ms() > 3000);
+        let time_ms = if runs == 2 { Some(1600) } else { cause.map(Step::end_ms) };
+        let is_aimed = |index: &usize| schedule.0[*index].moment() == Some(&logged("rare"));
+        let applied: Vec<_> = (0..schedule.0.len()).filter(|index| cause.is_some() || !is_aimed(index)).collect();
+        let has_failed = applied.iter().any(is_aimed);
+        let observations = Vec::from_iter(time_ms.map(|time_ms| Observation { moment: logged("rare"), time_ms }));
+        RunOutcome { applied, observations, ..outcome(schedule, has_failed) }
+    };
+    let has_found = |planner: &Planner| !planner.failures.all.is_empty();
+    assert!(has_found(&search(Planner::new(space(None), Strategy::Guided, 1), 300, has_found, service).0));
 }
 
 #[test]

@@ -151,10 +151,13 @@ impl Schedule {
                 // A crash loses the most when a sync has been held up for a while.
                 let moment = Moment { group: step.group, event: NodeEvent::Disk(DiskOperationKind::Sync, None) };
                 let aimed = self.with_step(index, |step| {
-                    step.trigger = Trigger::Moment { moment, from_ms: self.earliest_ms(index), wait_ms: 100 };
+                    step.trigger =
+                        Trigger::Moment { moment, from_ms: self.earliest_ms(index), wait_ms: 100, operations_later: 0 };
                     step.start_ms += 500;
                 });
-                promising.push(aimed);
+                // A crash that only sometimes does harm may need none of the other faults, but several chances.
+                let alone = aimed.keeping(|kept| kept == index).repeated(MAX_REPEATED_FAULTS);
+                promising.extend([aimed, alone]);
             }
             if let Trigger::Moment { wait_ms, .. } = step.trigger {
                 for new_wait in [0, 2 * wait_ms + 50] {

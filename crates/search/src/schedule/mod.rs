@@ -70,8 +70,15 @@ pub enum Trigger {
     Time,
     /// The step fires after the one before it has been applied, by as much as their `start_ms` differ.
     Follows,
-    /// The step fires `wait_ms` after the first such moment from `from_ms` on.
-    Moment { moment: Moment, from_ms: u32, wait_ms: u32 },
+    /// The step fires `wait_ms` after the first such moment from `from_ms` on. If that is a file operation, the one that
+    /// comes `operations_later` on the same node takes its place.
+    Moment {
+        moment: Moment,
+        from_ms: u32,
+        wait_ms: u32,
+        #[serde(default)]
+        operations_later: u32,
+    },
 }
 
 /// One fault of a schedule.

@@ -112,7 +112,7 @@ impl SearchSpace {
                 hits_own_targets.then_some(previous.group)
             }
             (Trigger::Follows, _) => return false,
-            (Trigger::Moment { moment, from_ms, wait_ms }, _) => {
+            (Trigger::Moment { moment, from_ms, wait_ms, .. }, _) => {
                 let can_watch = self.groups.get(moment.group).is_some_and(|watched| match moment.event {
                     NodeEvent::Election => watched.leader_sensor.is_some(),
                     NodeEvent::Disk(..) => watched.has_watchable_disks,

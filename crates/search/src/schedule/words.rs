@@ -39,6 +39,11 @@ pub fn describe_step(space: &SearchSpace, schedule: &Schedule, index: usize) -> 
     let mut text = match &step.trigger {
         Trigger::Time => format!("at {}", format_ms(step.start_ms)),
         Trigger::Follows => format!("{} after that", format_ms(schedule.follow_wait_ms(index))),
+        Trigger::Moment { moment, wait_ms, operations_later: count @ 1.., .. } => {
+            let operations = humanize::pluralize(f64::from(*count), "file operation");
+            let wait = if *wait_ms > 0 { format!(" and {}", format_ms(*wait_ms)) } else { String::new() };
+            format!("{operations}{wait} after {}", describe_moment(space, moment))
+        }
         Trigger::Moment { moment, wait_ms: 0, .. } => format!("when {}", describe_moment(space, moment)),
         Trigger::Moment { moment, wait_ms, .. } => {
             format!("{} after {}", format_ms(*wait_ms), describe_moment(space, moment))

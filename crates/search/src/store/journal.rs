@@ -1,6 +1,6 @@
 //! The journal of a search: one line of JSON for each run, from which its whole state can be built again.
 
-use crate::planning::{Planner, RunRecord, Strategy};
+use crate::planning::{Planner, RunRecord, Strategy, UnfinishedFailure};
 use crate::schedule::SearchSpace;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,9 @@ pub enum JournalEvent {
         seed: u64,
         strategy: Strategy,
         space: SearchSpace,
+        /// The failures that earlier tasks of the shard have not finished shrinking.
+        #[serde(default)]
+        inherited: Vec<UnfinishedFailure>,
     },
     Ran(RunRecord),
     /// A task has ended by itself, after this many runs in the seconds that it was given.
@@ -97,13 +100,14 @@ impl Journal {
     /// Brings the state up to date with an entry, and returns whether that was news.
     fn apply(&mut self, JournalEntry { stream, event }: &JournalEntry) -> Result<bool> {
         match (event, self.streams.get_mut(stream)) {
-            (JournalEvent::Begun { identity, seed, strategy, space }, None) => {
+            (JournalEvent::Begun { identity, seed, strategy, space, inherited }, None) => {
                 ensure!(
                     *identity == self.identity,
                     "it holds a search of another file, or with another seed, other faults or another version of \
                      faultload; choose another --out, or add --overwrite"
                 );
-                let planner = Planner::new(space.clone(), *strategy, *seed);
+                let mut planner = Planner::new(space.clone(), *strategy, *seed);
+                planner.inherited.clone_from(inherited);
                 self.streams.insert(
                     *stream,
                     SearchStream { planner, finished_s: None, lost_runs: 0, recorded_runs: HashSet::new() },

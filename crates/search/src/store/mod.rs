@@ -4,7 +4,7 @@ mod journal;
 
 pub use journal::{Journal, JournalEntry, JournalEvent, StreamId};
 
-use crate::planning::{Planner, Tally};
+use crate::planning::{Failure, Planner, Tally, UnfinishedFailure};
 use crate::schedule::Schedule;
 use crate::setup::SearchSetup;
 use crate::summary::{
@@ -137,11 +137,24 @@ impl SearchDirectory {
         self.journal.streams.iter().map(|(&id, stream)| (id, &stream.planner)).collect()
     }
 
-    /// The results of a run that shows a failure. A task that was lost has sent only those of the first.
-    fn example_path(&self, found: &FoundFailure<StreamId>) -> PathBuf {
-        let shrinker = &found.failure.shrinker;
-        let latest = self.results_path(found.origin, shrinker.example().number);
-        if latest.exists() { latest } else { self.results_path(found.origin, shrinker.first_run()) }
+    /// The failures of a shard that no task has finished shrinking.
+    pub(crate) fn unfinished_failures(&self, shard: u64) -> Vec<UnfinishedFailure> {
+        let found = distinct_failures(&self.planners()).into_iter().filter(|found| found.origin.shard == shard);
+        found.filter_map(|found| found.failure.unfinished()).collect()
+    }
+
+    /// The results of a run that shows a failure. A task that was lost has sent only those of the first, which also
+    /// have to do for a task that has taken the failure over and has not seen it again.
+    fn example_path(&self, found: &FoundFailure<StreamId>) -> Option<PathBuf> {
+        let Failure { symptom, shrinker, .. } = found.failure;
+        let of_shard = self.planners().into_iter().filter(|(id, _)| id.shard == found.origin.shard);
+        let first_runs = of_shard.flat_map(|(id, planner)| {
+            let is_same =
+                |other: &&Failure| other.symptom == *symptom && other.shrinker.original() == shrinker.original();
+            planner.failures.all.iter().filter(is_same).map(move |same| (id, same.shrinker.first_run()))
+        });
+        let runs = [(found.origin, shrinker.example().number)].into_iter().chain(first_runs);
+        runs.map(|(stream, run)| self.results_path(stream, run)).find(|path| path.exists())
     }
 
     fn state_of(&self, found: &FoundFailure<StreamId>, has_ended: bool) -> WrittenFailure {
@@ -165,7 +178,7 @@ impl SearchDirectory {
             let state = self.state_of(found, has_ended);
             if self.written.get(index).and_then(Option::as_ref) != Some(&state) {
                 let heading = described.heading(state.reproduction.is_some());
-                self.write_failure(index, setup, found, &heading, &self.example_path(found))?;
+                self.write_failure(index, setup, found, &heading, self.example_path(found))?;
             }
             described.has_report = self.failure_path(index, "html").exists();
             written.push(Some(state));
@@ -188,7 +201,7 @@ impl SearchDirectory {
         setup: &SearchSetup,
         found: &FoundFailure<StreamId>,
         heading: &str,
-        results: &Path,
+        results: Option<PathBuf>,
     ) -> Result<()> {
         let shrinker = &found.failure.shrinker;
         let options =
@@ -196,9 +209,9 @@ impl SearchDirectory {
         let text = setup.template.render(found.space, shrinker.best(), options);
         restrict_if_secret(&self.failure_path(index, "toml"), setup)?;
         write_atomically(&self.failure_path(index, "toml"), text.as_bytes())?;
-        if !results.exists() {
+        let Some(results) = results else {
             return ["db", "html"].iter().try_for_each(|extension| remove(&self.failure_path(index, extension)));
-        }
+        };
         let copy = self.failure_path(index, "db");
         write_atomically(&copy, &fs::read(results)?)?;
         let report = ResultsReport::from_files(&mut [ResultsFile::open(&copy)?], &ReportOptions::default())?;

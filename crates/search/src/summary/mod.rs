@@ -61,6 +61,8 @@ pub struct FailureSummary {
     pub runs: u32,
     pub failed_runs: u32,
     pub found_after_s: f64,
+    /// The number of the run that first showed the failure. Runs are numbered from 1 as they start.
+    pub found_in_run: u64,
     /// The number of the search's schedules that have failed in this way.
     pub sightings: u64,
     /// Whether there are the results and the report of a failing run.
@@ -166,7 +168,7 @@ pub fn failure_file_name(number: usize, extension: &str) -> String {
 
 impl FailureSummary {
     fn new<Origin>(number: usize, found: &FoundFailure<Origin>, redactor: &SecretRedactor) -> Self {
-        let Failure { symptom, found_after_s, shrinker, .. } = found.failure;
+        let Failure { symptom, found_after_s, found_in_run, shrinker, .. } = found.failure;
         let schedule = shrinker.best();
         Self {
             number,
@@ -179,6 +181,7 @@ impl FailureSummary {
             runs: shrinker.reproduction().runs,
             failed_runs: shrinker.reproduction().failures,
             found_after_s: *found_after_s,
+            found_in_run: *found_in_run,
             sightings: found.sightings,
             has_report: false,
         }

@@ -27,8 +27,14 @@ fn is_fixed_word(word: &str) -> bool {
 }
 
 /// Makes a regular expression of a line's fixed words, which matches the line and those that differ from it only in
-/// numbers, identifiers and punctuation. Returns `None` for a line without such words.
+/// numbers, identifiers and punctuation. Returns `None` for a line without such words, and for an indented one, which
+/// only continues a message, as the frames of a stack trace do.
 pub fn log_pattern(line: &str) -> Option<String> {
+    let text = line.trim_start();
+    // Some time stamps are padded with spaces.
+    if text.len() < line.len() && !text.starts_with(|letter: char| letter.is_ascii_digit()) {
+        return None;
+    }
     let line = &line[..line.floor_char_boundary(MAX_LINE_BYTES)];
     let runs = line.as_bytes().chunk_by(|one, next| one.is_ascii_alphanumeric() == next.is_ascii_alphanumeric());
     let mut pattern = String::new();
@@ -82,6 +88,8 @@ mod tests {
             assert_eq!(lines.map(log_pattern), [pattern; 2].map(|pattern| Some(pattern.to_owned())));
         }
         assert_eq!(log_pattern("12 34 -- é"), None);
+        assert_eq!(["  File \"db.py\", line 3", "\tat org.db.Log.append"].map(log_pattern), [None, None]);
+        assert_eq!(log_pattern("  12.5 snapshot saved").as_deref(), Some("snapshot saved"));
     }
 
     proptest! {

@@ -88,13 +88,15 @@ impl ActiveRun {
     }
 
     /// Reads the outcome of a run whose process has ended.
-    fn outcome(&self, space: &SearchSpace) -> RunOutcome {
-        read_outcome(&self.directory.path().join(RESULTS_FILE), &self.trial, space).unwrap_or_else(|error| {
-            // A run that has left no results has said why.
-            let printed = fs::read_to_string(self.directory.path().join(ERRORS_FILE)).unwrap_or_default();
-            let reason = Some(printed.trim().to_owned()).filter(|text| !text.is_empty());
-            RunOutcome::bare(RunVerdict::CouldNotRun(reason.unwrap_or(format!("{error:#}"))))
-        })
+    fn outcome(&self, space: &SearchSpace, full_settle_ms: u32) -> RunOutcome {
+        read_outcome(&self.directory.path().join(RESULTS_FILE), &self.trial, space, full_settle_ms).unwrap_or_else(
+            |error| {
+                // A run that has left no results has said why.
+                let printed = fs::read_to_string(self.directory.path().join(ERRORS_FILE)).unwrap_or_default();
+                let reason = Some(printed.trim().to_owned()).filter(|text| !text.is_empty());
+                RunOutcome::bare(RunVerdict::CouldNotRun(reason.unwrap_or(format!("{error:#}"))))
+            },
+        )
     }
 }
 
@@ -175,7 +177,7 @@ impl<'a> RunPool<'a> {
                         + PATIENCE_PER_FIRST_RUN * run.started_at.elapsed()
                         + 2 * Duration::from_millis(self.full_settle_ms.into()),
                 );
-                let mut outcome = run.outcome(&self.space);
+                let mut outcome = run.outcome(&self.space, self.full_settle_ms);
                 outcome.was_overloaded |=
                     self.load_meter.read()?.busy_share_since(&run.load_at_start) > OVERLOADED_SHARE;
                 self.pacer.record(run.cost, outcome.was_overloaded);

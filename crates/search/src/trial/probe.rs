@@ -65,8 +65,10 @@ impl ScheduleChecker<'_> {
     fn can_watch_disks(&self, group: usize) -> bool {
         let moment = Moment { group, event: NodeEvent::Disk(DiskOperationKind::Sync, None) };
         let Some(fault) = SearchFault::named("pause") else { return false };
-        let (action, trigger) =
-            (FaultAction { fault, keys: String::new() }, Trigger::Moment { moment, from_ms: 0, wait_ms: 0 });
+        let (action, trigger) = (
+            FaultAction { fault, keys: String::new() },
+            Trigger::Moment { moment, from_ms: 0, wait_ms: 0, operations_later: 0 },
+        );
         self.check(&Schedule(vec![Step {
             action,
             group,

@@ -14,9 +14,12 @@ use std::path::Path;
 const MAX_LOG_LINES: usize = 20_000;
 /// A kind of line that a run logs more often than this marks no particular moment.
 const MAX_LINES_OF_A_KIND: u32 = 40;
-/// What a node logs this soon before it ends, such as a stack trace, is no moment for another fault.
+/// What a node logs this soon before it ends, such as a stack trace, is no moment for another fault. On a busy machine
+/// such lines can also be read just after the exit.
 const FINAL_OUTPUT_S: f64 = 0.1;
 const MAX_OBSERVATIONS: usize = 300;
+/// A service has settled late if that took more than this share of the time allowed.
+const LATE_SETTLE_SHARE: f64 = 0.25;
 
 fn to_ms(seconds: f64) -> u32 {
     (seconds * 1000.0) as u32
@@ -44,8 +47,8 @@ fn run_verdict(file: &ResultsFile, verdict: &Verdict, lacks_faults: bool) -> Res
     })
 }
 
-/// Finds the first time of each kind of log line and of file operation, from the start of the measured time.
-fn observations(file: &ResultsFile, space: &SearchSpace) -> Result<Vec<Observation>> {
+/// Finds the first time of each kind of file operation in the measured time, and of log line from `from_ms` on.
+fn observations(file: &ResultsFile, space: &SearchSpace, from_ms: u32) -> Result<Vec<Observation>> {
     let mut seen = BTreeMap::<Moment, (f64, u32)>::new();
     let mut add = |node: &str, event, time_s: f64| {
         if let Some(group) = space.group_of(node) {
@@ -54,12 +57,12 @@ fn observations(file: &ResultsFile, space: &SearchSpace) -> Result<Vec<Observati
         }
     };
     let sql = format!(
-        "SELECT node, substr(line, 1, 400), time_s FROM logs WHERE time_s >= 0 ORDER BY id LIMIT {MAX_LOG_LINES}"
+        "SELECT node, substr(line, 1, 400), time_s FROM logs WHERE 1000 * time_s >= {from_ms} ORDER BY id LIMIT {MAX_LOG_LINES}"
     );
     let exits: Vec<(String, f64)> = file.rows("SELECT node, time_s FROM samples WHERE sensor = 'up' AND value = 0")?;
     for (node, line, time_s) in file.rows::<(String, String, f64)>(&sql)? {
         let precedes_exit =
-            |(ended, exit_s): &(String, f64)| *ended == node && (time_s..time_s + FINAL_OUTPUT_S).contains(exit_s);
+            |(ended, exit_s): &(String, f64)| *ended == node && (exit_s - time_s).abs() < FINAL_OUTPUT_S;
         if let Some(pattern) = log_pattern(&line).filter(|_| !exits.iter().any(precedes_exit)) {
             add(&node, NodeEvent::Log(pattern), time_s);
         }
@@ -74,8 +77,8 @@ fn observations(file: &ResultsFile, space: &SearchSpace) -> Result<Vec<Observati
     Ok(found.into_iter().map(|(moment, (first_s, _))| Observation { moment, time_ms: to_ms(first_s) }).collect())
 }
 
-/// Reads the outcome of a trial from its results file.
-pub fn read_outcome(path: &Path, trial: &Trial, space: &SearchSpace) -> Result<RunOutcome> {
+/// Reads the outcome of a trial from its results file. `full_settle_ms` is the `settle` of the user's file.
+pub fn read_outcome(path: &Path, trial: &Trial, space: &SearchSpace, full_settle_ms: u32) -> Result<RunOutcome> {
     let mut file = ResultsFile::open(path)?;
     file.select_variant(DEFAULT_VARIANT)?;
     let verdict = file.verdict(DEFAULT_VARIANT)?;
@@ -88,13 +91,18 @@ pub fn read_outcome(path: &Path, trial: &Trial, space: &SearchSpace) -> Result<R
     allowed_violations.dedup();
     let is_exploring = matches!(trial.purpose, Purpose::Baseline | Purpose::Explore);
     let settle_sql = "SELECT ifnull(max(read_s) - (SELECT max(duration_s) FROM about), 0.0) FROM final_nodes";
+    let settle_ms = to_ms(file.row(settle_sql)?);
+    let first_success_ms = to_ms(file.row("SELECT ifnull(min(start_s), 0.0) FROM operations WHERE outcome = 'ok'")?);
+    // A line from the service's first start, such as that of an election, would hide its return after a fault.
+    let started_ms = steps.clone().map(|index| trial.schedule.earliest_ms(index)).fold(first_success_ms, u32::min);
     Ok(RunOutcome {
         verdict: run_verdict(&file, &verdict, applied.is_empty() && !steps.is_empty())?,
         applied,
         allowed_violations,
-        observations: if is_exploring { observations(&file, space)? } else { Vec::new() },
-        first_success_ms: to_ms(file.row("SELECT ifnull(min(start_s), 0.0) FROM operations WHERE outcome = 'ok'")?),
-        settle_ms: to_ms(file.row(settle_sql)?),
+        observations: if is_exploring { observations(&file, space, started_ms)? } else { Vec::new() },
+        first_success_ms,
+        settle_ms,
+        settled_late: f64::from(settle_ms) > LATE_SETTLE_SHARE * f64::from(full_settle_ms),
         was_overloaded: file.row("SELECT kept_up IS 0 FROM summary")?,
     })
 }

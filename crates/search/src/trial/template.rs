@@ -123,7 +123,7 @@ fn add_trigger(table: &mut Table, space: &SearchSpace, schedule: &Schedule, inde
             table["on_fault"] = value(step_name(index - 1));
             schedule.follow_wait_ms(index)
         }
-        Trigger::Moment { moment, from_ms, wait_ms } => {
+        Trigger::Moment { moment, from_ms, wait_ms, operations_later } => {
             let watched = &space.groups[moment.group];
             table["at"] = value(format_ms(*from_ms));
             let (key, text) = match &moment.event {
@@ -137,6 +137,9 @@ fn add_trigger(table: &mut Table, space: &SearchSpace, schedule: &Schedule, inde
             table[key] = value(text);
             if let NodeEvent::Disk(_, Some(path)) = &moment.event {
                 table["disk_path"] = value(path);
+            }
+            if *operations_later > 0 {
+                table["operations_later"] = value(i64::from(*operations_later));
             }
             table[if key == "on_log" { "log_nodes" } else { "on_nodes" }] = value(names_value(&watched.names));
             *wait_ms
