@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 
 /// The most pairs of an operation and a glob that are counted on one disk.
 const MAX_COUNTS: usize = 200;
+/// The number of characters that `mkstemp` makes up.
+const RANDOM_SUFFIX_LENGTH: usize = 6;
 
 /// The file operation that a trigger waits for.
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,13 +49,19 @@ pub struct DiskWatches {
     counts: BTreeMap<(DiskOperationKind, String), DiskOperationCount>,
 }
 
-/// Makes a glob that matches a path and its like. Each run of letters and digits that has a digit becomes `*`, as does
-/// any character that is special in a glob or in an experiment file.
+/// Makes a glob that matches a path and its like. Each run of letters and digits that has a digit becomes `*`, as do a
+/// random suffix from `mkstemp` and any character that is special in a glob or in an experiment file.
 fn glob_for_like_paths(path: &Path) -> String {
     let mut glob = String::new();
     let letters: Vec<_> = path.to_string_lossy().chars().collect();
+    let mut end = 0;
     for run in letters.chunk_by(|one, next| one.is_ascii_alphanumeric() && next.is_ascii_alphanumeric()) {
-        if run.iter().all(|&letter| letter.is_ascii_alphabetic() || "/._-".contains(letter)) {
+        end += run.len();
+        let has_mixed_case = run.iter().any(char::is_ascii_lowercase) && run.iter().any(char::is_ascii_uppercase);
+        let follows_name = letters[..end - run.len()].last().is_some_and(|&before| before != '/');
+        let is_random_suffix =
+            end == letters.len() && run.len() == RANDOM_SUFFIX_LENGTH && has_mixed_case && follows_name;
+        if !is_random_suffix && run.iter().all(|&letter| letter.is_ascii_alphabetic() || "/._-".contains(letter)) {
             glob.extend(run);
         } else if !glob.ends_with('*') {
             glob.push('*');
@@ -162,6 +170,8 @@ mod tests {
             ("temp-417.rdb", "temp-*.rdb"),
             ("js/$G/a [1]", "js/*G/a*"),
             ("log", "log"),
+            ("redis.conf.XPYKDj", "redis.conf.*"),
+            ("db/Status", "db/Status"),
         ] {
             assert_eq!(glob_for_like_paths(path.as_ref()), glob);
             let globs = PathGlobs::new("path", &[glob.into()], "/node".as_ref()).unwrap();
