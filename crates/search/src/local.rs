@@ -93,6 +93,7 @@ impl LocalSearch<'_> {
         let memory = linux::process::total_memory()?.min(sandbox::cgroup::own_memory_limit().unwrap_or(u64::MAX));
         let pacer = RunPacer::new(cores, memory, options.jobs);
         let mut pool = RunPool::new(template, space, file.variants[0].outline().settle, &scratch, pacer)?;
+        self.planner()?.max_failures = options.max_failures;
         let start = Instant::now();
         let mut saved_at: Option<Instant> = None;
         let mut idle_since: Option<Instant> = None;

@@ -11,8 +11,9 @@ use rng::SeededRng;
 const MIN_LENGTH_MS: u32 = 50;
 /// How long a run allows for a moment that is expected at once, in milliseconds.
 const MOMENT_SLACK_MS: u32 = 600;
-/// The most file operations after a moment at which a crash is tried. Replacing one file safely takes four.
-const MAX_OPERATIONS_LATER: u64 = 12;
+/// The order in which crashes are tried at the file operations after a moment, from coarse to fine. Replacing one file
+/// safely takes four operations, so the first few cover an update of three files.
+const OPERATIONS_LATER: [u32; 13] = [0, 4, 8, 12, 2, 6, 10, 1, 5, 9, 3, 7, 11];
 
 /// Chooses an item with a probability in proportion to its weight. Returns `None` if no item has any.
 pub fn choose<T>(rng: &mut SeededRng, items: impl IntoIterator<Item = (T, f64)>) -> Option<T> {
@@ -32,6 +33,14 @@ fn round_ms(time: f64) -> u32 {
         100.0
     };
     ((time / unit).round() * unit) as u32
+}
+
+/// Whether a step is one that [`StepDrawer::crash_at`] draws, or as good as one.
+pub fn is_brief_crash_at_moment(step: &Step) -> bool {
+    matches!(step.action.fault.name, "kill" | "power-loss")
+        && matches!(step.trigger, Trigger::Moment { wait_ms: 0, .. })
+        && matches!(step.target, Target::Cause | Target::All)
+        && step.length_ms <= BRIEF_MS
 }
 
 /// Draws the parts of a schedule.
@@ -119,27 +128,26 @@ impl StepDrawer<'_> {
 
     /// Draws a brief crash of the node on which a moment comes, which tests its recovery from just that state.
     ///
-    /// `hits` is the number of faults that have hit the moment so far. The first crash is the one that does the most harm
-    /// there. Later ones at a file operation mostly move on to the operations that follow it, since an update of several
-    /// files can be inconsistent between any two of its steps.
-    pub fn crash_at(&mut self, moment: Moment, hits: u32, from_ms: u32, by_ms: u32) -> Option<Step> {
+    /// `earlier` is the number of such crashes that have hit the moment. The first is the one that does the most harm
+    /// there. Later ones at a file operation move on to the operations that follow it, since an update of several files
+    /// can be inconsistent between any two of its steps.
+    pub fn crash_at(&mut self, moment: Moment, earlier: u32, from_ms: u32, by_ms: u32) -> Option<Step> {
         let group = moment.group;
         let members = &self.space.groups[group];
-        let moves_on = hits > 0 && matches!(moment.event, NodeEvent::Disk(..)) && self.rng.chance(0.7);
+        let is_on_disk = matches!(moment.event, NodeEvent::Disk(..));
+        let operations_later = if is_on_disk { OPERATIONS_LATER[earlier as usize % OPERATIONS_LATER.len()] } else { 0 };
         // A power loss right after an operation would only undo it. Elsewhere it does the most harm, and the disk that it
         // needs shows the node's file operations.
         let loses_power = match moment.event {
-            _ if moves_on => self.rng.chance(0.5),
-            NodeEvent::Disk(DiskOperationKind::Sync, _) => true,
-            NodeEvent::Disk(..) => hits > 0,
-            _ => hits == 0,
+            NodeEvent::Disk(operation, _) if earlier == 0 => operation == DiskOperationKind::Sync,
+            NodeEvent::Disk(..) => self.rng.chance(0.5),
+            _ => earlier == 0,
         };
         let plainest = members.action_named(if loses_power { "power-loss" } else { "kill" })?;
         let variants = members.actions.iter().filter(|action| action.fault == plainest.fault);
-        // The plainest variant always leaves the same files, so it is not worth repeating as often as a torn write.
-        let weight = |action| if action == plainest { 1.0 } else { 3.0 * f64::from(hits > 0) };
+        // Torn writes leave more kinds of state than the plainest variant, which always leaves the same.
+        let weight = |action| if action == plainest { 1.0 } else { 3.0 * f64::from(earlier > 0) };
         let action = choose(self.rng, variants.map(|action| (action, weight(action))))?.clone();
-        let operations_later = if moves_on { 1 + self.rng.below(MAX_OPERATIONS_LATER) as u32 } else { 0 };
         Some(Step {
             action,
             group,

@@ -5,7 +5,7 @@
 //! moment. This is how a failure that needs several faults in order is reached one fault at a time.
 
 use super::classics::classic_schedules;
-use super::drawing::{StepDrawer, choose};
+use super::drawing::{StepDrawer, choose, is_brief_crash_at_moment};
 use super::outcome::{Observation, Purpose, RunOutcome, Trial};
 use crate::schedule::catalogue::SearchFault;
 use crate::schedule::{Moment, NodeEvent, Schedule, SearchSpace, Step};
@@ -33,8 +33,9 @@ const UNFILTERED_SHARE: f64 = 0.15;
 const MAX_MISSES: u32 = 3;
 /// The most schedules that are kept as ways to one behaviour.
 const MAX_ROUTES: usize = 4;
-/// The share of the extensions that go to a behaviour which no fault has hit, while there is one.
-const UNTRIED_SHARE: f64 = 0.6;
+/// The share of the extensions that give the behaviours a crash each in turn, however common they are. The others add
+/// any fault, and prefer rare behaviours.
+const SWEEPING_SHARE: f64 = 0.7;
 /// The share of the extensions that go to file operations, however many kinds of log line there are. A crash within
 /// one is the likeliest of all to find something.
 const FILE_OPERATION_SHARE: f64 = 0.65;
@@ -74,8 +75,8 @@ struct Behaviour {
     runs: u32,
     /// The number of steps that have been aimed at it.
     aimed: u32,
-    /// The number of those that were applied.
-    hits: u32,
+    /// The number of those that were the last of their schedule, and a brief crash of the node right then.
+    crashes: u32,
 }
 
 impl Behaviour {
@@ -171,7 +172,8 @@ impl Explorer {
             *misses = misses.filter(|_| !outcome.is_applied(index)).map(|count| count + 1);
             if let Some(behaviour) = self.behaviours.get_mut(moment) {
                 behaviour.aimed += 1;
-                behaviour.hits += u32::from(outcome.is_applied(index));
+                let is_last_crash = index + 1 == steps.len() && is_brief_crash_at_moment(&steps[index]);
+                behaviour.crashes += u32::from(is_last_crash && outcome.is_applied(index));
                 for route in behaviour.routes.iter_mut().filter(|route| route.schedule.0 == steps[..index]) {
                     route.excess_misses += if outcome.is_applied(index) { -1 } else { 1 };
                 }
@@ -263,7 +265,7 @@ impl Explorer {
 
     /// Takes the schedule that leads to a rare behaviour, and adds a fault at that moment or after it.
     fn extend(&self, drawer: &mut StepDrawer, running: &[&Trial]) -> Option<Schedule> {
-        let awaited: Vec<_> = running.iter().flat_map(|trial| &trial.schedule.0).filter_map(Step::moment).collect();
+        let awaited: Vec<_> = running.iter().filter_map(|trial| trial.schedule.0.last()?.moment()).collect();
         let under_way = |moment: &Moment| awaited.iter().filter(|other| **other == moment).count() as u32;
         let weight = |moment: &Moment, behaviour: &Behaviour| {
             let route = &behaviour.routes[0];
@@ -272,17 +274,15 @@ impl Explorer {
             let aimed = behaviour.aimed + under_way(moment);
             rarity * brevity / (behaviour.siblings as f64).powf(0.5) / f64::from(1 + aimed).powf(1.2)
         };
-        // Each behaviour gets a crash early, however common it is.
-        let is_untried = |(moment, behaviour): &(&Moment, &Behaviour)| {
-            behaviour.hits + under_way(moment) == 0
-                && behaviour.routes[0].excess_misses <= 0
-                && behaviour.aimed < MAX_MISSES
-        };
+        let crashes = |(moment, behaviour): &(&Moment, &Behaviour)| behaviour.crashes + under_way(moment);
         let wants_file_operation = drawer.rng.chance(FILE_OPERATION_SHARE);
         let mut behaviours = Vec::from_iter(&self.behaviours);
         narrow(&mut behaviours, |(moment, _)| matches!(moment.event, NodeEvent::Disk(..)) == wants_file_operation);
-        if drawer.rng.chance(UNTRIED_SHARE) {
-            narrow(&mut behaviours, is_untried);
+        let is_sweeping = drawer.rng.chance(SWEEPING_SHARE);
+        if is_sweeping {
+            narrow(&mut behaviours, |(_, behaviour)| behaviour.routes[0].excess_misses <= 0);
+            let fewest = behaviours.iter().map(crashes).min();
+            narrow(&mut behaviours, |known| Some(crashes(known)) == fewest);
         }
         let behaviours = behaviours.into_iter();
         let (moment, behaviour) =
@@ -290,24 +290,19 @@ impl Explorer {
         let route = &behaviour.routes[0];
         let mut schedule = route.schedule.clone();
         // Not every fault of the schedule need have had a part in it.
-        if schedule.0.len() > 1 && drawer.rng.chance(0.25) {
+        if !is_sweeping && schedule.0.len() > 1 && drawer.rng.chance(0.25) {
             schedule = schedule.without(drawer.rng.below(schedule.0.len() as u64) as usize);
         }
-        if !schedule.0.is_empty() && behaviour.aimed > 0 && drawer.rng.chance(0.15) {
+        if !is_sweeping && !schedule.0.is_empty() && drawer.rng.chance(0.15) {
             drawer.append_step(&mut schedule)?;
             return Some(schedule);
         }
         let first_fault_ms = (0..schedule.0.len()).map(|index| schedule.earliest_ms(index)).min();
         let from_ms = first_fault_ms.unwrap_or(self.lead_in_ms + 300 + 100 * drawer.rng.below(10) as u32);
         let expected_ms = route.time_ms + if first_fault_ms.is_some() { route.time_ms / 5 } else { from_ms };
-        let hits = behaviour.hits + under_way(moment);
-        let crash_share = match moment.event {
-            NodeEvent::Disk(..) if hits == 0 => 1.0,
-            NodeEvent::Disk(..) => 0.75,
-            _ if hits < 2 => 0.75,
-            _ => 0.0,
-        };
-        let crash = drawer.rng.chance(crash_share).then(|| drawer.crash_at(moment.clone(), hits, from_ms, expected_ms));
+        let earlier = crashes(&(moment, behaviour));
+        let is_crash = is_sweeping && (wants_file_operation || earlier < 2);
+        let crash = is_crash.then(|| drawer.crash_at(moment.clone(), earlier, from_ms, expected_ms));
         schedule.0.push(crash.flatten().or_else(|| drawer.step_at(moment.clone(), from_ms, expected_ms))?);
         Some(schedule)
     }

@@ -45,6 +45,8 @@ pub struct Planner {
     pub failures: FailureList,
     /// The failures of earlier tasks, which are taken over once the service has passed without faults.
     pub inherited: Vec<UnfinishedFailure>,
+    /// The number of failures with which the search only shrinks, and looks for no more.
+    pub max_failures: Option<usize>,
     /// The number of runs of any purpose that have ended.
     pub run_count: u64,
     pub exploring: ExploringCounts,
@@ -70,6 +72,7 @@ impl Planner {
             explorer: Explorer::new(strategy),
             failures: FailureList::default(),
             inherited: Vec::new(),
+            max_failures: None,
             run_count: 0,
             exploring: ExploringCounts::default(),
             doubts: BTreeMap::new(),
@@ -89,10 +92,12 @@ impl Planner {
         let mut rng = SeededRng::new(self.seed, number);
         let fits = |schedule: &Schedule| Duration::from_millis(schedule.duration_ms().into()) < time_left;
         let shrinking = self.next_shrinking_run(running, &fits);
-        let is_turn_to_explore = self.has_baseline && number.is_multiple_of(RUNS_PER_EXPLORING_RUN);
+        let explores =
+            self.has_baseline && self.max_failures.is_none_or(|enough| self.failures.distinct().count() < enough);
+        let is_turn_to_explore = explores && number.is_multiple_of(RUNS_PER_EXPLORING_RUN);
         let (purpose, schedule) = match shrinking {
             Some(shrinking) if !is_turn_to_explore => shrinking,
-            _ if self.has_baseline => {
+            _ if explores => {
                 let known = self.failures.all.iter().filter(|failure| failure.is_settled());
                 let known: Vec<_> = known.map(|failure| failure.shrinker.best()).collect();
                 let proposed = self.explorer.propose(&self.space, &known, running, &fits, &mut rng);

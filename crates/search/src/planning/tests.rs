@@ -131,6 +131,16 @@ fn a_rare_failure_is_strengthened() {
 }
 
 #[test]
+fn a_search_that_has_enough_failures_only_shrinks_them() {
+    let planner = Planner { max_failures: Some(1), ..Planner::new(space(None), Strategy::Random, 1) };
+    let service = |schedule: &Schedule| outcome(schedule, has_clock_then_pause(schedule));
+    let (planner, records) = search(planner, 5000, |_| false, service);
+    let mut later = records.iter().skip(planner.failures.all[0].found_in_run as usize + SIDE_BY_SIDE).peekable();
+    assert!(has_shrunk_one(&planner) && later.peek().is_some());
+    assert!(later.all(|record| record.trial.purpose != Purpose::Explore));
+}
+
+#[test]
 fn two_bugs_are_two_failures_however_many_schedules_show_them() {
     let service = |schedule: &Schedule| {
         outcome(

@@ -160,6 +160,8 @@ impl Schedule {
                 promising.extend([aimed, alone]);
             }
             if let Trigger::Moment { wait_ms, .. } = step.trigger {
+                // A fault on chosen nodes only sometimes includes the one that is at the moment.
+                promising.push(self.with_step(index, |step| step.target = Target::Cause));
                 for new_wait in [0, 2 * wait_ms + 50] {
                     found.push(self.with_step(index, |step| {
                         step.start_ms += new_wait;

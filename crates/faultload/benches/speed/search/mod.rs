@@ -134,7 +134,7 @@ fn passes_without_bug(failure: &FailureSummary, out: &Path) -> Result<bool> {
     let mut run = tool(out);
     run.args(["run", &failure.file_name("toml"), "--set=BUG=", "--out=control.db", "--overwrite"]);
     // The run is inconclusive if only the bug leads to the moment of its last fault.
-    Ok(matches!(run.arg(format!("--repeat={CONTROL_RUNS}")).status()?.code(), Some(0 | 3)))
+    Ok(matches!(run.arg(format!("--repeat={CONTROL_RUNS}")).output()?.status.code(), Some(0 | 3)))
 }
 
 fn geometric_mean(numbers: impl ExactSizeIterator<Item = f64>) -> f64 {
@@ -177,6 +177,7 @@ pub fn run(options: &SearchBenchmarkOptions, job: Option<&str>, scratch: &Path) 
                 let mut arguments =
                     vec![format!("--strategy={strategy}"), format!("--seed={seed}"), format!("--time={time}")];
                 arguments.extend(options.search_jobs.map(|jobs| format!("--jobs={jobs}")));
+                arguments.extend(subject.is_planted.then(|| "--max-failures=1".into()));
                 let name = format!("{}-{strategy}-{seed}", subject.name);
                 let out = directory.join(&name);
                 let result = search_for_bug(subject, &arguments, is_guided, &out)?;
