@@ -99,6 +99,8 @@ class Storage:
             os.remove("installing")
         [[snapshot_base, snapshot_term, self.snapshot]] = read_records("snapshot")
         [self.base, self.base_term], *records = read_records("log")
+        if self.base > snapshot_base:
+            raise ValueError("entries are missing between the snapshot and the log")
         for kind, *fields in records:
             if kind == "vote":
                 self.term, self.vote = fields
