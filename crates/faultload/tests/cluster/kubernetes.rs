@@ -1,4 +1,4 @@
-//! `inject --on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
+//! `--on kubernetes`, with a real API server and Job controller. Docker runs the pods for a stand-in kubelet.
 
 use crate::isolated_servers::IsolatedServers;
 use crate::support::{
@@ -25,12 +25,17 @@ kube-controller-manager --kubeconfig=config --controllers=job-controller --leade
 /usr/bin/python3 "$KUBELET" &
 "#;
 
-/// There may be no registry, so the base is made of this machine's files. It has the program and its input too.
-const IMAGE: &str = r#"set -e; mkdir -p base/tmp base/work base/usr/bin context
-strip -o context/faultload ../bin/faultload; cp "$(command -v gzip)" base/usr/bin; seq 3000 > base/work/input
-cp --parents -L $(ldd context/faultload base/usr/bin/gzip | grep -o '/lib[^ ]*' | sort -u) base
+/// There may be no registry, so the base is made of this machine's files. It has the programs and the input too.
+const IMAGE: &str = r#"set -e; mkdir -p base/run base/tmp base/work base/usr/bin context
+strip -o context/faultload ../bin/faultload; seq 3000 > base/work/input
+cp /usr/bin/gzip /usr/bin/sh /usr/bin/mkdir /usr/bin/sleep base/usr/bin; ln -s usr/bin base/bin
+cp --parents -L $(ldd context/faultload base/usr/bin/* | grep -o '/lib[^ ]*' | sort -u) base
 tar -C base -c . | docker import --change 'ENV PATH=/usr/local/bin:/usr/bin' - "$0-base"
 docker build --network=none --force-rm --file "$1" --build-arg "BASE=$0-base" --tag "$0" context"#;
+
+/// A service that cannot start a second time.
+const STARTS_ONCE: &str = "[nodes.a]\ncommand = 'mkdir lock || exit 1; echo up; exec sleep 999'\nready.log = 'up'
+verify = 'true'\n[search]\nfaults = 'kill'\nmax_faults = 1\nmax_length = '100ms'";
 
 struct Image<'a>(&'a TestEnvironment, String);
 
@@ -41,7 +46,7 @@ impl Drop for Image<'_> {
 }
 
 #[test]
-fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
+fn lost_pods_cost_a_campaign_no_rows_and_a_search_no_shrinking() {
     let programs = target_path("kubernetes/bin");
     if skip_without_root() || skip_without_docker() || skip_without(programs.join("kube-apiserver").to_str().unwrap()) {
         return;
@@ -57,10 +62,12 @@ fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
         &format!("KUBELET='{}'{SERVERS}", TestEnvironment::program_source("kubelet.py").display()),
     );
     building.wait().assert_success();
-    let inject = |options: &str| {
-        let to_cluster = "--on kubernetes --submit-option=--kubeconfig=../servers/config";
-        servers.run(&format!("timeout 200 faultload inject {to_cluster} --image {} {options}", image.1))
-    };
+    let to_cluster = format!("--on kubernetes --submit-option=--kubeconfig=../servers/config --image {}", image.1);
+    let inject = |options: &str| servers.run(&format!("timeout 200 faultload inject {to_cluster} {options}"));
+    // The search mostly waits, so it runs beside the campaign.
+    env.write("once.toml", STARTS_ONCE);
+    let search = "faultload search once.toml --shards 1 -j 20 --max-failures 1 --out found --json";
+    let searching = env.spawn(&servers.inside(&format!("timeout 200 {search} {to_cluster}")));
 
     let campaign = "-n 60 --stdin input --mask '$(JOB_COMPLETION_INDEX)$$' -- gzip";
     env.write("patch.yaml", "metadata:\n  labels:\n    team: ours\n");
@@ -74,6 +81,14 @@ fn an_indexed_job_with_an_evicted_pod_gives_the_rows_of_one_run() {
         --security-opt=seccomp=unconfined --security-opt=apparmor=unconfined --volume=\"$HOME/results:/results\"";
     env.run(&format!("{docker} {} inject --out /results/whole.db {campaign}", image.1)).assert_success();
     env.results("cluster.db").assert_same_rows_as(&env.results("../results/whole.db"), "on Kubernetes");
+
+    let searched = searching.wait().assert_exit_code(1);
+    assert_contains_all(&searched.stderr, &["shard 1 was lost"]);
+    let summary = searched.json();
+    let [failure] = &summary["failures"].as_array().unwrap()[..] else { panic!("{summary}") };
+    assert_eq!((&failure["symptom"], &failure["failed_runs"]), (&"cannot_restart".into(), &20.into()));
+    env.run(r#"grep -F '"inherited":[{"symptom":"cannot_restart"' found/search.jsonl"#).assert_success();
+    env.results("found/failure-1.db").assert_each("summary", "verdict = 'fail'");
     let kubectl =
         |words: &str| servers.run(&format!("kubectl --kubeconfig=../servers/config {words}")).assert_success();
     assert_eq!(kubectl("get jobs --output=name").stdout, "");

@@ -1,6 +1,6 @@
 """Stands in for a scheduler and a kubelet: runs each pod's command in its image with Docker, and serves its log.
 
-The first pod with index 1 is evicted before it starts.
+The first pod with index 1 is evicted before it starts. The first pod of a search is killed once it shrinks a failure.
 """
 
 import datetime
@@ -17,6 +17,7 @@ import urllib.request
 PODS = "/api/v1/namespaces/default/pods"
 INDEX = "batch.kubernetes.io/job-completion-index"
 logs = {}
+has_killed = threading.Event()
 
 
 def ask(method, path, body=None):
@@ -45,6 +46,7 @@ def run(pod, is_evicted):
     words = [re.sub(r"\$\$|\$\((\w+)\)", expand, word) for word in container["command"]]
     security = container["securityContext"]
     docker = ["docker", "run", "--rm", "--network=none", "--pull=never", f"--entrypoint={words[0]}"]
+    docker += [f"--name={name}"]
     docker += [f"--env={variable}={value}" for variable, value in variables.items()]
     docker += [f"--cap-add={capability}" for capability in security["capabilities"]["add"]]
     for profile in ["seccomp", "appArmor"]:
@@ -53,6 +55,9 @@ def run(pod, is_evicted):
     child = subprocess.Popen([*docker, container["image"], *words[1:]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     for line in child.stdout:
         logs[name].append((datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"), line))
+        if b'"Shrink"' in line and not has_killed.is_set():
+            has_killed.set()
+            subprocess.run(["docker", "kill", name], check=True)
     return report(phase="Failed" if child.wait() else "Succeeded")
 
 
