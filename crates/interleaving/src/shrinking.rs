@@ -33,6 +33,7 @@ pub fn shrink<E>(
         let shortest = std::mem::replace(&mut shrinker.script, shrinker.actual.clone());
         let before_merging = forced_switches(&shrinker.actual);
         shrinker.merge_turns()?;
+        shrinker.swap_roles()?;
         let after = forced_switches(&shrinker.actual);
         if after == before_merging && (after == before || after <= 1) {
             return Ok(shortest);
@@ -96,6 +97,19 @@ impl<E, F: FnMut(&[ThreadTurn]) -> Result<Option<Vec<ThreadTurn>>, E>> ScheduleS
                 has_merged = self.try_script(earlier)? || self.try_script(later)?;
             }
             index += usize::from(!has_merged);
+        }
+        Ok(())
+    }
+
+    /// Threads often run the same code. A thread that is stopped only so that the next one can be stopped elsewhere may
+    /// then stop there itself.
+    fn swap_roles(&mut self) -> Result<(), E> {
+        for index in 1..self.script.len() {
+            if self.script[index - 1].until.is_some() && self.script[index].until.is_some() {
+                let mut swapped = self.script.clone();
+                swapped[index - 1].until = swapped[index].until.take();
+                self.try_script(swapped)?;
+            }
         }
         Ok(())
     }
