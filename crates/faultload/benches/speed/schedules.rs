@@ -143,7 +143,9 @@ impl ScheduleBenchmarkOptions {
             let switches = number(&file, "max(interleaving ->> 'forced_switches')", high)?;
             let id = number(&file, "min(id)", high)?.with_context(|| format!("the bug of {name} was not found"))?;
             let replay = |_| {
-                anyhow::Ok(tools::tool(scratch).args(["replay", RESULTS, &id.to_string(), "--json"]).output()?.stdout)
+                let mut command = tools::tool(scratch);
+                command.args(["replay", RESULTS, &id.to_string(), "--json"]).stdout(Stdio::piped());
+                anyhow::Ok(command.output()?.stdout)
             };
             let replays = (0..REPLAYS).map(replay).collect::<Result<Vec<_>>>()?;
             let is_high = serde_json::from_slice::<serde_json::Value>(&replays[0])?["severity"] == "high";
