@@ -1,6 +1,6 @@
 """Stands in for a scheduler and a kubelet: runs each pod's command in its image with Docker, and serves its log.
 
-The first pod with index 1 is evicted before it starts. The first pod of a search is killed once it shrinks a failure.
+The first pod with index 1 is evicted before it starts. The first pod of a search is killed once it measures how often a failure comes.
 """
 
 import datetime
@@ -55,9 +55,12 @@ def run(pod, is_evicted):
     child = subprocess.Popen([*docker, container["image"], *words[1:]], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     for line in child.stdout:
         logs[name].append((datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"), line))
-        if b'"Shrink"' in line and not has_killed.is_set():
+        if b'"Measure"' in line and not has_killed.is_set():
             has_killed.set()
-            subprocess.run(["docker", "kill", name], check=True)
+            # The pod's later lines are lost with it, so it does not matter how far it gets before the kill arrives.
+            subprocess.run(["docker", "kill", name], check=False)
+            child.communicate()
+            return report(phase="Failed")
     return report(phase="Failed" if child.wait() else "Succeeded")
 
 
