@@ -21,7 +21,7 @@ pub struct LoadMeter {
 pub struct LoadReading {
     pub time: Instant,
     ticks: CpuTicks,
-    /// For each processor limit of a cgroup, the total length of the periods in which it has been reached.
+    /// For each cgroup with a CPU quota, the total length of the scheduling periods in which it was throttled.
     exhausted_times: Vec<Duration>,
 }
 
